@@ -1,0 +1,29 @@
+"""A job's settings: their schema, and how YAML becomes them."""
+
+from raypack.config.load import load_config
+from raypack.config.schema import (
+    BucketConfig,
+    Config,
+    FieldConfig,
+    LayoutConfig,
+    OutputConfig,
+    PromptTemplate,
+    SourceConfig,
+    SplitRegex,
+    TokenizerConfig,
+    TransformConfig,
+)
+
+__all__ = [
+    "BucketConfig",
+    "Config",
+    "FieldConfig",
+    "LayoutConfig",
+    "OutputConfig",
+    "PromptTemplate",
+    "SourceConfig",
+    "SplitRegex",
+    "TokenizerConfig",
+    "TransformConfig",
+    "load_config",
+]

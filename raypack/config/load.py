@@ -1,0 +1,121 @@
+"""A YAML file and dotted overrides to a Config."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from raypack.config.schema import Config
+from raypack.errors import ConfigError
+from raypack.files import redact
+
+MOST_BYTES = 16 * 2**20
+MOST_VALUES = 1_000_000  # after aliases are expanded
+MOST_DEPTH = 50
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.2's scalars, where `no` and `2024-01-01` are text and `1e-1` is a number, and no duplicate keys."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"duplicate key {key.value}", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?(([0-9][0-9_]*\.[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9][0-9_]*[eE][-+]?[0-9]+)",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^({_pattern})$"), None)
+
+
+def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
+    """The job in a YAML file, after overrides such as `layout.length=4096`."""
+    try:
+        with Path(path).open("rb") as file:
+            text = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+    if len(text) > MOST_BYTES:
+        raise ConfigError(f"{path} is over {MOST_BYTES >> 20} MB, too large for a config.")
+    settings = _parse(text, str(path))
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{path} must hold keys such as input, tokenizer and output.")
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        _override(settings, override)
+    try:
+        return Config(**settings)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _parse(text: bytes | str, name: str) -> Any:
+    try:
+        return _unshared(yaml.load(text, _Loader), iter(range(MOST_VALUES)), MOST_DEPTH)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{name}{line}: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{name}, byte {error.position}: {error.reason}. Save it as UTF-8.") from None
+    except (RecursionError, OverflowError):
+        raise ConfigError(f"{name} nests over {MOST_DEPTH} deep or holds over {MOST_VALUES:,} values.") from None
+    except ValueError as error:  # an explicit tag on a value that does not suit it
+        raise ConfigError(f"{name}: {error}") from None
+
+
+def _unshared(value: Any, budget: Any, depth: int) -> Any:
+    """A copy in which an override of one alias leaves the others alone."""
+    if depth < 0 or next(budget, None) is None:
+        raise OverflowError
+    if isinstance(value, dict):
+        return {str(key): _unshared(item, budget, depth - 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_unshared(item, budget, depth - 1) for item in value]
+    return value
+
+
+def _override(settings: dict[str, Any], override: str) -> None:
+    dotted, equals, text = override.partition("=")
+    if not equals or not dotted:
+        raise ConfigError(f"Override {redact(override)!r} is not key=value, such as layout.length=4096.")
+    try:
+        value = _parse(text, f"override {dotted}")
+    except ConfigError:
+        if text.startswith(("[", "{", "!")):
+            raise
+        value = text  # such as *.jsonl, which YAML takes for an alias
+    if isinstance(value, dict) and not text.lstrip().startswith("{"):
+        value = text  # such as a template with a colon in it
+    keys = dotted.split(".")
+    holder: Any = settings
+    for depth, key in enumerate(keys):
+        slot: Any = key
+        if isinstance(holder, list):
+            if not key.isdecimal() or int(key) >= len(holder):
+                listed = ".".join(keys[:depth])
+                raise ConfigError(f"Override {dotted}: {listed} is a list of {len(holder)}; use {listed}.0 and so on.")
+            slot = int(key)
+        if depth == len(keys) - 1:
+            holder[slot] = value
+            return
+        inner = holder[slot] if isinstance(holder, list) else holder.get(slot)
+        if key == "tokenizer" and isinstance(inner, str):
+            inner = {"name": inner}
+        elif inner is None:
+            inner = {}
+        elif not isinstance(inner, dict | list):
+            raise ConfigError(f"Override {dotted}: {'.'.join(keys[: depth + 1])} is a value and has no keys.")
+        holder[slot] = holder = inner

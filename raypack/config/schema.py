@@ -1,0 +1,227 @@
+"""Every YAML key, with its type and default. docs/configuration.md describes them."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StrictInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from raypack.config.messages import explain
+from raypack.errors import ConfigError
+
+Auto = Literal["auto"]
+TooLong = Literal["auto", "split", "truncate", "drop", "fail"]
+Share = Annotated[float, Field(ge=0, le=1)]
+Length = Annotated[int, Field(gt=0, le=2**24)]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+Location = Annotated[
+    str, Field(min_length=1), BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
+]
+Locations = Location | Annotated[list[Location], Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_defaults(cls, data: Any) -> Any:
+        return {} if data is None else data
+
+
+class SourceConfig(Section):
+    name: str | None = None
+    paths: Locations | None = None
+    aligned: Annotated[dict[str, Locations], Field(min_length=1)] | None = None
+    format: Literal["auto", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "lines", "documents"] = "auto"
+    encoding: str = "auto"
+    on_bad_record: Literal["fail", "skip"] = "fail"
+    max_bad_share: Share = 0.01
+    rename: dict[str, str] = {}
+    repeat: Annotated[float, Field(gt=0, le=10_000)] = 1.0
+
+    @model_validator(mode="after")
+    def _one_way_in(self) -> Self:
+        if (self.paths is None) == (self.aligned is None):
+            raise ValueError("give either paths or aligned")
+        return self
+
+
+class SplitRegex(Section):
+    regex: str
+
+
+class TokenizerConfig(Section):
+    name: Location | None = None
+    vocab: Location | None = None
+    split: Literal["whitespace", "chars", "smiles"] | SplitRegex = "whitespace"
+    engine: Literal["auto", "gigatoken", "tokenizers"] = "auto"
+    special_text: Literal["text", "token"] = "text"
+    revision: str | None = None
+    chat_template: Location | None = None
+    pad_token: str | None = None
+    bos_token: str | None = None
+    eos_token: str | None = None
+    unk_token: str | None = None
+    pad_id: TokenId | None = None
+    bos_id: TokenId | None = None
+    eos_id: TokenId | None = None
+    unk_id: TokenId | None = None
+    min_count: PositiveInt = 1
+    max_size: PositiveInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, data: Any) -> Any:
+        return {"name": data} if isinstance(data, str | os.PathLike) else data
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.name is None) == (self.vocab is None):
+            raise ValueError("give either name or vocab")
+        return self
+
+
+class PromptTemplate(Section):
+    template: str
+
+
+class FieldConfig(Section):
+    kind: Literal["text", "chat", "tokens", "value"] = "text"
+    role: Literal["causal", "encoder", "decoder", "tags"] = "causal"
+    column: str | None = None
+    template: str | None = None
+    prompt: str | PromptTemplate | None = None
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    tools: str | None = None
+    bos: Auto | bool = "auto"
+    eos: Auto | bool = "auto"
+    tokenizer: TokenizerConfig | None = None
+    length: Length | None = None
+    too_long: TooLong | None = None
+    pad_value: Annotated[int, Field(ge=-(2**31), lt=2**31)] | None = None
+    shift: bool | None = None
+    dropout: Share | None = None
+    dtype: Literal["auto", "bool", "int32", "int64", "float32", "float64", "string"] = "auto"
+
+    @model_validator(mode="after")
+    def _keys_suit_the_kind(self) -> Self:
+        if self.column is not None and self.template is not None:
+            raise ValueError("give either column or template")
+        for key, info in type(self).model_fields.items():
+            kinds = _KINDS_OF_KEY.get(key, ("text", "chat", "tokens"))
+            if self.kind not in kinds and getattr(self, key) != info.default:
+                raise ValueError(f"{key} does not apply to kind: {self.kind}, only to {', '.join(kinds)}")
+        return self
+
+
+_KINDS_OF_KEY = {
+    "kind": ("text", "chat", "tokens", "value"),
+    "column": ("text", "chat", "tokens", "value"),
+    "template": ("text",),
+    "prompt": ("text", "chat"),
+    "train_on": ("chat",),
+    "tools": ("chat",),
+    "dtype": ("value",),
+}
+
+
+class BucketConfig(Section):
+    boundaries: Auto | list[Length] = "auto"
+    max_tokens: PositiveInt | None = None
+    batch_size: PositiveInt | list[PositiveInt] | None = None
+    longest_first: bool = False
+
+    @model_validator(mode="after")
+    def _one_batch_rule(self) -> Self:
+        if (self.max_tokens is None) == (self.batch_size is None):
+            raise ValueError("give either max_tokens or batch_size")
+        if self.boundaries != "auto" and self.boundaries != sorted(set(self.boundaries)):
+            raise ValueError("boundaries must rise, such as [32, 64]")
+        if isinstance(self.batch_size, list) and self.boundaries == "auto":
+            raise ValueError("a batch_size for each bucket needs given boundaries")
+        return self
+
+
+class LayoutConfig(Section):
+    mode: Literal["pack", "pad"] = "pack"
+    length: Length = 2048
+    algorithm: Literal["auto", "best_fit", "first_fit", "concat"] = "auto"
+    max_segments: PositiveInt | None = None
+    too_long: TooLong = "auto"
+    pad_to: Literal["auto", "length", "longest"] = "auto"
+    pad_side: Literal["right", "left"] = "right"
+    pad_multiple: PositiveInt = 1
+
+
+class TransformConfig(Section):
+    shift: bool = False
+    dropout: Share = 0.0
+    dropout_unit: Literal["token", "step"] = "token"
+    dropout_token: Annotated[StrictInt, Field(ge=0, lt=2**31)] | str = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    actors: Auto | PositiveInt = "auto"
+    gpus_per_actor: Auto | Annotated[float, Field(gt=0, le=1)] = "auto"
+    wait_for_gpus: bool = False
+
+
+class OutputConfig(Section):
+    path: Location | None = None
+    form: Literal["compact", "tensors"] = "compact"
+    validation: Annotated[float, Field(ge=0, lt=1)] = 0.0
+
+
+class Config(Section):
+    """A job. Takes the YAML's keys as keyword arguments, with dicts for its sections."""
+
+    input: SourceConfig | Annotated[list[SourceConfig], Field(min_length=1)] | None = None
+    tokenizer: TokenizerConfig | None = None
+    fields: dict[str, FieldConfig] = {"text": FieldConfig()}
+    bucket: BucketConfig | None = None
+    layout: LayoutConfig = LayoutConfig()
+    transform: TransformConfig = TransformConfig()
+    output: OutputConfig = OutputConfig()
+    chunk_mb: Auto | Annotated[PositiveFloat, Field(le=256)] = "auto"
+    shuffle: bool = True
+    seed: NonNegativeInt = 0
+    train: dict[str, Any] = {}
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise ConfigError(explain(error, Config)) from None
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _empty_train(cls, train: Any) -> Any:
+        return {} if train is None else train
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if all(field.kind == "value" for field in self.fields.values()):
+            raise ValueError("fields: at least one field must be text, chat or tokens")
+        for name, field in self.fields.items():
+            if field.kind in ("text", "chat") and not (field.tokenizer or self.tokenizer):
+                raise ValueError(f"tokenizer: field {name} needs one, such as tokenizer.name: openai-community/gpt2")
+        if len(self.sources) != len(self.input if isinstance(self.input, list) else self.sources):
+            raise ValueError("input: two sources have the same name")
+        return self
+
+    @property
+    def sources(self) -> dict[str, SourceConfig]:
+        """The input's sources in order, by their given or default names."""
+        if isinstance(self.input, list):
+            return {source.name or f"input.{number}": source for number, source in enumerate(self.input)}
+        return {self.input.name or "input": self.input} if self.input else {}

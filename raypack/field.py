@@ -1,0 +1,75 @@
+"""A job's fields and row shape with every `auto` decided. The manifest stores them for the Loader."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Self
+
+IGNORE = -100  # the label of a token that carries no loss
+
+Role = Literal["causal", "encoder", "decoder", "tags"]
+TooLong = Literal["split", "truncate", "drop", "fail"]
+
+SEQUENCE_COLUMNS = (
+    "input_ids",
+    "seq_lengths",
+    "example_offsets",
+    "labels",
+    "segment_ids",
+    "position_ids",
+    "attention_mask",
+    "shift_labels",
+    "noised_input_ids",
+)
+SHARED_COLUMNS = ("example_ids", "batch_id", "num_trained_tokens")
+
+
+@dataclass(frozen=True)
+class Field:
+    """A sequence field: text, chat or tokens."""
+
+    name: str
+    length: int
+    prefix: str = ""  # of its columns: "" when it is the only sequence field, else "<name>_"
+    kind: Literal["text", "chat", "tokens"] = "text"
+    role: Role = "causal"
+    too_long: TooLong = "fail"
+    masked: bool = False  # it has a prompt or is a chat, so compact rows store `labels`
+    pad_id: int = 0
+    start_marker: tuple[int, ...] = ()  # ids put before every example
+    end_marker: tuple[int, ...] = ()  # ids that end every example; truncation keeps them
+    special_ids: tuple[int, ...] = ()  # dropout spares these
+    unk_id: int | None = None
+    eos_id: int | None = None
+    shift: bool = False
+    dropout: float = 0.0
+    dropout_id: int | None = None
+    tokenizer: str | None = None  # its key among the job's tokenizers
+
+    def column(self, name: str) -> str:
+        return self.prefix + name
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that is needed to turn compact rows into tensors."""
+
+    fields: tuple[Field, ...]
+    values: tuple[str, ...] = ()  # the value fields' names
+    mode: Literal["pack", "pad"] = "pack"
+    bucketed: bool = False
+    bucket_widths: tuple[int, ...] = ()  # ascending and inclusive, up to the longest field's length; or none fixed
+    pad_to: Literal["length", "longest"] = "length"
+    pad_side: Literal["right", "left"] = "right"
+    pad_multiple: int = 1
+    dropout_unit: Literal["token", "step"] = "token"
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        fields = tuple(Field(**_with_tuples(field)) for field in data["fields"])
+        return cls(**_with_tuples(data) | {"fields": fields})
+
+
+def _with_tuples(data: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in data.items()}
