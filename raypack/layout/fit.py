@@ -1,0 +1,111 @@
+"""Makes examples fit a row, by each field's `too_long` policy, and counts what that costs."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from raypack.account import length_bins
+from raypack.chunk import Examples
+from raypack.config.schema import Config
+from raypack.errors import InputError
+from raypack.field import Field, Shape
+from raypack.layout.segments import Segments
+from raypack.layout.shape import can_split, concatenates, length_limit, too_long_policy
+from raypack.layout.trained import count_after, unscored_head
+from raypack.ragged import BoolArray, Int64Array, Ragged, offsets_of, positions
+
+
+def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
+    lengths = {field: examples.tokens[field.name].lengths for field in shape.fields}
+    limits = {field: length_limit(field, shape, config) for field in shape.fields}
+    over = {field: lengths[field] > limits[field] for field in shape.fields}
+
+    def under(policy: str) -> list[Field]:
+        return [field for field in shape.fields if too_long_policy(field, config) == policy and over[field].any()]
+
+    def any_over(policy: str) -> BoolArray:
+        return np.any([np.zeros(len(examples), dtype=bool), *(over[field] for field in under(policy))], axis=0)
+
+    too_long = any_over("drop")
+    for field in under("fail"):
+        if len(failing := np.flatnonzero(over[field] & ~too_long)):
+            raise InputError(_refusal(examples, failing, field, shape, config))
+    for field in under("truncate"):
+        examples = _truncate(examples, field, limits[field])
+    untrained = ~too_long & _nothing_to_train(examples, over)
+    kept = ~(too_long | untrained)
+
+    counts = examples.origin.counts
+    counts.drop("too_long", int(too_long.sum()))
+    counts.drop("nothing_to_train", int(untrained.sum()))
+    counts.records_written += int(kept.sum())
+    counts.records_truncated += int((any_over("truncate") & kept).sum())
+    for field, before in lengths.items():
+        tokens = counts.of(field.name)
+        tokens.lengths += length_bins(before)
+        tokens.tokens_in += int(before.sum())
+        tokens.tokens_dropped += int(before[~kept].sum())
+        tokens.tokens_truncated += int((before - examples.tokens[field.name].lengths)[kept].sum())
+
+    if not kept.all():
+        examples = examples.take(np.flatnonzero(kept))
+    segments = Segments(examples, np.zeros(len(examples), dtype=np.int64))
+    if under("split") and not concatenates(config):
+        (field,) = shape.fields
+        pieces = np.maximum(-(-lengths[field] // limits[field]), 1)
+        return segments.cut(np.repeat(np.arange(len(pieces)), pieces), positions(pieces) * limits[field])
+    return segments
+
+
+def _truncate(examples: Examples, field: Field, limit: int) -> Examples:
+    def shorten(sequences: dict[str, Ragged]) -> dict[str, Ragged]:
+        if field.name not in sequences:
+            return sequences
+        return sequences | {field.name: head_and_tail(sequences[field.name], limit, len(field.end_marker))}
+
+    return replace(examples, tokens=shorten(examples.tokens), trained=shorten(examples.trained))
+
+
+def head_and_tail(sequences: Ragged, limit: int, tail: int) -> Ragged:
+    """Sequences cut to `limit` by removing what comes just before their last `tail` values.
+
+    >>> head_and_tail(Ragged.from_lists([[5, 6, 7, 8, 2], [9, 2]]), 3, 1).tolist()
+    [[5, 6, 2], [9, 2]]
+    """
+    starts, ends = sequences.offsets[:-1], sequences.offsets[1:]
+    over = sequences.lengths > limit
+    bounds = np.stack([starts, np.where(over, starts + limit - tail, ends), np.where(over, ends - tail, ends)], axis=1)
+    thirds = Ragged(sequences.values, np.append(bounds, len(sequences.values)))
+    kept = thirds.take(np.flatnonzero(np.arange(len(thirds)) % 3 != 1))
+    return Ragged(kept.values, offsets_of(np.minimum(sequences.lengths, limit)))
+
+
+def _nothing_to_train(examples: Examples, cut: dict[Field, BoolArray]) -> BoolArray:
+    nothing = np.zeros(len(examples), dtype=bool)
+    for field in cut:
+        if not field.masked or field.role == "encoder":
+            continue
+        mask = examples.trained[field.name]
+        trained = count_after(mask, np.full(len(mask), unscored_head(field)))
+        # An end marker that truncation moved up behind half a prompt is no answer to learn from.
+        for back in range(1, len(field.end_marker) + 1):
+            trained[cut[field]] -= mask.values[mask.offsets[1:][cut[field]] - back]
+        nothing |= trained <= 0
+    return nothing
+
+
+def _refusal(examples: Examples, failing: Int64Array, field: Field, shape: Shape, config: Config) -> str:
+    lengths = examples.tokens[field.name].lengths[failing]
+    (place,) = examples.origin.locate([int(examples.ids[failing[0]])])
+    settings = config.fields.get(field.name)
+    limit = length_limit(field, shape, config)
+    length_key = f"fields.{field.name}.length" if settings and settings.length else "layout.length"
+    if limit < field.length:
+        length_key = "bucket.max_tokens"
+    policy_key = f"fields.{field.name}.too_long" if settings and settings.too_long else "layout.too_long"
+    options = "split, truncate or drop" if can_split(field, shape) else "truncate or drop"
+    others = f" So are {len(failing) - 1} more near it, the longest with {lengths.max()}." if len(failing) > 1 else ""
+    return (
+        f"{place}: field {field.name} is too long: {lengths[0]} tokens, and {length_key} allows {limit}.{others}\n"
+        f"Raise {length_key}, or set {policy_key} to {options}."
+    )

@@ -1,0 +1,35 @@
+"""One field's packing problem as counts of lengths, and its answer as patterns that repeat."""
+
+from itertools import chain
+
+import numpy as np
+
+from raypack import randomness
+from raypack.ragged import Int64Array, positions
+
+Histogram = dict[int, int]  # how many examples have each length; every count is positive
+Patterns = list[tuple[tuple[int, ...], int]]  # the lengths in a row, and how many rows are like it
+
+
+def count_rows(patterns: Patterns) -> int:
+    return sum(repeats for _, repeats in patterns)
+
+
+def deal(lengths: Int64Array, patterns: Patterns, key: int) -> Int64Array:
+    """Each example's row, where the key decides which of equal length goes where.
+
+    >>> deal(np.array([1, 4, 3]), [((4,), 1), ((3, 1), 1)], key=0).tolist()
+    [1, 0, 1]
+    """
+    sizes = np.fromiter(chain.from_iterable(pattern for pattern, _ in patterns), dtype=np.int64)
+    repeats = np.array([repeats for _, repeats in patterns], dtype=np.int64)
+    owners = np.repeat(np.arange(len(patterns)), [len(pattern) for pattern, _ in patterns])
+    owners = owners[np.argsort(sizes, kind="stable")]
+    slots = np.repeat((np.cumsum(repeats) - repeats)[owners], repeats[owners]) + positions(repeats[owners])
+
+    shuffled = randomness.permutation(key, len(lengths))
+    # NumPy sorts 16-bit integers by radix, several times faster than wider ones.
+    narrow = lengths.astype(np.min_scalar_type(sizes.max()))
+    rows = np.empty(len(lengths), dtype=np.int64)
+    rows[shuffled[np.argsort(narrow[shuffled], kind="stable")]] = slots
+    return rows

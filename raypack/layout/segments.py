@@ -1,0 +1,33 @@
+"""Segments: examples, or pieces of them, that each fit a row."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from raypack.chunk import Examples
+from raypack.field import Shape
+from raypack.ragged import Int64Array, Ragged
+
+
+@dataclass
+class Segments:
+    pieces: Examples  # in input order; an example's id and values repeat for each of its pieces
+    offsets: Int64Array  # where each piece starts in its example
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def lengths(self, shape: Shape) -> Int64Array:
+        """`[segments, fields]`."""
+        return np.stack([self.pieces.tokens[field.name].lengths for field in shape.fields], axis=1)
+
+    def cut(self, parents: Int64Array, starts: Int64Array) -> "Segments":
+        """Finer pieces of the only field, each given by its segment and its start there. No token is copied."""
+        ((name, tokens),) = self.pieces.tokens.items()
+        pieces = replace(
+            self.pieces,
+            ids=self.pieces.ids[parents],
+            tokens={name: Ragged(tokens.values, np.append(tokens.offsets[parents] + starts, len(tokens.values)))},
+            values={name: values.take(parents) for name, values in self.pieces.values.items()},
+        )
+        return Segments(pieces, self.offsets[parents] + starts)

@@ -1,0 +1,115 @@
+"""Decides the layout's `auto` settings once, on the driver, and refuses what cannot work."""
+
+from dataclasses import replace
+
+from raypack.config.schema import BucketConfig, Config
+from raypack.errors import ConfigError
+from raypack.field import Field, Shape
+from raypack.layout.widths import padded
+
+# Automatic widths under `pack` are four times apart: at twice, no two examples of a bucket could share a row.
+WIDTH_RATIO = 4
+NARROWEST_WIDTH = 16
+
+
+def resolve_shape(config: Config, fields: tuple[Field, ...], values: tuple[str, ...]) -> Shape:
+    layout, bucket = config.layout, config.bucket
+    if concatenates(config):
+        # Any example may be cut at a row's end, so the rows need `example_offsets` whatever the policy.
+        fields = tuple(replace(field, too_long="split") for field in fields)
+    longest = bucket is not None and layout.mode == "pad"
+    shape = Shape(
+        fields=fields,
+        values=values,
+        mode=layout.mode,
+        bucketed=bucket is not None,
+        bucket_widths=_bucket_widths(config, max(field.length for field in fields)),
+        pad_to=layout.pad_to if layout.pad_to != "auto" else "longest" if longest else "length",
+        pad_side=layout.pad_side,
+        pad_multiple=layout.pad_multiple,
+        dropout_unit=config.transform.dropout_unit,
+    )
+    if bucket is not None:
+        _check_batches(bucket, shape)
+    for field in fields:
+        _check_cuts(field, shape, config)
+    return shape
+
+
+def concatenates(config: Config) -> bool:
+    return config.layout.mode == "pack" and config.layout.algorithm == "concat"
+
+
+def length_limit(field: Field, shape: Shape, config: Config) -> int:
+    """The longest segment: the field's length, or less where such a row alone would exceed `max_tokens`."""
+    budget = config.bucket.max_tokens if config.bucket else None
+    if budget is None or budget >= field.length:
+        return field.length
+    return budget // shape.pad_multiple * shape.pad_multiple
+
+
+def too_long_policy(field: Field, config: Config) -> str:
+    if not concatenates(config):
+        return field.too_long
+    settings = config.fields.get(field.name)
+    asked = (settings and settings.too_long) or config.layout.too_long
+    return "split" if asked == "auto" else asked
+
+
+def _bucket_widths(config: Config, length: int) -> tuple[int, ...]:
+    if config.bucket is None:
+        return ()
+    if config.bucket.boundaries != "auto":
+        return (*(width for width in config.bucket.boundaries if width < length), length)
+    if config.layout.mode == "pad":
+        return ()
+    widths, width = {length}, length
+    while (width := width // WIDTH_RATIO) >= NARROWEST_WIDTH:
+        widths.add(int(padded(width, config.layout.pad_multiple, length)))
+    return tuple(sorted(widths))
+
+
+def _check_batches(bucket: BucketConfig, shape: Shape) -> None:
+    widths = shape.bucket_widths
+    if isinstance(bucket.batch_size, list) and len(bucket.batch_size) not in (len(widths), len(bucket.boundaries) + 1):
+        spans = ", ".join(f"{low + 1}-{high}" for low, high in zip((0, *widths), widths, strict=False))
+        raise ConfigError(
+            f"bucket.batch_size: got {len(bucket.batch_size)} sizes for {len(widths)} buckets ({spans}). "
+            "Give one for each, or a single number."
+        )
+    length = max(field.length for field in shape.fields)
+    if bucket.max_tokens is None or bucket.max_tokens >= length:
+        return
+    if shape.mode == "pack" or shape.pad_to == "length":
+        raise ConfigError(
+            f"bucket.max_tokens: {bucket.max_tokens} is less than one row of {length} tokens. "
+            "Raise it, or lower layout.length."
+        )
+    if bucket.max_tokens < shape.pad_multiple:
+        raise ConfigError(
+            f"bucket.max_tokens: {bucket.max_tokens} is less than layout.pad_multiple, {shape.pad_multiple}, "
+            "so no row fits a batch. Raise it."
+        )
+
+
+def _check_cuts(field: Field, shape: Shape, config: Config) -> None:
+    if field.too_long == "split" and not can_split(field, shape):
+        key, options = (
+            ("layout.algorithm: concat", "auto, best_fit or first_fit")
+            if concatenates(config)
+            else ("too_long: split", "truncate, drop or fail")
+        )
+        raise ConfigError(
+            f"{key} cannot cut field {field.name}: it needs a single sequence field that is no chat "
+            f"and has no prompt. Use {options}."
+        )
+    limit = length_limit(field, shape, config)
+    if too_long_policy(field, config) == "truncate" and limit <= len(field.end_marker):
+        raise ConfigError(
+            f"field {field.name}: truncating to a length of {limit} would leave only the end marker. "
+            "Raise layout.length."
+        )
+
+
+def can_split(field: Field, shape: Shape) -> bool:
+    return len(shape.fields) == 1 and not field.masked

@@ -1,0 +1,54 @@
+"""Builds small jobs from literal token lists, and reads their rows back."""
+
+import pickle
+
+import numpy as np
+
+from raypack.account import Counts
+from raypack.chunk import Examples, Origin
+from raypack.config import Config
+from raypack.field import Field
+from raypack.layout import bucket, lay_out, resolve_shape
+from raypack.ragged import Ragged
+
+
+def job(*fields, values=(), **settings):
+    config = Config(fields={field.name: {"kind": "tokens"} for field in fields}, **{"shuffle": False} | settings)
+    return resolve_shape(config, fields, values), config
+
+
+def examples_of(tokens, trained=None, values=None, key=(0, 0)):
+    count = len(next(iter(tokens.values())))
+    return Examples(
+        Origin(key=key, counts=Counts(records_read=count)),
+        np.arange(count, dtype=np.int64),
+        {name: Ragged.from_lists(lists) for name, lists in tokens.items()},
+        {name: Ragged.from_lists(lists, bool) for name, lists in (trained or {}).items()},
+        values or {},
+    )
+
+
+def run(examples, shape, config):
+    rows = lay_out(pickle.loads(pickle.dumps(bucket(examples, shape, config))), shape, config)
+    assert rows.origin.counts.imbalances() == []
+    return rows.table, rows.origin.counts
+
+
+def pair(length, **settings):
+    return (
+        Field("source", length, prefix="source_", role="encoder", **settings),
+        Field("target", length, prefix="target_", role="decoder", **settings),
+    )
+
+
+def numbered(lengths):
+    """Sequences of these lengths in which no token occurs twice."""
+    tokens = iter(range(sum(lengths)))
+    return [[next(tokens) for _ in range(length)] for length in lengths]
+
+
+def batches_of(table):
+    batches = {}
+    for row in table.to_pylist():
+        batches.setdefault(row["batch_id"], []).append(row)
+    return list(batches.values())
