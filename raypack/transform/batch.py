@@ -1,0 +1,83 @@
+"""A batch, and the columns in it that have an entry for each segment or row instead of each token."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from raypack.field import Shape
+from raypack.ragged import Int64Array, Ragged, offsets_of
+from raypack.transform.runs import upload
+
+
+class Batch(dict[str, Any]):
+    """A dict of columns that also knows its fields' roles, for `model_inputs`."""
+
+    shape: Shape | None = None
+
+    def copy(self) -> "Batch":
+        batch = Batch(self)
+        batch.shape = self.shape
+        return batch
+
+
+def by_segment(lists: Ragged, rows: int, fill: int, device: torch.device) -> Tensor:
+    """`[rows, most segments, ...]`. Rows beyond the lists are all `fill`, and there is always a first segment.
+
+    >>> by_segment(Ragged.from_lists([[4, 3], [5]]), 3, -1, torch.device("cpu")).tolist()
+    [[4, 3], [5, -1], [-1, -1]]
+    """
+    counts = lists.lengths
+    values = _widened(lists.values)
+    cells = np.full((rows, counts.max(initial=1), *values.shape[1:]), fill, dtype=values.dtype)
+    cells[: len(counts)][np.arange(cells.shape[1]) < counts[:, None]] = values
+    return upload(cells, device)
+
+
+def by_row(values: npt.NDArray[Any], rows: int, fill: int, device: torch.device) -> Tensor:
+    """`[rows, ...]`. Rows beyond the values are `fill`."""
+    values = _widened(values)
+    cells = np.full((rows, *values.shape[1:]), fill, dtype=values.dtype)
+    cells[: len(values)] = values
+    return upload(cells, device)
+
+
+def value_column(column: pa.ChunkedArray, rows: int, packed: bool, device: torch.device) -> Tensor | list[Any]:
+    """Numbers and vectors of one size as a tensor, filled with 0; anything else as Python lists."""
+    array = column.combine_chunks()
+    numbers = _numbers(array.flatten() if packed else array)
+    if numbers is None:
+        blank = "" if pa.types.is_string(array.type) or pa.types.is_large_string(array.type) else None
+        return array.to_pylist() + [[] if packed else blank for _ in range(rows - len(array))]
+    if packed:
+        return by_segment(Ragged(numbers, offsets_of(_lengths(array))), rows, 0, device)
+    return by_row(numbers, rows, 0, device)
+
+
+def _numbers(array: pa.Array) -> npt.NDArray[Any] | None:
+    kind = array.type
+    if pa.types.is_floating(kind):
+        return array.to_numpy(zero_copy_only=False)
+    if array.null_count:
+        return None
+    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        return array.to_numpy(zero_copy_only=False)
+    if pa.types.is_fixed_size_list(kind):
+        sizes = {kind.list_size}
+    elif pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        sizes = set(_lengths(array).tolist()) or {0}
+    else:
+        return None
+    inner = _numbers(array.flatten()) if len(sizes) == 1 else None
+    return None if inner is None else inner.reshape(len(array), sizes.pop(), *inner.shape[1:])
+
+
+def _lengths(lists: pa.Array) -> Int64Array:
+    return np.diff(lists.offsets.to_numpy()).astype(np.int64) if len(lists) else np.zeros(0, dtype=np.int64)
+
+
+def _widened(values: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    return values.astype(np.int64, copy=False) if values.dtype.kind in "iu" else values

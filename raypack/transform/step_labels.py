@@ -1,0 +1,49 @@
+"""Labels that carry the step's divisor to models that ignore `num_items_in_batch`.
+
+T5, BART and the token classifiers of transformers take a plain mean over the labels that they are given. That
+weights ranks and micro-batches wrongly, and is NaN on filler. They have no argument to change it, so the labels do.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+# What models do to their labels before the loss. Every other operation gives a plain tensor.
+_KEEP_DIVISOR = {Tensor.to, Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.contiguous}
+
+
+class StepLabels(Tensor):
+    """A tensor of labels, against which a mean cross-entropy is the sum over `divisor`.
+
+    >>> labels = StepLabels.of(torch.tensor([-100, -100]), divisor=torch.tensor(8.0))
+    >>> cross_entropy(torch.zeros(2, 5), labels).item()
+    0.0
+    """
+
+    divisor: Tensor
+
+    @classmethod
+    def of(cls, labels: Tensor, divisor: Tensor) -> "StepLabels":
+        marked = labels.as_subclass(cls)
+        marked.divisor = divisor
+        return marked
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is cross_entropy and isinstance(args[1], cls) and kwargs.get("reduction") == "mean":
+                total = func(*args, **kwargs | {"reduction": "sum"})
+                return total / args[1].divisor.to(total.device)
+            result = func(*args, **kwargs)
+            if func in _KEEP_DIVISOR and isinstance(args[0], cls):
+                return cls.of(result, args[0].divisor)
+            return result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StepLabels":
+        return self.of(self.clone(), self.divisor.clone())

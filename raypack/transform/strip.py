@@ -1,0 +1,34 @@
+"""Stored tensors back to compact rows, by lengths alone and without torch."""
+
+import numpy as np
+import pyarrow as pa
+
+from raypack.errors import DatasetError
+from raypack.field import Shape
+from raypack.ragged import Ragged
+
+_DERIVED = ("segment_ids", "position_ids", "attention_mask", "shift_labels")
+
+
+def compact(tensors: pa.Table, shape: Shape) -> pa.Table:
+    """The rows without padding or the columns that follow from the others. Compact rows come back as they are.
+
+    `labels` stays for masked fields, and so does `noised_input_ids`, the stored draw of dropout.
+    """
+    columns = dict(zip(tensors.column_names, tensors.columns, strict=True))
+    for field in shape.fields:
+        for name in _DERIVED if field.masked else (*_DERIVED, "labels"):
+            columns.pop(field.column(name), None)
+        used = Ragged.from_arrow(columns[field.column("seq_lengths")]).sums()
+        for name in map(field.column, ("input_ids", "labels", "noised_input_ids")):
+            if name not in columns:
+                continue
+            padded = Ragged.from_arrow(columns[name])
+            if (padded.lengths < used).any():
+                raise DatasetError(f"A row of {name} is shorter than seq_lengths says. Write the dataset again.")
+            # Cut each row in two at the edge of its padding, and take the half that holds the tokens.
+            left = shape.pad_side == "left"
+            offsets = np.repeat(padded.offsets, 2)[:-1]
+            offsets[1::2] = padded.offsets[1:] - used if left else padded.offsets[:-1] + used
+            columns[name] = Ragged(padded.values, offsets).take(2 * np.arange(len(used)) + left).to_arrow()
+    return pa.table(columns)
