@@ -1,0 +1,23 @@
+"""Files to records: `list_inputs` and `plan_work` on the driver, then `cut` and `read` on the workers."""
+
+from raypack.read.cutting import Chunk, cut
+from raypack.read.inputs import InputFile, Inputs
+from raypack.read.listing import list_inputs
+from raypack.read.places import locate
+from raypack.read.plan import Work, chunk_bytes, plan_work
+from raypack.read.reading import check_bad_share, read, records_from_table
+
+__all__ = [
+    "Chunk",
+    "InputFile",
+    "Inputs",
+    "Work",
+    "check_bad_share",
+    "chunk_bytes",
+    "cut",
+    "list_inputs",
+    "locate",
+    "plan_work",
+    "read",
+    "records_from_table",
+]

@@ -1,0 +1,33 @@
+"""Line-aligned files, one a column. Blank lines are records here: passing one over would shift a column."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from raypack.errors import InputError
+from raypack.read.encoding import open_text
+from raypack.read.inputs import Group
+from raypack.read.slices import Slice, scan_all_lines, slices
+from raypack.read.stored import Stored
+
+
+def aligned_slices(group: Group, encoding: str, step: int) -> Iterator[tuple[Slice, ...]]:
+    """Slices of the same lines from each file."""
+    with ExitStack() as stack:
+        texts = [open_text(stack.enter_context(Stored(file)), encoding) for file in group]
+        streams = [slices(text.blocks, scan_all_lines, max(step // len(group), 1)) for text in texts]
+        current = [next(stream, None) for stream in streams]
+        done = 0
+        while len(ready := [text for text in current if text is not None]) == len(group):
+            lines = min(map(len, ready))
+            yield tuple(text.part(0, lines) for text in ready)
+            if any(text.is_end for text in ready):
+                return
+            done += lines
+            current = [
+                text.part(lines, len(text)) if len(text) > lines else next(stream, None)
+                for text, stream in zip(ready, streams, strict=True)
+            ]
+        if ready:
+            counts = [done + len(text or ()) + sum(map(len, rest)) for text, rest in zip(current, streams, strict=True)]
+            sizes = ", but ".join(f"{file.name} has {count:,}" for file, count in zip(group, counts, strict=True))
+            raise InputError(f"Aligned files must have the same number of lines: {sizes}.")

@@ -1,0 +1,127 @@
+"""The listed input: which files, of which format, and the slots that number them in example ids."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import xxhash
+
+from raypack import files
+
+FORMATS = {
+    "jsonl": "jsonl",
+    "ndjson": "jsonl",
+    "jsonlines": "jsonl",
+    "json": "json",
+    "parquet": "parquet",
+    "pq": "parquet",
+    "arrow": "arrow",
+    "feather": "arrow",
+    "ipc": "arrow",
+    "csv": "csv",
+    "tsv": "tsv",
+    "tab": "tsv",
+    "txt": "lines",
+    "text": "lines",
+}
+COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
+TYPED_FORMATS = ("parquet", "arrow")
+LINE_FORMATS = ("jsonl", "json", "lines")
+
+
+def kind_of(name: str) -> tuple[str | None, str | None]:
+    """The format and the compression that a file's name claims.
+
+    >>> kind_of("a.b.JSONL.GZ"), kind_of("train.en")
+    (('jsonl', 'gzip'), (None, None))
+    """
+    suffixes = name.lower().split(".")[1:]
+    compression = COMPRESSIONS[suffixes.pop()] if suffixes and suffixes[-1] in COMPRESSIONS else None
+    return FORMATS.get(suffixes[-1]) if suffixes else None, compression
+
+
+class InputFile(NamedTuple):
+    source: str
+    location: str
+    size: int
+    mtime: int  # nanoseconds; 0 where the storage keeps none
+    format: str
+    compression: str | None = None
+    column: str | None = None  # which column it holds, among line-aligned files
+
+    @property
+    def name(self) -> str:
+        return files.redact(self.location)
+
+    @property
+    def estimated_bytes(self) -> int:
+        """Its size when unpacked, at the ratios usual for prose."""
+        return self.size * (3 if self.compression else 2 if self.format == "parquet" else 1)
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {"location": self.name}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        return cls(**{key: data[key] for key in cls._fields if key in data})
+
+    def __repr__(self) -> str:
+        return f"InputFile({self.name!r}, {self.size} bytes, {self.format})"
+
+
+Group = tuple[InputFile, ...]  # what one slot reads: a file, or line-aligned files side by side
+
+
+class Source(NamedTuple):
+    """The settings that decide which records a source's files hold."""
+
+    name: str
+    repeat: float = 1.0
+    encoding: str = "auto"
+    columns: tuple[str, ...] = ()  # that the job names, as the files spell them; they tell a CSV header from a title
+
+    @property
+    def passes(self) -> int:
+        return math.ceil(self.repeat)
+
+
+@dataclass
+class Inputs:
+    files: list[InputFile]
+    sources: list[Source]
+    passed_over: list[str] = field(default_factory=list)
+
+    @cached_property
+    def groups(self) -> dict[str, list[Group]]:
+        """Each source's groups in order. Slots count through them, source by source and pass by pass."""
+        columns: dict[str, dict[str | None, list[InputFile]]] = {source.name: {} for source in self.sources}
+        for file in self.files:
+            columns[file.source].setdefault(file.column, []).append(file)
+        return {name: list(zip(*lists.values(), strict=True)) for name, lists in columns.items()}
+
+    @cached_property
+    def estimated_bytes(self) -> int:
+        """Uncompressed, repeats included."""
+        repeats = {source.name: source.repeat for source in self.sources}
+        return round(math.fsum(file.estimated_bytes * repeats[file.source] for file in self.files))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_128()
+        for file in self.files:
+            digest.update(ascii((file.source, file.name, *file[2:])).encode())
+        return digest.hexdigest()
+
+    def to_json(self) -> dict[str, Any]:
+        """All that `locate` needs, without credentials."""
+        return {
+            "sources": [source._asdict() | {"columns": list(source.columns)} for source in self.sources],
+            "files": [file.to_json() for file in self.files],
+            "passed_over": self.passed_over,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        sources = [Source(**source | {"columns": tuple(source["columns"])}) for source in data["sources"]]
+        return cls([InputFile.from_json(file) for file in data["files"]], sources, list(data["passed_over"]))

@@ -1,0 +1,173 @@
+"""A chunk as records: parsed, sampled and counted."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from raypack.account import Counts
+from raypack.chunk import Column, Origin, Place, Records, Wanted
+from raypack.config.schema import SourceConfig
+from raypack.errors import InputError
+from raypack.ragged import BoolArray, Int64Array
+from raypack.randomness import GOLDEN
+from raypack.read.columns import Parsed, joined, missing_column, strings, their_name
+from raypack.read.csv_records import parse_csv
+from raypack.read.cutting import Chunk
+from raypack.read.inputs import Group, Source
+from raypack.read.json_records import keys_in, parse_json
+from raypack.read.limits import MIB, PLACE_BITS, PLACE_MASK
+from raypack.read.pieces import Piece, pieces_of
+from raypack.read.places import LineMap, name_of
+from raypack.read.plan import Pass, Span
+from raypack.read.tables import parse_table
+from raypack.read.text_records import text_column, unreadable
+
+LARGE_INPUT_RECORDS = 1000
+SEARCH_BYTES = 64 * MIB  # how far into a JSON file a key is sought before it counts as a wrong name
+
+_SILVER = 0x6A09E667F3BCC909  # the fraction of the square root of 2, in 64 bits
+
+
+def read(chunk: Chunk, wanted: Wanted) -> Records:
+    """The chunk's good records. It adds to `chunk.origin`, so a chunk is read once."""
+    origin, reading = chunk.origin, chunk.reading
+    names, theirs = _as_theirs(wanted, reading.rename)
+    pieces: Iterable[Piece]
+    if isinstance(chunk.content, Span):
+        pieces = pieces_of(chunk.content, reading.source, MIB, list(theirs))
+    else:
+        pieces = chunk.content
+
+    parts: dict[str, list[Column]] = {name: [] for name in theirs}
+    id_parts, line_parts = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    faults: dict[int, str] = {}
+    damage: list[int] = []
+    culprits: dict[int, str] = {}
+    known: set[tuple[int, str]] = set()
+    count = 0
+    for piece in pieces:
+        slot = reading.first_slot + piece.number
+        parsed = _parse(piece, theirs)
+        for name in theirs:
+            if name in parsed.lacking and (slot, name) not in known:
+                _require_key(piece.group, reading.source, name, piece)
+            if name in parsed.lacking or len(parsed.faults) < len(piece.places):
+                known.add((slot, name))
+            if len(piece.places):
+                parts[name].append(parsed.columns[name])
+        faults |= {count + index: reason for index, reason in parsed.faults.items()}
+        culprits |= {count + index: file for index, file in parsed.culprits.items()}
+        id_parts.append(piece.places | slot << PLACE_BITS)
+        line_parts.append(piece.texts[0].lines if piece.texts else piece.places)
+        if piece.unit == "block":
+            origin.cut_file = piece.group[0]
+        elif slot not in origin.slots:
+            origin.slots[slot] = name_of(piece.group), piece.unit
+        if piece.has_fault:
+            damage += range(count, count + len(piece.places))
+        count += len(piece.places)
+        if piece.has_fault and not origin.skip_bad:
+            break
+
+    ids = np.concatenate(id_parts)
+    if not origin.cut_file:
+        origin.line_map = LineMap.of(ids, np.concatenate(line_parts))
+    chosen = _chosen(ids, reading)
+    chosen[damage] = True  # damage may hide many records, so no sample passes it by
+    columns = {name: joined(parts.pop(name), how == "text") for name, how in theirs.items()}
+    records = Records(origin, ids, {ours: columns[name] for ours, name in names.items()})
+    return _settle(records, chosen, faults, culprits)
+
+
+def records_from_table(table: pa.Table, wanted: Wanted, origin: Origin, ids: Int64Array) -> Records:
+    """A batch of a user's own Dataset, under the same rules as a Parquet file."""
+    parsed = parse_table(table, wanted, "The dataset")
+    return _settle(Records(origin, np.asarray(ids), parsed.columns), np.ones(len(table), bool), parsed.faults, {})
+
+
+def check_bad_share(counts: Counts, source: SourceConfig, name: str = "input") -> None:
+    """Fail if more than `max_bad_share` of a large source's records were skipped."""
+    seen = counts.records_read + counts.records_repeated - counts.records_dropped["sampled_out"]
+    bad = counts.records_dropped["bad_record"]
+    if counts.records_read >= LARGE_INPUT_RECORDS and bad and bad / seen > source.max_bad_share:
+        raise InputError(
+            f"{name}: {bad:,} of {seen:,} records ({bad / seen:.2%}) are bad, over the limit of "
+            f"{source.max_bad_share * 100:g}%.\nMend the input, or raise input.max_bad_share."
+        )
+
+
+def _as_theirs(wanted: Wanted, rename: dict[str, str]) -> tuple[dict[str, str], Wanted]:
+    names = {ours: their_name(ours, rename) for ours in wanted}
+    strictness: list[Literal["text", "any", "optional"]] = ["optional", "any", "text"]
+    return names, {
+        names[ours]: wanted[ours] for ours in sorted(wanted, key=lambda ours: strictness.index(wanted[ours]))
+    }
+
+
+def _parse(piece: Piece, wanted: Wanted) -> Parsed:
+    file = piece.group[0]
+    if batch := piece.batch:
+        if batch.data is not None:
+            return parse_table(batch.data, wanted, file.name, batch.present)
+        nothing = [None] * batch.rows
+        columns = {name: strings(nothing) if how == "text" else nothing for name, how in wanted.items()}
+        return Parsed(columns, dict.fromkeys(range(batch.rows), batch.fault or ""))
+    if piece.dialect:
+        return parse_csv(piece.texts[0], piece.dialect, wanted, file.name)
+    if file.format in ("jsonl", "json"):
+        return parse_json(piece.texts[0], wanted)
+    parsed = Parsed()
+    texts = {}
+    for member, text in zip(piece.group, piece.texts, strict=True):
+        texts[member.column or "text"] = text
+        faults = unreadable(text)
+        parsed.faults = faults | parsed.faults
+        parsed.culprits = dict.fromkeys(faults, member.name) | parsed.culprits if faults else parsed.culprits
+    for name, how in wanted.items():
+        if name in texts:
+            parsed.columns[name] = text_column(texts[name], parsed.faults, file.format == "documents", how == "text")
+        elif how == "optional":
+            parsed.columns[name] = [None] * len(piece.places)
+        else:
+            raise missing_column(name_of(piece.group), name, texts)
+    return parsed
+
+
+def _require_key(group: Group, source: Source, name: str, lacking: Piece) -> None:
+    """Tell records that lack a key from a wrong name, by the file's start, which no chunk size changes."""
+    searched = 0
+    for piece in pieces_of(Span(0, [group], group[0].size, True), source, MIB):
+        if len(parse_json(piece.texts[0], {name: "any"}).faults) < len(piece.places):
+            return
+        searched += piece.size
+        if searched > SEARCH_BYTES:
+            break
+    raise missing_column(group[0].name, name, keys_in(lacking.texts[0]))
+
+
+def _chosen(ids: Int64Array, reading: Pass) -> BoolArray:
+    """Steps of an irrational size round a circle fall evenly, so any stretch of records gives nearly its exact share."""
+    if reading.share == 1:
+        return np.ones(len(ids), bool)
+    places = (ids & PLACE_MASK).astype(np.uint64)
+    numbers = ((ids >> PLACE_BITS) - reading.first_slot).astype(np.uint64)
+    turns = places * np.uint64(GOLDEN) + numbers * np.uint64(_SILVER) + np.uint64(reading.sample_key)
+    return turns < np.uint64(int(reading.share * 2**64))
+
+
+def _settle(records: Records, chosen: BoolArray, faults: dict[int, str], culprits: dict[int, str]) -> Records:
+    origin = records.origin
+    if origin.repeat:
+        origin.counts.records_repeated += int(chosen.sum())
+    else:
+        origin.counts.records_read += len(chosen)
+        origin.counts.drop("sampled_out", len(chosen) - int(chosen.sum()))
+    bad = [index for index in sorted(faults) if chosen[index]][: None if origin.skip_bad else 1]
+    if bad:
+        places = zip(bad, origin.locate(records.ids[bad].tolist()), strict=True)
+        named = [Place(culprits.get(index, place.file), place.place) for index, place in places]
+        origin.reject(named, [faults[index] for index in bad])
+        chosen[bad] = False
+    return records if chosen.all() else records.take(np.flatnonzero(chosen))
