@@ -1,0 +1,20 @@
+"""Records to examples: tokenizers, fields, prompts and chats."""
+
+from raypack.tokenize.build import count_tokens, vocabularies_to_build, write_vocabulary
+from raypack.tokenize.columns import wanted_columns
+from raypack.tokenize.examples import tokenize
+from raypack.tokenize.load import load_tokenizer
+from raypack.tokenize.resolve import Tokenizing, resolve_fields
+from raypack.tokenize.tokenizer import Tokenizer
+
+__all__ = [
+    "Tokenizer",
+    "Tokenizing",
+    "count_tokens",
+    "load_tokenizer",
+    "resolve_fields",
+    "tokenize",
+    "vocabularies_to_build",
+    "wanted_columns",
+    "write_vocabulary",
+]

@@ -1,0 +1,98 @@
+"""Builds vocabulary files: count each chunk's tokens, add the counts up, write the most frequent."""
+
+import contextlib
+import uuid
+from collections import Counter
+
+from raypack import files
+from raypack.chunk import Records
+from raypack.config.schema import Config, TokenizerConfig
+from raypack.errors import ConfigError, InputError
+from raypack.tokenize.columns import Problems, field_text
+from raypack.tokenize.resolve import tokenizer_key
+from raypack.tokenize.strings import slices
+from raypack.tokenize.tokenizer import SLICE_BYTES
+from raypack.tokenize.vocabulary import USUAL_NAMES, place_specials, rule_of, split, write_tokens
+
+
+def vocabularies_to_build(config: Config) -> dict[str, TokenizerConfig]:
+    """The vocabulary files of the text fields, each with its settings."""
+    found: dict[str, TokenizerConfig] = {}
+    for name, path, section in _users(config):
+        first = found.setdefault(path, section)
+        if first.model_dump(exclude={"vocab", "split"}) != section.model_dump(exclude={"vocab", "split"}):
+            raise ConfigError(
+                f"{tokenizer_key(name, config.fields[name])}: another field builds {files.redact(path)} "
+                "with other settings. Make them the same, or name two files."
+            )
+    if not found:
+        raise ConfigError("tokenizer.vocab: no text field uses a vocabulary file, so there is none to build.")
+    return found
+
+
+def count_tokens(records: Records, config: Config) -> dict[str, Counter[str]]:
+    """How often each token occurs in these records, for each vocabulary file."""
+    problems: Problems = {}
+    users = _users(config)
+    texts = {name: field_text(records, name, config.fields[name], problems)[0] for name, _, _ in users}
+    if bad := sorted(problems):
+        records.origin.reject(records.origin.locate(records.ids[bad].tolist()), [problems[index] for index in bad])
+    counters: dict[str, Counter[str]] = {path: Counter() for _, path, _ in users}
+    for name, path, section in users:
+        rule = rule_of(section, tokenizer_key(name, config.fields[name]))
+        for part in slices(texts[name], 4 * SLICE_BYTES):
+            tokens, counts = split(part, rule)[0].value_counts().flatten()
+            counters[path].update(dict(zip(tokens.to_pylist(), counts.to_pylist(), strict=True)))
+    return counters
+
+
+def write_vocabulary(path: str, counter: Counter[str], settings: TokenizerConfig) -> int:
+    """Writes the special tokens, then the rest by falling count and by spelling. Returns the number of lines."""
+    special = {getattr(settings, f"{role}_token") or names[0] for role, names in USUAL_NAMES.items()}
+    words = [token for token, count in counter.items() if count >= settings.min_count and token not in special]
+    if not words:
+        raise InputError(
+            f"No token for {files.redact(path)} occurs at least {settings.min_count} times (tokenizer.min_count)."
+        )
+    words.sort(key=lambda token: (-counter[token], token))
+    if settings.max_size is not None:
+        tokens, _ = place_specials(words, settings, "tokenizer", first=True)
+        room = settings.max_size - (len(tokens) - len(words))
+        if room < 1:
+            raise ConfigError(f"tokenizer.max_size: {settings.max_size} leaves no room beside the special tokens.")
+        words = words[:room]
+    tokens, _ = place_specials(words, settings, "tokenizer", first=True)
+    _write_whole(path, write_tokens(tokens))
+    return len(tokens)
+
+
+def _users(config: Config) -> list[tuple[str, str, TokenizerConfig]]:
+    """Each text field that has a vocabulary, with its file under the first spelling of that path."""
+    users, spellings = [], dict[str, str]()
+    for name, field in config.fields.items():
+        section = field.tokenizer or config.tokenizer
+        if field.kind == "text" and section and section.vocab:
+            users.append((name, spellings.setdefault(files.absolute(section.vocab), section.vocab), section))
+    return users
+
+
+def _write_whole(location: str, data: bytes) -> None:
+    filesystem, path = files.open_location(location)
+    # An object store shows a file only once it is whole.
+    scratch = f"{path}.{uuid.uuid4().hex}.tmp" if files.is_local(location) else path
+
+    def write() -> None:
+        if scratch != path:
+            filesystem.create_dir(path.rpartition("/")[0] or "/")
+        with filesystem.open_output_stream(scratch, compression=None) as file:
+            file.write(data)
+        if scratch != path:
+            filesystem.move(scratch, path)
+
+    try:
+        files.retrying(write)
+    except OSError as error:
+        if scratch != path:
+            with contextlib.suppress(OSError):
+                filesystem.delete_file(scratch)
+        raise ConfigError(f"Cannot write {files.redact(location)}: {error.strerror or 'write failed'}") from None

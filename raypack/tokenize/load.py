@@ -1,0 +1,202 @@
+"""A `tokenizer` section of the config becomes a Tokenizer. This runs once, on the driver."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from raypack import files
+from raypack.config.schema import TokenizerConfig
+from raypack.errors import ConfigError
+from raypack.tokenize.fetch import fetch, read
+from raypack.tokenize.pieces import Pieces
+from raypack.tokenize.probe import with_engine
+from raypack.tokenize.reference import Reference
+from raypack.tokenize.tokenizer import Tokenizer
+from raypack.tokenize.vocabulary import USUAL_NAMES, place_specials, read_tokens, rule_of, write_tokens
+
+TEMPLATE = "chat_template.jinja"
+# Older repositories leave their special tokens to the defaults of a class in transformers.
+_DEFAULT_NAMES = USUAL_NAMES | {
+    "bos": (*USUAL_NAMES["bos"], "<|begin_of_text|>", "<|endoftext|>"),
+    "eos": (*USUAL_NAMES["eos"], "<|end_of_text|>", "<|endoftext|>"),
+}
+
+
+def load_tokenizer(config: TokenizerConfig, where: str = "tokenizer", chats: bool = True) -> Tokenizer:
+    """`where` is the section's key, for messages. Without `chats`, a chat template is saved but not used."""
+    template = _template_file(config, where)
+    if config.name is None:
+        return _from_vocabulary(config, template, where)
+    if config.split != "whitespace" or config.min_count != 1 or config.max_size is not None:
+        raise ConfigError(f"{where}: split, min_count and max_size apply to vocab, not to name.")
+    found = fetch(config.name, config.revision, f"{where}.name") | template
+    name = files.redact(config.name)
+    if "tokenizer.model" in found:
+        return _from_sentencepiece(name, found, config, where)
+    return _from_definition(name, found, config, where, chats)
+
+
+def _from_definition(name: str, found: dict[str, bytes], config: TokenizerConfig, where: str, chats: bool) -> Tokenizer:
+    try:
+        spec = msgspec.json.decode(found["tokenizer.json"])
+        reference = Reference(found["tokenizer.json"], config.special_text)
+        settings = _json(found, "special_tokens_map.json") | _json(found, "tokenizer_config.json")
+        model_settings = _json(found, "config.json")
+    except Exception as error:  # tokenizers raises no narrower class
+        raise ConfigError(f"{where}.name: {name} is not a readable tokenizer: {str(error)[:200]}") from None
+    vocabulary = reference.vocabulary()
+    added = {token["content"]: token["special"] for token in spec.get("added_tokens") or []}
+    special = {token: vocabulary[token] for token, is_special in added.items() if is_special and token in vocabulary}
+    named = {
+        key: token
+        for key, value in settings.items()
+        if key.endswith("_token") and isinstance(token := _content(value), str)
+    }
+    roles = {}
+    for role, usual in _DEFAULT_NAMES.items():
+        stated = model_settings.get(f"{role}_token_id")
+        guesses = [token for token in special if special[token] == stated] + [t for t in usual if t in special]
+        token = named.get(f"{role}_token") if f"{role}_token" in settings else next(iter(guesses), None)
+        if token in vocabulary:
+            roles[role] = vocabulary[token]
+    model = spec["model"]
+    byte_level = b'"ByteLevel"' in msgspec.json.encode(spec.get("pre_tokenizer"))
+    unknown_id = model.get("unk_id", vocabulary.get(model.get("unk_token") or ""))
+    roles = ({} if unknown_id is None else {"unk": unknown_id}) | roles
+    roles = _with_overrides(roles, vocabulary, config, where)
+    start_marker, end_marker = reference.markers()
+    tokenizer = Tokenizer(
+        name=name,
+        engine="tokenizers",
+        files=found,
+        vocab_size=max(vocabulary.values(), default=-1) + 1,
+        special_text=config.special_text,
+        roles=roles,
+        special_tokens=special,
+        added_tokens={token: vocabulary[token] for token in added if token not in special and token in vocabulary},
+        start_marker=start_marker,
+        end_marker=end_marker,
+        unknown_id=unknown_id,
+        byte_level=byte_level,
+        chat_templates=_templates(found, settings, where) if chats else {},
+        template_tokens=named | _role_names(roles, vocabulary),
+    )
+    tokenizer.adopt(reference)
+    if config.engine == "auto" and "merges" not in model:
+        return tokenizer  # gigatoken does BPE only, and takes a while to import
+    return with_engine(tokenizer, config.engine, where)
+
+
+def _from_sentencepiece(name: str, found: dict[str, bytes], config: TokenizerConfig, where: str) -> Tokenizer:
+    _refuse_engine(config, where, "a SentencePiece model")
+    try:
+        pieces = Pieces(found["tokenizer.model"], {})
+    except (RuntimeError, OSError):
+        raise ConfigError(f"{where}.name: {name} is not a SentencePiece model.") from None
+    vocabulary = pieces.vocabulary()
+    roles = _with_overrides(pieces.roles(), vocabulary, config, where)
+    return Tokenizer(
+        name=name,
+        engine="sentencepiece",
+        files=found,
+        vocab_size=len(vocabulary),
+        special_text=config.special_text,
+        roles=roles,
+        special_tokens=pieces.special_tokens(list(vocabulary.values())),
+        unknown_id=pieces.roles().get("unk"),
+        chat_templates=_templates(found, {}, where),
+        template_tokens=_role_names(roles, vocabulary),
+    )
+
+
+def _from_vocabulary(config: TokenizerConfig, template: dict[str, bytes], where: str) -> Tokenizer:
+    _refuse_engine(config, where, "a vocabulary")
+    name = files.redact(config.vocab or "")
+    data = read(config.vocab or "", f"{where}.vocab")
+    if data is None:
+        raise ConfigError(f"{where}.vocab: {name} was not found. `raypack vocab CONFIG` builds it from the input.")
+    try:
+        words = read_tokens(data)
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{name}, line {data[: error.start].count(10) + 1}: a vocabulary must be UTF-8.") from None
+    lines: dict[str, int] = {}
+    for line, word in enumerate(words, 1):
+        if word and lines.setdefault(word, line) != line:
+            raise ConfigError(f"{name}, line {line}: {word!r} is also on line {lines[word]}. Remove one of them.")
+    if not lines:
+        raise ConfigError(f"{where}.vocab: {name} is empty. `raypack vocab CONFIG` builds it from the input.")
+    tokens, roles = place_specials(words, config, where)
+    return Tokenizer(
+        name=name,
+        engine="vocabulary",
+        files={"vocab.txt": write_tokens(tokens)} | template,
+        vocab_size=len(tokens),
+        special_text=config.special_text,
+        split=rule_of(config, where),
+        roles=roles,
+        special_tokens={tokens[token_id]: token_id for token_id in roles.values()},
+        start_marker=(roles["bos"],),
+        end_marker=(roles["eos"],),
+        unknown_id=roles["unk"],
+        chat_templates=_templates(template, {}, where),
+        template_tokens={f"{role}_token": tokens[token_id] for role, token_id in roles.items()},
+    )
+
+
+def _refuse_engine(config: TokenizerConfig, where: str, kind: str) -> None:
+    if config.engine != "auto":
+        raise ConfigError(f"{where}.engine: {config.engine} cannot run {kind}. Set it to auto.")
+
+
+def _with_overrides(
+    roles: dict[str, int], vocabulary: Mapping[str, int], config: TokenizerConfig, where: str
+) -> dict[str, int]:
+    roles = dict(roles)
+    for role in USUAL_NAMES:
+        token, token_id = getattr(config, f"{role}_token"), getattr(config, f"{role}_id")
+        if token is not None and token not in vocabulary:
+            raise ConfigError(f"{where}.{role}_token: {token!r} is not in the vocabulary. Name a token that is.")
+        if token is not None and token_id not in (None, vocabulary[token]):
+            raise ConfigError(f"{where}.{role}_id is {token_id}, but {token!r} has id {vocabulary[token]}. Give one.")
+        if token is not None or token_id is not None:
+            roles[role] = vocabulary[token] if token_id is None else token_id
+    return roles
+
+
+def _role_names(roles: Mapping[str, int], vocabulary: Mapping[str, int]) -> dict[str, str]:
+    ids = set(roles.values())
+    names = dict(sorted((token_id, token) for token, token_id in vocabulary.items() if token_id in ids))
+    return {f"{role}_token": names[token_id] for role, token_id in roles.items() if token_id in names}
+
+
+def _template_file(config: TokenizerConfig, where: str) -> dict[str, bytes]:
+    if config.chat_template is None:
+        return {}
+    if "{{" in config.chat_template or "{%" in config.chat_template:
+        raise ConfigError(f"{where}.chat_template: give the path of a file that holds the template.")
+    template = read(config.chat_template, f"{where}.chat_template")
+    if template is None:
+        raise ConfigError(f"{where}.chat_template: {files.redact(config.chat_template)} was not found.")
+    return {TEMPLATE: template}
+
+
+def _templates(found: Mapping[str, bytes], settings: Mapping[str, Any], where: str) -> dict[str, str]:
+    if TEMPLATE in found:
+        try:
+            return {"default": found[TEMPLATE].decode("utf-8-sig")}
+        except UnicodeDecodeError:
+            raise ConfigError(f"{where}.chat_template: a template must be UTF-8.") from None
+    stated = settings.get("chat_template") or []
+    if isinstance(stated, str):
+        return {"default": stated}
+    return {entry["name"]: entry["template"] for entry in stated if entry["name"] in ("default", "tool_use")}
+
+
+def _json(found: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    return dict(json.loads(found.get(name, b"{}")))  # config.json may hold Infinity, which msgspec refuses
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token

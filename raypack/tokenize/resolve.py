@@ -1,0 +1,208 @@
+"""Decides every `auto` of the config's fields, and refuses what cannot work."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+import pyarrow as pa
+import xxhash
+
+from raypack.chunk import Records
+from raypack.config.schema import Config, FieldConfig, TokenizerConfig
+from raypack.errors import ConfigError
+from raypack.field import SEQUENCE_COLUMNS, SHARED_COLUMNS, Field, TooLong
+from raypack.tokenize.chats import check_chat_field
+from raypack.tokenize.columns import parse_template
+from raypack.tokenize.load import load_tokenizer
+from raypack.tokenize.tokenizer import Tokenizer
+from raypack.tokenize.values import infer_type
+
+_ALL_TEXT_FORMATS = ("csv", "tsv", "lines")
+_ALL_TEXT_FILE = re.compile(r"\.(csv|tsv|txt)(\.\w+)?($|\?)", re.IGNORECASE)
+_READING_KEYS = {"kind", "column", "template", "prompt", "train_on", "tools"}
+
+
+@dataclass(frozen=True)
+class Tokenizing:
+    """All that a worker needs to turn records into examples."""
+
+    fields: tuple[Field, ...]  # the sequence fields, in the config's order
+    value_types: dict[str, pa.DataType]
+    tokenizers: dict[str, Tokenizer]  # by the name of the folder that each is saved in
+    configs: dict[str, FieldConfig]  # of every field: where its content comes from
+
+    @property
+    def fingerprint(self) -> str:
+        parts = [
+            [asdict(field) for field in self.fields],
+            {name: str(kind) for name, kind in self.value_types.items()},
+            {key: tokenizer.fingerprint for key, tokenizer in self.tokenizers.items()},
+            {name: config.model_dump(mode="json", include=_READING_KEYS) for name, config in self.configs.items()},
+        ]
+        return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+
+
+def resolve_fields(config: Config, sample: Callable[[], list[Records]]) -> Tokenizing:
+    """`sample` reads the first chunk of each source. It is called only to learn the type of a value field."""
+    sequences = {name: field for name, field in config.fields.items() if field.kind != "value"}
+    policies = {name: _too_long(name, config, len(sequences)) for name in sequences}
+    _check_names(config, list(sequences))
+    keys, tokenizers = _load_tokenizers(config, sequences)
+    fields = []
+    for name, field in sequences.items():
+        tokenizer = tokenizers[keys[name]] if name in keys else None
+        if field.template is not None and not parse_template(field.template)[1]:
+            raise ConfigError(f"fields.{name}.template names no column. Put one in braces, such as {{text}}.")
+        if field.kind == "chat" and tokenizer:
+            check_chat_field(name, field, tokenizer, tokenizer_key(name, field))
+        prefix = f"{name}_" if len(sequences) > 1 else ""
+        fields.append(_resolve(name, config, prefix, policies[name], keys.get(name), tokenizer))
+    return Tokenizing(tuple(fields), _value_types(config, sample), tokenizers, dict(config.fields))
+
+
+def tokenizer_key(name: str, field: FieldConfig) -> str:
+    """The config's key for the tokenizer that a field uses."""
+    return f"fields.{name}.tokenizer" if field.tokenizer else "tokenizer"
+
+
+def _load_tokenizers(config: Config, sequences: dict[str, FieldConfig]) -> tuple[dict[str, str], dict[str, Tokenizer]]:
+    """Each field's tokenizer's folder, and the tokenizer in each folder."""
+    keys: dict[str, str] = {}
+    sections: dict[str, tuple[TokenizerConfig, str]] = {}
+    for number, (name, field) in enumerate(sequences.items()):
+        if field.tokenizer:
+            safe = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+            clash = f"tokenizer-{safe}".lower() in map(str.lower, sections)
+            keys[name] = f"tokenizer-{safe}.{number}" if clash else f"tokenizer-{safe}"
+            sections[keys[name]] = (field.tokenizer, tokenizer_key(name, field))
+        elif config.tokenizer and (field.kind, field.role) != ("tokens", "tags"):  # tags are not that tokenizer's ids
+            keys[name] = "tokenizer"
+            sections["tokenizer"] = (config.tokenizer, "tokenizer")
+    chats = {keys[name] for name, field in sequences.items() if field.kind == "chat"}
+    return keys, {key: load_tokenizer(*section, chats=key in chats) for key, section in sections.items()}
+
+
+def _resolve(
+    name: str, config: Config, prefix: str, too_long: TooLong, key: str | None, tokenizer: Tokenizer | None
+) -> Field:
+    field, transform = config.fields[name], config.transform
+    assert field.kind != "value"
+    roles = tokenizer.roles if tokenizer else {}
+    start, end = _marker(name, field, tokenizer, "bos"), _marker(name, field, tokenizer, "eos")
+    length = field.length or config.layout.length
+    if too_long != "split" and field.kind == "text" and length <= len(start) + len(end):
+        where = f"fields.{name}.length" if field.length else "layout.length"
+        raise ConfigError(f"{where}: {length} leaves no room beside field {name}'s start and end markers. Raise it.")
+    if field.role == "encoder" and (field.prompt is not None or field.shift):
+        setting = "shift" if field.shift else "prompt"
+        raise ConfigError(f"fields.{name}.{setting}: an encoder field has no labels. Remove it, or change the role.")
+    clean = field.role in ("encoder", "tags")
+    dropout = field.dropout if field.dropout is not None else 0.0 if clean else transform.dropout
+    special_ids = {*start, *end, *roles.values(), *(tokenizer.special_tokens.values() if tokenizer else ())}
+    return Field(
+        name=name,
+        length=length,
+        prefix=prefix,
+        kind=field.kind,
+        role=field.role,
+        too_long=too_long,
+        masked=field.prompt is not None or field.kind == "chat",
+        pad_id=field.pad_value if field.pad_value is not None else roles.get("pad", roles.get("eos", 0)),
+        start_marker=start,
+        end_marker=end,
+        special_ids=tuple(sorted(special_ids)),
+        unk_id=roles.get("unk"),
+        eos_id=roles.get("eos"),
+        shift=field.shift if field.shift is not None else transform.shift and not clean,
+        dropout=dropout,
+        dropout_id=_dropout_id(name, transform.dropout_token, tokenizer) if dropout else None,
+        tokenizer=key,
+    )
+
+
+def _marker(name: str, field: FieldConfig, tokenizer: Tokenizer | None, role: str) -> tuple[int, ...]:
+    asked = getattr(field, role)
+    if asked is False or (asked == "auto" and field.kind != "text"):
+        return ()
+    if tokenizer is None:
+        raise ConfigError(f"fields.{name}.{role}: true needs a tokenizer to take the token from.")
+    own = tokenizer.start_marker if role == "bos" else tokenizer.end_marker
+    if own or (asked == "auto" and role == "bos"):
+        return own
+    if role not in tokenizer.roles:
+        raise ConfigError(
+            f"fields.{name}.{role}: {tokenizer.name} has no {role.upper()} token. "
+            f"Name one in {tokenizer_key(name, field)}.{role}_token, or set fields.{name}.{role}: false."
+        )
+    return (tokenizer.roles[role],)
+
+
+def _dropout_id(name: str, token: int | str, tokenizer: Tokenizer | None) -> int:
+    if isinstance(token, int):
+        return token
+    if tokenizer is None:
+        raise ConfigError(f"transform.dropout_token: field {name} has no tokenizer, so give a token id.")
+    if token != "auto":
+        if (token_id := tokenizer.token_id(token)) is None:
+            raise ConfigError(f"transform.dropout_token: {token!r} is not one token of {tokenizer.name}.")
+        return token_id
+    unk = tokenizer.roles.get("unk")
+    if unk is None or unk == tokenizer.roles.get("eos"):
+        raise ConfigError(
+            f"transform.dropout_token: {tokenizer.name} has no unknown token apart from its EOS. "
+            f"Give the token or id that replaces dropped tokens in field {name}."
+        )
+    return unk
+
+
+def _too_long(name: str, config: Config, sequence_fields: int) -> TooLong:
+    field, layout = config.fields[name], config.layout
+    own = field.too_long not in (None, "auto")
+    asked = field.too_long or layout.too_long
+    obstacle = None
+    if sequence_fields > 1:
+        obstacle = "an example of several sequence fields"
+    elif field.kind == "chat" or field.prompt is not None:
+        obstacle = "a chat" if field.kind == "chat" else "an example with a prompt"
+    where = f"fields.{name}.too_long" if own else "layout.too_long"
+    if asked == "split" and obstacle:
+        raise ConfigError(f"{where}: {obstacle} cannot be split. Use truncate, drop or fail.")
+    if layout.mode == "pack" and layout.algorithm == "concat":
+        if obstacle:
+            raise ConfigError(f"layout.algorithm: concat cuts examples, and {obstacle} cannot be split. Use auto.")
+        return "split" if asked == "auto" else asked
+    if asked != "auto":
+        return asked
+    return "split" if layout.mode == "pack" and field.kind == "text" and not obstacle else "fail"
+
+
+def _check_names(config: Config, sequences: list[str]) -> None:
+    owners = dict.fromkeys(SHARED_COLUMNS, "every dataset")
+    for name, field in sorted(config.fields.items(), key=lambda entry: entry[1].kind == "value"):
+        prefix = f"{name}_" if len(sequences) > 1 else ""
+        for column in [name] if field.kind == "value" else [prefix + column for column in SEQUENCE_COLUMNS]:
+            if column in owners:
+                raise ConfigError(
+                    f"fields.{name}: {column} is a stored column of {owners[column]}. "
+                    f"Give the field another name, with column: {field.column or name}."
+                )
+            owners[column] = f"field {name}"
+
+
+def _value_types(config: Config, sample: Callable[[], list[Records]]) -> dict[str, pa.DataType]:
+    values = {name: field for name, field in config.fields.items() if field.kind == "value"}
+    # A given dtype is an element type, so only the data tells a vector from a scalar.
+    chunks = [(records, _is_all_text(records, config)) for records in sample() if len(records.ids)] if values else []
+    return {
+        name: infer_type(name, field.dtype, [(records.columns[field.column or name], text) for records, text in chunks])
+        for name, field in values.items()
+    }
+
+
+def _is_all_text(records: Records, config: Config) -> bool:
+    """Whether the format has no numbers, so that "12" may be one. In JSON it is a string, and stays one."""
+    source = config.sources.get(records.origin.source)
+    if source and (source.aligned or source.format != "auto"):
+        return bool(source.aligned) or source.format in _ALL_TEXT_FORMATS
+    return any(_ALL_TEXT_FILE.search(place.file) for place in records.origin.locate(records.ids[:1].tolist()))

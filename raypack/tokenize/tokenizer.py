@@ -1,0 +1,143 @@
+"""A tokenizer as a plain value, and each process's live engines for it."""
+
+import json
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from itertools import groupby
+from typing import Any, Literal, Self, cast
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import xxhash
+
+from raypack.ragged import Ragged
+from raypack.tokenize.engine import Codec, Engine, Specials, spellings
+from raypack.tokenize.giga import Giga
+from raypack.tokenize.pieces import Pieces
+from raypack.tokenize.reference import Reference
+from raypack.tokenize.strings import slices, strings
+from raypack.tokenize.vocabulary import Vocabulary
+
+DEFINITIONS = {
+    "tokenizers": "tokenizer.json",
+    "gigatoken": "tokenizer.json",
+    "sentencepiece": "tokenizer.model",
+    "vocabulary": "vocab.txt",
+}
+SLICE_BYTES = 1 << 20  # small enough that a slice's ids are still in the CPU's cache for the next step
+MOST_LIVE_ENGINES = 12
+
+_live: OrderedDict[tuple[str, str, Specials], Engine] = OrderedDict()
+
+
+@dataclass(frozen=True, repr=False)
+class Tokenizer:
+    """Holds its files' bytes, so a worker needs neither the hub nor the driver's disk."""
+
+    name: str
+    engine: str
+    files: dict[str, bytes]
+    vocab_size: int
+    special_text: Literal["text", "token"] = "text"
+    split: str | None = None  # a vocabulary's rule
+    roles: dict[str, int] = field(default_factory=dict)  # the ids of pad, bos, eos and unk, where it has them
+    special_tokens: dict[str, int] = field(default_factory=dict)
+    added_tokens: dict[str, int] = field(default_factory=dict)  # matched whole in any text, but not special
+    start_marker: tuple[int, ...] = ()  # what the tokenizer itself puts around a text
+    end_marker: tuple[int, ...] = ()
+    unknown_id: int | None = None  # what it gives for text that it has no token for
+    byte_level: bool = False  # its tokens spell out the text's bytes as they are
+    chat_templates: dict[str, str] = field(default_factory=dict)  # "default", and perhaps "tool_use"
+    template_tokens: dict[str, str] = field(default_factory=dict)  # a template's variables, such as bos_token
+
+    def __repr__(self) -> str:
+        return f"Tokenizer({self.name!r}, engine={self.engine!r})"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that shapes the ids, which the name and the engine do not."""
+        settings = {key: value for key, value in self._settings().items() if key not in ("name", "engine")}
+        digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
+        digest.update(self.files[DEFINITIONS[self.engine]])
+        return digest.hexdigest()
+
+    def describe(self) -> dict[str, Any]:
+        """JSON from which, with the files, `restore` makes this tokenizer again."""
+        return json.loads(json.dumps(self._settings())) | {"fingerprint": self.fingerprint, "files": sorted(self.files)}
+
+    @classmethod
+    def restore(cls, description: Mapping[str, Any], files: Mapping[str, bytes]) -> Self:
+        known = {entry.name for entry in fields(cls)} - {"files"}
+        settings: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value
+            for key, value in description.items()
+            if key in known
+        }
+        return cls(files={name: bytes(data) for name, data in files.items()}, **settings)
+
+    def _settings(self) -> dict[str, Any]:
+        return {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.name != "files"}
+
+    def encode_slices(self, texts: pa.Array, specials: Specials | None = None) -> Iterator[Ragged]:
+        """The ids, without markers, of a large_string array without nulls, a few texts at a time."""
+        engine = self._engine(specials or self.special_text)
+        # Arrow builds a vocabulary's hash table anew for each call.
+        size = max(SLICE_BYTES, 64 * self.vocab_size) if self.engine == "vocabulary" else SLICE_BYTES
+        return map(engine.encode, slices(texts, size))
+
+    def encode(self, texts: pa.Array, specials: Specials | None = None) -> Ragged:
+        return Ragged.concat([Ragged.from_lists([]), *self.encode_slices(texts, specials)])
+
+    def decode(self, ids: npt.ArrayLike) -> str:
+        """The text, special tokens shown. An id outside the vocabulary is shown as `<70000>`."""
+        runs = groupby(np.asarray(ids, dtype=np.int64).tolist(), key=lambda token_id: 0 <= token_id < self.vocab_size)
+        return "".join(
+            self.codec().decode(list(run)) if known else "".join(f"<{token_id}>" for token_id in run)
+            for known, run in runs
+        )
+
+    def token_id(self, token: str) -> int | None:
+        """The id of a token as the vocabulary spells it, or of a text that is one token."""
+        if (token_id := self.codec().vocabulary().get(token)) is not None:
+            return token_id
+        ids = self.codec().encode(strings([token]))[0].tolist()
+        return ids[0] if len(ids) == 1 and ids[0] != self.unknown_id else None
+
+    def codec(self) -> Codec:
+        return cast(Codec, self._reference(self.special_text))
+
+    def _reference(self, specials: Specials) -> Engine:
+        return self._engine(specials, "tokenizers" if self.engine == "gigatoken" else self.engine)
+
+    def _engine(self, specials: Specials, name: str | None = None) -> Engine:
+        name = name or self.engine
+        if name == "gigatoken" and specials == "alias":
+            return self._reference(specials)
+        key = (self.fingerprint, name, specials)
+        return self._keep(key, _live.get(key) or self._start(name, specials))
+
+    def _start(self, name: str, specials: Specials) -> Engine:
+        definition = self.files[DEFINITIONS[name]]
+        if name == "gigatoken":
+            return Giga(definition, specials, lambda: self._reference(specials))
+        if name == "tokenizers":
+            return Reference(definition, specials)
+        spelled = spellings(self.special_tokens, specials)
+        if name == "sentencepiece":
+            return Pieces(definition, spelled)
+        return Vocabulary(definition, self.split or "whitespace", self.roles, spelled)
+
+    def adopt(self, reference: Reference) -> None:
+        """Spares loading again a reference that was built for `special_text`."""
+        self._keep((self.fingerprint, "tokenizers", self.special_text), reference)
+
+    @staticmethod
+    def _keep(key: tuple[str, str, Specials], engine: Engine) -> Engine:
+        _live[key] = engine
+        _live.move_to_end(key)
+        if len(_live) > MOST_LIVE_ENGINES:
+            _live.popitem(last=False)
+        return engine
