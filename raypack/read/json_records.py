@@ -1,7 +1,7 @@
 """JSON Lines, arrays and indented objects.
 
-msgspec parses each record and builds only the wanted keys. pyarrow's reader is slower, refuses long lines and changes
-values to fit one schema.
+Three parsers, each slower and more patient than the last, and each taking over where the last gives up: pyarrow for a
+slice of plain text columns, msgspec for a record, and `json` for what only Python writes.
 """
 
 import json
@@ -11,14 +11,19 @@ from functools import lru_cache
 from typing import Any, TypedDict
 
 import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
 
-from raypack.chunk import Wanted
+from raypack.chunk import Column, Wanted
 from raypack.read.archives import Damaged
 from raypack.read.columns import Parsed, splits, strings
 from raypack.read.slices import Scan, Slice, scan_of
 from raypack.read.text_records import unreadable
 
 ABSENT: Any = object()
+
+_ARROW_LINE_BYTES = 999_000  # pyarrow 27 fails on longer lines, whatever its options
 
 _STRING = rb'"(?:[^"\\\n]++|\\.)*+"'
 _TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|' + _STRING + rb")*+")
@@ -102,6 +107,8 @@ def _value_end(text: bytes, start: int, final: bool) -> int:
 
 def parse_json(text: Slice, wanted: Wanted) -> Parsed:
     parsed = Parsed(faults=unreadable(text))
+    if not parsed.faults and (columns := _text_columns(text, wanted)):
+        return Parsed(columns)
     records = _objects(text, tuple(wanted), parsed.faults)
     good = len(records) - len(parsed.faults)
     for name, how in wanted.items():
@@ -118,6 +125,29 @@ def parse_json(text: Slice, wanted: Wanted) -> Parsed:
             parsed.lacking.add(name)
         parsed.columns[name] = strings(_encoded(values, name, parsed.faults)) if how == "text" else values
     return parsed
+
+
+def _text_columns(text: Slice, wanted: Wanted) -> dict[str, Column] | None:
+    """The columns, without a Python object for any record, if every line is an object with a string for each."""
+    if not all(how == "text" and "." not in name for name, how in wanted.items()):
+        return None
+    # A line that is closed by braces holds at least one whole object, so equal counts mean exactly one each.
+    braced = (text.data[text.starts] == ord("{")) & (text.data[text.ends - 1] == ord("}"))
+    if not braced.all() or np.any(text.ends - text.starts >= _ARROW_LINE_BYTES) or np.any(np.diff(text.lines) == 0):
+        return None
+    schema = pa.schema([(name, pa.large_string()) for name in wanted])
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(pa.py_buffer(text.data)),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(text.data) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+        )
+        table.validate(full=True)  # it turns a lone surrogate into invalid UTF-8
+    except pa.ArrowException:
+        return None
+    if len(table) != len(text) or any(column.null_count or column.num_chunks != 1 for column in table.columns):
+        return None
+    return {name: table[name].chunk(0) for name in wanted}
 
 
 def pick(record: dict[str, Any], name: str) -> Any:

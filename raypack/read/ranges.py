@@ -1,6 +1,6 @@
 """Byte ranges of a plain file of lines, with places that need no count from the file's start.
 
-A record's place is the start of the block in which its line starts, plus the records that start in that block before it.
+A record's place is the start of the block in which its line starts, plus the earlier records of that block.
 """
 
 import codecs
@@ -14,6 +14,7 @@ from raypack.read.slices import Slice, scan_lines, slices
 from raypack.read.stored import Stored
 
 BLOCK = MIB
+STEP = MIB // 2  # parsed while it is still in the cache
 
 
 def with_block_places(found: Iterable[Slice]) -> Iterator[tuple[Slice, Int64Array]]:
@@ -30,7 +31,7 @@ def range_slices(stored: Stored, start: int, end: int) -> Iterator[tuple[Slice, 
     """The records whose lines start in the range. Line numbers count from the start of its first block."""
     stored.wanted_end = min(end + (1 << 16), stored.file.size)
     first = _first_line(stored, start // BLOCK * BLOCK, end)
-    for text, places in with_block_places(slices(_lines_until(stored, first, end), scan_lines, MIB, first)):
+    for text, places in with_block_places(slices(_lines_until(stored, first, end), scan_lines, STEP, first)):
         early = int(np.searchsorted(text.starts + text.offset, start))
         if early < len(text):
             yield text.part(early, len(text)) if early else text, places[early:]
@@ -49,8 +50,8 @@ def _lines_until(stored: Stored, position: int, end: int) -> Iterator[bytes]:
     """From a line's start to the end of the last line that starts before `end`."""
     if position >= end:
         return
-    for start in range(position, end - 1, MIB):
-        yield stored.at(start, min(MIB, end - 1 - start))
+    for start in range(position, end - 1, STEP):
+        yield stored.at(start, min(STEP, end - 1 - start))
     position, size = end - 1, 1 << 14
     while block := stored.at(position, size):
         line, newline, _ = block.partition(b"\n")

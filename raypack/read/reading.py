@@ -148,7 +148,7 @@ def _require_key(group: Group, source: Source, name: str, lacking: Piece) -> Non
 
 
 def _chosen(ids: Int64Array, reading: Pass) -> BoolArray:
-    """Steps of an irrational size round a circle fall evenly, so any stretch of records gives nearly its exact share."""
+    """Steps of an irrational size round a circle fall evenly, so any stretch of records gives nearly its share."""
     if reading.share == 1:
         return np.ones(len(ids), bool)
     places = (ids & PLACE_MASK).astype(np.uint64)

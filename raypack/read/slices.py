@@ -54,8 +54,18 @@ class Scan(NamedTuple):
 Scanner = Callable[[bytes, bool], Scan]  # takes the text, and whether the stream ends with it
 
 
+def _newlines(text: bytes) -> Int64Array:
+    """`bytes.find` is several times as fast as NumPy on long lines, and far slower on short ones."""
+    found, position = [], -1
+    while (position := text.find(b"\n", position + 1)) >= 0:
+        found.append(position)
+        if len(found) > 64 + position // 1024:
+            return np.flatnonzero(np.frombuffer(text, np.uint8) == NEWLINE)
+    return np.array(found, np.int64)
+
+
 def scan_of(text: bytes, starts: list[int], ends: list[int], used: int) -> Scan:
-    newlines = np.flatnonzero(np.frombuffer(text, np.uint8, used) == NEWLINE)
+    newlines = _newlines(text[:used])
     first = np.array(starts, np.int64)
     return Scan(first, np.array(ends, np.int64), np.searchsorted(newlines, first), used, len(newlines))
 
@@ -68,7 +78,7 @@ def scan_all_lines(text: bytes, final: bool) -> Scan:
     ([0, 5, 6], [3, 5, 7])
     """
     data = np.frombuffer(text, np.uint8)
-    ends = np.flatnonzero(data == NEWLINE)
+    ends = _newlines(text)
     newlines = len(ends)
     used = int(ends[-1]) + 1 if newlines else 0
     if final and used < len(text):
