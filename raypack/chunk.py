@@ -44,6 +44,10 @@ class Origin:
     counts: Counts = field(default_factory=Counts)
     bad: list[BadRecord] = field(default_factory=list)  # skipped records, listed in the first pass only
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
+    label: str = ""  # the chunk's files, in words
+    last: bool = True  # of its work item
+    stored_bytes: int = 0  # its share of the input, for the progress bar
+    held_out: bool = False  # the part of the chunk that goes to the validation dataset
 
     def locate(self, example_ids: Sequence[int]) -> list[Place]:
         """Where records of this chunk came from. Chunks of files override this."""

@@ -19,7 +19,7 @@ SEQUENCE_COLUMNS = (
     "shift_labels",
     "noised_input_ids",
 )
-SHARED_COLUMNS = ("example_ids", "batch_id", "num_trained_tokens")
+SHARED_COLUMNS = ("example_ids", "batch_id", "num_trained_tokens", "dp_size", "last_in_step")
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,33 @@
 import os
 
+import pytest
+
+# pyarrow's S3 client would ask the cloud metadata address for credentials.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.pop("RAY_ADDRESS", None)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One Ray for all tests, started as the product starts its own: 2 CPUs and one logical GPU, on loopback.
+
+    Gives the variables with which a subprocess joins it.
+    """
+    import ray
+
+    from raypack.cluster.connect import start_private
+
+    with start_private(num_cpus=2, num_gpus=1):
+        address = ray.get_runtime_context().gcs_address
+        yield {"RAY_ADDRESS": address, "RAY_AUTH_TOKEN_PATH": os.environ["RAY_AUTH_TOKEN_PATH"]}
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    """A folder with GPT-2's tokenizer."""
+    from huggingface_hub import hf_hub_download
+
+    folder = tmp_path_factory.mktemp("gpt2")
+    for name in ("tokenizer.json", "tokenizer_config.json", "config.json"):
+        hf_hub_download("openai-community/gpt2", name, local_dir=folder)
+    return str(folder)

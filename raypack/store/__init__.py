@@ -1,0 +1,1 @@
+"""The stored dataset: shards, the manifest, and the folder that holds them."""

@@ -1,0 +1,224 @@
+"""The `raypack` command. Each command imports what it needs, so that those without Ray start quickly."""
+
+import json
+import logging
+import os
+import sys
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from raypack.errors import ConfigError, DatasetError, RaypackError
+
+app = typer.Typer(
+    help="Raw text to training batches on Ray.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="The job's YAML file.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as layout.length=4096.")]
+Directory = Annotated[str, typer.Argument(metavar="DIR", help="A dataset's folder or URI.")]
+
+PREVIEW_CHARACTERS = 200
+MOST_PROBLEMS = 20
+
+
+class ExportFormat(StrEnum):
+    megatron = "megatron"
+
+
+@app.command()
+def run(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Start afresh. Removes only raypack's files.")] = False,
+) -> None:
+    """Write the dataset. A rerun finishes or repairs it."""
+    from raypack.config import load_config
+
+    started, job = time.monotonic(), load_config(config, overrides or [])
+    from raypack import pipeline
+    from raypack.report import terminal
+    from raypack.store.manifest import StoredDataset
+
+    pipeline.run(job, overwrite=overwrite)
+    terminal.show_summary(StoredDataset(str(job.output.path)))
+    terminal.say(f"Done in {time.monotonic() - started:.1f} s.")
+
+
+@app.command()
+def preview(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    rows: Annotated[int, typer.Option(min=1, help="How many rows to show.")] = 5,
+    as_json: Annotated[bool, typer.Option("--json", help="Rows as they would be stored, one a line.")] = False,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Estimate pad, bucket and pack at several lengths.")
+    ] = False,
+) -> None:
+    """Check the config and show the first rows, without Ray."""
+    from raypack.config import load_config
+    from raypack.job import preview as first
+    from raypack.job.prepare import announce, prepare
+    from raypack.report import terminal
+    from raypack.report.decode import segments
+
+    job, plan = prepare(load_config(config, overrides or []))
+    announce(job, plan)
+    if compare:
+        records, estimates = first.compare(job, plan)
+        if as_json:
+            return _print_lines([estimate._asdict() for estimate in estimates])
+        return terminal.show_estimates(records, estimates)
+    made, sampled = first.preview(job, plan, exact=as_json)
+    for bad in made.origin.bad[:MOST_PROBLEMS]:
+        logging.getLogger("raypack").warning("Skipped %s, %s: %s", *bad)
+    if as_json:
+        return _print_lines(first.as_stored(made.table, job).slice(0, rows).to_pylist())
+    for number in range(min(rows, len(made.table))):
+        row = segments(made.table.slice(number, 1), job.shape, job.tokenizing.tokenizers)
+        places = made.origin.locate([segment.example_id for segment in row])
+        terminal.show_row(number, row, places, job.shape, PREVIEW_CHARACTERS)
+    terminal.say(terminal.LEGEND)
+    terminal.say(f"The {'start of the ' if sampled else ''}first chunk gives {len(made.table):,} rows:")
+    terminal.show_account(made.origin.counts)
+
+
+@app.command()
+def inspect(
+    directory: Directory,
+    row: Annotated[int | None, typer.Option(help="Show this row, decoded, with its source records.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="The manifest, or the row, as JSON.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.")] = None,
+) -> None:
+    """Show a dataset's account, efficiency and lengths, or one row."""
+    from raypack.read import locate
+    from raypack.report import figures, terminal
+    from raypack.report.decode import segments
+    from raypack.store.manifest import StoredDataset
+    from raypack.store.shard import as_compact
+
+    dataset = StoredDataset(directory)
+    if html:
+        from raypack.report.page import render_page
+
+        page = render_page(dataset)
+        try:
+            html.parent.mkdir(parents=True, exist_ok=True)
+            html.write_text(page, encoding="utf-8")
+        except OSError as error:
+            raise ConfigError(f"--html: cannot write {html}: {error.strerror}.") from None
+        logging.getLogger("raypack").info("Wrote %s", html)
+    if row is not None:
+        stored = dataset.row(row)
+        decoded = segments(as_compact(stored, dataset.shape), dataset.shape, dataset.tokenizers)
+        places = locate(dataset.manifest["input_files"], [segment.example_id for segment in decoded])
+        if as_json:
+            about = [place._asdict() | {"text": segment.texts} for place, segment in zip(places, decoded, strict=True)]
+            return _print_lines([stored.to_pylist()[0] | {"segments": about}])
+        terminal.show_row(row, decoded, places, dataset.shape, None)
+        terminal.say(terminal.LEGEND)
+    elif as_json:
+        print(json.dumps(dataset.manifest | {"fill": figures.fill(*dataset.counts.fields.values())}, indent=1))
+    else:
+        terminal.show_summary(dataset)
+        terminal.show_details(dataset)
+
+
+@app.command()
+def verify(
+    directory: Directory,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Also compare packed and unpacked loss.")] = None,
+    rows: Annotated[int, typer.Option(min=1, help="How many rows the model is run on.")] = 8,
+) -> None:
+    """Check a dataset's checksums and invariants."""
+    import pyarrow as pa
+
+    from raypack.report.terminal import say
+    from raypack.store.manifest import StoredDataset
+    from raypack.store.verify import problems
+
+    dataset = StoredDataset(directory)
+    if found := list(problems(dataset)):
+        more = [f"and {len(found) - MOST_PROBLEMS:,} more"] if len(found) > MOST_PROBLEMS else []
+        lines = "".join(f"\n  {line}" for line in found[:MOST_PROBLEMS] + more)
+        raise DatasetError(f"{dataset.folder} is damaged:{lines}\nRunning its job again repairs damaged shards.")
+    say(
+        f"OK: {len(dataset.shards):,} shards match their checksums, and {dataset.counts.rows:,} rows match the account."
+    )
+    if model:
+        from raypack.transform.proof import compare_losses, load_model
+
+        if not dataset.shards:
+            raise DatasetError(f"{dataset.folder} has no rows to run the model on.")
+        losses = compare_losses(load_model(model, dataset.shape), pa.concat_tables(dataset.sample(rows)), dataset.shape)
+        words = (
+            f"{losses.packed:.6f} in rows and {losses.alone:.6f} example by example, over {losses.tokens:,} tokens in "
+            f"{losses.segments:,} segments; one token's differs by at most {losses.worst_token:.1e}"
+        )
+        if not losses.agree:
+            raise DatasetError(f"The losses differ: {words}. This model does not keep the segments apart.")
+        say(f"OK: the loss is {words}.")
+
+
+@app.command()
+def vocab(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Build the vocabulary files that the config names."""
+    from raypack.config import load_config
+
+    job = load_config(config, overrides or [])
+    from raypack.pipeline.vocab import build_vocabularies
+    from raypack.report.terminal import say
+
+    for line in build_vocabularies(job):
+        say(line)
+
+
+@app.command()
+def export(
+    directory: Directory,
+    prefix: Annotated[str, typer.Argument(metavar="PREFIX", help="Gives PREFIX.bin and PREFIX.idx.")],
+    format: Annotated[ExportFormat, typer.Option()] = ExportFormat.megatron,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files of those names.")] = False,
+) -> None:
+    """Write a dataset in another trainer's format."""
+    from raypack.report.terminal import say
+    from raypack.store.manifest import StoredDataset
+    from raypack.store.megatron import export_megatron
+
+    done = export_megatron(StoredDataset(directory), prefix, overwrite)
+    say(f"Wrote {prefix}.bin and {prefix}.idx: {done.documents:,} documents, {done.tokens:,} tokens as {done.dtype}.")
+
+
+def _print_lines(rows: list[dict[str, Any]]) -> None:
+    for row in rows:
+        print(json.dumps(row, default=str))
+
+
+class _Plain(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        from raypack.report.printable import printable
+
+        return "\n".join(map(printable, record.getMessage().split("\n")))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Plain())
+    log = logging.getLogger("raypack")
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app(arguments, prog_name="raypack")
+    except RaypackError as error:
+        log.error("Error: %s", error)
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""Start or join Ray, and check that it can run the job."""

@@ -1,0 +1,127 @@
+"""Join the cluster that this process runs in, or start a private one that stays on this machine."""
+
+import atexit
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader, Config
+
+from raypack.errors import ClusterError
+
+_LONGEST_TEMP_PATH = 20  # Ray puts sockets below it, and a socket's path holds about 104 bytes
+
+
+def in_submitted_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def private_environment(scratch: Path) -> dict[str, str]:
+    """What a private Ray's daemons are started with.
+
+    A Ray head asks the cloud metadata addresses which provider it is on, even with usage statistics off, unless
+    ~/ray_bootstrap_config.yaml exists. So the daemons get a scratch home that holds an empty one.
+    """
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    token = scratch / "token"
+    token.touch(mode=0o600)
+    token.write_text(secrets.token_hex(32))
+    return {
+        "HOME": str(scratch),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this puts a Linux node on loopback too
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN_PATH": str(token),
+    }
+
+
+def connect(show_worker_output: bool) -> Callable[[], None]:
+    """Make sure that Ray is there. Returns what undoes this; otherwise it is undone at exit."""
+    if ray.is_initialized():
+        return lambda: None
+    undo = contextlib.ExitStack()
+    atexit.register(undo.close)
+    if os.environ.get("RAY_ADDRESS", "") in ("", "local"):
+        undo.enter_context(start_private(num_cpus=_usable_cpus(), log_to_driver=show_worker_output))
+    else:
+        _join(os.environ["RAY_ADDRESS"], show_worker_output)
+        undo.callback(ray.shutdown)
+    return undo.close
+
+
+def _join(address: str, show_worker_output: bool) -> None:
+    if address.startswith("http"):
+        raise ClusterError(
+            f"RAY_ADDRESS is {address}, which takes submitted jobs only. Use `ray job submit`, or unset RAY_ADDRESS to "
+            "run on this machine."
+        )
+    try:
+        ray.init(logging_level=logging.ERROR, log_to_driver=show_worker_output)
+    except ConnectionError as error:
+        raise ClusterError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+
+
+@contextlib.contextmanager
+def start_private(**options: Any) -> Iterator[None]:
+    """A Ray on loopback that only the holder of a fresh token can use. `options` go to `ray.init`."""
+    with contextlib.ExitStack() as undo:
+        parent = tempfile.gettempdir()
+        scratch = Path(tempfile.mkdtemp(prefix="raypack", dir=parent if len(parent) <= _LONGEST_TEMP_PATH else "/tmp"))
+        undo.callback(shutil.rmtree, scratch, ignore_errors=True)
+        home, environment = os.path.expanduser("~"), private_environment(scratch)
+        daemons_only = {"HOME": environment.pop("HOME")}
+
+        undo.callback(_reload_ray_settings)
+        undo.enter_context(_environment(environment | {"RAY_AUTH_TOKEN": None}))
+        _reload_ray_settings()
+        undo.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+        ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable when it was imported
+
+        undo.callback(ray.shutdown)
+        with _environment(daemons_only):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                runtime_env={"env_vars": {"HOME": home}},
+                _temp_dir=str(scratch),
+                **options,
+            )
+        yield
+
+
+def _usable_cpus() -> int:
+    from ray._private.utils import get_num_cpus
+
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(allowed, int(get_num_cpus(override_docker_cpu_warning=True))))
+
+
+def _reload_ray_settings() -> None:
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str | None]) -> Iterator[None]:
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in values}
+    apply(values)
+    try:
+        yield
+    finally:
+        apply(before)

@@ -1,0 +1,77 @@
+"""What the stages ask of the cluster, chosen so that they cannot wait for ever."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from raypack.config import TransformConfig
+from raypack.errors import ClusterError
+
+RETRIES = 6  # above the tries that a chunk is given, so that the error which names the chunk comes first
+GPU_SHARE = 0.25  # the transform needs little of a GPU
+CPUS_PER_ACTOR = 4  # the stages before it take several times as long as the transform
+RELEASE_SECONDS = 3.0  # an earlier job's actors give their GPUs back a moment after it ends
+
+
+@dataclass(frozen=True)
+class Actors:
+    count: int
+    gpus: float  # each; 0 runs the transform on the CPU
+
+
+def total_cpus() -> int:
+    return int(ray.cluster_resources().get("CPU", 0))
+
+
+def task_options(beside_trainers: bool) -> dict[str, Any]:
+    """Options for `map_batches`. Trainers may hold every CPU, so the tasks that feed them reserve none."""
+    if not beside_trainers:
+        return {"num_cpus": 1, "max_retries": RETRIES}
+    pool = ray.data.TaskPoolStrategy(size=max(1, total_cpus()))
+    return {"num_cpus": 0, "max_retries": RETRIES, "compute": pool} | on_working_nodes()
+
+
+def on_working_nodes() -> dict[str, Any]:
+    """Keeps what reserves no CPU off the nodes that offer none, as a cluster's head often does."""
+    idle = [node["NodeID"] for node in ray.nodes() if node["Alive"] and not node["Resources"].get("CPU")]
+    return {"label_selector": {"ray.io/node-id": f"!in({','.join(idle)})"}} if idle and total_cpus() else {}
+
+
+def plan_actors(transform: TransformConfig, chunks: int | None) -> Actors:
+    """The transform's pool. Its actors reserve no CPU: with one each, two of them starve the tasks on a laptop."""
+    given = None if transform.actors == "auto" else transform.actors
+    count = given or max(1, min(total_cpus() // CPUS_PER_ACTOR, chunks or math.inf))
+    assert isinstance(count, int)
+    if transform.device == "cpu":
+        return Actors(count, 0)
+    share = None if transform.gpus_per_actor == "auto" else transform.gpus_per_actor
+    if transform.device == "cuda" and transform.wait_for_gpus:
+        return Actors(count, share or GPU_SHARE)
+
+    total = ray.cluster_resources().get("GPU", 0)
+    deadline = time.monotonic() + (RELEASE_SECONDS if total else 0)
+    while True:
+        free = ray.available_resources().get("GPU", 0)
+        each = share or min(GPU_SHARE, math.floor(100 * free / count) / 100)
+        # A share cannot span two GPUs.
+        room = int(free) * int(1 / each + 1e-6) + int(free % 1 / each + 1e-6) if each else 0
+        if room >= (given or 1):
+            return Actors(min(count, room), each)
+        if time.monotonic() >= deadline:
+            break
+        time.sleep(0.2)
+    if transform.device == "auto":
+        return Actors(count, 0)
+    raise no_gpu(f"{given or 1} x {share or GPU_SHARE:g} GPU" if total else "a GPU")
+
+
+def no_gpu(need: str) -> ClusterError:
+    total, free = ray.cluster_resources().get("GPU", 0), ray.available_resources().get("GPU", 0)
+    has = f"{free:g} of the cluster's {total:g} are free" if total else "the cluster has no GPU"
+    return ClusterError(
+        f"transform.device is cuda, which needs {need}, but {has}. Set transform.device to auto or cpu, lower "
+        "transform.actors or transform.gpus_per_actor, or set transform.wait_for_gpus: true to wait for an autoscaler."
+    )

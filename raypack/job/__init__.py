@@ -1,0 +1,1 @@
+"""A config with everything resolved, and the stages that work on its chunks. Nothing here needs Ray."""

@@ -1,0 +1,92 @@
+"""The transform stage: a pool of actors, each with torch on its own device."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import ray
+from ray.data import ActorPoolStrategy, Dataset
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from raypack.chunk import Rows
+from raypack.cluster.resources import RELEASE_SECONDS, RETRIES, Actors, no_gpu, on_working_nodes
+from raypack.errors import ClusterError
+from raypack.field import Shape
+from raypack.pipeline.chain import map_chunks, timed
+from raypack.store.receipt import Permit
+
+
+class TransformActor:
+    def __init__(self, shape: Shape, seed: int, epoch: int, device: str, permit: Permit | None) -> None:
+        import torch
+
+        from raypack.transform.tensors import Transform
+
+        on_gpu = bool(ray.get_gpu_ids()) and torch.cuda.is_available()
+        self._transform = Transform(shape, seed, "cuda" if on_gpu else "cpu")
+        self._epoch, self._permit, self._lacks_cuda = epoch, permit, device == "cuda" and not on_gpu
+
+    def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
+        yield from self.apply(batch)
+
+    def apply(self, batch: pa.Table) -> list[pa.Table]:
+        if self._lacks_cuda:  # raised here, where Ray passes it on as it is
+            raise ClusterError(
+                "transform.device is cuda, and Ray gave the actor a GPU, but torch finds no CUDA device on that node. "
+                "Install a CUDA build of torch there, or set transform.device to auto or cpu."
+            )
+        return list(timed("transform", self._tensors, batch))
+
+    def _tensors(self, rows: Rows) -> list[Rows]:
+        if self._permit and not rows.origin.held_out:
+            self._permit.begin("transform", rows.origin.key, rows.origin.label)
+        return [Rows(rows.origin, self._transform.table(rows.table, self._epoch))]
+
+
+class LateGpuActor:
+    """Asks for its share of a GPU when the dataset starts to run.
+
+    A dataset is built before its trainers take their GPUs. An actor that Ray Data itself places would wait for ever
+    where they take them all.
+    """
+
+    def __init__(self, gpus: float, device: str, **settings: Any) -> None:
+        group = ray.util.placement_group([{"GPU": gpus}])
+        self._gpus, self._remote, self._local = gpus, None, None
+        if group.wait(RELEASE_SECONDS):
+            placed = ray.remote(TransformActor).options(
+                num_cpus=0,
+                num_gpus=gpus,
+                max_restarts=RETRIES,
+                max_task_retries=RETRIES,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group),
+            )
+            self._remote = placed.remote(device=device, **settings)
+            return
+        ray.util.remove_placement_group(group)
+        if device == "auto":
+            self._local = TransformActor(device="cpu", **settings)
+
+    def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
+        if self._local:
+            yield from self._local(batch)
+        elif self._remote:
+            yield from ray.get(self._remote.apply.remote(batch))  # type: ignore[attr-defined]
+        else:
+            raise no_gpu(f"{self._gpus:g} GPU for each actor beside the trainers")
+
+
+def tensors(rows: Dataset, actors: Actors, settings: dict[str, Any], late: bool = False) -> Dataset:
+    """`settings` are TransformActor's arguments. With `late`, trainers may yet take the GPUs that are free now."""
+    late = late and actors.gpus > 0
+    return map_chunks(
+        rows,
+        LateGpuActor if late else TransformActor,
+        fn_constructor_kwargs=settings | ({"gpus": actors.gpus} if late else {}),
+        compute=ActorPoolStrategy(size=actors.count),
+        num_cpus=0,
+        num_gpus=0 if late else actors.gpus,
+        max_restarts=-1 if settings["permit"] else RETRIES,  # a permit counts the tries of each chunk
+        max_task_retries=RETRIES,
+        **({} if actors.gpus else on_working_nodes()),
+    )

@@ -1,0 +1,86 @@
+"""`raypack.dataset`: the rows as a lazy Ray Dataset."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+from ray.data import Dataset
+from ray.data._internal.execution.interfaces import TaskContext
+
+from raypack.chunk import Origin, Records, Wanted
+from raypack.cluster.connect import connect
+from raypack.cluster.resources import plan_actors, task_options
+from raypack.cluster.visibility import require_on_every_node
+from raypack.config import Config
+from raypack.errors import ConfigError
+from raypack.field import Shape
+from raypack.job.prepare import Job, prepare, resolve_job
+from raypack.pipeline import actors, chain
+from raypack.pipeline.envelope import unwrap, wrap
+from raypack.pipeline.rectangles import for_ray
+from raypack.pipeline.write import input_checks
+from raypack.read import records_from_table
+from raypack.read.limits import PLACE_BITS
+
+BLOCK_BYTES = 8 * 2**20  # small enough that chunks leave the cutting stage one by one
+SAMPLE_RECORDS = 1000
+
+
+def dataset(
+    config: Config, *, records: Dataset | None = None, form: Literal["tensors", "compact"] = "tensors"
+) -> Dataset:
+    """The job's rows, made as they are read. When bucketed, a row of the Dataset is one whole batch.
+
+    `records` is any Ray Dataset, in place of `input`. Each of its blocks is then a chunk.
+    """
+    if form not in ("tensors", "compact"):
+        raise ConfigError(f"form: expected 'tensors' or 'compact'; got {form!r}")
+    if records is None:
+        job, plan = prepare(config)
+        connect(show_worker_output=True)
+        require_on_every_node(input_checks(plan))
+        options = task_options(beside_trainers=True)
+        ds = chain.records(chain.chunks([chain.Task(work) for work in plan.work], options), job, options)
+        ds.context.target_max_block_size = BLOCK_BYTES
+        ds.context.execution_options.preserve_order = True
+    else:
+        job = resolve_job(config, partial(_sample, records))
+        options = task_options(beside_trainers=True)
+        ds = chain.map_chunks(records, _read, fn_args=[job], **options | {"batch_size": None})
+        ds.context.raise_original_map_exception = True
+
+    ds = chain.rows(ds, job, options)
+    if form == "tensors":
+        settings = {"shape": job.shape, "seed": config.seed, "epoch": 0, "device": config.transform.device}
+        pool = plan_actors(config.transform, None if records else len(plan.work))
+        ds = actors.tensors(ds, pool, settings | {"permit": None}, late=not config.transform.wait_for_gpus)
+    most_segments = config.layout.max_segments or min(field.length for field in job.shape.fields)
+    arguments = [job.shape, most_segments if form == "tensors" else None]
+    return chain.map_chunks(ds, _open, fn_args=arguments, **options)
+
+
+def _sample(records: Dataset, wanted: Wanted) -> Iterator[Records]:
+    for table in records.limit(SAMPLE_RECORDS).iter_batches(batch_size=None, batch_format="pyarrow"):
+        yield records_from_table(table, wanted, Origin(), np.arange(len(table)))
+
+
+def _read(table: pa.Table, job: Job) -> Iterator[pa.Table]:
+    """A block of the user's as a chunk. Its ids follow its task's number, so they sort as the blocks do."""
+    if not len(table):
+        return
+    task = TaskContext.get_current()
+    assert task is not None
+    block, first = task.kwargs.get("raypack", (0, 0))  # a task may hold several blocks
+    task.kwargs["raypack"] = block + 1, first + len(table)
+    skip = any(source.on_bad_record == "skip" for source in job.config.sources.values())
+    origin = Origin(key=(task.task_idx, block), skip_bad=skip)
+    ids = (task.task_idx << PLACE_BITS) + first + np.arange(len(table))
+    yield wrap(records_from_table(table, job.wanted, origin, ids))
+
+
+def _open(batch: pa.Table, shape: Shape, most_segments: int | None) -> Iterator[pa.Table]:
+    for rows in unwrap(batch):
+        if len(rows.table) and not rows.origin.held_out:
+            yield from for_ray(rows.table, shape, most_segments)

@@ -1,0 +1,84 @@
+"""The figures that the terminal and the page both show."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from raypack.account import Counts, TokenCounts
+from raypack.store.manifest import StoredDataset
+
+
+class Bar(NamedTuple):
+    least: int
+    most: int
+    examples: int
+
+
+def size(count: float) -> str:
+    """
+    >>> size(1_234_567)
+    '1.2 MB'
+    """
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} bytes" if unit == "bytes" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def fill(*fields: TokenCounts) -> float:
+    written = sum(tokens.tokens_written for tokens in fields)
+    return written / max(written + sum(tokens.tokens_padding for tokens in fields), 1)
+
+
+def record_account(counts: Counts) -> list[tuple[str, int]]:
+    """What came in, then where it went. Entries of zero are left out."""
+    rest = [
+        ("held out", counts.records_held_out),
+        *((f"dropped ({why})", n) for why, n in counts.records_dropped.items()),
+    ]
+    repeated = [("repeated", counts.records_repeated)] if counts.records_repeated else []
+    return [("read", counts.records_read), *repeated, ("written", counts.records_written), *filter(_any, rest)]
+
+
+def token_account(tokens: TokenCounts) -> list[tuple[str, int]]:
+    rest = [
+        ("truncated", tokens.tokens_truncated),
+        ("dropped", tokens.tokens_dropped),
+        ("held out", tokens.tokens_held_out),
+    ]
+    return [("in", tokens.tokens_in), ("written", tokens.tokens_written), *filter(_any, rest)]
+
+
+def _any(entry: tuple[str, int]) -> bool:
+    return entry[1] > 0
+
+
+def rows_in_words(dataset: StoredDataset) -> str:
+    counts = dataset.counts
+    words = f"{counts.rows:,}"
+    if counts.batches:
+        words += f" in {counts.batches:,} batches"
+    words += f", {fill(*counts.fields.values()):.2%} full"
+    if dataset.shape.mode == "pack":
+        words += f"; lower bound {counts.rows_lower_bound:,}"
+    return words
+
+
+def form_in_words(dataset: StoredDataset) -> str:
+    noised = any(field.dropout for field in dataset.shape.fields)
+    if dataset.manifest["config"]["output"]["form"] == "tensors":
+        return "tensors: padded and labelled as stored" + (", with one draw of dropout" if noised else "")
+    return "compact: the Loader pads and labels rows as it reads" + (
+        ", with fresh dropout each epoch" if noised else ""
+    )
+
+
+def bars(lengths: Counter[str], octaves: bool) -> list[Bar]:
+    """The manifest's bins of example lengths, or those joined into whole octaves."""
+    joined: Counter[tuple[int, int]] = Counter()
+    for edge, examples in lengths.items():
+        least = int(edge)
+        bits = max(least.bit_length() - (1 if octaves else 4), 0)
+        least = least >> bits << bits
+        joined[least, least + (1 << bits) - 1] += examples
+    return [Bar(*span, joined[span]) for span in sorted(joined)]

@@ -1,0 +1,90 @@
+"""A dataset as one HTML page that loads nothing and runs no script."""
+
+import math
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+from raypack.account import TokenCounts
+from raypack.field import Field, Shape
+from raypack.layout import row_widths
+from raypack.ragged import Ragged
+from raypack.report import figures
+from raypack.report.decode import Run, Segment, segments
+from raypack.report.printable import printable
+from raypack.store.manifest import TIMINGS, StoredDataset
+
+PICTURED_ROWS = 32
+DECODED_ROWS = 3
+FILL_SHARDS = 32
+FILL_BANDS = {"100%": 1.0, "99 to 100%": 0.99, "90 to 99%": 0.9, "50 to 90%": 0.5, "under 50%": 0.0}
+
+
+def render_page(dataset: StoredDataset) -> str:
+    shape, counts = dataset.shape, dataset.counts
+    rows = [segments(row, shape, dataset.tokenizers) for row in dataset.sample(PICTURED_ROWS)]
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"number": "{:,}".format, "printable": printable}
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    fields = [
+        {
+            "field": field,
+            "counts": counts.of(field.name),
+            "account": figures.token_account(counts.of(field.name)),
+            "histogram": _histogram(counts.of(field.name), field, shape),
+            "picture": _picture(rows, field),
+        }
+        for field in shape.fields
+    ]
+    return template.render(
+        name=str(dataset.folder),
+        manifest=dataset.manifest,
+        counts=counts,
+        stored=figures.size(sum(shard.bytes for shard in dataset.shards)),
+        fill=figures.fill(*counts.fields.values()),
+        rows_in_words=figures.rows_in_words(dataset),
+        form_in_words=figures.form_in_words(dataset),
+        records=figures.record_account(counts),
+        fields=fields,
+        fill_bands=_fill_bands(dataset),
+        decoded=rows[:DECODED_ROWS],
+        seconds=dataset.folder.read_json(TIMINGS) or {},
+    )
+
+
+def _histogram(tokens: TokenCounts, field: Field, shape: Shape) -> dict[str, Any]:
+    """Positions in percent on a logarithmic axis. A bar's area is its examples."""
+    bars = figures.bars(tokens.lengths, octaves=False)
+    low = math.floor(math.log2(max(min((bar.least for bar in bars), default=1), 1)))
+    low = min(low, math.floor(math.log2(field.length)))
+    high = math.ceil(math.log2(max([field.length, *(bar.most for bar in bars)]) + 2))
+
+    def x(length: int) -> float:
+        return 100 * (math.log2(max(length, 1)) - low) / (high - low)
+
+    density = [bar.examples / max(x(bar.most + 1) - x(bar.least), 1e-3) for bar in bars]
+    return {
+        "bars": [
+            {"bar": bar, "x": x(bar.least), "width": x(bar.most + 1) - x(bar.least), "height": 100 * d / max(density)}
+            for bar, d in zip(bars, density, strict=True)
+        ],
+        "ticks": [(x(2**power), 2**power) for power in range(low, high + 1, 1 + (high - low) // 12)],
+        "buckets": [x(width + 1) for width in shape.bucket_widths if 2**low <= width < field.length],
+        "cut": x(field.length + 1),
+    }
+
+
+def _picture(rows: list[list[Segment]], field: Field) -> list[list[tuple[int, Run]]]:
+    return [[(number, run) for number, segment in enumerate(row) for run in segment.runs[field.name]] for row in rows]
+
+
+def _fill_bands(dataset: StoredDataset) -> dict[str, int]:
+    """Rows by how full they are, in the first row group of shards from all over the dataset."""
+    bands, shape = dict.fromkeys(FILL_BANDS, 0), dataset.shape
+    for shard in dataset.shards[:: max(1, len(dataset.shards) // FILL_SHARDS)]:
+        table = next(dataset.groups(shard))
+        used = sum(Ragged.from_arrow(table[field.column("seq_lengths")]).sums() for field in shape.fields)
+        for share in used / sum(row_widths(shape, field, table) for field in shape.fields):
+            bands[next(band for band, least in FILL_BANDS.items() if share >= least)] += 1
+    return bands

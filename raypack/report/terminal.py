@@ -1,0 +1,111 @@
+"""Summaries and decoded rows for the terminal. Everything is printed as plain text, never as markup."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from raypack.account import Counts
+from raypack.chunk import Place
+from raypack.field import Shape
+from raypack.job.preview import Estimate
+from raypack.report import figures
+from raypack.report.decode import Run, Segment
+from raypack.report.printable import printable
+from raypack.store.manifest import BAD_RECORDS, StoredDataset
+
+BAR_CELLS = 40
+LEGEND = "Trained tokens are ⟦between these marks⟧."
+
+
+def say(*parts: str | Text) -> None:
+    line = Text.assemble(*(part if isinstance(part, Text) else printable(part) for part in parts))
+    Console(soft_wrap=True, highlight=False).print(line)
+
+
+def _entry(label: str, words: str) -> None:
+    say(Text(f"  {label:<9}", "bold"), words)
+
+
+def _listed(entries: list[tuple[str, int]]) -> str:
+    return ", ".join(f"{count:,} {what}" for what, count in entries)
+
+
+def show_account(counts: Counts) -> None:
+    cuts = [("split", counts.records_split), ("truncated", counts.records_truncated)]
+    cut = _listed([entry for entry in cuts if entry[1]])
+    _entry("records", _listed(figures.record_account(counts)) + (f"; of those written, {cut}" if cut else ""))
+    for name, tokens in counts.fields.items():
+        words = f"{_listed(figures.token_account(tokens))}; {tokens.tokens_trained:,} trained on"
+        words += f", {tokens.tokens_unknown:,} unknown" if tokens.tokens_unknown else ""
+        _entry("tokens", f"{name}: {words}" if len(counts.fields) > 1 else words)
+
+
+def show_summary(dataset: StoredDataset) -> None:
+    manifest, shards = dataset.manifest, dataset.shards
+    stored = figures.size(sum(shard.bytes for shard in shards))
+    say(Text(printable(str(dataset.folder)), "bold"), f": {len(shards):,} shard{'s' * (len(shards) != 1)}, {stored}")
+    show_account(dataset.counts)
+    _entry("rows", figures.rows_in_words(dataset))
+    _entry("form", figures.form_in_words(dataset))
+    if manifest["engine"]:
+        _entry("engine", manifest["engine"])
+    if "validation" in manifest:
+        _entry("held out", manifest["validation"])
+    if bad := manifest["bad_records"]:
+        _entry("skipped", "{file}, {place}: {reason}".format(**bad[0]) + f" (all are in {BAD_RECORDS})")
+
+
+def show_details(dataset: StoredDataset) -> None:
+    sources = dataset.manifest["counts"]["sources"]
+    if len(sources) > 1:
+        say("")
+        for name, counts in sources.items():
+            records = _listed(figures.record_account(Counts.from_json(counts)))
+            say(f"Source {name}: {records}; {counts['tokens_written']:,} tokens written")
+    for field in dataset.shape.fields:
+        say("")
+        say(f"Example lengths in field {field.name} (rows hold {field.length:,}; too_long: {field.too_long})")
+        bars = figures.bars(dataset.counts.of(field.name).lengths, octaves=True)
+        most = max((bar.examples for bar in bars), default=1)
+        for bar in bars:
+            cells = Text(
+                "█" * max(1, BAR_CELLS * bar.examples // most), "yellow" if bar.least > field.length else "cyan"
+            )
+            say(f"  {bar.least:>9,} to {bar.most:<9,} {bar.examples:>11,} ", cells)
+
+
+def show_row(
+    number: int, row: list[Segment], places: Sequence[Place], shape: Shape, most_characters: int | None
+) -> None:
+    used = {
+        field.name: sum(run.tokens for segment in row for run in segment.runs[field.name]) for field in shape.fields
+    }
+    sizes = " + ".join(f"{used[field.name]:,} of {field.length:,}" for field in shape.fields)
+    say(Text(f"Row {number}", "bold"), f": {len(row)} segment{'s' * (len(row) != 1)}, {sizes} tokens")
+    for index, (segment, place) in enumerate(zip(row, places, strict=True), 1):
+        piece = f", from token {segment.offset:,}" if segment.offset else ""
+        say(Text(printable(f"  {index}. {place}{piece}"), "dim"))
+        for name, runs in segment.runs.items():
+            label = f"{name}: " if len(segment.runs) + len(segment.values) > 1 else ""
+            say(f"     {label}", *(_marked(run, most_characters) for run in runs))
+        for name, value in segment.values.items():
+            say(f"     {name}: {_shortened(repr(value), most_characters)}")
+
+
+def _marked(run: Run, most_characters: int | None) -> Text:
+    text = printable(_shortened(run.text, most_characters))
+    return Text(f"⟦{text}⟧", "green") if run.trained else Text(text)
+
+
+def _shortened(text: str, most: int | None) -> str:
+    if most is None or len(text) <= most:
+        return text
+    return f"{text[: most * 3 // 4]} … {text[-most // 4 :]}"
+
+
+def show_estimates(records: int, estimates: list[Estimate]) -> None:
+    say(f"Estimated from the first {records:,} records:")
+    say(Text(f"{'length':>8}  {'layout':<7}{'padding':>9}{'tokens cut':>12}{'records split':>15}", "bold"))
+    for row in estimates:
+        say(f"{row.length:>8,}  {row.layout:<7}{row.padding:>9.1%}{row.truncated:>12.1%}{row.split:>15.1%}")

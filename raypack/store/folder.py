@@ -1,0 +1,121 @@
+"""A local or remote folder whose files appear whole or not at all."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import pyarrow.fs as pafs
+
+from raypack import files
+from raypack.errors import DatasetError
+
+T = TypeVar("T")
+
+TEMPORARY_PREFIX = ".raypack-"
+# An object in these stores exists only once its upload is complete, and a rename there is a copy.
+_OBJECT_STORES = {"s3", "gcs", "abfs"}
+
+
+class Folder:
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.location = files.absolute(os.fspath(location))
+
+    def __str__(self) -> str:
+        return files.redact(self.location)
+
+    def sibling(self, suffix: str) -> "Folder":
+        base, options = files.split_options(self.location)
+        return Folder(base.rstrip("/") + suffix + options)
+
+    def name(self, name: str) -> str:
+        return files.redact(files.join(self.location, name))
+
+    def sizes(self) -> dict[str, int]:
+        """The size of every file in and below the folder, by relative name."""
+
+        def listing(filesystem: pafs.FileSystem, path: str) -> dict[str, int]:
+            root = path.rstrip("/")
+            if filesystem.get_file_info(root).is_file:
+                raise DatasetError(f"{self} is a file, and a dataset is a folder.")
+            found = filesystem.get_file_info(pafs.FileSelector(root, allow_not_found=True, recursive=True))
+            return {info.path.removeprefix(root).lstrip("/"): info.size for info in found if info.is_file}
+
+        return self._do("list", "", listing)
+
+    def read(self, name: str, start: int = 0, size: int | None = None) -> pa.Buffer:
+        return self._do("read", name, lambda *_: files.read_bytes(files.join(self.location, name), start, size))
+
+    def open(self, name: str) -> pa.NativeFile:
+        return self._do("read", name, lambda filesystem, path: filesystem.open_input_file(path))
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        """The object in a file, or None where the file is missing or holds something else."""
+        try:
+            data = json.loads(self.read(name).to_pybytes())
+        except MissingFileError:
+            return None
+        except (json.JSONDecodeError, UnicodeDecodeError):
+            return None
+        return data if isinstance(data, dict) else None
+
+    def write(self, name: str, data: bytes | pa.Buffer) -> None:
+        def put(filesystem: pafs.FileSystem, path: str) -> None:
+            if filesystem.type_name in _OBJECT_STORES:
+                with filesystem.open_output_stream(path, compression=None) as file:
+                    file.write(data)
+                return
+            parent = path.rpartition("/")[0]
+            temporary = f"{parent}/{TEMPORARY_PREFIX}{uuid.uuid4().hex}"
+            filesystem.create_dir(parent)
+            try:
+                with filesystem.open_output_stream(temporary, compression=None) as file:
+                    file.write(data)
+                filesystem.move(temporary, path)
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    filesystem.delete_file(temporary)
+                raise
+
+        self._do("write", name, put)
+
+    def write_json(self, name: str, data: dict[str, Any], indent: int | None = None) -> None:
+        self.write(name, json.dumps(data, indent=indent, default=str).encode() + b"\n")
+
+    def remove(self, name: str) -> None:
+        """Remove a file, and the subfolder that this leaves empty."""
+
+        def delete(filesystem: pafs.FileSystem, path: str) -> None:
+            filesystem.delete_file(path)
+            if "/" in name and filesystem.type_name == "local":
+                with contextlib.suppress(OSError):
+                    os.rmdir(os.path.dirname(path))
+
+        with contextlib.suppress(MissingFileError):
+            self._do("remove", name, delete)
+
+    def remove_subfolder(self, name: str) -> None:
+        with contextlib.suppress(MissingFileError):
+            self._do("remove", name, lambda filesystem, path: filesystem.delete_dir(path))
+
+    def _do(self, verb: str, name: str, action: Callable[[pafs.FileSystem, str], T]) -> T:
+        filesystem, path = files.open_location(files.join(self.location, name))
+        try:
+            return files.retrying(lambda: action(filesystem, path))
+        except (FileNotFoundError, NotADirectoryError) as error:
+            kind = DatasetError if verb == "write" else MissingFileError
+            raise kind(f"Cannot {verb} {self.name(name)}: {_reason(error)}.") from None
+        except OSError as error:
+            remedy = " Once that is mended, run the job again: it keeps the finished chunks." if verb == "write" else ""
+            raise DatasetError(f"Cannot {verb} {self.name(name)}: {_reason(error)}.{remedy}") from None
+
+
+class MissingFileError(DatasetError):
+    pass
+
+
+def _reason(error: OSError) -> str:
+    return os.strerror(error.errno) if error.errno else str(error).rstrip(".")

@@ -1,0 +1,120 @@
+"""A finished dataset, opened through its manifest."""
+
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from raypack.account import Counts
+from raypack.errors import DatasetError
+from raypack.field import Shape
+from raypack.ragged import offsets_of
+from raypack.store.folder import Folder
+from raypack.store.shard import NAME, Shard, ShardReader, as_compact, damaged, size_fault
+
+if TYPE_CHECKING:
+    from raypack.tokenize import Tokenizer
+
+FORMAT_VERSION = 1
+
+# Readers of Parquet folders pass over names that start with an underscore.
+MANIFEST = "_manifest.json"
+CLAIM = "_job.json"
+TIMINGS = "_timings.json"
+BAD_RECORDS = "_bad_records.jsonl"
+
+
+def tokenizer_file(key: str, name: str) -> str:
+    return f"_{key}/{name}"
+
+
+def read_manifest(folder: Folder) -> dict[str, Any] | None:
+    """The folder's manifest, or None where raypack wrote none."""
+    manifest = folder.read_json(MANIFEST)
+    if manifest is None or not isinstance(manifest.get("format_version"), int):
+        return None
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise DatasetError(
+            f"{folder} has format_version {manifest['format_version']}, and this raypack reads up to "
+            f"{FORMAT_VERSION}. Upgrade raypack."
+        )
+    return manifest
+
+
+class StoredDataset:
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.folder = folder = Folder(location)
+        manifest = read_manifest(folder)
+        if manifest is None:
+            raise DatasetError(_why_no_manifest(folder))
+        self.manifest = manifest
+        try:
+            self.shape = Shape.from_json(manifest["shape"])
+            self.counts = Counts.from_json(manifest["counts"])
+            self.shards = [Shard(**entry) for entry in manifest["shards"]]
+            if not all(NAME.fullmatch(shard.path) for shard in self.shards):
+                raise KeyError("shards.path")
+        except (KeyError, TypeError, ValueError) as error:
+            raise DatasetError(
+                f"{folder.name(MANIFEST)} is damaged at {error}. Run the job with --overwrite."
+            ) from None
+
+    @cached_property
+    def identity(self) -> str:
+        """The same for every copy of these rows, wherever it lies."""
+        return xxhash.xxh3_128_hexdigest(" ".join(shard.checksum for shard in self.shards).encode())
+
+    @cached_property
+    def tokenizers(self) -> dict[str, "Tokenizer"]:
+        from raypack.tokenize import Tokenizer
+
+        return {
+            key: Tokenizer.restore(
+                entry, {name: self.folder.read(tokenizer_file(key, name)).to_pybytes() for name in entry["files"]}
+            )
+            for key, entry in self.manifest["tokenizers"].items()
+        }
+
+    def require_shards(self) -> None:
+        """Refuse a dataset with a shard that is missing or has another size."""
+        sizes = self.folder.sizes()
+        for shard in self.shards:
+            if fault := size_fault(shard, sizes.get(shard.path)):
+                raise damaged(self.folder, shard, fault)
+
+    def groups(self, shard: Shard) -> Iterator[pa.Table]:
+        """A shard's rows in compact form, a row group at a time."""
+        reader = ShardReader(self.folder, shard)
+        for group in range(shard.groups):
+            yield as_compact(reader.read(group), self.shape)
+
+    def row(self, number: int) -> pa.Table:
+        """One row as it is stored, by its number in the whole dataset."""
+        starts = offsets_of([shard.rows for shard in self.shards])
+        if not 0 <= number < starts[-1]:
+            raise DatasetError(f"There is no row {number}: {self.folder} has {starts[-1]:,} rows, numbered from 0.")
+        index = np.searchsorted(starts, number, side="right") - 1
+        reader = ShardReader(self.folder, self.shards[index])
+        group_starts = starts[index] + offsets_of(reader.group_rows())
+        group = int(np.searchsorted(group_starts, number, side="right") - 1)
+        return reader.read(group).slice(number - group_starts[group], 1)
+
+    def sample(self, rows: int) -> list[pa.Table]:
+        """Up to that many rows, spread evenly over the dataset, each in compact form."""
+        numbers = np.linspace(0, self.counts.rows, min(rows, self.counts.rows), endpoint=False).astype(int)
+        return [as_compact(self.row(number), self.shape) for number in numbers.tolist()]
+
+
+def _why_no_manifest(folder: Folder) -> str:
+    names = folder.sizes()
+    if CLAIM in names:
+        return f"{folder} is unfinished: its job is running, or stopped early. Run the job again to finish it."
+    if MANIFEST in names:
+        return f"{folder.name(MANIFEST)} is damaged, or is not raypack's."
+    if not names:
+        return f"There is no dataset at {folder}: the folder is missing or empty."
+    return f"{folder} is not a raypack dataset: it has no {MANIFEST}."

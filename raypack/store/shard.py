@@ -1,0 +1,192 @@
+"""One Parquet shard: writing it, checking it, and reading a row group of it.
+
+A *unit* is what the Loader deals out whole: a row or, when bucketed, a batch.
+"""
+
+import base64
+import re
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from raypack import files
+from raypack.errors import DatasetError
+from raypack.field import Shape
+from raypack.layout import trained_tokens
+from raypack.ragged import Int64Array, Ragged
+from raypack.store.folder import Folder, MissingFileError
+from raypack.transform.strip import compact
+
+# A Loader holds one decoded row group for each of its rows in a step, so groups are small.
+GROUP_TOKENS = 2**17
+GROUP_ROWS = 1024
+# See unit_counts. With these in the footer, a rank weighs a step's loss without decoding other ranks' rows.
+COUNTS_KEY = b"raypack.unit_counts"
+NAME = re.compile(r"part-(\d{8})-(\d{6})\.parquet")
+_READ_BYTES = 2**23
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """A shard's entry in the manifest."""
+
+    path: str
+    rows: int
+    bytes: int
+    checksum: str
+    units: int
+    units_per_group: int  # in every row group but the last
+    footer_bytes: int
+    footer_checksum: str
+
+    @property
+    def key(self) -> tuple[int, int]:
+        match = NAME.fullmatch(self.path)
+        assert match, self.path
+        return int(match[1]), int(match[2])
+
+    @property
+    def groups(self) -> int:
+        return -(-self.units // self.units_per_group)
+
+
+def unit_offsets(table: pa.Table) -> Int64Array:
+    """The row at which each unit starts, and the number of rows."""
+    if "batch_id" not in table.column_names or not len(table):
+        return np.arange(len(table) + 1)
+    changes = np.flatnonzero(np.diff(table["batch_id"].to_numpy())) + 1
+    return np.concatenate([[0], changes, [len(table)]])
+
+
+def as_compact(table: pa.Table, shape: Shape) -> pa.Table:
+    """Stored rows of either form, without padding."""
+    return compact(table, shape) if shape.fields[0].column("position_ids") in table.column_names else table
+
+
+def unit_counts(table: pa.Table, shape: Shape) -> Int64Array:
+    """[units, 1 + fields]: each unit's rows, then its trained tokens in each field."""
+    rows, offsets = as_compact(table, shape), unit_offsets(table)
+    trained = [Ragged(trained_tokens(field, rows), offsets).sums() for field in shape.fields]
+    return np.stack([np.diff(offsets), *trained], axis=1)
+
+
+def take_units(table: pa.Table, offsets: Int64Array, units: Int64Array) -> pa.Table:
+    """The rows of the chosen units, in that order."""
+    rows = units if len(offsets) == len(table) + 1 else Ragged(np.arange(len(table)), offsets).take(units).values
+    columns = [
+        # Arrow's own take builds an index for every token.
+        Ragged.from_arrow(column).take(rows).to_arrow().cast(column.type)
+        if name.endswith(("input_ids", "labels")) and column.type == pa.list_(pa.int32()) and not column.null_count
+        else column.take(rows)
+        for name, column in zip(table.column_names, table.columns, strict=True)
+    ]
+    return pa.Table.from_arrays(columns, schema=table.schema)
+
+
+def write_shard(folder: Folder, key: tuple[int, int], table: pa.Table, shape: Shape) -> Shard:
+    table = table.combine_chunks().replace_schema_metadata()
+    offsets = unit_offsets(table)
+    units = len(offsets) - 1
+    tokens = sum(len(table[field.column("input_ids")].chunk(0).flatten()) for field in shape.fields)
+    per_group = max(1, min(GROUP_TOKENS * units // max(tokens, 1), GROUP_ROWS * units // len(table)))
+    edges = [*offsets[:-1:per_group].tolist(), len(table)]
+    counts = zlib.compress(unit_counts(table, shape).astype("<i4").tobytes(), 1)
+
+    sink = pa.BufferOutputStream()
+    with pq.ParquetWriter(
+        sink,
+        table.schema,
+        compression="none",
+        use_dictionary=False,
+        write_statistics=False,
+        write_page_checksum=True,
+        write_batch_size=2**16,
+    ) as writer:
+        for start, end in pairwise(edges):
+            writer.write_table(table.slice(start, end - start), row_group_size=end - start)
+        writer.add_key_value_metadata({COUNTS_KEY: base64.b64encode(counts)})
+    data = sink.getvalue()
+
+    footer_bytes = int.from_bytes(data[-8:-4].to_pybytes(), "little") + 8
+    name = f"part-{key[0]:08}-{key[1]:06}.parquet"
+    folder.write(name, data)
+    footer = _checksum(data[-footer_bytes:])
+    return Shard(name, len(table), len(data), _checksum(data), units, per_group, footer_bytes, footer)
+
+
+def _checksum(data: pa.Buffer) -> str:
+    return f"xxh3_128:{xxhash.xxh3_128_hexdigest(data)}"
+
+
+def size_fault(shard: Shard, size: int | None) -> str | None:
+    if size is None:
+        return "is missing"
+    return None if size == shard.bytes else f"has {size:,} bytes where {shard.bytes:,} were written"
+
+
+def fault(folder: Folder, shard: Shard) -> str | None:
+    """What is wrong with a shard's bytes, if anything."""
+
+    def check() -> str | None:
+        digest = xxhash.xxh3_128()
+        with folder.open(shard.path) as file:
+            if wrong := size_fault(shard, file.size()):
+                return wrong
+            while block := file.read_buffer(_READ_BYTES):
+                digest.update(block)
+        return None if f"xxh3_128:{digest.hexdigest()}" == shard.checksum else "does not match its checksum"
+
+    try:
+        return files.retrying(check)
+    except MissingFileError:
+        return size_fault(shard, None)
+
+
+def damaged(folder: Folder, shard: Shard, fault: str) -> DatasetError:
+    return DatasetError(f"The shard {folder.name(shard.path)} {fault}. Run its job again to repair it.")
+
+
+class ShardReader:
+    """Reads row groups and checks what it reads: the footer against the manifest, each page against its CRC."""
+
+    def __init__(self, folder: Folder, shard: Shard) -> None:
+        self.folder, self.shard = folder, shard
+        footer = folder.read(shard.path, shard.bytes - shard.footer_bytes, shard.footer_bytes)
+        if _checksum(footer) != shard.footer_checksum:
+            raise damaged(folder, shard, "has a footer that does not match its checksum")
+        self._footer = footer
+        counts = base64.b64decode(pq.read_metadata(pa.BufferReader(footer)).metadata[COUNTS_KEY])
+        self.counts = np.frombuffer(zlib.decompress(counts), "<i4").reshape(shard.units, -1)
+
+    @cached_property
+    def metadata(self) -> pq.FileMetaData:
+        """Many times the footer's size, so it is kept only for shards whose rows are read."""
+        return pq.read_metadata(pa.BufferReader(self._footer))
+
+    def group_rows(self) -> Int64Array:
+        return np.array([self.metadata.row_group(group).num_rows for group in range(self.shard.groups)])
+
+    def read(self, group: int) -> pa.Table:
+        def decode() -> pa.Table:
+            with self.folder.open(self.shard.path) as file:
+                parquet = pq.ParquetFile(
+                    file,
+                    metadata=self.metadata,
+                    page_checksum_verification=True,
+                    pre_buffer=not files.is_local(self.folder.location),
+                )
+                return parquet.read_row_group(group, use_threads=False)
+
+        try:
+            table = files.retrying(decode)
+        except (OSError, pa.ArrowException) as error:
+            raise damaged(self.folder, self.shard, f"cannot be decoded ({str(error).splitlines()[0]})") from None
+        if len(table) != self.metadata.row_group(group).num_rows:
+            raise damaged(self.folder, self.shard, "has a row group that is cut short")
+        return table.replace_schema_metadata()

@@ -1,0 +1,216 @@
+"""The Loader: the same global batches on any number of ranks, and a cursor to resume from."""
+
+import os
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from raypack import randomness
+from raypack.config import Config
+from raypack.errors import ConfigError, DatasetError
+from raypack.store.shard import unit_offsets
+from raypack.train.overrides import reshape
+from raypack.train.prefetch import prefetched
+from raypack.train.ranks import default_device, world_place
+from raypack.train.step import Dealing, Step
+from raypack.train.stored import StoredSource
+from raypack.transform.runs import upload
+from raypack.transform.tensors import Transform
+
+if TYPE_CHECKING:
+    from raypack.train.stream import StreamSource
+
+STATE_VERSION = 1
+PREFETCH_BATCHES = 4
+
+
+class Loader:
+    """This rank's batches from a written dataset (a folder or URI), or from a Config's raw text.
+
+    A step is `global_batch_size` rows or, for bucketed data, `batches_per_step` batches (default: one a rank).
+    A `for` loop gives the rest of `epoch` and then moves on to the next. docs/training.md has the details.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str] | Config,
+        *,
+        global_batch_size: int | None = None,
+        batches_per_step: int | None = None,
+        micro_batch_size: int | None = None,
+        seed: int | None = None,
+        dp_rank: int | None = None,
+        dp_size: int | None = None,
+        evaluate: bool = False,
+        drop_last: bool = False,
+        device: str | torch.device | None = None,
+        transform: Mapping[str, Any] | None = None,
+    ) -> None:
+        if (dp_rank is None) != (dp_size is None):
+            raise ConfigError("Give both dp_rank and dp_size, or neither.")
+        self.dp_rank, self.dp_size = world_place() if dp_rank is None or dp_size is None else (dp_rank, dp_size)
+        if not 0 <= self.dp_rank < self.dp_size:
+            raise ConfigError(f"dp_rank must be from 0 to dp_size - 1; got {self.dp_rank} of {self.dp_size}.")
+        opened = source if isinstance(source, Config) else StoredSource(source)
+        config = opened if isinstance(opened, Config) else opened.config
+        self._bucketed = config.bucket is not None
+        slots = _slots(self._bucketed, global_batch_size, batches_per_step, micro_batch_size, self.dp_size)
+        first, stop = (rank * slots // self.dp_size for rank in (self.dp_rank, self.dp_rank + 1))
+        self._dealing = Dealing(slots, first, stop, config.seed if seed is None else int(seed), shuffle=not evaluate)
+        # Every rank gets as many units as the fullest, in the same micro-batches.
+        most = -(-slots // self.dp_size)
+        self._edges = [*range(0, most, 1 if self._bucketed else micro_batch_size or most), most]
+
+        shaping = partial(reshape, overrides=transform or {}, evaluate=evaluate)
+        self._source: StoredSource | StreamSource
+        if isinstance(opened, Config):
+            from raypack.train import stream  # brings in Ray
+
+            self._source = stream.StreamSource(opened, self._dealing, shaping, alone=dp_size == 1)
+            shape = self._source.shape
+        else:
+            self._source = opened
+            shape = shaping(opened.shape, config, lambda: opened.tokenizers)
+        self.device = default_device() if device is None else torch.device(device)
+        self._transform = Transform(shape, self._dealing.seed, self.device)
+        self._redraw = any(key.startswith("dropout") for key in transform or {}) and isinstance(opened, StoredSource)
+        self._drop_last = drop_last
+        if drop_last and self._source.units is not None and self._source.units < slots:
+            raise ConfigError(f"drop_last would drop everything: a step takes {slots} of {self._source.units}.")
+
+        self.epoch = 0
+        self.step = 0  # finished in this epoch
+        self.rows_dropped = 0  # by drop_last, on all ranks and in all epochs so far
+        self._cursor = self._source.start
+        self._generation = 0
+
+    @property
+    def micro_batches_per_step(self) -> int:
+        return len(self._edges) - 1
+
+    @property
+    def counts(self) -> dict[str, Any]:
+        """The account, as in a manifest. From raw text, of the chunks that this epoch has reached."""
+        return self._source.counts.to_json()
+
+    def __len__(self) -> int:
+        """The batches that a whole epoch gives each rank."""
+        if self._source.units is None:
+            raise TypeError("A Loader over raw text has no len(): its rows are not known before they are made.")
+        steps, rest = divmod(self._source.units, self._dealing.slots)
+        return (steps + bool(rest and not self._drop_last)) * self.micro_batches_per_step
+
+    def __bool__(self) -> bool:
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch. Naming the current one changes nothing, so a resumed loop keeps its place."""
+        if epoch != self.epoch:
+            self._move(int(epoch), 0, self._source.start)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        self._generation += 1
+        generation = self._generation
+        batches = prefetched(self._batches(self.epoch, self.step, self._cursor), PREFETCH_BATCHES)
+        try:
+            for batch, finished in batches:
+                if batch is None:
+                    self.rows_dropped += int(finished.counts[0])
+                    break
+                if batch["last_in_step"]:
+                    self.step, self._cursor = self.step + 1, finished.cursor
+                yield batch
+                if generation != self._generation:
+                    raise RuntimeError("The loader was moved, or looped over again, in the middle of this loop.")
+        finally:
+            batches.close()
+        self._move(self.epoch + 1, 0, self._source.start)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain JSON values, the same on every rank. Within a step's micro-batches, it is that step's start."""
+        place = {"epoch": self.epoch, "step": self.step, "cursor": dict(self._cursor)}
+        return {"format_version": STATE_VERSION, **self._settings(), **place, "rows_dropped": self.rows_dropped}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        version = state.get("format_version") if isinstance(state, Mapping) else None
+        if not isinstance(version, int) or not {"epoch", "step", "cursor"} <= state.keys():
+            raise DatasetError("This is not a Loader's state: pass what state_dict() gave.")
+        if version > STATE_VERSION:
+            raise DatasetError(f"The state has format_version {version}, newer than {STATE_VERSION}. Upgrade raypack.")
+        for key, value in self._settings().items():
+            if state.get(key) != value:
+                raise DatasetError(f"Cannot resume: {_mismatch(key, state.get(key), value)}")
+        self._move(state["epoch"], state["step"], dict(state["cursor"]))
+        self.rows_dropped = state.get("rows_dropped", 0)
+
+    def _settings(self) -> dict[str, Any]:
+        """All that the sequence of steps depends on, beside the epoch."""
+        return {
+            "source": self._source.kind,
+            "plan_version": self._source.plan_version,
+            "data": self._source.identity,
+            "batches_per_step" if self._bucketed else "global_batch_size": self._dealing.slots,
+            "seed": self._dealing.seed,
+            "evaluate": not self._dealing.shuffle,
+        }
+
+    def _move(self, epoch: int, step: int, cursor: dict[str, int]) -> None:
+        self.epoch, self.step, self._cursor = epoch, step, cursor
+        self._generation += 1
+
+    def _batches(self, epoch: int, first: int, cursor: dict[str, int]) -> Iterator[tuple[Any, Step]]:
+        """Each batch with its step. A step that drop_last leaves out has None for its batch."""
+        for number, step in enumerate(self._source.steps(epoch, cursor, self._dealing), first):
+            if self._drop_last and step.units < self._dealing.slots:
+                yield None, step
+            else:
+                yield from ((batch, step) for batch in self._micro_batches(step, epoch, number))
+
+    def _micro_batches(self, step: Step, epoch: int, number: int) -> Iterator[dict[str, Any]]:
+        shape, table = self._transform.shape, step.table
+        if self._redraw:
+            table = table.drop_columns([name for name in table.column_names if name.endswith("noised_input_ids")])
+        trained = step.counts[1:]
+        names = [field.column("num_trained_tokens") for field in shape.fields] if len(trained) > 1 else []
+        numbers = upload(np.array([trained.sum(), self.dp_size, *trained], np.int64), self.device)
+        shared = dict(zip(["num_trained_tokens", "dp_size", *names], numbers.unbind(), strict=False))
+        offsets = unit_offsets(table) if self._bucketed else None
+        for start, stop in pairwise(self._edges):
+            if offsets is None:
+                rows, size = table.slice(min(start, len(table)), stop - start), stop - start
+            else:
+                begin, end = offsets[np.minimum([start, stop], len(offsets) - 1)]
+                rows, size = table.slice(begin, end - begin), 1
+            batch = self._transform.batch(rows, epoch, size, step=randomness.key("step", number) >> 1)
+            batch.update(shared, last_in_step=torch.tensor(stop == self._edges[-1]))
+            yield batch
+
+
+def _slots(bucketed: bool, rows: int | None, batches: int | None, micro: int | None, ranks: int) -> int:
+    for name, value in {"global_batch_size": rows, "batches_per_step": batches, "micro_batch_size": micro}.items():
+        if value is not None and (not isinstance(value, int | np.integer) or value < 1):
+            raise ConfigError(f"{name} must be a whole number above 0; got {value!r}.")
+    if bucketed:
+        if rows or micro:
+            raise ConfigError(
+                "This data is bucketed, so its batches are already made, each for one device. Give batches_per_step "
+                "in place of global_batch_size and micro_batch_size."
+            )
+        return int(batches or ranks)
+    if batches or not rows:
+        raise ConfigError("Give global_batch_size: the rows in a step, on all ranks. This data is not bucketed.")
+    return int(rows)
+
+
+def _mismatch(key: str, saved: Any, now: Any) -> str:
+    if key == "source":
+        return f"the state is over {saved}, and this loader reads {now}. Their orders differ."
+    if key == "plan_version":
+        return f"the state has plan version {saved}, and this raypack makes other rows from raw text ({now})."
+    if key == "data":
+        return "the state is from other data: the dataset, or the input, tokenizer or settings, differ."
+    return f"the state has {key}={saved}, and this loader has {key}={now}. Use the same."

@@ -1,0 +1,42 @@
+"""This process's place among the trainers: under Ray Train, under torchrun, or alone."""
+
+import os
+import sys
+from typing import NamedTuple
+
+import torch
+
+
+class Place(NamedTuple):
+    rank: int
+    size: int
+
+
+def ray_train_place() -> Place | None:
+    if "ray.train" not in sys.modules:  # a Train worker has imported it, and nobody else should have to
+        return None
+    try:
+        context = sys.modules["ray.train"].get_context()
+        return Place(context.get_world_rank(), context.get_world_size())
+    except RuntimeError:
+        return None
+
+
+def world_place() -> Place:
+    if place := ray_train_place():
+        return place
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return Place(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    return Place(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+
+def default_device() -> torch.device:
+    if ray_train_place():
+        from ray.train.torch import get_device
+
+        return get_device()
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if "LOCAL_RANK" in os.environ:
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())

@@ -1,0 +1,133 @@
+"""Steps straight from raw text.
+
+An epoch takes the work items in a seeded order and mixes the units of each window of chunks. A cursor names a window
+and how much of it is used, so a resume tokenizes that window again and nothing before it.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+
+from raypack import randomness
+from raypack.account import Counts
+from raypack.cluster.connect import connect
+from raypack.cluster.visibility import require_on_every_node
+from raypack.config import Config
+from raypack.errors import RaypackError
+from raypack.field import Shape
+from raypack.job.prepare import PLAN_VERSION, digest, fingerprint_parts, prepare
+from raypack.job.preview import nothing_to_write
+from raypack.pipeline.session import plain_errors
+from raypack.pipeline.write import input_checks
+from raypack.ragged import BoolArray, Int64Array, offsets_of
+from raypack.store.shard import take_units
+from raypack.tokenize import Tokenizing
+from raypack.train.coordinator import Coordinator, Start, Window, share, small_task
+from raypack.train.ranks import ray_train_place
+from raypack.train.step import Dealing, Step, cut_steps
+
+
+class StreamSource:
+    kind = "raw text"
+    start = {"work": 0, "chunk": 0, "used": 0}  # noqa: RUF012
+    plan_version: int | None = PLAN_VERSION
+    units: int | None = None
+
+    def __init__(self, config: Config, dealing: Dealing, reshape: Callable[..., Shape], alone: bool) -> None:
+        """Under Ray Train every worker makes this call, and they share a stream. With `alone`, one has its own."""
+        connect(show_worker_output=True)
+        place = None if alone else ray_train_place()
+        self._consumer, consumers = place or (0, 1)
+        opened: Any = None
+        if self._consumer == 0:
+            try:
+                opened = _open(config, dealing, reshape, consumers)
+            except RaypackError as error:
+                opened = error  # the others are waiting to hear
+        if consumers > 1:
+            from ray.train.collective import broadcast_from_rank_zero
+
+            opened = broadcast_from_rank_zero(opened)
+        if isinstance(opened, RaypackError):
+            raise opened
+        self._coordinator, self.shape, self.identity, self._work_items = opened
+        self._recent: dict[tuple[int, Start], Window] = {}
+        self._accounts: tuple[int, dict[Start, Counts]] = 0, {}
+
+    @property
+    def counts(self) -> Counts:
+        """Of the chunks that the latest epoch has reached in this process."""
+        total = Counts()
+        for counts in list(self._accounts[1].values()):
+            total.add(counts)
+        return total
+
+    def steps(self, epoch: int, cursor: dict[str, int], dealing: Dealing) -> Iterator[Step]:
+        start, used = (cursor["work"], cursor["chunk"]), cursor["used"]
+        tables: list[pa.Table] = []  # with `counts`: what the window before left over of a step
+        counts = np.zeros((0, 1 + len(self.shape.fields)), np.int64)
+        empty = cursor == self.start
+        while start[0] < self._work_items:
+            window = self._window(epoch, start)
+            fresh = np.concatenate([piece.counts for piece in window.pieces])
+            key = randomness.key("window", dealing.seed, epoch, *start)
+            order = (randomness.permutation(key, len(fresh)) if dealing.shuffle else np.arange(len(fresh)))[used:]
+            owned = dealing.owns((len(counts) + np.arange(len(order))) % dealing.slots)
+            own = pa.concat_tables([*tables, self._fetch(window, fresh, order, owned)])
+            used -= len(counts)
+            counts, tables = np.concatenate([counts, fresh[order]]), []
+            empty = empty and not len(counts)
+            last = window.after[0] == self._work_items
+            for rows, units, totals in cut_steps(own, counts, dealing):
+                if units < dealing.slots and not last:
+                    tables = [rows]
+                    break
+                used += units
+                at, gone = (window.after, 0) if used == len(fresh) else (start, used)
+                yield Step(rows, units, totals, {"work": at[0], "chunk": at[1], "used": gone})
+            counts = counts[len(counts) - len(counts) % dealing.slots :]
+            start, used = window.after, 0
+        if empty:
+            raise nothing_to_write(self.counts)
+
+    def _window(self, epoch: int, start: Start) -> Window:
+        # Prefetching runs ahead of the cursor, so a loop that is left and entered again needs the window before.
+        if (epoch, start) not in self._recent:
+            with plain_errors():
+                window = ray.get(self._coordinator.window.remote(epoch, start, self._consumer))
+            self._recent = dict([*self._recent.items(), ((epoch, start), window)][-2:])
+        window = self._recent[epoch, start]
+        known = self._accounts[1] if self._accounts[0] == epoch else {}
+        account = Counts()
+        for piece in window.pieces:
+            account.add(piece.account)
+        self._accounts = epoch, known | {start: account}
+        return window
+
+    def _fetch(self, window: Window, counts: Int64Array, order: Int64Array, owned: BoolArray) -> pa.Table:
+        """This rank's rows in the order dealt. They are picked out where each chunk lies, and only they travel."""
+        wanted = np.sort(order[owned])
+        edges = offsets_of([len(piece.counts) for piece in window.pieces])
+        parts = np.split(wanted, np.searchsorted(wanted, edges[1:-1]))
+        task = share.options(**small_task())
+        # One at a time: tasks that reserve no CPU would each start a process.
+        tables = [
+            ray.get(task.remote(piece.block, self.shape, part - edge))
+            for piece, part, edge in zip(window.pieces, parts, edges, strict=False)
+        ]
+        table = pa.concat_tables(tables).combine_chunks()
+        return take_units(table, offsets_of(counts[wanted, 0]), np.searchsorted(wanted, order[owned]))
+
+
+def _open(config: Config, dealing: Dealing, reshape: Callable[..., Shape], consumers: int) -> tuple[Any, ...]:
+    job, plan = prepare(config)
+    require_on_every_node(input_checks(plan))
+    tokenizing: Tokenizing = job.tokenizing
+    job = replace(job, shape=reshape(job.shape, config, lambda: tokenizing.tokenizers))
+    actor = Coordinator.options(**small_task())  # type: ignore[attr-defined]
+    coordinator = actor.remote(job, plan.work, dealing.seed, dealing.shuffle, consumers)
+    return coordinator, job.shape, digest(fingerprint_parts(job, plan)), len(plan.work)
