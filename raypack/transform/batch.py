@@ -10,6 +10,7 @@ from torch import Tensor
 
 from raypack.field import Shape
 from raypack.ragged import Int64Array, Ragged, offsets_of
+from raypack.transform.padding import pad
 from raypack.transform.runs import upload
 
 
@@ -30,11 +31,14 @@ def by_segment(lists: Ragged, rows: int, fill: int, device: torch.device) -> Ten
     >>> by_segment(Ragged.from_lists([[4, 3], [5]]), 3, -1, torch.device("cpu")).tolist()
     [[4, 3], [5, -1], [-1, -1]]
     """
-    counts = lists.lengths
-    values = _widened(lists.values)
-    cells = np.full((rows, counts.max(initial=1), *values.shape[1:]), fill, dtype=values.dtype)
-    cells[: len(counts)][np.arange(cells.shape[1]) < counts[:, None]] = values
-    return upload(cells, device)
+    lists = with_empty_rows(Ragged(_widened(lists.values), lists.offsets), rows)
+    return upload(pad(lists, int(lists.lengths.max(initial=1)), fill), device)
+
+
+def with_empty_rows(lists: Ragged, rows: int) -> Ragged:
+    if rows == len(lists):
+        return lists
+    return Ragged(lists.values, np.append(lists.offsets, np.full(rows - len(lists), lists.offsets[-1])))
 
 
 def by_row(values: npt.NDArray[Any], rows: int, fill: int, device: torch.device) -> Tensor:

@@ -71,7 +71,9 @@ def compare_losses(model: Any, compact: pa.Table, shape: Shape) -> Losses:
 
 def _compare(model: Any, compact: pa.Table, shape: Shape) -> Losses:
     transform = Transform(shape, 0, model.device)
-    reported, packed, alone = 0.0, [], []
+    reported = 0.0
+    packed: list[Tensor] = []
+    alone: list[Tensor] = []
     for source, target in _tasks(shape):
         fields = [source, target] if source else [target]
         _check_role(model.config, source, target)

@@ -25,6 +25,15 @@ def upload(array: npt.NDArray[Any], device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def shift(cells: Tensor, ends: Int64Array, fill: int) -> Tensor:
+    """Each cell's successor in its own run, and `fill` in each run's last. A run stops just before its end.
+
+    >>> shift(torch.tensor([5, 6, 7, 8, 9]), ends=np.array([3, 5]), fill=0).tolist()
+    [6, 7, 0, 9, 0]
+    """
+    return cells.roll(-1, 0).index_fill_(0, upload(ends[ends > 0] - 1, cells.device), fill)
+
+
 class Runs:
     """Where segments and padding lie in rows of the given widths. Results are flat, one row after another.
 
@@ -71,6 +80,11 @@ class Runs:
         """Each segment's first cell."""
         return self._offsets[:-1][self._is_segment]
 
+    @property
+    def ends(self) -> Int64Array:
+        """The cell after each run, of padding too."""
+        return self._offsets[1:]
+
     @cached_property
     def positions(self) -> Tensor:
         """Each cell's index within its run."""
@@ -89,15 +103,6 @@ class Runs:
         """The segments' joined values in their cells, with `fill` as padding. A value may itself be a vector."""
         strip = values.new_full((self._most_padding, *values.shape[1:]), fill)
         return torch.cat([values, strip]).index_select(0, self._sources)
-
-    def shift(self, cells: Tensor, fill: int) -> Tensor:
-        """Each cell's successor in its own run, and `fill` at the end of each run.
-
-        >>> Runs(Ragged.from_lists([[3, 2]]), widths=5).shift(torch.tensor([5, 6, 7, 8, 9]), fill=0).tolist()
-        [6, 7, 0, 9, 0]
-        """
-        ends = self._offsets[1:]
-        return cells.roll(-1, 0).index_fill_(0, upload(ends[ends > 0] - 1, self.device), fill)
 
     @cached_property
     def _sources(self) -> Tensor:

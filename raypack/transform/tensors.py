@@ -14,8 +14,8 @@ from raypack.layout.widths import padded, row_widths
 from raypack.ragged import Int64Array, Ragged, offsets_of, positions
 from raypack.randomness import key
 from raypack.transform import dropout
-from raypack.transform.batch import Batch, by_row, by_segment, value_column
-from raypack.transform.runs import Runs, upload
+from raypack.transform.batch import Batch, by_row, by_segment, value_column, with_empty_rows
+from raypack.transform.runs import Runs, shift, upload
 
 # A chunk is laid out in slices of about this many cells: few enough for a CPU's cache, and enough to occupy a GPU.
 CPU_SLICE_CELLS = 1 << 17
@@ -119,9 +119,7 @@ class Transform:
     def _cells(self, field: Field, compact: pa.Table, widths: Int64Array, epoch: int, step: int) -> dict[str, Tensor]:
         """The field's token columns, flat. Widths beyond the table's rows make filler."""
         seq_lengths = _lists(compact, field.column("seq_lengths"))
-        filler = np.full(len(widths) - len(compact), seq_lengths.offsets[-1])
-        with_filler = Ragged(seq_lengths.values, np.concatenate([seq_lengths.offsets, filler]))
-        runs = Runs(with_filler, widths, self.shape.pad_side, self.device)
+        runs = Runs(with_empty_rows(seq_lengths, len(widths)), widths, self.shape.pad_side, self.device)
         names = token_columns(self.shape, field)
 
         ids = self._tokens(compact, field.column("input_ids"), seq_lengths)
@@ -137,7 +135,7 @@ class Transform:
         if "attention_mask" in names:
             cells["attention_mask"] = runs.segment_ids.clamp(max=1)
         if "shift_labels" in names:
-            cells["shift_labels"] = runs.shift(cells["labels"], IGNORE)
+            cells["shift_labels"] = shift(cells["labels"], runs.ends, IGNORE)
         if "noised_input_ids" in names:
             if _has(compact, field.column("noised_input_ids")):
                 stored = self._tokens(compact, field.column("noised_input_ids"), seq_lengths)

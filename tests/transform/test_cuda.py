@@ -1,0 +1,71 @@
+"""These need only torch, NumPy, pyarrow, xxhash and pytest."""
+
+from dataclasses import replace
+
+import pyarrow as pa
+import pytest
+import torch
+
+from raypack.errors import ConfigError
+from raypack.transform.model_inputs import model_inputs
+from raypack.transform.tensors import Transform
+from tests.transform.rows import compact_table, one_field, random_rows
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA device")
+NOISY = {"length": 512, "shift": True, "dropout": 0.3, "dropout_id": 99, "special_ids": (1, 2, 40)}
+
+
+def packed(**settings):
+    shape = replace(one_field(**NOISY, **settings), values=("weight",))
+    rows = random_rows(300, 512)
+    return shape, compact_table(shape, rows, weight=[[0.5] * len(row) for row in rows])
+
+
+def bucketed(**settings):
+    shape = replace(one_field("pad", **NOISY, **settings), bucketed=True, pad_to="longest")
+    rows = [row[:1] for row in random_rows(300, 512)]
+    return shape, compact_table(shape, rows, batch_id=pa.array([row // 7 for row in range(300)]))
+
+
+@needs_cuda
+@pytest.mark.parametrize("make", [packed, bucketed])
+@pytest.mark.parametrize(
+    "settings", [{}, {"side": "left", "unit": "step"}, {"role": "decoder", "start_marker": (1,)}], ids=str
+)
+def test_cuda_equals_the_cpu_bit_for_bit(make, settings):
+    shape, table = make(**settings)
+    cpu, cuda = Transform(shape, 5, "cpu"), Transform(shape, 5, "cuda")
+    assert cuda.table(table, epoch=2) == cpu.table(table, epoch=2)
+    for rows in (table[:7], table[:0]):
+        expected, batch = cpu.batch(rows, 2, rows=9), cuda.batch(rows, 2, rows=9)
+        assert list(batch) == list(expected)
+        for name, cells in batch.items():
+            assert cells.is_cuda
+            assert torch.equal(cells.cpu(), expected[name]), name
+        assert torch.equal(model_inputs(batch)["labels"].cpu(), model_inputs(expected)["labels"])
+
+
+@needs_cuda
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_making_a_batch_never_waits_for_the_gpu():
+    shape, table = packed()
+    transform = Transform(shape, 0, "cuda")
+    transform.batch(table)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert transform.batch(table)["labels"].is_cuda
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("make", [packed, bucketed])
+def test_a_batch_is_made_on_its_device_without_reading_anything_back(make):
+    # Tensors on torch's meta device have no values, so any read raises.
+    shape, table = make()
+    assert all(cells.is_meta for cells in Transform(shape, 0, "meta").batch(table[:7], rows=9).values())
+
+
+def test_cuda_is_refused_where_there_is_none(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ConfigError, match="no CUDA device"):
+        Transform(one_field(), 0, "cuda")
