@@ -110,7 +110,8 @@ def locate(inputs: Inputs | dict[str, Any], example_ids: Sequence[int]) -> list[
     by_slot = defaultdict(list)
     for example_id in dict.fromkeys(ids):
         by_slot[example_id >> PLACE_BITS].append(example_id)
-    found, first = {}, 0
+    found: dict[int, Place] = {}
+    first = 0
     for source in inputs.sources:
         groups = inputs.groups[source.name]
         slots = range(first, first + len(groups) * source.passes)
