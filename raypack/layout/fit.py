@@ -104,7 +104,7 @@ def _refusal(examples: Examples, failing: Int64Array, field: Field, shape: Shape
         length_key = "bucket.max_tokens"
     policy_key = f"fields.{field.name}.too_long" if settings and settings.too_long else "layout.too_long"
     options = "split, truncate or drop" if can_split(field, shape) else "truncate or drop"
-    others = f" So are {len(failing) - 1} more near it, the longest with {lengths.max()}." if len(failing) > 1 else ""
+    others = f" This chunk has {len(failing)} such records, of up to {lengths.max()}." if len(failing) > 1 else ""
     return (
         f"{place}: field {field.name} is too long: {lengths[0]} tokens, and {length_key} allows {limit}.{others}\n"
         f"Raise {length_key}, or set {policy_key} to {options}."

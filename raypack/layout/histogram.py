@@ -1,5 +1,7 @@
 """One field's packing problem as counts of lengths, and its answer as patterns that repeat."""
 
+from bisect import bisect_left, bisect_right
+from collections import Counter
 from itertools import chain
 
 import numpy as np
@@ -9,6 +11,32 @@ from raypack.ragged import Int64Array, positions
 
 Histogram = dict[int, int]  # how many examples have each length; every count is positive
 Patterns = list[tuple[tuple[int, ...], int]]  # the lengths in a row, and how many rows are like it
+
+
+class Stock:
+    """The examples that have no row yet."""
+
+    def __init__(self, histogram: Histogram) -> None:
+        self.counts = dict(histogram)
+        self.sizes = sorted(histogram)
+
+    def longest(self, room: int, taken: Counter[int]) -> int | None:
+        """The greatest length within `room` that is left once `taken` is set aside."""
+        for index in range(bisect_right(self.sizes, room) - 1, -1, -1):
+            size = self.sizes[index]
+            if self.counts[size] > taken.get(size, 0):
+                return size
+        return None
+
+    def take(self, row: Counter[int], most: int | None = None) -> tuple[tuple[int, ...], int]:
+        """Removes as many such rows as the stock allows, up to `most`."""
+        repeats = min(self.counts[size] // copies for size, copies in row.items())
+        repeats = min(repeats, most or repeats)
+        for size, copies in row.items():
+            self.counts[size] -= repeats * copies
+            if not self.counts[size]:
+                del self.counts[size], self.sizes[bisect_left(self.sizes, size)]
+        return tuple(row.elements()), repeats
 
 
 def count_rows(patterns: Patterns) -> int:

@@ -10,8 +10,10 @@ from raypack import randomness
 from raypack.errors import RaypackError
 from raypack.layout.best_fit import best_fit
 from raypack.layout.bounds import histogram_bound, rows_lower_bound
+from raypack.layout.fewest_rows import fewest_rows
 from raypack.layout.first_fit import first_fit
 from raypack.layout.histogram import deal
+from raypack.layout.several_fields import pack_several
 from raypack.ragged import Int64Array
 
 ALGORITHMS = ("auto", "best_fit", "first_fit")
@@ -38,7 +40,7 @@ def plan_packing(
     equal length goes where.
 
     >>> plan_packing([6, 5, 4, 5], 10).tolist()
-    [0, 1, 0, 1]
+    [1, 0, 1, 0]
     """
     if algorithm not in ALGORITHMS:
         why = "; concat cuts examples, so they have no single row" if algorithm == "concat" else ""
@@ -62,13 +64,19 @@ def pack(
     if len(lengths) == 0:
         return Plan(np.zeros(0, dtype=np.int64), 0)
     max_segments = int(min(max_segments or len(lengths), len(lengths)))
-    if algorithm == "first_fit" or len(capacities) > 1:
+    if algorithm == "first_fit":
         rows = first_fit(lengths, capacities, max_segments=max_segments)
         return Plan(rows, rows_lower_bound(lengths, capacities, max_segments))
+    if len(capacities) > 1:
+        bound = rows_lower_bound(lengths, capacities, max_segments)
+        return Plan(pack_several(lengths, capacities, algorithm, max_segments, bound, key), bound)
     sizes, counts = np.unique(lengths, return_counts=True)
     histogram, capacity = dict(zip(sizes.tolist(), counts.tolist(), strict=True)), int(capacities[0])
     bound = histogram_bound(sizes, counts, capacity, max_segments)
-    patterns = best_fit(histogram, capacity, max_segments)
+    if algorithm == "best_fit":
+        patterns = best_fit(histogram, capacity, max_segments)
+    else:
+        patterns, bound = fewest_rows(histogram, capacity, max_segments, bound, thrifty)
     return Plan(deal(lengths[:, 0], patterns, key), bound)
 
 
