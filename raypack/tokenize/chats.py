@@ -96,7 +96,7 @@ class Renderer:
         return [self._hide(item) for item in value] if isinstance(value, list | tuple) else value
 
     def _reveal(self, text: str) -> str:
-        text = self._special.sub(lambda match: alias(self._ids[match[0]]), text)
+        text = self._special.sub(lambda match: alias(match[0]), text)
         return _HIDDEN.sub(lambda match: self._tokens.get(int(match[1]), match[0]), text)
 
 

@@ -31,8 +31,9 @@ class Codec(Engine, Protocol):
     def vocabulary(self) -> dict[str, int]: ...
 
 
-def alias(token_id: int) -> str:
-    return f"{ALIAS_STEM}{token_id}z"
+def alias(token: str) -> str:
+    """In lower-case letters and digits, which no normaliser changes."""
+    return f"{ALIAS_STEM}{token.encode().hex()}z"
 
 
 def any_of(words: Iterable[str]) -> re.Pattern[str]:
@@ -43,7 +44,7 @@ def any_of(words: Iterable[str]) -> re.Pattern[str]:
 def spellings(special_tokens: Mapping[str, int], specials: Specials) -> dict[str, int]:
     """The strings that stand for special tokens."""
     if specials == "alias":
-        return {alias(token_id): token_id for token_id in special_tokens.values()}
+        return {alias(token): token_id for token, token_id in special_tokens.items()}
     return dict(special_tokens) if specials == "token" else {}
 
 

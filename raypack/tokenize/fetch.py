@@ -1,5 +1,6 @@
 """Finds a tokenizer's files: in a folder, beside a tokenizer.json, or on the hub."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -57,19 +58,23 @@ def _from_hub(name: str, revision: str | None, key: str) -> dict[str, bytes]:
     paths = {DEFINITION: definition}
     for companion in COMPANIONS:
         cached = try_to_load_from_cache(name, companion, revision=revision)
-        path = _download(name, companion, revision, key) if cached is None else cached
+        path = _download(name, companion, revision, key, definition.parent) if cached is None else cached
         if isinstance(path, str | Path):
             paths[companion] = Path(path)
     return {file: path.read_bytes() for file, path in paths.items()}
 
 
-def _download(name: str, file: str, revision: str | None, key: str) -> Path | None:
+def _download(name: str, file: str, revision: str | None, key: str, snapshot: Path | None = None) -> Path | None:
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
     try:
         return Path(hf_hub_download(name, file, revision=revision))
-    except EntryNotFoundError:  # also when offline
+    except LocalEntryNotFoundError:  # offline: like transformers, make do with what is cached
+        return None
+    except EntryNotFoundError:
+        if snapshot:
+            _note_absence(snapshot, file)
         return None
     except (OSError, ValueError) as error:
         status = getattr(error.response, "status_code", None) if isinstance(error, HfHubHTTPError) else None
@@ -79,3 +84,11 @@ def _download(name: str, file: str, revision: str | None, key: str) -> Path | No
             f"({f'HTTP {status}' if status else type(error).__name__}). Check the spelling; "
             "a gated or private model needs `hf auth login`."
         ) from None
+
+
+def _note_absence(snapshot: Path, file: str) -> None:
+    """The hub's client keeps this note itself, but only if the server names the commit, which mirrors may not."""
+    note = snapshot.parent.parent / ".no_exist" / snapshot.name / file
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.touch()

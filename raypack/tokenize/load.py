@@ -25,7 +25,7 @@ _DEFAULT_NAMES = USUAL_NAMES | {
 
 
 def load_tokenizer(config: TokenizerConfig, where: str = "tokenizer", chats: bool = True) -> Tokenizer:
-    """`where` is the section's key, for messages. Without `chats`, a chat template is saved but not used."""
+    """`where` is the section's key, for messages. With `chats`, the engine must also suit rendered chats."""
     template = _template_file(config, where)
     if config.name is None:
         return _from_vocabulary(config, template, where)
@@ -80,13 +80,13 @@ def _from_definition(name: str, found: dict[str, bytes], config: TokenizerConfig
         end_marker=end_marker,
         unknown_id=unknown_id,
         byte_level=byte_level,
-        chat_templates=_templates(found, settings, where) if chats else {},
+        chat_templates=_templates(found, settings, where),
         template_tokens=named | _role_names(roles, vocabulary),
     )
     tokenizer.adopt(reference)
     if config.engine == "auto" and "merges" not in model:
         return tokenizer  # gigatoken does BPE only, and takes a while to import
-    return with_engine(tokenizer, config.engine, where)
+    return with_engine(tokenizer, config.engine, where, chats)
 
 
 def _from_sentencepiece(name: str, found: dict[str, bytes], config: TokenizerConfig, where: str) -> Tokenizer:

@@ -30,23 +30,23 @@ AWKWARD = (
 MOST_ADDED_TOKENS = 400
 
 
-def with_engine(tokenizer: Tokenizer, asked: str, where: str) -> Tokenizer:
+def with_engine(tokenizer: Tokenizer, asked: str, where: str, chats: bool) -> Tokenizer:
     """The tokenizer on the fastest engine that gives the reference's ids, or on the one asked for."""
     if asked == "tokenizers":
         return tokenizer
     fast = replace(tokenizer, engine="gigatoken")
-    objection = _objection(fast, tokenizer)
+    objection = _objection(fast, tokenizer, chats)
     if objection and asked == "gigatoken":
         raise ConfigError(f"{where}.engine: gigatoken {objection}. Set it to auto.")
     return tokenizer if objection else fast
 
 
-def _objection(fast: Tokenizer, reference: Tokenizer) -> str | None:
+def _objection(fast: Tokenizer, reference: Tokenizer, chats: bool) -> str | None:
     added = [*reference.special_tokens, *reference.added_tokens]
     added = added[:: len(added) // MOST_ADDED_TOKENS + 1]
     texts = [*AWKWARD, *(f"{token}a {token} b{token}{token}\n {token}" for token in added)]
     modes: list[Specials] = [reference.special_text]
-    if reference.chat_templates and reference.special_text != "token":
+    if chats and reference.chat_templates and reference.special_text != "token":
         modes.append("token")
     for specials in modes:
         try:

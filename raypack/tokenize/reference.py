@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -26,7 +27,7 @@ class Reference:
         tokenizer: Any = tokenizers.Tokenizer.from_str(definition.decode())
         if getattr(tokenizer.model, "dropout", None):
             tokenizer.model.dropout = None  # BPE dropout draws from an unseeded generator
-        self._aliased = _add_aliases(tokenizer) if specials == "alias" else {}
+        twins = _add_aliases(tokenizer, definition) if specials == "alias" else {}
         self._compiled = hasattr(tokenizer, "compile")
         if self._compiled:
             getattr(tokenizers, "set_max_threads")(1)  # noqa: B009 - 0.2x has no such name
@@ -38,6 +39,8 @@ class Reference:
             tokenizer.no_truncation()
             tokenizer.encode_special_tokens = specials != "token"
             self._tokenizer, self._options = tokenizer, {}
+        id_of = self._tokenizer.token_to_id
+        self._aliased = {id_of(twin): id_of(token) for twin, token in twins.items()}
 
     def encode(self, texts: pa.Array) -> Ragged:
         arrays: list[np.ndarray] = []
@@ -97,16 +100,12 @@ class Reference:
             position = cut + (1 if tries else PIECE)
 
 
-def _add_aliases(tokenizer: Any) -> dict[int, int]:
-    """Gives each special token a twin that is not special. Returns the real ids by their twins'."""
+def _add_aliases(tokenizer: Any, definition: bytes) -> dict[str, str]:
+    """Gives each special token a twin that is not special. Returns the real tokens by their twins."""
     from tokenizers import AddedToken
 
-    added = tokenizer.added_tokens if hasattr(tokenizer, "compile") else tokenizer.get_added_tokens_decoder()
-    special = {token_id: token for token_id, token in sorted(added.items()) if token.special}
-    tokenizer.add_tokens(
-        [
-            AddedToken(alias(token_id), lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)
-            for token_id, token in special.items()
-        ]
-    )
-    return {tokenizer.token_to_id(alias(token_id)): token_id for token_id in special}
+    special = [token for token in msgspec.json.decode(definition).get("added_tokens") or [] if token["special"]]
+    twins = {alias(token["content"]): token for token in special}
+    flags = ("lstrip", "rstrip", "normalized")
+    tokenizer.add_tokens([AddedToken(twin, **{flag: token[flag] for flag in flags}) for twin, token in twins.items()])
+    return {twin: token["content"] for twin, token in twins.items()}

@@ -122,4 +122,4 @@ class TurnFinder:
             gap = tail[: match.start()]
             if not gap.strip() or self._last_tail.startswith(gap):
                 return match.end()
-        return len(commonprefix([tail, self._last_tail]))
+        return len(commonprefix([tail, self._last_tail]))  # noqa: RUF071 - these are no paths
