@@ -12,6 +12,7 @@ from raypack.layout.histogram import Histogram, Patterns, count_rows
 FILL_STEPS, FILL_STEPS_PER_EXAMPLE = 10**6, 15
 PROGRAMME_STEPS, PROGRAMME_STEPS_PER_EXAMPLE = 5 * 10**9, 4000
 CLOSE_ENOUGH = 2000  # the programme is not worth solving for less than one row in this many
+THRIFTY_CLOSE_ENOUGH = 1000  # nor, on a pre-training chunk, is any search
 
 
 def fewest_rows(
@@ -19,7 +20,8 @@ def fewest_rows(
 ) -> tuple[Patterns, int]:
     """A packing with no more rows than best fit's, and a lower bound that is at least the one given."""
     best = best_fit(histogram, capacity, max_segments)
-    if count_rows(best) <= bound:
+    enough = bound + bound // THRIFTY_CLOSE_ENOUGH if thrifty else bound
+    if count_rows(best) <= enough:
         return best, bound
 
     examples = sum(histogram.values())
@@ -37,11 +39,11 @@ def fewest_rows(
 
     if any(len(pattern) == max_segments for pattern, _ in best):
         best = fewer(both_ends(units, room, max_segments))
-    if count_rows(best) > bound:
+    if count_rows(best) > enough:
         best = fewer(exact_fill(units, room, max_segments, budget(FILL_STEPS, FILL_STEPS_PER_EXAMPLE)))
-    if count_rows(best) > bound + bound // CLOSE_ENOUGH:
+    if count_rows(best) > max(enough, bound + bound // CLOSE_ENOUGH):
         steps = budget(PROGRAMME_STEPS, PROGRAMME_STEPS_PER_EXAMPLE)
-        patterns, tighter = cutting_stock(units, room, max_segments, steps, enough=bound)
+        patterns, tighter = cutting_stock(units, room, max_segments, steps, enough)
         best, bound = fewer(patterns) if patterns else best, max(bound, tighter)
     return best, bound
 
