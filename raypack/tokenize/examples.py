@@ -28,10 +28,10 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
         tokens[field.name], mask = _encode_field(records, field, tokenizing, problems)
         if mask is not None:
             trained[field.name] = mask
-    values = {
-        name: read_values(records.columns[tokenizing.configs[name].column or name], name, kind, problems)
-        for name, kind in tokenizing.value_types.items()
-    }
+    values = {}
+    for name, kind in tokenizing.value_types.items():
+        config = tokenizing.configs[name]
+        values[name] = read_values(records.columns[config.column or name], name, kind, config.dtype == "auto", problems)
     keep = np.logical_and.reduce([ids.lengths > 0 for ids in tokens.values()])
     _check_tags(tokenizing.fields, tokens, keep, problems)
     if bad := sorted(problems):

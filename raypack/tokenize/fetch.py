@@ -48,42 +48,43 @@ def _from_hub(name: str, revision: str | None, key: str) -> dict[str, bytes]:
     """The cache is trusted without asking the hub, so a rerun is quick and gets the same tokenizer."""
     from huggingface_hub import try_to_load_from_cache
 
-    cached = try_to_load_from_cache(name, DEFINITION, revision=revision)
-    definition = Path(cached) if isinstance(cached, str) else _download(name, DEFINITION, revision, key)
-    if definition is None:
-        raise ConfigError(
-            f"{key}: {name} is not a local path, and no tokenizer.json could be had from the hub under that id. "
-            f"Check the spelling and the connection, and give {_KINDS}."
-        )
-    paths = {DEFINITION: definition}
-    for companion in COMPANIONS:
-        cached = try_to_load_from_cache(name, companion, revision=revision)
-        path = _download(name, companion, revision, key, definition.parent) if cached is None else cached
-        if isinstance(path, str | Path):
-            paths[companion] = Path(path)
-    return {file: path.read_bytes() for file, path in paths.items()}
+    cached = {file: try_to_load_from_cache(name, file, revision=revision) for file in (DEFINITION, *COMPANIONS)}
+    paths = {file: Path(path) for file, path in cached.items() if isinstance(path, str)}
+    was_cached = DEFINITION in paths
+    for file in (file for file, path in cached.items() if path is None):
+        path, status = _download(name, file, revision)
+        if path:
+            paths[file] = path
+        elif status == 404 and DEFINITION in paths:
+            _note_absence(paths[DEFINITION].parent, file)
+        elif was_cached:
+            break  # offline: like transformers, make do with the cache
+        else:
+            raise _refusal(name, file, revision, status, key)
+    if DEFINITION not in paths:
+        raise _refusal(name, DEFINITION, revision, 404, key)
+    return {file: paths[file].read_bytes() for file in cached if file in paths}
 
 
-def _download(name: str, file: str, revision: str | None, key: str, snapshot: Path | None = None) -> Path | None:
+def _download(name: str, file: str, revision: str | None) -> tuple[Path | None, int | None]:
+    """The file, or else the HTTP status if the hub answered."""
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
     try:
-        return Path(hf_hub_download(name, file, revision=revision))
-    except LocalEntryNotFoundError:  # offline: like transformers, make do with what is cached
-        return None
-    except EntryNotFoundError:
-        if snapshot:
-            _note_absence(snapshot, file)
-        return None
+        return Path(hf_hub_download(name, file, revision=revision)), None
     except (OSError, ValueError) as error:
-        status = getattr(error.response, "status_code", None) if isinstance(error, HfHubHTTPError) else None
-        at = f" at revision {revision}" if revision else ""
-        raise ConfigError(
-            f"{key}: {name} is not a local path, and the hub would not give its {file}{at} "
-            f"({f'HTTP {status}' if status else type(error).__name__}). Check the spelling; "
-            "a gated or private model needs `hf auth login`."
-        ) from None
+        responses = [getattr(failure, "response", None) for failure in (error, error.__cause__)]
+        return None, next((response.status_code for response in responses if response is not None), None)
+
+
+def _refusal(name: str, file: str, revision: str | None, status: int | None, key: str) -> ConfigError:
+    at = f" at revision {revision}" if revision else ""
+    if status is None:
+        problem = "the hub could not be reached. Check the spelling and the connection"
+    else:
+        problem = f"the hub gave no {file} for it{at} (HTTP {status}). Check the spelling"
+        problem += "; a gated or private model needs `hf auth login`" if status in (401, 403) else ""
+    return ConfigError(f"{key}: {name} is not a local path, and {problem}. A name is {_KINDS}.")
 
 
 def _note_absence(snapshot: Path, file: str) -> None:

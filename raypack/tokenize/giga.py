@@ -5,6 +5,8 @@
 - A rule that makes each digit a word of its own is applied here, in digits.py.
 """
 
+import contextlib
+import ctypes
 import mmap
 from collections.abc import Callable
 from pathlib import Path
@@ -40,16 +42,23 @@ class Giga:
     def _load(self) -> None:
         import gigatoken
 
-        self._tokenizer: Any = None  # frees the old one first
         self._tokenizer = gigatoken.Tokenizer.from_json(self._definition)
         self._bytes_seen = 0
         self._size_at_load = self._size()
 
     def _size(self) -> int:
         try:
-            return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+            resident, shared = map(int, Path("/proc/self/statm").read_bytes().split()[1:3])
         except OSError:
             return self._bytes_seen * BYTES_KEPT_PER_BYTE
+        return (resident - shared) * mmap.PAGESIZE
+
+    def _forget(self) -> None:
+        del self._tokenizer
+        # glibc keeps small freed blocks, which would count as part of the process's size at the next load.
+        with contextlib.suppress(AttributeError, OSError, TypeError):
+            ctypes.CDLL(None).malloc_trim(0)
+        self._load()
 
     def encode(self, texts: pa.Array) -> Ragged:
         data = bytes_of(texts)
@@ -63,7 +72,7 @@ class Giga:
         import awkward as ak
 
         if self._size() - self._size_at_load > MOST_GROWTH_BYTES:
-            self._load()
+            self._forget()
         self._bytes_seen += len(data.values)
         characters = ak.contents.NumpyArray(data.values, parameters={"__array__": "char"})
         layout = ak.contents.ListOffsetArray(

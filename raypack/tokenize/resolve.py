@@ -20,7 +20,7 @@ from raypack.tokenize.values import infer_type
 
 _ALL_TEXT_FORMATS = ("csv", "tsv", "lines")
 _ALL_TEXT_FILE = re.compile(r"\.(csv|tsv|txt)(\.\w+)?($|\?)", re.IGNORECASE)
-_READING_KEYS = {"kind", "column", "template", "prompt", "train_on", "tools"}
+_READING_KEYS = {"kind", "column", "template", "prompt", "train_on", "tools", "dtype"}
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ def _is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind)
 
 
-def read_values(column: Column, name: str, kind: pa.DataType, problems: Problems) -> pa.Array:
+def read_values(column: Column, name: str, kind: pa.DataType, inferred: bool, problems: Problems) -> pa.Array:
     """The column in the field's type, with null for a bad record."""
     if not isinstance(column, list):
         if column.type == kind:
@@ -122,9 +122,11 @@ def read_values(column: Column, name: str, kind: pa.DataType, problems: Problems
                 return column.cast(kind)
             except _ARROW_ERRORS:
                 pass  # the loop below finds the records at fault
-    converted = []
+    converted, numeric = [], inferred and _is_number(kind)
     for index, value in enumerate(as_list(column)):
         try:
+            # Only a given dtype may turn "007" into 7.
+            _checked(value, not (numeric and isinstance(value, str) and isinstance(_from_cell(value), str)))
             converted.append(_convert(value, kind))
         except _ARROW_ERRORS:
             sized = pa.types.is_fixed_size_list(kind)
