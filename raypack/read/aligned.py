@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import chain
 
 from raypack.errors import InputError
 from raypack.read.encoding import open_text
-from raypack.read.inputs import Group
+from raypack.read.inputs import Group, InputFile
 from raypack.read.slices import Slice, scan_all_lines, slices
 from raypack.read.stored import Stored
 
@@ -28,6 +29,15 @@ def aligned_slices(group: Group, encoding: str, step: int) -> Iterator[tuple[Sli
                 for text, stream in zip(ready, streams, strict=True)
             ]
         if ready:
-            counts = [done + len(text or ()) + sum(map(len, rest)) for text, rest in zip(current, streams, strict=True)]
+            counts = [done + _count_rest(*rest) for rest in zip(group, current, streams, strict=True)]
             sizes = ", but ".join(f"{file.name} has {count:,}" for file, count in zip(group, counts, strict=True))
             raise InputError(f"Aligned files must have the same number of lines: {sizes}.")
+
+
+def _count_rest(file: InputFile, current: Slice | None, stream: Iterator[Slice]) -> int:
+    count = 0
+    for text in chain([current] if current else [], stream):
+        if text.is_end:  # the cause of the unequal counts
+            raise InputError(f"{file.name}, line {text.lines[0]}: {text.fault}")
+        count += len(text)
+    return count

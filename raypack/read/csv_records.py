@@ -151,7 +151,7 @@ def find_dialect(where: str, head: bytes, format: str, columns: Sequence[str]) -
     quotes_all = rows[0].lstrip().startswith(b'"')
     if len(dialect.header) <= 1:
         return replace(dialect, delimiter=_NO_DELIMITER, bare_quotes=format == "tsv", quotes_all=quotes_all)
-    sample = [re.sub(b'"' + _INSIDE_QUOTES + b'"', b"x", row) for row in rows[:20]]
+    sample = [re.sub(b'"' + _INSIDE_QUOTES + b'"', b"", row) for row in rows[:20]]
     padded = all(value[:1] in b" " for row in sample for value in row.split(dialect.delimiter)[1:])
     return replace(dialect, quotes_all=quotes_all, padded=padded and dialect.delimiter + b" " in sample[0])
 

@@ -14,6 +14,7 @@ from raypack.read.stored import Stored
 from raypack.read.text_records import invalid_utf8
 
 _MOST_BATCH_ROWS = 1024  # a dictionary's values may be far longer than the stored size tells
+_DAMAGE = (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError)  # but never a lack of memory
 
 
 class RowGroup(NamedTuple):
@@ -35,7 +36,7 @@ def row_groups(stored: Stored) -> list[RowGroup]:
     """Empty for a damaged file, whose reader will say what is wrong."""
     try:
         metadata = _parquet(stored).metadata
-    except (OSError, pa.ArrowException):
+    except _DAMAGE:
         return []
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     return [RowGroup(group.num_rows, group.total_byte_size) for group in groups]
@@ -54,7 +55,7 @@ def parquet_batches(
     """Batches of about `step` bytes, of the columns that could hold `names`."""
     try:
         file = _parquet(stored)
-    except (OSError, pa.ArrowException) as error:
+    except _DAMAGE as error:
         yield Batch(0, 1, fault=_damage("the file is cut short or is not Parquet", error))
         return
     schema = file.schema_arrow
@@ -72,7 +73,7 @@ def parquet_batches(
                 for part in _even_parts(data, step):
                     yield Batch(first, len(part), part, present=present)
                     first += len(part)
-        except (OSError, pa.ArrowException) as error:
+        except _DAMAGE as error:
             yield Batch(first, end - first, fault=_damage(f"row group {index} is damaged", error))
         first = end
 
@@ -91,7 +92,7 @@ def arrow_batches(stored: Stored, step: int) -> Iterator[Batch]:
             for part in _even_parts(data, step):
                 yield Batch(first, len(part), part)
                 first += len(part)
-    except (OSError, pa.ArrowException) as error:
+    except _DAMAGE as error:
         yield Batch(first, 1, fault=_damage("the file is cut short or is not Arrow", error))
 
 

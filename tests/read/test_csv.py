@@ -10,6 +10,7 @@ from tests.read.job import read_all
         "id,text\n1,a\n2,b\n",
         " ID , Text \n1,a\n2,b",
         'id, text\n1, a\n2, "b"\n',
+        'id, text\n1, a\n2,"b"\n',
         "Quarterly export\n\nid,text\n1,a\n2,b\n",
         "Quarterly export,\n,\nid,text\n1,a\n,\n2,b\n,\n",
         "Text\nid;text\n1,5;a\n2,5;b\n",

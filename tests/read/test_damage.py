@@ -90,6 +90,21 @@ def test_a_file_that_changes_or_goes_after_listing_is_named(write):
         read(next(cut(work)), {"text": "text"})
 
 
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow", "a.txt.zst", "a.txt.gz"])
+def test_a_storage_error_is_never_skipped_as_damage(name, write):
+    path = write(name, "x" * 100)
+    (work,) = work_of(config_of(path, on_bad_record="skip"))
+    os.remove(path)
+    with pytest.raises(InputError, match="does not exist"):
+        read(next(cut(work)), {"text": "text"})
+
+
+def test_damage_after_the_last_aligned_line_is_named(write):
+    aligned = {"text": write("a.en", "a\n"), "de": write("a.de.gz", gzip.compress(b"x\n")[:-2])}
+    with pytest.raises(InputError, match=r"a\.de\.gz, line 2: the gzip archive is cut short"):
+        read_all(aligned=aligned)
+
+
 def test_too_many_bad_records_fail_a_large_input_only():
     def check(records, bad):
         counts = Counts(records_read=records)
