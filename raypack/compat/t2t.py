@@ -15,9 +15,8 @@ from torch import Tensor
 
 from raypack.compat.rows import joined, longest
 from raypack.layout.first_fit import first_fit
-from raypack.ragged import Ragged, offsets_of
-from raypack.transform.padding import pad
-from raypack.transform.runs import Runs
+from raypack.ragged import positions
+from raypack.transform.padding import fill_around, pad
 
 Array = npt.NDArray[Any]
 
@@ -65,10 +64,10 @@ def pack_sequences_k(inputs: Sequence[Any], max_lengths: Sequence[int]) -> tuple
                 f"not rank {feature.ndim} and {feature.dtype}"
             )
     packed = _pack(features, max_lengths, WINDOW)
-    values, segmentations, positions = (
+    values, segmentations, places = (
         [_like(given, part) for given, part in zip(inputs, parts, strict=True)] for parts in zip(*packed, strict=True)
     )
-    return values, segmentations, positions
+    return values, segmentations, places
 
 
 def pack_dataset(
@@ -151,14 +150,9 @@ def _matrix(columns: Mapping[str, Sequence[Any]], key: str, capacity: int) -> Ar
         rows = joined([example[:capacity] for example in columns[key]])
     except (TypeError, IndexError, ValueError):
         rows = None
-    if rows is None or rows.values.ndim != 1 or not _holds_integers(rows.values):
-        raise ValueError(f"{key} must be a 1-D sequence of integers in every example. Name the others in keys.")
+    if rows is None or rows.values.ndim != 1 or (rows.values.size and rows.values.dtype.kind not in "iu"):
+        raise ValueError(f"{key} must be a 1-D sequence of integers in every example. Leave it out of keys.")
     return pad(rows, longest(rows), dtype=np.int64)
-
-
-def _holds_integers(values: Array) -> bool:
-    # One empty array among the examples is enough for NumPy to join them as floats.
-    return values.dtype.kind in "iu" or (values.dtype.kind == "f" and bool((values % 1 == 0).all()))
 
 
 def _pack(features: Sequence[Array], capacities: Sequence[int], window: int) -> list[tuple[Array, Array, Array]]:
@@ -167,19 +161,18 @@ def _pack(features: Sequence[Array], capacities: Sequence[int], window: int) -> 
     if len(sizes := {len(feature) for feature in features}) > 1:
         raise InvalidArgument(f"the inputs must hold equally many examples, not {sorted(sizes)}")
     heads = [feature[:, :capacity] for feature, capacity in zip(features, capacities, strict=True)]
-    lengths = [np.count_nonzero(head.any(axis=2) if head.ndim == 3 else head, axis=1) for head in heads]
-    row_of = first_fit(np.stack(lengths, axis=1), capacities, window=window)
-    order, row_offsets = np.argsort(row_of, kind="stable"), offsets_of(np.bincount(row_of))
+    lengths = np.array([(head.any(axis=2) if head.ndim == 3 else head != 0).sum(axis=1) for head in heads])
+    row_of = first_fit(lengths.T, capacities, window=window)
+    order, segments = row_of.argsort(kind="stable"), np.bincount(row_of)
+    numbers, lengths = positions(segments) + 1, lengths.take(order, axis=1)
+    filled = np.add.reduceat(lengths, segments.cumsum() - segments, axis=1)
 
     packed = []
-    for head, counts, capacity in zip(heads, lengths, capacities, strict=True):
-        values = head[order][np.arange(head.shape[1]) < counts[order, None]]
-        runs = Runs(Ragged(counts[order], row_offsets), capacity)
-        size = (len(row_offsets) - 1, capacity)
-        segmentation = runs.segment_ids.numpy().astype(np.int32).reshape(size)
-        position = runs.positions.numpy().astype(np.int32).reshape(size) * (segmentation > 0)
-        cells = runs.spread(torch.from_numpy(values), 0).numpy().reshape(*size, *head.shape[2:])
-        packed.append((cells, segmentation, position))
+    for head, counts, used, capacity in zip(heads, lengths, filled, capacities, strict=True):
+        values = head.take(order, axis=0)[np.arange(head.shape[1]) < counts[:, None]]
+        real = np.arange(capacity) < used[:, None]
+        segmentation = fill_around(numbers.repeat(counts), real, 0, np.int32)
+        packed.append((fill_around(values, real, 0), segmentation, fill_around(positions(counts), real, 0, np.int32)))
     return packed
 
 

@@ -1,11 +1,29 @@
-"""Lists on the host as a rectangle. Tokens that are bound for a device are laid out there, by `Runs`."""
+"""Padding on the host. `Runs` comes here for rows on the CPU, and gathers on other devices."""
 
+from math import prod
 from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
 
-from raypack.ragged import Ragged
+from raypack.ragged import BoolArray, Ragged
+
+_HOLDS_VALUES = {"right": b"\1\0", "left": b"\0\1"}  # of a row's two stretches
+
+
+def fill_around(
+    values: npt.NDArray[Any], real: BoolArray, fill: float, dtype: npt.DTypeLike | None = None
+) -> npt.NDArray[Any]:
+    """A cell for each entry of `real`: the values in order where it is true, else `fill`. Values may be vectors.
+
+    >>> fill_around(np.array([4, 3]), np.array([True, False, True]), -1).tolist()
+    [4, -1, 3]
+    """
+    cells = np.empty(real.shape + values.shape[1:], dtype=dtype or values.dtype)
+    cells.fill(fill)
+    # NumPy copies a whole stretch of a flat mask at once, but would index vectors one by one.
+    cells.ravel()[real.ravel() if values.ndim == 1 else real.repeat(prod(values.shape[1:]))] = values.ravel()
+    return cells
 
 
 def pad(
@@ -20,16 +38,8 @@ def pad(
     >>> pad(Ragged.from_lists([[4, 3], [5]]), 3, side="left").tolist()
     [[0, 4, 3], [0, 0, 5]]
     """
-    values = lists.values.astype(dtype or lists.values.dtype, copy=False)
     lengths = lists.offsets[1:] - lists.offsets[:-1]
-    stretches = np.empty((len(lengths), 2), dtype=np.int64)
-    stretches[:, 0] = lengths if side == "right" else width - lengths
-    stretches[:, 1] = width - stretches[:, 0]
-    holds_values = np.zeros(stretches.shape, dtype=np.bool_)
-    holds_values[:, int(side == "left")] = True
-    real = holds_values.repeat(stretches.ravel())
-
-    cells = np.full((len(real), *values.shape[1:]), fill, dtype=values.dtype)
-    # NumPy copies a whole stretch of a flat mask at once, but would index vectors one by one.
-    cells.reshape(-1)[real if values.ndim == 1 else real.repeat(np.prod(values.shape[1:]))] = values.reshape(-1)
-    return cells.reshape(len(lengths), width, *values.shape[1:])
+    stretches = np.empty(2 * len(lengths), dtype=np.int64)
+    stretches[0::2], stretches[1::2] = (lengths, width - lengths) if side == "right" else (width - lengths, lengths)
+    real = np.frombuffer(_HOLDS_VALUES[side] * len(lengths), dtype=np.bool_).repeat(stretches)
+    return fill_around(lists.values, real, fill, dtype).reshape(len(lengths), width, *lists.values.shape[1:])

@@ -12,9 +12,12 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from raypack.ragged import Int64Array, Ragged, offsets_of, positions
+from raypack.ragged import BoolArray, Int64Array, Ragged, offsets_of
+from raypack.transform.padding import fill_around
 
 CPU = torch.device("cpu")
+# On these, NumPy copies a run at a time, where torch would gather a cell at a time.
+HOST_DEVICES: tuple[str, ...] = ("cpu",)
 
 
 def upload(array: npt.NDArray[Any], device: torch.device) -> Tensor:
@@ -22,7 +25,7 @@ def upload(array: npt.NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    return tensor if device.type == "cpu" else tensor.to(device)
 
 
 def shift(cells: Tensor, ends: Int64Array, fill: int) -> Tensor:
@@ -38,11 +41,11 @@ class Runs:
     """Where segments and padding lie in rows of the given widths. Results are flat, one row after another.
 
     >>> runs = Runs(Ragged.from_lists([[2, 1], [3]]), widths=4)
-    >>> runs.spread(torch.tensor([5, 6, 7, 8, 9, 2]), fill=0).tolist()
+    >>> runs.spread(np.array([5, 6, 7, 8, 9, 2]), fill=0).tolist()
     [5, 6, 7, 0, 8, 9, 2, 0]
-    >>> runs.segment_ids.tolist()
+    >>> runs.segment_ids().tolist()
     [1, 1, 2, 0, 1, 1, 1, 0]
-    >>> runs.positions.tolist()
+    >>> runs.positions().tolist()
     [0, 1, 0, 0, 0, 1, 2, 0]
     """
 
@@ -55,25 +58,19 @@ class Runs:
     ) -> None:
         self.seq_lengths = seq_lengths
         self.device = device
+        self._on_host = device.type in HOST_DEVICES
         self._token_offsets = offsets_of(seq_lengths.values)
-        row_offsets = self._token_offsets[seq_lengths.offsets]
-        padding = widths - (row_offsets[1:] - row_offsets[:-1])
-        if padding.min(initial=0) < 0:
-            raise ValueError(f"row {padding.argmin()} is {-padding.min()} longer than its width")
-        self._most_padding = int(padding.max(initial=0))
+        self.row_offsets = self._token_offsets[seq_lengths.offsets]  # of each row's values, before padding
+        self._padding = widths - (self.row_offsets[1:] - self.row_offsets[:-1])
+        if np.count_nonzero(self._padding < 0):
+            raise ValueError(f"row {self._padding.argmin()} is {-self._padding.min()} longer than its width")
 
         segments_before_padding = seq_lengths.offsets[1:] if side == "right" else seq_lengths.offsets[:-1]
-        padding_runs = segments_before_padding + np.arange(len(padding))
-        self._is_segment = np.ones(len(seq_lengths.values) + len(padding), dtype=np.bool_)
-        self._is_segment[padding_runs] = False
-        lengths = self._by_run(seq_lengths.values, 0)
-        lengths[padding_runs] = padding
-        self._offsets = offsets_of(lengths)
-
-        size = int(self._offsets[-1])
-        # Given output_size, a GPU need not be asked for the total.
-        self._run_of_cell = torch.repeat_interleave(upload(lengths, device), output_size=size)
-        self._cells = torch.arange(size, device=device)
+        self._is_padding = np.zeros(len(seq_lengths.values) + len(self._padding), dtype=np.bool_)
+        self._is_padding[segments_before_padding + np.arange(len(self._padding))] = True
+        self._is_segment = ~self._is_padding
+        self._lengths = self._by_run(seq_lengths.values, self._padding)
+        self._offsets = offsets_of(self._lengths)
 
     @property
     def starts(self) -> Int64Array:
@@ -85,34 +82,54 @@ class Runs:
         """The cell after each run, of padding too."""
         return self._offsets[1:]
 
-    @cached_property
     def positions(self) -> Tensor:
         """Each cell's index within its run."""
-        return self.count_from(0)
+        return self._by_cell(-self._offsets[:-1]).add_(self._cells)
 
-    @cached_property
     def segment_ids(self) -> Tensor:
         """Segments count from 1 in each row. Padding is 0."""
-        return self._by_cell(self._by_run(positions(self.seq_lengths.lengths) + 1, 0))
+        rows = self.seq_lengths.offsets
+        numbers = np.arange(1, rows[-1] + 1) - rows[:-1].repeat(rows[1:] - rows[:-1])
+        return self._by_cell(self._by_run(numbers, 0))
 
-    def count_from(self, firsts: int | Int64Array, padding: int = 0) -> Tensor:
+    def count_from(self, firsts: Int64Array, padding: int = 0) -> Tensor:
         """Numbers that rise by one along each run, from the segment's entry in `firsts` or from `padding`."""
         return self._by_cell(self._by_run(firsts, padding) - self._offsets[:-1]).add_(self._cells)
 
-    def spread(self, values: Tensor, fill: float) -> Tensor:
-        """The segments' joined values in their cells, with `fill` as padding. A value may itself be a vector."""
-        strip = values.new_full((self._most_padding, *values.shape[1:]), fill)
-        return torch.cat([values, strip]).index_select(0, self._sources)
+    def spread(self, values: npt.NDArray[Any], fill: int) -> Tensor:
+        """The segments' joined ids in their cells as int64, with `fill` as padding."""
+        if self._on_host:
+            return torch.from_numpy(fill_around(values, self._real, fill, np.int64))
+        uploaded = upload(values, self.device)
+        strip = uploaded.new_full((self._padding.max(initial=0),), fill)
+        return torch.cat([uploaded, strip]).index_select(0, self._sources).long()
+
+    def _by_run(self, by_segment: Int64Array, by_padding: int | Int64Array) -> Int64Array:
+        by_run = np.empty(len(self._is_segment), dtype=np.int64)
+        by_run[self._is_segment] = by_segment
+        by_run[self._is_padding] = by_padding
+        return by_run
+
+    def _by_cell(self, by_run: Int64Array) -> Tensor:
+        if self._on_host:
+            return torch.from_numpy(by_run.repeat(self._lengths))
+        return upload(by_run, self.device).index_select(0, self._run_of_cell)
+
+    @cached_property
+    def _cells(self) -> Tensor:
+        size = int(self._offsets[-1])
+        return torch.from_numpy(np.arange(size)) if self._on_host else torch.arange(size, device=self.device)
+
+    @cached_property
+    def _real(self) -> BoolArray:
+        return self._is_segment.repeat(self._lengths)
+
+    @cached_property
+    def _run_of_cell(self) -> Tensor:
+        # Given output_size, a GPU need not be asked for the total.
+        return torch.repeat_interleave(upload(self._lengths, self.device), output_size=int(self._offsets[-1]))
 
     @cached_property
     def _sources(self) -> Tensor:
         # Padding reads from a strip of fill behind the last value.
         return self.count_from(self._token_offsets[:-1], padding=self._token_offsets[-1])
-
-    def _by_run(self, by_segment: int | Int64Array, padding: int) -> Int64Array:
-        by_run = np.full(len(self._is_segment), padding, dtype=np.int64)
-        by_run[self._is_segment] = by_segment
-        return by_run
-
-    def _by_cell(self, by_run: Int64Array) -> Tensor:
-        return upload(by_run, self.device).index_select(0, self._run_of_cell)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -37,6 +38,25 @@ def token_columns(shape: Shape, field: Field) -> list[str]:
     return [name for name in present if present[name]]
 
 
+class _Lists(dict[str, Ragged]):
+    """A table's list columns as NumPy views, each made once: for a small batch, that is much of the work."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table
+        self.names = table.schema.names
+
+    def __missing__(self, name: str) -> Ragged:
+        column = self.table.column(name)
+        if column.num_chunks == 1 and len(column):
+            # Ragged.from_arrow calls a compute kernel, which takes several times as long.
+            array = column.chunk(0)
+            offsets = array.offsets.to_numpy().astype(np.int64)
+            self[name] = Ragged(array.values.to_numpy()[offsets[0] : offsets[-1]], offsets - offsets[0])
+        else:
+            self[name] = Ragged.from_arrow(column)
+        return self[name]
+
+
 class Transform:
     """Lays compact rows out on one device. The result does not depend on which."""
 
@@ -49,11 +69,14 @@ class Transform:
         for field in shape.fields:
             if field.dropout > 0 and field.dropout_id is None:
                 raise ConfigError(f"transform.dropout_token: field {field.name} has dropout, so it needs one.")
+        # glibc gives freed memory back to the system, to be faulted in again by the next batch, unless it has seen
+        # a larger block freed. This one is never touched, and spares most of a large batch's time.
+        np.empty(30 << 20, dtype=np.uint8)
 
     def table(self, compact: pa.Table, epoch: int = 0) -> pa.Table:
         """A chunk's rows in the stored `tensors` form. Each row has its own width."""
         columns = dict(zip(compact.column_names, compact.columns, strict=True))
-        step = self._own_step(compact)
+        step = self._own_step(_Lists(compact))
         for field in self.shape.fields:
             widths = row_widths(self.shape, field, compact)
             offsets = offsets_of(widths)
@@ -64,7 +87,7 @@ class Transform:
                 )
             stored = {name: np.empty(offsets[-1], dtype=np.int32) for name in token_columns(self.shape, field)}
             for start, stop in self._slices(offsets):
-                laid = self._cells(field, compact.slice(start, stop - start), widths[start:stop], epoch, step)
+                laid = self._cells(field, _Lists(compact[start:stop]), widths[start:stop], epoch, step)
                 for name, cells in laid.items():
                     # A GPU narrows first, which halves the copy back. A CPU narrows as it copies.
                     narrow = cells if cells.is_cpu else cells.int()
@@ -86,18 +109,19 @@ class Transform:
         given the same `step` lose the same time steps.
         """
         rows = max(rows or 0, len(compact))
-        step = self._own_step(compact) if step is None else step
+        lists = _Lists(compact)
+        step = self._own_step(lists) if step is None else step
         batch = Batch()
         batch.shape = self.shape
         for field in self.shape.fields:
             width = (widths or {}).get(field.name) or self._width(field, compact)
-            for name, cells in self._cells(field, compact, np.full(rows, width), epoch, step).items():
+            for name, cells in self._cells(field, lists, np.full(rows, width), epoch, step).items():
                 batch[field.column(name)] = cells.view(rows, width)
             for name in (field.column("seq_lengths"), field.column("example_offsets")):
-                if _has(compact, name):
-                    batch[name] = by_segment(_lists(compact, name), rows, 0, self.device)
-        batch["example_ids"] = by_segment(_lists(compact, "example_ids"), rows, -1, self.device)
-        if _has(compact, "batch_id"):
+                if name in lists.names:
+                    batch[name] = by_segment(lists[name], rows, 0, self.device)
+        batch["example_ids"] = by_segment(lists["example_ids"], rows, -1, self.device)
+        if "batch_id" in lists.names:
             batch["batch_id"] = by_row(compact["batch_id"].to_numpy(), rows, -1, self.device)
         for name in self.shape.values:
             batch[name] = value_column(compact[name], rows, self.shape.mode == "pack", self.device)
@@ -116,61 +140,63 @@ class Transform:
         starts = np.searchsorted(offsets, np.arange(0, offsets[-1], size))
         return pairwise(np.unique(np.append(starts, len(offsets) - 1)).tolist())
 
-    def _cells(self, field: Field, compact: pa.Table, widths: Int64Array, epoch: int, step: int) -> dict[str, Tensor]:
+    def _cells(self, field: Field, compact: _Lists, widths: Int64Array, epoch: int, step: int) -> dict[str, Tensor]:
         """The field's token columns, flat. Widths beyond the table's rows make filler."""
-        seq_lengths = _lists(compact, field.column("seq_lengths"))
+        seq_lengths = compact[field.column("seq_lengths")]
         runs = Runs(with_empty_rows(seq_lengths, len(widths)), widths, self.shape.pad_side, self.device)
         names = token_columns(self.shape, field)
 
-        ids = self._tokens(compact, field.column("input_ids"), seq_lengths)
+        ids = self._tokens(compact, field.column("input_ids"), runs)
         cells = {
-            "input_ids": runs.spread(ids, field.pad_id).long(),
-            "segment_ids": runs.segment_ids,
-            "position_ids": runs.positions,
+            "input_ids": runs.spread(ids, field.pad_id),
+            "segment_ids": runs.segment_ids(),
+            "position_ids": runs.positions(),
         }
         if "labels" in names:
-            targets = self._tokens(compact, field.column("labels"), seq_lengths) if field.masked else ids
+            targets = self._tokens(compact, field.column("labels"), runs) if field.masked else ids
             untrained = upload(_untrained_cells(field, compact, runs), self.device)
-            cells["labels"] = runs.spread(targets, IGNORE).long().index_fill_(0, untrained, IGNORE)
+            cells["labels"] = runs.spread(targets, IGNORE).index_fill_(0, untrained, IGNORE)
         if "attention_mask" in names:
-            cells["attention_mask"] = runs.segment_ids.clamp(max=1)
+            cells["attention_mask"] = cells["segment_ids"].clamp(max=1)
         if "shift_labels" in names:
             cells["shift_labels"] = shift(cells["labels"], runs.ends, IGNORE)
         if "noised_input_ids" in names:
-            if _has(compact, field.column("noised_input_ids")):
-                stored = self._tokens(compact, field.column("noised_input_ids"), seq_lengths)
-                cells["noised_input_ids"] = runs.spread(stored, field.pad_id).long()
+            if field.column("noised_input_ids") in compact.names:
+                stored = self._tokens(compact, field.column("noised_input_ids"), runs)
+                cells["noised_input_ids"] = runs.spread(stored, field.pad_id)
             else:
                 counters = runs.count_from(self._first_counters(field, compact, runs, widths, epoch, step))
-                cells["noised_input_ids"] = dropout.noised(cells["input_ids"], runs.segment_ids.bool(), counters, field)
+                cells["noised_input_ids"] = dropout.noised(
+                    cells["input_ids"], cells["segment_ids"].bool(), counters, field
+                )
         return cells
 
-    def _tokens(self, compact: pa.Table, name: str, seq_lengths: Ragged) -> Tensor:
-        tokens = _lists(compact, name)
-        if not np.array_equal(tokens.offsets, offsets_of(seq_lengths.values)[seq_lengths.offsets]):
+    def _tokens(self, compact: _Lists, name: str, runs: Runs) -> npt.NDArray[np.int32]:
+        tokens = compact[name]
+        if (tokens.offsets != runs.row_offsets[: len(tokens.offsets)]).any():
             raise DatasetError(f"{name} is not as long as seq_lengths says. The transform takes compact rows.")
-        return upload(tokens.values, self.device)
+        return tokens.values
 
     def _first_counters(
-        self, field: Field, compact: pa.Table, runs: Runs, widths: Int64Array, epoch: int, step: int
+        self, field: Field, compact: _Lists, runs: Runs, widths: Int64Array, epoch: int, step: int
     ) -> Int64Array:
         """The counter that decides each segment's first token. The tokens after it count on from there."""
         purpose = key("dropout", self.shape.dropout_unit, self.seed, epoch, field.name)
         if self.shape.dropout_unit == "token":
-            firsts = dropout.first_counters(purpose, _lists(compact, "example_ids").values)
+            firsts = dropout.first_counters(purpose, compact["example_ids"].values)
             return firsts + _example_offsets(field, compact)
         row_of = np.repeat(np.arange(len(widths)), runs.seq_lengths.lengths)
-        batches = compact["batch_id"].to_numpy()[row_of] if self.shape.bucketed else np.array([step])
+        batches = compact.table["batch_id"].to_numpy()[row_of] if self.shape.bucketed else np.array([step])
         return dropout.first_counters(purpose, batches) + runs.starts - offsets_of(widths)[row_of]
 
-    def _own_step(self, compact: pa.Table) -> int:
+    def _own_step(self, compact: _Lists) -> int:
         """A number that tells this table from others, whatever the order of its rows."""
-        if self.shape.dropout_unit != "step" or not len(compact):
+        if self.shape.dropout_unit != "step" or not len(compact.table):
             return 0
-        return int(_lists(compact, "example_ids").values.min())
+        return int(compact["example_ids"].values.min())
 
 
-def _untrained_cells(field: Field, compact: pa.Table, runs: Runs) -> Int64Array:
+def _untrained_cells(field: Field, compact: _Lists, runs: Runs) -> Int64Array:
     """The cells at the head of each segment that nothing predicts."""
     lengths = runs.seq_lengths.values
     if field.role == "causal":
@@ -179,14 +205,6 @@ def _untrained_cells(field: Field, compact: pa.Table, runs: Runs) -> Int64Array:
     return np.repeat(runs.starts, heads) + positions(heads)
 
 
-def _example_offsets(field: Field, compact: pa.Table) -> Int64Array | int:
+def _example_offsets(field: Field, compact: _Lists) -> Int64Array | int:
     name = field.column("example_offsets")
-    return _lists(compact, name).values if _has(compact, name) else 0
-
-
-def _has(table: pa.Table, name: str) -> bool:
-    return table.schema.get_field_index(name) >= 0
-
-
-def _lists(table: pa.Table, name: str) -> Ragged:
-    return Ragged.from_arrow(table[name])
+    return compact[name].values if name in compact.names else 0

@@ -1,4 +1,4 @@
-"""These need only torch, NumPy, pyarrow, xxhash and pytest."""
+"""These need neither Ray nor transformers, so that they run on a bare machine with a GPU."""
 
 from dataclasses import replace
 
@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from raypack.errors import ConfigError
+from raypack.transform import runs
 from raypack.transform.model_inputs import model_inputs
 from raypack.transform.tensors import Transform
 from tests.transform.rows import compact_table, one_field, random_rows
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA device")
 NOISY = {"length": 512, "shift": True, "dropout": 0.3, "dropout_id": 99, "special_ids": (1, 2, 40)}
+SETTINGS = [{}, {"side": "left", "unit": "step"}, {"role": "decoder", "start_marker": (1,)}]
 
 
 def packed(**settings):
@@ -29,9 +31,7 @@ def bucketed(**settings):
 
 @needs_cuda
 @pytest.mark.parametrize("make", [packed, bucketed])
-@pytest.mark.parametrize(
-    "settings", [{}, {"side": "left", "unit": "step"}, {"role": "decoder", "start_marker": (1,)}], ids=str
-)
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_cuda_equals_the_cpu_bit_for_bit(make, settings):
     shape, table = make(**settings)
     cpu, cuda = Transform(shape, 5, "cpu"), Transform(shape, 5, "cuda")
@@ -63,6 +63,22 @@ def test_a_batch_is_made_on_its_device_without_reading_anything_back(make):
     # Tensors on torch's meta device have no values, so any read raises.
     shape, table = make()
     assert all(cells.is_meta for cells in Transform(shape, 0, "meta").batch(table[:7], rows=9).values())
+
+
+@pytest.mark.parametrize("make", [packed, bucketed])
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_the_code_for_a_gpu_gives_the_same_when_run_on_the_cpu(make, settings, monkeypatch):
+    shape, table = make(**settings)
+    transform = Transform(shape, 5, "cpu")
+
+    def outputs():
+        return transform.table(table), [transform.batch(rows, rows=9) for rows in (table[:7], table[:0])]
+
+    expected = outputs()
+    monkeypatch.setattr(runs, "HOST_DEVICES", ())
+    laid, batches = outputs()
+    assert laid == expected[0]
+    torch.testing.assert_close(batches, expected[1], atol=0, rtol=0)
 
 
 def test_cuda_is_refused_where_there_is_none(monkeypatch):

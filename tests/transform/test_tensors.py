@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from raypack.errors import DatasetError
 from raypack.field import Field, Shape
+from raypack.layout import trained_tokens
 from raypack.transform import tensors
 from raypack.transform.strip import compact
 from raypack.transform.tensors import Transform
@@ -51,6 +52,7 @@ def test_tables_and_batches_equal_a_slow_layout(rows, role, marker, side, pad_id
         assert batch[name].tolist() == [row[name] for row in expected]
         assert laid[name].to_pylist() == [row[name] for row in expected[:-1]]
     assert compact(laid, shape) == table
+    assert (batch["labels"][:-1] != -100).sum(1).tolist() == trained_tokens(shape.fields[0], table).tolist()
 
 
 def test_eos_is_trained_on_when_it_is_also_the_padding():

@@ -54,7 +54,9 @@ def padded_batch(
     ([[4, 5], [6, 0]], [2, 1])
     """
     rows = joined(examples)
-    return pad(rows, width_of(rows, pad_length), pad_value, dtype=np.int64), rows.lengths.tolist()
+    return pad(rows, width_of(rows, pad_length), pad_value, dtype=np.int64), (
+        rows.offsets[1:] - rows.offsets[:-1]
+    ).tolist()
 
 
 def width_of(rows: Ragged, pad_length: int | None) -> int:
