@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -31,3 +32,21 @@ def gpt2(tmp_path_factory):
     for name in ("tokenizer.json", "tokenizer_config.json", "config.json"):
         hf_hub_download("openai-community/gpt2", name, local_dir=folder)
     return str(folder)
+
+
+@pytest.fixture
+def cli(capsys):
+    """`raypack` in this process. Gives the exit status, standard output and standard error."""
+    from raypack.cli import main
+
+    def call(*arguments):
+        log = logging.getLogger("raypack")
+        capsys.readouterr()
+        try:
+            with pytest.raises(SystemExit) as stop:
+                main(list(map(str, arguments)))
+        finally:
+            log.handlers, log.propagate = [], True
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return call

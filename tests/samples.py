@@ -1,0 +1,96 @@
+"""Small seeded inputs, and plain ways to read what a job wrote."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import yaml
+
+import raypack
+
+ROOT = Path(__file__).parent.parent
+WORDS = ["the", "river", "Straße", "雪", "42", "carried", "stones,", "\n", "naïve", "🙂", "<|endoftext|>", "past", "  "]
+
+
+def documents(count, seed=0, longest=120):
+    rng = random.Random(seed)
+    return [f"{number} " + " ".join(rng.choices(WORDS, k=rng.randint(1, longest))) for number in range(count)]
+
+
+def id_lists(count, seed=0, longest=30, vocabulary=90):
+    rng = random.Random(seed)
+    return [[rng.randrange(vocabulary) for _ in range(rng.randint(2, longest))] for _ in range(count)]
+
+
+def jsonl(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
+
+
+def write_jsonl(path, records):
+    path.write_bytes(jsonl(records))
+    return str(path)
+
+
+def text_job(folder, tokenizer, texts, **settings):
+    """Settings for texts in one file, cut into several chunks."""
+    source = write_jsonl(folder / "in.jsonl", [{"text": text} for text in texts])
+    base = {"input": {"paths": source}, "tokenizer": {"name": tokenizer}, "layout": {"length": 128}, "chunk_mb": 0.02}
+    return base | {"output": {"path": str(folder / "out")}} | settings
+
+
+def ids_job(folder, examples, **settings):
+    """The same for lists of ids, which need no tokenizer."""
+    source = write_jsonl(folder / "in.jsonl", [{"ids": ids} for ids in examples])
+    base = {"input": {"paths": source}, "fields": {"ids": {"kind": "tokens"}}, "layout": {"length": 32}}
+    return base | {"output": {"path": str(folder / "out")}, "chunk_mb": 0.002} | settings
+
+
+def run(settings, **options):
+    return raypack.run(raypack.Config(**settings), **options)
+
+
+def shard_bytes(folder):
+    return {path.name: path.read_bytes() for path in sorted(Path(folder).glob("part-*.parquet"))}
+
+
+def stored_rows(folder):
+    return pq.read_table(folder).to_pylist()
+
+
+def examples_of(rows, prefix=""):
+    """Whole examples from compact rows, by id in order."""
+    pieces = defaultdict(list)
+    for row in rows:
+        start = 0
+        offsets = row.get(prefix + "example_offsets") or [0] * len(row["example_ids"])
+        for example, offset, length in zip(row["example_ids"], offsets, row[prefix + "seq_lengths"], strict=True):
+            pieces[example].append((offset, row[prefix + "input_ids"][start : start + length]))
+            start += length
+    return {example: [id_ for _, ids in sorted(pieces[example]) for id_ in ids] for example in sorted(pieces)}
+
+
+def save(folder, settings):
+    path = folder / "job.yaml"
+    path.write_text(yaml.safe_dump(settings, sort_keys=False))
+    return str(path)
+
+
+def start_command(*arguments, environment=None, prefix=(), **options):
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")} | (environment or {})
+    line = [*prefix, sys.executable, "-m", "raypack", *map(str, arguments)]
+    return subprocess.Popen(line, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+
+
+def command(*arguments, **options):
+    """`raypack` in a process of its own. Gives the exit status, standard output and standard error."""
+    with start_command(*arguments, **options) as process:
+        try:
+            out, err = process.communicate(timeout=240)
+        finally:
+            process.kill()
+    return process.returncode, out, err

@@ -1,0 +1,31 @@
+"""Loaders of several ranks, stepped together in one process."""
+
+import raypack
+
+
+def ranks(source, size, **options):
+    return [raypack.Loader(source, dp_rank=rank, dp_size=size, device="cpu", **options) for rank in range(size)]
+
+
+def rows_of(batch, column="input_ids"):
+    """The rows that are not filler, each as its example ids and its tokens."""
+    return [
+        (tuple(ids[ids >= 0].tolist()), tuple(tokens[real > 0].tolist()))
+        for ids, tokens, real in zip(batch["example_ids"], batch[column], batch["segment_ids"], strict=True)
+        if ids[0] >= 0
+    ]
+
+
+def steps_of(loader):
+    """The rest of the epoch, as the micro-batches of each step."""
+    steps = [[]]
+    for batch in loader:
+        steps[-1].append(batch)
+        if batch["last_in_step"]:
+            steps.append([])
+    return steps[:-1]
+
+
+def global_steps(loaders, column="input_ids"):
+    together = zip(*map(steps_of, loaders), strict=True)
+    return [[row for rank in step for batch in rank for row in rows_of(batch, column)] for step in together]

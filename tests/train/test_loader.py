@@ -1,0 +1,214 @@
+import json
+import shutil
+from collections import Counter
+from itertools import islice
+
+import pytest
+import torch
+
+import raypack
+from raypack.errors import ConfigError, DatasetError
+from raypack.store.shard import ShardReader
+from tests.samples import id_lists, ids_job, run, stored_rows
+from tests.train.steps import global_steps, ranks, rows_of, steps_of
+
+EXAMPLES = id_lists(1500)
+PADDED = {"mode": "pad", "length": 32}
+NOISE = {"dropout": 0.3, "dropout_token": 99}
+
+
+@pytest.fixture(scope="module")
+def write(cluster, tmp_path_factory):
+    def write(examples, form="compact", **settings):
+        folder = tmp_path_factory.mktemp("data")
+        run(ids_job(folder, examples, output={"path": str(folder / "out"), "form": form}, **settings))
+        return folder / "out"
+
+    return write
+
+
+@pytest.fixture(scope="module")
+def packed(write):
+    return write(EXAMPLES, transform=NOISE, chunk_mb=0.001)
+
+
+@pytest.fixture(scope="module")
+def bucketed(write):
+    return write(EXAMPLES, layout=PADDED, bucket={"max_tokens": 128}, chunk_mb=0.02)
+
+
+def as_stored(folder):
+    return [(tuple(row["example_ids"]), tuple(row["input_ids"])) for row in stored_rows(folder)]
+
+
+@pytest.mark.parametrize("evaluate", [False, True])
+def test_global_batches_do_not_depend_on_ranks_or_micro_batches(packed, evaluate):
+    options = {"global_batch_size": 8, "evaluate": evaluate}
+    alone = global_steps(ranks(packed, 1, **options))
+    assert Counter(row for step in alone for row in step) == Counter(as_stored(packed))
+    assert global_steps(ranks(packed, 3, **options)) == alone
+    assert global_steps(ranks(packed, 2, micro_batch_size=3, **options)) == alone
+    assert global_steps(ranks(packed, 9, **options)) == alone
+
+
+def test_many_lanes_still_give_every_row_once(write):
+    examples = id_lists(9000, longest=4)
+    folder = write(examples, layout=PADDED, chunk_mb=0.08)
+    assert max(shard["units"] / shard["units_per_group"] for shard in json.loads((folder / "_manifest.json").read_text())["shards"]) > 2
+    steps = global_steps(ranks(folder, 2, global_batch_size=130))
+    assert sorted(row for step in steps for row in step) == [((n,), tuple(ids)) for n, ids in enumerate(examples)]
+
+
+def test_order_and_dropout_follow_seed_and_epoch(packed):
+    (loader,) = ranks(packed, 1, global_batch_size=8)
+    first, second = (global_steps([loader], "noised_input_ids") for _ in range(2))
+    assert loader.epoch == 2
+    assert [row[0] for row in first[0]] != [row[0] for row in second[0]]
+    before, after = ({ids: tokens for step in steps for ids, tokens in step} for steps in (first, second))
+    assert before.keys() == after.keys() and sum(before[ids] != after[ids] for ids in before) > 0.9 * len(before)
+    loader.set_epoch(0)
+    assert global_steps([loader], "noised_input_ids") == first
+    assert global_steps(ranks(packed, 3, global_batch_size=8), "noised_input_ids") == first
+    assert global_steps(ranks(packed, 1, global_batch_size=8, seed=1), "noised_input_ids")[0] != first[0]
+
+
+def test_a_step_mixes_many_chunks(packed):
+    shard_of = {
+        row["example_ids"][0]: path.name for path in packed.glob("part-*") for row in stored_rows(path)
+    }
+    steps = global_steps(ranks(packed, 1, global_batch_size=8))
+    assert min(len({shard_of[ids[0]] for ids, _ in step}) for step in steps[:-1]) >= 7
+
+
+def test_a_rank_decodes_about_its_share_and_a_resume_nothing_before_it(packed, monkeypatch):
+    decoded = []
+    read = ShardReader.read
+    monkeypatch.setattr(ShardReader, "read", lambda self, group: decoded.append(self.shard.rows) or read(self, group))
+    total = len(as_stored(packed))
+    (loader,) = ranks(packed, 4, global_batch_size=4)[1:2]
+    steps = len(list(loader))
+    assert total / 4 - 1 <= sum(decoded) < total / 3
+
+    loader.set_epoch(0)
+    list(islice(loader, steps * 9 // 10))
+    resumed = ranks(packed, 1, global_batch_size=4)[0]
+    resumed.load_state_dict(loader.state_dict())
+    decoded.clear()
+    list(resumed)
+    assert 0 < sum(decoded) < total / 5
+
+
+@pytest.mark.parametrize(("rows", "size", "batch"), [(7, 2, 2), (7, 2, 4), (1, 3, 3)])
+def test_filler_evens_out_the_ranks(write, rows, size, batch):
+    loaders = ranks(write(EXAMPLES[:rows], layout=PADDED), size, global_batch_size=batch)
+    batches = [list(loader) for loader in loaders]
+    assert {len(own) for own in batches} == {len(loaders[0])} == {-(-rows // batch)}
+    assert sorted(ids for own in batches for one in own for ids, _ in rows_of(one)) == [(n,) for n in range(rows)]
+    last = batches[-1][-1]
+    assert last["input_ids"].shape == (batch // size, 32) and (last["labels"][-1] == -100).all()
+
+
+def test_drop_last_counts_what_it_drops(write):
+    (loader,) = ranks(write(EXAMPLES[:7], layout=PADDED), 1, global_batch_size=4, drop_last=True)
+    assert [len(step) for step in global_steps([loader])] == [4]
+    assert (len(loader), loader.rows_dropped) == (1, 3)
+
+
+def test_the_weighted_losses_add_up_to_the_steps_mean(write):
+    from tests.transform.models import tiny
+
+    model, folder = tiny("llama"), write(id_lists(9, vocabulary=40), layout=PADDED)
+    for step in zip(*map(steps_of, ranks(folder, 3, global_batch_size=8, micro_batch_size=2)), strict=True):
+        batches = [batch for rank in step for batch in rank]
+        examples = [torch.tensor([tokens]) for batch in batches for _, tokens in rows_of(batch)]
+        trained = sum(ids.numel() - 1 for ids in examples)
+        assert {int(batch["num_trained_tokens"]) for batch in batches} == {trained}
+        alone = sum(model(input_ids=ids, labels=ids).loss * (ids.numel() - 1) for ids in examples) / trained
+        averaged = sum(model(**raypack.model_inputs(batch)).loss for batch in batches) / 3
+        assert averaged.item() == pytest.approx(alone.item(), abs=1e-5)
+
+
+def test_bucketed_batches_stay_whole(bucketed):
+    stored = {}
+    for row in stored_rows(bucketed):
+        stored.setdefault(row["batch_id"], []).append(tuple(row["example_ids"]))
+    loaders = ranks(bucketed, 2, batches_per_step=3)
+    batches = [batch for loader in loaders for batch in loader]
+    assert len(batches) == 2 * len(loaders[0]) and max(batch["input_ids"].numel() for batch in batches) <= 128
+    real = [batch for batch in batches if batch["batch_id"][0] >= 0]
+    assert {int(batch["batch_id"][0]): [ids for ids, _ in rows_of(batch)] for batch in real} == stored
+    assert len(real) == len(stored)
+    assert global_steps(ranks(bucketed, 2, batches_per_step=3)) == global_steps(ranks(bucketed, 3))
+
+
+def test_evaluation_keeps_the_stored_order_and_has_no_dropout(packed):
+    (loader,) = ranks(packed, 1, global_batch_size=8, evaluate=True)
+    assert [row for step in global_steps([loader]) for row in step] == as_stored(packed)
+    assert "noised_input_ids" not in next(iter(loader))
+
+
+def test_stored_tensors_keep_their_draw_unless_another_is_asked_for(write):
+    folder = write(EXAMPLES[:60], form="tensors", transform=NOISE)
+    stored = {tuple(row["example_ids"]): row["noised_input_ids"][: sum(row["seq_lengths"])] for row in stored_rows(folder)}
+
+    def draw(**options):
+        steps = global_steps(ranks(folder, 5, global_batch_size=4, seed=5, **options), "noised_input_ids")
+        return {ids: list(tokens) for step in steps for ids, tokens in step}
+
+    assert draw() == stored
+    assert {token for tokens in draw(transform={"dropout": 1.0}).values() for token in tokens} == {99}
+
+
+class TestState:
+    @pytest.mark.parametrize("taken", [0, 5, 10_000])
+    def test_it_resumes_on_any_number_of_ranks(self, packed, taken):
+        unbroken = ranks(packed, 1, global_batch_size=8)
+        expected = global_steps(unbroken) + global_steps(unbroken)
+        before = ranks(packed, 2, global_batch_size=8)
+        taken = min(taken, len(before[0]))
+        for loader in before:
+            list(islice(loader, taken))
+        assert before[0].state_dict() == before[1].state_dict()
+        after = ranks(packed, 3, global_batch_size=8)
+        for loader in after:
+            loader.load_state_dict(json.loads(json.dumps(before[0].state_dict())))
+            loader.set_epoch(0)
+        assert global_steps(after) + global_steps(after) == expected[taken:]
+
+    def test_within_a_step_it_is_that_steps_start(self, packed):
+        (loader,) = ranks(packed, 1, global_batch_size=8, micro_batch_size=4)
+        assert [loader.state_dict()["step"] for _ in islice(loader, 4)] == [0, 1, 1, 2]
+
+    def test_a_copy_of_the_data_is_the_same_data(self, packed, tmp_path):
+        shutil.copytree(packed, tmp_path / "copy")
+        (loader,), (copy,) = ranks(packed, 1, global_batch_size=8), ranks(tmp_path / "copy", 1, global_batch_size=8)
+        next(iter(loader))
+        copy.load_state_dict(loader.state_dict())
+        assert global_steps([copy]) == global_steps([loader])
+
+    def test_another_job_is_refused_with_the_reason(self, packed, bucketed):
+        state = raypack.Loader(packed, global_batch_size=8).state_dict()
+        for loader, changes, words in [
+            (raypack.Loader(packed, global_batch_size=4), {}, "global_batch_size=8, and this loader has global_batch_size=4"),
+            (raypack.Loader(packed, global_batch_size=8, seed=1), {}, "seed=0"),
+            (raypack.Loader(bucketed), {}, "other data"),
+            (raypack.Loader(packed, global_batch_size=8), {"format_version": 2}, "Upgrade raypack"),
+        ]:
+            with pytest.raises(DatasetError, match=words):
+                loader.load_state_dict(state | changes)
+
+
+def test_wrong_arguments_name_the_right_ones(packed, bucketed):
+    with pytest.raises(ConfigError, match="Give global_batch_size"):
+        raypack.Loader(packed)
+    with pytest.raises(ConfigError, match="Give batches_per_step"):
+        raypack.Loader(bucketed, global_batch_size=8)
+    with pytest.raises(ConfigError, match=r"Did you mean transform\.dropout"):
+        raypack.Loader(packed, global_batch_size=8, transform={"dropuot": 0.1})
+
+
+def test_ranks_default_to_torchruns(packed, monkeypatch):
+    monkeypatch.setenv("RANK", "2")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    own = rows_of(next(iter(raypack.Loader(packed, global_batch_size=8, device="cpu"))))
+    assert own == global_steps(ranks(packed, 1, global_batch_size=8))[0][4:6]
