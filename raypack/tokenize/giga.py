@@ -25,6 +25,7 @@ from raypack.tokenize.strings import bytes_of, strings
 # by this much. The ids do not depend on when that is.
 MOST_GROWTH_BYTES = 512 << 20
 BYTES_KEPT_PER_BYTE = 4  # at worst; stands in for the process's size where that cannot be read
+MOST_STAND_INS = 32  # with more, ordinary text would go to the reference, and the probe would prove little
 
 
 class Giga:
@@ -103,5 +104,7 @@ def _fill_bytes(spec: dict[str, Any], first_id: int) -> bool:
     # Byte-level vocabularies spell printable Latin-1 bytes as themselves, and the other 68 from U+0100 on.
     alphabet = map(chr, [*range(33, 127), *range(161, 173), *range(174, 256 + 68)])
     missing = [symbol for symbol in alphabet if symbol not in spec["model"]["vocab"]]
+    if len(missing) > MOST_STAND_INS:
+        raise ValueError(f"its vocabulary lacks {len(missing)} bytes")
     spec["model"]["vocab"] |= {symbol: first_id + number for number, symbol in enumerate(missing)}
     return bool(missing)

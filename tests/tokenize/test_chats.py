@@ -216,7 +216,8 @@ def test_tools_and_their_answers_carry_no_loss(stage_for):
 
 
 def test_a_turn_that_later_turns_quote_is_still_found(stage_for):
-    name = "{{ (m.tool_calls or messages[loop.index0 - 1].tool_calls)[0].function.name if not m.content or m.role == 'tool' }}"
+    calls = "(m.tool_calls or messages[loop.index0 - 1].tool_calls)"
+    name = "{{ " + calls + "[0].function.name if not m.content or m.role == 'tool' }}"
     stage = stage_for(CHATML.replace("{{ m.content }}", name + "{{ m.content }}"))
     examples = stage(chat=[[*call({}), {"role": "tool", "content": "7"}, {"role": "assistant", "content": "seven"}]])
     assert stage.trained(examples, "chat") == ["f<|im_end|>", "seven<|im_end|>"]
