@@ -19,7 +19,7 @@ from raypack.transform.tensors import Transform
 
 CELLS_A_CALL = 2048  # a cell's logits take 4 bytes for each token of the vocabulary
 MEAN_TOLERANCE = 1e-4
-TOKEN_TOLERANCE = 1e-2  # float32 rounding moves one token's loss by up to about 1e-3, and a leak by about 1
+TOKEN_TOLERANCE = 1e-2  # far above float32's rounding, and far below what a leak between segments does
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ T5, BART and the token classifiers of transformers take a plain mean over the la
 weights ranks and micro-batches wrongly, and is NaN on filler. They have no argument to change it, so the labels do.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 # What models do to their labels before the loss. Every other operation gives a plain tensor.
-_KEEP_DIVISOR = {Tensor.to, Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.contiguous}
+_KEEP_DIVISOR = ("to", "view", "reshape", "flatten", "contiguous")
 
 
 class StepLabels(Tensor):
@@ -27,6 +28,9 @@ class StepLabels(Tensor):
 
     @classmethod
     def of(cls, labels: Tensor, divisor: Tensor) -> "StepLabels":
+        # If torch.compile traces this class it loses the divisor, so it is told to leave the loss outside its graph.
+        if compiler := sys.modules.get("torch._dynamo.config"):
+            getattr(compiler, "nontraceable_tensor_subclasses", set()).add(cls)
         marked = labels.as_subclass(cls)
         marked.divisor = divisor
         return marked
@@ -37,11 +41,11 @@ class StepLabels(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            if func is cross_entropy and isinstance(args[1], cls) and kwargs.get("reduction") == "mean":
+            if func is cross_entropy and isinstance(args[1], cls) and kwargs.get("reduction", "mean") == "mean":
                 total = func(*args, **kwargs | {"reduction": "sum"})
                 return total / args[1].divisor.to(total.device)
             result = func(*args, **kwargs)
-            if func in _KEEP_DIVISOR and isinstance(args[0], cls):
+            if getattr(func, "__name__", None) in _KEEP_DIVISOR and isinstance(args[0], cls):
                 return cls.of(result, args[0].divisor)
             return result
 

@@ -134,6 +134,15 @@ def test_a_loss_of_ones_own_sees_ordinary_labels():
     torch.testing.assert_close(total / 100, output.loss)
 
 
+def test_a_compiled_model_keeps_the_steps_weighting():
+    batch = batch_of(pair("tags"), alone(SOURCES), alone(TAGS))
+    loss = torch.compile(lambda x, y: torch.nn.CrossEntropyLoss()(x, y.to(x.device).view(-1)), backend="aot_eager")
+    for count in (20, 40):
+        batch["num_trained_tokens"] = torch.tensor(count)
+        each = torch.tensor(5.0).log()
+        torch.testing.assert_close(loss(torch.zeros(15, 5), model_inputs(batch)["labels"]), 10 * each / count)
+
+
 def collated_loss(model, targets):
     words = Tokenizer(models.WordLevel({str(number): number for number in range(VOCABULARY)}, unk_token="3"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0")
