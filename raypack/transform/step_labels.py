@@ -29,8 +29,9 @@ class StepLabels(Tensor):
     @classmethod
     def of(cls, labels: Tensor, divisor: Tensor) -> "StepLabels":
         # If torch.compile traces this class it loses the divisor, so it is told to leave the loss outside its graph.
-        if compiler := sys.modules.get("torch._dynamo.config"):
-            getattr(compiler, "nontraceable_tensor_subclasses", set()).add(cls)
+        compiler: Any = sys.modules.get("torch._dynamo.config")
+        if hasattr(compiler, "nontraceable_tensor_subclasses"):
+            compiler.nontraceable_tensor_subclasses.add(cls)
         marked = labels.as_subclass(cls)
         marked.divisor = divisor
         return marked
