@@ -25,6 +25,7 @@ from raypack.tokenize.strings import bytes_of, strings
 # by this much. The ids do not depend on when that is.
 MOST_GROWTH_BYTES = 512 << 20
 BYTES_KEPT_PER_BYTE = 4  # at worst; stands in for the process's size where that cannot be read
+TEXTS_BEFORE_BATCHES = 2000  # batches need awkward, whose import the probe and a preview can do without
 MOST_STAND_INS = 32  # with more, ordinary text would go to the reference, and the probe would prove little
 
 
@@ -38,6 +39,7 @@ class Giga:
         self._cuts_digits = take_digit_rule(spec)
         self._has_stand_ins = _fill_bytes(spec, self._first_stand_in)
         self._definition = msgspec.json.encode(spec | {"padding": None, "truncation": None})
+        self._texts_seen = 0
         self._load()
 
     def _load(self) -> None:
@@ -70,20 +72,29 @@ class Giga:
         return Ragged(ids.values, ids.offsets[np.searchsorted(pieces.offsets, data.offsets)])
 
     def _encode(self, data: Ragged) -> Ragged:
-        import awkward as ak
-
         if self._size() - self._size_at_load > MOST_GROWTH_BYTES:
             self._forget()
         self._bytes_seen += len(data.values)
+        self._texts_seen += len(data)
+        ids = self._one_by_one(data) if self._texts_seen <= TEXTS_BEFORE_BATCHES else self._batch(data)
+        if self._has_stand_ins and ids.values.max(initial=0) >= self._first_stand_in:
+            return self._without_stand_ins(ids, data)
+        return ids
+
+    def _one_by_one(self, data: Ragged) -> Ragged:
+        arrays = [self._tokenizer.encode(data[index].tobytes()) for index in range(len(data))]
+        values = np.concatenate([np.zeros(0, np.uint32), *arrays])
+        return Ragged(values.view(np.int32), offsets_of(list(map(len, arrays))))
+
+    def _batch(self, data: Ragged) -> Ragged:
+        import awkward as ak
+
         characters = ak.contents.NumpyArray(data.values, parameters={"__array__": "char"})
         layout = ak.contents.ListOffsetArray(
             ak.index.Index64(data.offsets), characters, parameters={"__array__": "string"}
         )
         encoded = self._tokenizer.encode_batch(ak.Array(layout), parallel=False).layout
-        ids = Ragged(encoded.content.data.view(np.int32), np.asarray(encoded.offsets.data, dtype=np.int64))
-        if self._has_stand_ins and ids.values.max(initial=0) >= self._first_stand_in:
-            return self._without_stand_ins(ids, data)
-        return ids
+        return Ragged(encoded.content.data.view(np.int32), np.asarray(encoded.offsets.data, dtype=np.int64))
 
     def _without_stand_ins(self, ids: Ragged, data: Ragged) -> Ragged:
         places = np.flatnonzero(ids.values >= self._first_stand_in)

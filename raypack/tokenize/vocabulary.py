@@ -71,6 +71,9 @@ class Vocabulary:
         special = set(roles.values())
         self._ids = np.array([i for i in range(len(self._tokens)) if i not in special] + [self._unk_id], np.int32)
         self._words = strings([self._tokens[i] for i in self._ids[:-1].tolist()])
+        place = np.array([len(self._words)], np.int32)
+        # Arrow's own conversions from and to Python and NumPy would import pandas.
+        self._unknown_place = pa.Array.from_buffers(pa.int32(), 1, [None, pa.py_buffer(place)])[0]
         self._separator = "" if len(split(strings([" "]), rule)[0]) else " "
 
     def encode(self, texts: pa.Array) -> Ragged:
@@ -80,8 +83,8 @@ class Vocabulary:
         import pyarrow.compute as pc
 
         tokens, offsets = split(texts, self._rule)
-        places = pc.index_in(tokens, value_set=self._words).fill_null(len(self._words))
-        return Ragged(self._ids[places.to_numpy()], offsets)
+        places = pc.coalesce(pc.index_in(tokens, value_set=self._words), self._unknown_place)
+        return Ragged(self._ids[np.from_dlpack(places).view(np.int32)], offsets)
 
     def decode(self, ids: list[int]) -> str:
         return self._separator.join(self._tokens[token_id] for token_id in ids)

@@ -8,6 +8,7 @@ import xxhash
 from raypack.config.schema import TokenizerConfig
 from raypack.errors import ConfigError
 from raypack.tokenize import digits, giga, load_tokenizer, reference
+from raypack.tokenize.probe import AWKWARD
 from raypack.tokenize.strings import strings
 from tests.tokenize.support import BERT, GPT2, IS_1X, ROBERTA, SMOL, T5, Stage, loaded, reference_ids
 
@@ -80,6 +81,14 @@ def test_a_long_word_has_the_ids_of_the_whole(name, word, monkeypatch):
     monkeypatch.setattr(reference, "PIECE", 500)
     text = f"before {word} after"
     assert replace(loaded(name), engine="tokenizers").encode(strings([text])).tolist() == reference_ids(name, [text])
+
+
+@pytest.mark.parametrize("texts_before_batches", [0, 10**9])
+def test_gigatoken_gives_the_same_ids_in_batches_and_one_by_one(texts_before_batches, monkeypatch):
+    monkeypatch.setattr(giga, "TEXTS_BEFORE_BATCHES", texts_before_batches)
+    for name in (GPT2, SMOL):
+        for texts in ([*AWKWARD, *TEXTS], ["", ""]):
+            assert loaded(name).encode(strings(texts)).tolist() == reference_ids(name, texts)
 
 
 def test_dropping_gigatokens_cache_changes_no_id(monkeypatch):
