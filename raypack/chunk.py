@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ from raypack.ragged import Int64Array, Ragged
 #   any       an Arrow array from typed files, else a list of the values as parsed (strings, from CSV and lines)
 #   optional  like any, but a column that is absent is all None and no error
 Wanted = dict[str, Literal["text", "any", "optional"]]
-Column = pa.Array | list[Any]
+Column: TypeAlias = pa.Array | list[Any]
 
 
 class Place(NamedTuple):

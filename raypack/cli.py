@@ -98,10 +98,10 @@ def inspect(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.")] = None,
 ) -> None:
     """Show a dataset's account, efficiency and lengths, or one row."""
-    from raypack.read import locate
+    from raypack.read import Inputs, locate
     from raypack.report import figures, terminal
     from raypack.report.decode import segments
-    from raypack.store.manifest import StoredDataset
+    from raypack.store.manifest import INPUTS, StoredDataset
     from raypack.store.shard import as_compact
 
     dataset = StoredDataset(directory)
@@ -118,7 +118,8 @@ def inspect(
     if row is not None:
         stored = dataset.row(row)
         decoded = segments(as_compact(stored, dataset.shape), dataset.shape, dataset.tokenizers)
-        places = locate(dataset.manifest["input_files"], [segment.example_id for segment in decoded])
+        inputs = dataset.folder.read_json(INPUTS) or Inputs([], [])
+        places = locate(inputs, [segment.example_id for segment in decoded])
         if as_json:
             about = [place._asdict() | {"text": segment.texts} for place, segment in zip(places, decoded, strict=True)]
             return _print_lines([stored.to_pylist()[0] | {"segments": about}])

@@ -68,7 +68,7 @@ class Shape:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         fields = tuple(Field(**_with_tuples(field)) for field in data["fields"])
-        return cls(**_with_tuples(data) | {"fields": fields})
+        return cls(**_with_tuples(data | {"fields": fields}))
 
 
 def _with_tuples(data: dict[str, Any]) -> dict[str, Any]:

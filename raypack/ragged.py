@@ -53,7 +53,8 @@ class Ragged:
         if isinstance(array, pa.ChunkedArray):
             array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
         offsets = array.offsets.to_numpy().astype(np.int64) if len(array) else np.zeros(1, np.int64)
-        return cls(array.flatten().to_numpy(zero_copy_only=False), offsets - offsets[0])
+        values = array.values.slice(offsets[0], offsets[-1] - offsets[0])
+        return cls(values.to_numpy(zero_copy_only=False), offsets - offsets[0])
 
     @classmethod
     def concat(cls, parts: Iterable["Ragged"]) -> "Ragged":

@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -72,6 +73,14 @@ def examples_of(rows, prefix=""):
             pieces[example].append((offset, row[prefix + "input_ids"][start : start + length]))
             start += length
     return {example: [id_ for _, ids in sorted(pieces[example]) for id_ in ids] for example in sorted(pieces)}
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
 
 
 def save(folder, settings):

@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader, Config
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from raypack.errors import ClusterError
 
@@ -43,16 +43,19 @@ def private_environment(scratch: Path) -> dict[str, str]:
     }
 
 
-def connect(show_worker_output: bool) -> Callable[[], None]:
-    """Make sure that Ray is there. Returns what undoes this; otherwise it is undone at exit."""
+def connect(hidden: bool) -> Callable[[], None]:
+    """Make sure that Ray is there. Returns what undoes this; otherwise it is undone at exit.
+
+    A `hidden` Ray serves raypack alone. Any other shows its workers' output, and has the dashboard that Ray Train asks.
+    """
     if ray.is_initialized():
         return lambda: None
     undo = contextlib.ExitStack()
     atexit.register(undo.close)
     if os.environ.get("RAY_ADDRESS", "") in ("", "local"):
-        undo.enter_context(start_private(num_cpus=_usable_cpus(), log_to_driver=show_worker_output))
+        undo.enter_context(start_private(num_cpus=_usable_cpus(), log_to_driver=not hidden, include_dashboard=not hidden))
     else:
-        _join(os.environ["RAY_ADDRESS"], show_worker_output)
+        _join(os.environ["RAY_ADDRESS"], show_worker_output=not hidden)
         undo.callback(ray.shutdown)
     return undo.close
 
@@ -89,10 +92,11 @@ def start_private(**options: Any) -> Iterator[None]:
         with _environment(daemons_only):
             ray.init(
                 address="local",
-                include_dashboard=False,
                 logging_level=logging.ERROR,
                 runtime_env={"env_vars": {"HOME": home}},
                 _temp_dir=str(scratch),
+                # By default a spare worker is ended after a second, and the next one takes two to import Ray Data.
+                _system_config={"idle_worker_killing_time_threshold_ms": 30_000},
                 **options,
             )
         yield

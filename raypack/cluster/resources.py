@@ -1,5 +1,6 @@
 """What the stages ask of the cluster, chosen so that they cannot wait for ever."""
 
+import gc
 import math
 import time
 from dataclasses import dataclass
@@ -62,6 +63,7 @@ def plan_actors(transform: TransformConfig, chunks: int | None) -> Actors:
             return Actors(min(count, room), each)
         if time.monotonic() >= deadline:
             break
+        gc.collect()  # Ray Data leaves its actors to the garbage collector
         time.sleep(0.2)
     if transform.device == "auto":
         return Actors(count, 0)

@@ -16,7 +16,7 @@ from raypack.errors import ConfigError
 from raypack.field import Shape
 from raypack.layout import resolve_shape
 from raypack.read import Inputs, Work, chunk_bytes, cut, list_inputs, plan_work, read
-from raypack.store.manifest import tokenizer_file
+from raypack.store.manifest import INPUTS, tokenizer_file
 from raypack.tokenize import Tokenizing, resolve_fields, wanted_columns
 
 log = logging.getLogger(__name__)
@@ -119,12 +119,12 @@ def manifest_header(job: Job, plan: Plan) -> dict[str, Any]:
         "engine": ", ".join(dict.fromkeys(tokenizer.engine for tokenizer in tokenizers.values())) or None,
         "tokenizers": {key: tokenizer.describe() for key, tokenizer in tokenizers.items()},
         "sources": list(job.config.sources),
-        "input_files": plan.inputs.to_json(),
     }
 
 
-def saved_files(job: Job) -> dict[str, bytes]:
-    return {
+def saved_files(job: Job, plan: Plan) -> dict[str, bytes]:
+    """What lets a dataset be decoded offline, and its examples be traced to their records."""
+    return {INPUTS: json.dumps(plan.inputs.to_json()).encode()} | {
         tokenizer_file(key, name): data
         for key, tokenizer in job.tokenizing.tokenizers.items()
         for name, data in tokenizer.files.items()

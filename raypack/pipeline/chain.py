@@ -20,7 +20,7 @@ from ray.data import Dataset
 from raypack.cluster.resources import total_cpus
 from raypack.job import stages
 from raypack.job.prepare import Job
-from raypack.pipeline.envelope import unwrap, wrap
+from raypack.pipeline.envelope import as_item, unwrap, wrap
 from raypack.read import Chunk, Work
 from raypack.store.receipt import Permit
 
@@ -37,7 +37,8 @@ class Task:
 
 
 def chunks(tasks: list[Task], options: Options, permit: Permit | None = None) -> Dataset:
-    ds = ray.data.from_arrow([wrap(task) for task in tasks])
+    # Unlike from_arrow, this needs no free CPU.
+    ds = ray.data.from_items([as_item(task) for task in tasks], override_num_blocks=len(tasks))
     configure(ds)
     if any(task.work.streamed for task in tasks):
         # Other resources keep Ray from fusing this with the rest, which would leave one large archive to one
@@ -71,9 +72,10 @@ def map_chunks(ds: Dataset, function: Any, **options: Any) -> Dataset:
     known = inspect.signature(Dataset.map_batches).parameters
     if "ray_remote_args" not in known:
         options = {name: value for name, value in options.items() if name in known}
+    options = {"batch_size": 1, "batch_format": "pyarrow"} | options
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*ray_remote_args.*")
-        return ds.map_batches(function, **{"batch_size": 1, "batch_format": "pyarrow"} | options)
+        return ds.map_batches(function, **options)
 
 
 def timed(name: str, function: Callable[[Any], Iterable[Any]], batch: pa.Table) -> Iterator[pa.Table]:

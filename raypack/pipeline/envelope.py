@@ -27,6 +27,11 @@ def wrap(payload: Any) -> pa.Table:
     return pa.Table.from_arrays([_cell(pa.py_buffer(cell)) for cell in cells], names=_COLUMNS)
 
 
+def as_item(payload: Any) -> dict[str, bytes]:
+    """A small payload as a row for `from_items`."""
+    return {_COLUMNS[0]: pickle.dumps(payload)}
+
+
 def _cell(data: pa.Buffer) -> pa.Array:
     offsets = pa.py_buffer(np.array([0, data.size], dtype=np.int64))
     return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, data])
@@ -34,7 +39,7 @@ def _cell(data: pa.Buffer) -> pa.Array:
 
 def unwrap(table: pa.Table) -> Iterator[Any]:
     for row in range(len(table)):
-        head, *attached = (table[name][row].as_buffer() for name in _COLUMNS)
+        head, *attached = (column[row].as_buffer() for column in table.columns)
         yield pickle.loads(head, buffers=map(_aligned, attached))
 
 

@@ -39,7 +39,7 @@ def dataset(
         raise ConfigError(f"form: expected 'tensors' or 'compact'; got {form!r}")
     if records is None:
         job, plan = prepare(config)
-        connect(show_worker_output=True)
+        connect(hidden=False)
         require_on_every_node(input_checks(plan))
         options = task_options(beside_trainers=True)
         ds = chain.records(chain.chunks([chain.Task(work) for work in plan.work], options), job, options)

@@ -44,8 +44,9 @@ def _batches(table: pa.Table, shape: Shape, ragged: bool) -> pa.Table:
             columns[name] = column.take(edges[:-1])
             continue
         parts = [] if ragged else [_rectangle(column[start:stop], name) for start, stop in pairwise(edges.tolist())]
-        if parts and all(part is not None for part in parts):
-            columns[name] = ArrowVariableShapedTensorArray.from_numpy(parts)
+        arrays = [part for part in parts if part is not None]
+        if len(arrays) == len(edges) - 1:
+            columns[name] = ArrowVariableShapedTensorArray.from_numpy(arrays)
         else:
             columns[name] = pa.ListArray.from_arrays(pa.array(edges, pa.int32()), column)
     return pa.table(columns)

@@ -24,7 +24,7 @@ def quiet_ray() -> Iterator[None]:
 
     for handler in consoles:
         handler.addFilter(silence)
-    disconnect = connect(show_worker_output=False)
+    disconnect = connect(hidden=True)
     try:
         with plain_errors():
             yield

@@ -44,7 +44,7 @@ def build_vocabularies(config: Config) -> Iterator[str]:
                 totals[path].update(counter)
             advance(origin.stored_bytes, sum(counter.total() for counter in counters.values()))
     for name, source in config.sources.items():
-        check_bad_share(accounts[name], source)
+        check_bad_share(accounts[name], source, name)
     if skipped := sum(counts.records_dropped["bad_record"] for counts in accounts.values()):
         yield f"Skipped {skipped:,} bad records."
     for path, settings in wanted.items():

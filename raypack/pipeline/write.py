@@ -68,7 +68,7 @@ def run(config: Config, *, overwrite: bool = False) -> dict[str, Any]:
 
 def _outputs(job: Job, plan: Plan) -> list[Output]:
     assert job.config.output.path
-    folder, header, saved = Folder(job.config.output.path), manifest_header(job, plan), saved_files(job)
+    folder, header, saved = Folder(job.config.output.path), manifest_header(job, plan), saved_files(job, plan)
     if not job.config.output.validation:
         return [Output(folder, header, saved)]
     sibling = folder.sibling(VALIDATION_SUFFIX)
@@ -126,7 +126,7 @@ def _check_result(config: Config, outputs: list[Output]) -> None:
     main, counts = outputs[0], outputs[0].counts
     try:
         for name, source in config.sources.items():
-            check_bad_share(main.sources[name], source)
+            check_bad_share(main.sources[name], source, name)
         if not counts.rows:
             raise nothing_to_write(counts)
     except InputError as error:

@@ -5,6 +5,7 @@ from importlib.resources import files
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from raypack.account import TokenCounts
 from raypack.field import Field, Shape
@@ -85,6 +86,6 @@ def _fill_bands(dataset: StoredDataset) -> dict[str, int]:
     for shard in dataset.shards[:: max(1, len(dataset.shards) // FILL_SHARDS)]:
         table = next(dataset.groups(shard))
         used = sum(Ragged.from_arrow(table[field.column("seq_lengths")]).sums() for field in shape.fields)
-        for share in used / sum(row_widths(shape, field, table) for field in shape.fields):
+        for share in np.divide(used, sum(row_widths(shape, field, table) for field in shape.fields)):
             bands[next(band for band, least in FILL_BANDS.items() if share >= least)] += 1
     return bands

@@ -24,6 +24,7 @@ FORMAT_VERSION = 1
 # Readers of Parquet folders pass over names that start with an underscore.
 MANIFEST = "_manifest.json"
 CLAIM = "_job.json"
+INPUTS = "_inputs.json"
 TIMINGS = "_timings.json"
 BAD_RECORDS = "_bad_records.jsonl"
 

@@ -34,7 +34,7 @@ def find_faults(folder: Folder, shards: list[Shard]) -> list[str | None]:
 
 
 class Output:
-    """`header` is the manifest without its shards and counts, and `saved` the tokenizers' files by name."""
+    """`header` is the manifest without its shards and counts, and `saved` the small files to keep beside it."""
 
     def __init__(self, folder: Folder, header: dict[str, Any], saved: dict[str, bytes]) -> None:
         self.folder, self.header, self.saved = folder, header, saved
@@ -129,7 +129,7 @@ class Output:
                 self.folder.write_json(CLAIM, {key: earlier.get(key) for key in self.header} | {"fingerprint": None})
             for name in sorted(set(self._doomed) - {CLAIM}, key=lambda name: name != MANIFEST):
                 self.folder.remove(name)
-        self.folder.write_json(CLAIM, self.header | {"input_files": None, "run": self.permit.run})
+        self.folder.write_json(CLAIM, self.header | {"run": self.permit.run})
         for name, data in self.saved.items():
             self.folder.write(name, data)
 
@@ -179,7 +179,7 @@ class Output:
             return None
         sizes = self.folder.sizes()
         return (
-            self._manifest if CLAIM not in sizes and ownership.tokenizer_files(self._manifest) <= set(sizes) else None
+            self._manifest if CLAIM not in sizes and self.saved.keys() <= sizes.keys() else None
         )
 
     def _new_manifest(self) -> dict[str, Any]:

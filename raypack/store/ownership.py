@@ -9,7 +9,7 @@ from typing import Any
 from raypack import files
 from raypack.errors import DatasetError
 from raypack.store.folder import TEMPORARY_PREFIX, Folder
-from raypack.store.manifest import BAD_RECORDS, CLAIM, MANIFEST, TIMINGS, tokenizer_file
+from raypack.store.manifest import BAD_RECORDS, CLAIM, INPUTS, MANIFEST, TIMINGS, tokenizer_file
 from raypack.store.receipt import PROGRESS
 from raypack.store.shard import NAME
 
@@ -54,7 +54,7 @@ def is_temporary(name: str) -> bool:
 def is_reserved(name: str) -> bool:
     """Whether raypack gives its own files such a name."""
     return (
-        name in (MANIFEST, CLAIM, TIMINGS, BAD_RECORDS) or name.startswith(f"{PROGRESS}/") or bool(NAME.fullmatch(name))
+        name in (MANIFEST, CLAIM, INPUTS, TIMINGS, BAD_RECORDS) or name.startswith(f"{PROGRESS}/") or bool(NAME.fullmatch(name))
     )
 
 

@@ -33,7 +33,7 @@ class Receipt:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        parts = {
+        parts: dict[str, Any] = {
             "key": tuple(data["key"]),
             "counts": Counts.from_json(data["counts"]),
             "bad": [BadRecord(*record) for record in data["bad"]],
@@ -75,7 +75,7 @@ class Permit:
     def write(self, rows: Rows, shape: Shape) -> Receipt:
         self.check()
         origin, started = rows.origin, time.perf_counter()
-        shard = write_shard(self.folder, origin.key, rows.table, shape) if len(rows.table) else None
+        shard = write_shard(self.folder, rows, shape) if len(rows.table) else None
         seconds = origin.seconds | {"write": time.perf_counter() - started}
         receipt = Receipt(
             origin.key,

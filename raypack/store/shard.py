@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from raypack import files
+from raypack.chunk import Rows
 from raypack.errors import DatasetError
 from raypack.field import Shape
 from raypack.layout import trained_tokens
@@ -28,7 +29,8 @@ GROUP_TOKENS = 2**17
 GROUP_ROWS = 1024
 # See unit_counts. With these in the footer, a rank weighs a step's loss without decoding other ranks' rows.
 COUNTS_KEY = b"raypack.unit_counts"
-NAME = re.compile(r"part-(\d{8})-(\d{6})\.parquet")
+# With a split's name in theirs, `datasets` takes a folder's shards and leaves its other files.
+NAME = re.compile(r"part-(\d{8})-(\d{6})-(train|validation)\.parquet")
 _READ_BYTES = 2**23
 
 
@@ -89,8 +91,8 @@ def take_units(table: pa.Table, offsets: Int64Array, units: Int64Array) -> pa.Ta
     return pa.Table.from_arrays(columns, schema=table.schema)
 
 
-def write_shard(folder: Folder, key: tuple[int, int], table: pa.Table, shape: Shape) -> Shard:
-    table = table.combine_chunks().replace_schema_metadata()
+def write_shard(folder: Folder, rows: Rows, shape: Shape) -> Shard:
+    table = rows.table.combine_chunks().replace_schema_metadata()
     offsets = unit_offsets(table)
     units = len(offsets) - 1
     tokens = sum(len(table[field.column("input_ids")].chunk(0).flatten()) for field in shape.fields)
@@ -114,7 +116,7 @@ def write_shard(folder: Folder, key: tuple[int, int], table: pa.Table, shape: Sh
     data = sink.getvalue()
 
     footer_bytes = int.from_bytes(data[-8:-4].to_pybytes(), "little") + 8
-    name = f"part-{key[0]:08}-{key[1]:06}.parquet"
+    name = "part-{:08}-{:06}-{}.parquet".format(*rows.origin.key, "validation" if rows.origin.held_out else "train")
     folder.write(name, data)
     footer = _checksum(data[-footer_bytes:])
     return Shard(name, len(table), len(data), _checksum(data), units, per_group, footer_bytes, footer)

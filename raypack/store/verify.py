@@ -9,7 +9,7 @@ import pyarrow as pa
 from raypack.errors import DatasetError
 from raypack.field import Field, Shape
 from raypack.ragged import Ragged, offsets_of
-from raypack.store.manifest import StoredDataset
+from raypack.store.manifest import INPUTS, StoredDataset
 from raypack.store.output import find_faults
 from raypack.store.ownership import tokenizer_files
 from raypack.store.shard import NAME, Shard, ShardReader, unit_counts
@@ -20,7 +20,7 @@ def problems(dataset: StoredDataset) -> Iterator[str]:
     folder, counts = dataset.folder, dataset.counts
     yield from (f"the account does not balance: {problem}" for problem in counts.imbalances())
     names = set(folder.sizes())
-    yield from (f"{name} is missing" for name in sorted(tokenizer_files(dataset.manifest) - names))
+    yield from (f"{name} is missing" for name in sorted({INPUTS, *tokenizer_files(dataset.manifest)} - names))
     stray = set(filter(NAME.fullmatch, names)) - {shard.path for shard in dataset.shards}
     yield from (f"{name} is not in the manifest, and other readers would take its rows" for name in sorted(stray))
 

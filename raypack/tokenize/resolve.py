@@ -116,7 +116,7 @@ def _resolve(
         eos_id=roles.get("eos"),
         shift=field.shift if field.shift is not None else transform.shift and not clean,
         dropout=dropout,
-        dropout_id=_dropout_id(name, transform.dropout_token, tokenizer) if dropout else None,
+        dropout_id=dropout_id(name, transform.dropout_token, tokenizer) if dropout else None,
         tokenizer=key,
     )
 
@@ -138,7 +138,7 @@ def _marker(name: str, field: FieldConfig, tokenizer: Tokenizer | None, role: st
     return (tokenizer.roles[role],)
 
 
-def _dropout_id(name: str, token: int | str, tokenizer: Tokenizer | None) -> int:
+def dropout_id(name: str, token: int | str, tokenizer: Tokenizer | None) -> int:
     if isinstance(token, int):
         return token
     if tokenizer is None:

@@ -108,7 +108,7 @@ class Coordinator:
                 if described := ray.get(describe.options(**small_task()).remote(block, job.shape)):
                     origin, counts = described
                     accounts[origin.source].add(origin.counts)
-                    check_bad_share(accounts[origin.source], job.config.sources[origin.source])
+                    check_bad_share(accounts[origin.source], job.config.sources[origin.source], origin.source)
                     here = place[origin.key[0]]
                     after = (here + 1, 0) if origin.last else (here, origin.key[1] + 1)
                     yield Piece(block, counts, origin.source, origin.counts, after)

@@ -7,7 +7,7 @@ from typing import Any
 from raypack.config import Config, TransformConfig
 from raypack.field import Shape
 from raypack.tokenize import Tokenizer
-from raypack.tokenize.resolve import _dropout_id
+from raypack.tokenize.resolve import dropout_id
 
 
 def reshape(
@@ -33,6 +33,6 @@ def reshape(
             field = replace(field, dropout=0.0)
         if field.dropout and (field.dropout_id is None or "dropout_token" in given):
             tokenizer = tokenizers()[field.tokenizer] if field.tokenizer else None
-            field = replace(field, dropout_id=_dropout_id(field.name, transform.dropout_token, tokenizer))
+            field = replace(field, dropout_id=dropout_id(field.name, transform.dropout_token, tokenizer))
         fields.append(field)
     return replace(shape, fields=tuple(fields), dropout_unit=transform.dropout_unit)

@@ -1,5 +1,6 @@
 """This process's place among the trainers: under Ray Train, under torchrun, or alone."""
 
+import contextlib
 import os
 import sys
 from typing import NamedTuple
@@ -28,6 +29,21 @@ def world_place() -> Place:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return Place(torch.distributed.get_rank(), torch.distributed.get_world_size())
     return Place(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+
+def in_job_directory() -> contextlib.AbstractContextManager[None]:
+    """Ray Train moves its workers to a scratch folder, but a relative path means what it meant to the driver."""
+    if ray_train_place():
+        import ray
+
+        context = ray.get_runtime_context()
+        if context.runtime_env.get("working_dir"):
+            places = [place for place in sys.path if "working_dir_files" in place][:1]  # this node's copy
+        else:
+            places = context.worker.core_worker.get_job_config().py_driver_sys_path[-1:]
+        if places and os.path.isdir(places[0]):
+            return contextlib.chdir(places[0])
+    return contextlib.nullcontext()
 
 
 def default_device() -> torch.device:

@@ -19,6 +19,7 @@ from raypack.store.manifest import StoredDataset
 from raypack.store.shard import ShardReader, as_compact, take_units
 from raypack.tokenize import Tokenizer
 from raypack.train.order import WINDOW_SHARDS, Order, lane_starts
+from raypack.train.ranks import in_job_directory
 from raypack.train.step import Dealing, Step, cut_steps
 
 BLOCK_TOKENS = 2**14  # what a lane gives at a time: enough to hide Python's cost, little enough to spread decoding
@@ -100,7 +101,8 @@ class StoredSource:
     plan_version: int | None = None  # stored rows stay as they are
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        self._dataset = dataset = StoredDataset(location)
+        with in_job_directory():
+            self._dataset = dataset = StoredDataset(location)
         dataset.require_shards()
         if not dataset.shards:
             raise DatasetError(f"{dataset.folder} has no rows.")

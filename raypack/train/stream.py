@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import ray
+import xxhash
 
 from raypack import randomness
 from raypack.account import Counts
 from raypack.cluster.connect import connect
 from raypack.cluster.visibility import require_on_every_node
 from raypack.config import Config
-from raypack.errors import RaypackError
+from raypack.errors import DatasetError, RaypackError
 from raypack.field import Shape
 from raypack.job.prepare import PLAN_VERSION, digest, fingerprint_parts, prepare
 from raypack.job.preview import nothing_to_write
@@ -27,7 +28,7 @@ from raypack.ragged import BoolArray, Int64Array, offsets_of
 from raypack.store.shard import take_units
 from raypack.tokenize import Tokenizing
 from raypack.train.coordinator import Coordinator, Start, Window, share, small_task
-from raypack.train.ranks import ray_train_place
+from raypack.train.ranks import in_job_directory, ray_train_place
 from raypack.train.step import Dealing, Step, cut_steps
 
 
@@ -39,7 +40,7 @@ class StreamSource:
 
     def __init__(self, config: Config, dealing: Dealing, reshape: Callable[..., Shape], alone: bool) -> None:
         """Under Ray Train every worker makes this call, and they share a stream. With `alone`, one has its own."""
-        connect(show_worker_output=True)
+        connect(hidden=False)
         place = None if alone else ray_train_place()
         self._consumer, consumers = place or (0, 1)
         opened: Any = None
@@ -74,6 +75,10 @@ class StreamSource:
         while start[0] < self._work_items:
             window = self._window(epoch, start)
             fresh = np.concatenate([piece.counts for piece in window.pieces])
+            # Another release of a packer's solver could break ties another way.
+            check = xxhash.xxh32_intdigest(np.ascontiguousarray(fresh, "<i8").data)
+            if used and cursor.get("check", check) != check:
+                raise DatasetError("Cannot resume: the same input now gives other rows than when the state was saved.")
             key = randomness.key("window", dealing.seed, epoch, *start)
             order = (randomness.permutation(key, len(fresh)) if dealing.shuffle else np.arange(len(fresh)))[used:]
             owned = dealing.owns((len(counts) + np.arange(len(order))) % dealing.slots)
@@ -88,7 +93,7 @@ class StreamSource:
                     break
                 used += units
                 at, gone = (window.after, 0) if used == len(fresh) else (start, used)
-                yield Step(rows, units, totals, {"work": at[0], "chunk": at[1], "used": gone})
+                yield Step(rows, units, totals, {"work": at[0], "chunk": at[1], "used": gone, "check": check})
             counts = counts[len(counts) - len(counts) % dealing.slots :]
             start, used = window.after, 0
         if empty:
@@ -124,7 +129,8 @@ class StreamSource:
 
 
 def _open(config: Config, dealing: Dealing, reshape: Callable[..., Shape], consumers: int) -> tuple[Any, ...]:
-    job, plan = prepare(config)
+    with in_job_directory():
+        job, plan = prepare(config)
     require_on_every_node(input_checks(plan))
     tokenizing: Tokenizing = job.tokenizing
     job = replace(job, shape=reshape(job.shape, config, lambda: tokenizing.tokenizers))

@@ -46,14 +46,7 @@ class _Lists(dict[str, Ragged]):
         self.names = table.schema.names
 
     def __missing__(self, name: str) -> Ragged:
-        column = self.table.column(name)
-        if column.num_chunks == 1 and len(column):
-            # Ragged.from_arrow calls a compute kernel, which takes several times as long.
-            array = column.chunk(0)
-            offsets = array.offsets.to_numpy().astype(np.int64)
-            self[name] = Ragged(array.values.to_numpy()[offsets[0] : offsets[-1]], offsets - offsets[0])
-        else:
-            self[name] = Ragged.from_arrow(column)
+        self[name] = Ragged.from_arrow(self.table.column(name))
         return self[name]
 
 

@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 import ray
@@ -7,7 +9,7 @@ import raypack
 from raypack.cluster.resources import Actors, plan_actors
 from raypack.config import TransformConfig
 from raypack.errors import ClusterError, InputError
-from tests.samples import examples_of, id_lists, ids_job, run, stored_rows, write_jsonl
+from tests.samples import examples_of, id_lists, ids_job, run, stored_rows, wait_until, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -59,6 +61,10 @@ def test_records_can_come_from_any_ray_dataset(tmp_path):
 
 
 class TestActors:
+    @pytest.fixture(autouse=True)
+    def _earlier_actors_give_their_gpu_back(self):
+        wait_until(lambda: gc.collect() >= 0 and ray.available_resources().get("GPU") == 1)
+
     def test_they_share_the_gpus_that_are_free(self):
         assert plan_actors(TransformConfig(), 10) == Actors(1, 0.25)
         assert plan_actors(TransformConfig(actors=8), 10) == Actors(8, 0.12)
@@ -72,7 +78,7 @@ class TestActors:
         assert plan_actors(TransformConfig(device="cuda", wait_for_gpus=True, **greedy), 10) == Actors(3, 0.5)
 
     def test_they_hold_their_share_while_they_run(self, tmp_path):
-        config = raypack.Config(**ids_job(tmp_path, id_lists(3000), transform={"gpus_per_actor": 0.5}))
+        config = raypack.Config(**ids_job(tmp_path, EXAMPLES, transform={"gpus_per_actor": 0.5}))
         free = {ray.available_resources().get("GPU", 0) for _ in raypack.dataset(config).iter_batches(batch_size=16)}
         assert 0.5 in free
 

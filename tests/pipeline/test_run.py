@@ -1,7 +1,6 @@
 import gzip
 import json
 import shutil
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,7 +8,11 @@ import pytest
 import ray
 from tokenizers import Tokenizer
 
+import raypack
+from raypack.cluster.resources import task_options
 from raypack.errors import DatasetError, InputError
+from raypack.job.prepare import prepare
+from raypack.pipeline import chain
 from raypack.store.manifest import StoredDataset
 from raypack.store.verify import problems
 from tests.samples import (
@@ -212,7 +215,7 @@ class TestOutputFolder:
         assert len(run(ids_job(tmp_path, id_lists(200)), overwrite=True)["shards"]) > 1
         run(ids_job(tmp_path, [[1, 2]]), overwrite=True)
         names = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
-        assert names == {"notes/keep.txt", "_manifest.json", "_timings.json", "part-00000000-000000.parquet"}
+        assert names == {"notes/keep.txt", "_manifest.json", "_timings.json", "_inputs.json", "part-00000000-000000-train.parquet"}
 
     def test_a_strangers_manifest_is_never_replaced(self, tmp_path):
         (tmp_path / "out").mkdir()
@@ -230,14 +233,8 @@ class TestOutputFolder:
 
 
 def test_one_archive_is_tokenized_by_several_tasks(tmp_path):
-    import raypack
-
-    source = Path(tmp_path / "in.jsonl.gz")
+    source = tmp_path / "in.jsonl.gz"
     source.write_bytes(gzip.compress(jsonl({"ids": ids} for ids in id_lists(400))))
-    from raypack.cluster.resources import task_options
-    from raypack.job.prepare import prepare
-    from raypack.pipeline import chain
-
     job, plan = prepare(raypack.Config(**ids_job(tmp_path, [], input={"paths": str(source)})))
     options = task_options(beside_trainers=False)
     ds = chain.records(chain.chunks([chain.Task(work) for work in plan.work], options), job, options)
