@@ -18,7 +18,7 @@ def cluster():
 
     from raypack.cluster.connect import start_private
 
-    with start_private(num_cpus=2, num_gpus=1, include_dashboard=False, log_to_driver=False):
+    with start_private(num_cpus=2, num_gpus=1):
         address = ray.get_runtime_context().gcs_address
         yield {"RAY_ADDRESS": address, "RAY_AUTH_TOKEN_PATH": os.environ["RAY_AUTH_TOKEN_PATH"]}
 

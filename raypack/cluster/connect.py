@@ -13,11 +13,18 @@ from typing import Any
 
 import ray
 from ray._private import ray_constants
+from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from raypack.errors import ClusterError
 
 _LONGEST_TEMP_PATH = 20  # Ray puts sockets below it, and a socket's path holds about 104 bytes
+_SYSTEM_CONFIG = {
+    # By default a spare worker is ended after a second, and the next one takes two to import Ray Data.
+    "idle_worker_killing_time_threshold_ms": 30_000,
+    # Workers started ahead would have the daemons' HOME, so no task could use them.
+    "enable_worker_prestart": False,
+}
 
 
 def in_submitted_job() -> bool:
@@ -53,7 +60,7 @@ def connect(hidden: bool) -> Callable[[], None]:
     undo = contextlib.ExitStack()
     atexit.register(undo.close)
     if os.environ.get("RAY_ADDRESS", "") in ("", "local"):
-        undo.enter_context(start_private(num_cpus=_usable_cpus(), log_to_driver=not hidden, include_dashboard=not hidden))
+        undo.enter_context(start_private(num_cpus=_usable_cpus(), hidden=hidden))
     else:
         _join(os.environ["RAY_ADDRESS"], show_worker_output=not hidden)
         undo.callback(ray.shutdown)
@@ -73,7 +80,7 @@ def _join(address: str, show_worker_output: bool) -> None:
 
 
 @contextlib.contextmanager
-def start_private(**options: Any) -> Iterator[None]:
+def start_private(hidden: bool = True, **options: Any) -> Iterator[None]:
     """A Ray on loopback that only the holder of a fresh token can use. `options` go to `ray.init`."""
     with contextlib.ExitStack() as undo:
         parent = tempfile.gettempdir()
@@ -89,16 +96,28 @@ def start_private(**options: Any) -> Iterator[None]:
         ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable when it was imported
 
         undo.callback(ray.shutdown)
-        with _environment(daemons_only):
+        with _environment(daemons_only), _without_onlookers() if hidden else contextlib.nullcontext():
             ray.init(
                 address="local",
+                include_dashboard=not hidden,
+                log_to_driver=not hidden,
                 logging_level=logging.ERROR,
                 runtime_env={"env_vars": {"HOME": home}},
                 _temp_dir=str(scratch),
-                # By default a spare worker is ended after a second, and the next one takes two to import Ray Data.
-                _system_config={"idle_worker_killing_time_threshold_ms": 30_000},
+                _system_config=_SYSTEM_CONFIG,
                 **options,
             )
+        yield
+
+
+@contextlib.contextmanager
+def _without_onlookers() -> Iterator[None]:
+    """`ray.init` has no option to leave out the API server, autoscaler and log relay, a third of its start-up."""
+    with contextlib.ExitStack() as undo:
+        for name in ("start_api_server", "start_monitor", "start_log_monitor"):
+            if hasattr(Node, name):
+                undo.callback(setattr, Node, name, getattr(Node, name))
+                setattr(Node, name, lambda *_, **__: None)
         yield
 
 

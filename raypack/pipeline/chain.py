@@ -89,6 +89,7 @@ def timed(name: str, function: Callable[[Any], Iterable[Any]], batch: pa.Table) 
 
 
 def configure(ds: Dataset) -> None:
+    warnings.filterwarnings("ignore", message="The maximum number of concurrent tasks for")  # a cap is not a wish
     context = ds.context
     context.target_max_block_size = 1  # a block is one chunk, and is sent on as soon as it exists
     context.raise_original_map_exception = True

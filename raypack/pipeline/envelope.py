@@ -39,8 +39,16 @@ def _cell(data: pa.Buffer) -> pa.Array:
 
 def unwrap(table: pa.Table) -> Iterator[Any]:
     for row in range(len(table)):
-        head, *attached = (column[row].as_buffer() for column in table.columns)
+        head, *attached = (_content(column, row) for column in table.columns)
         yield pickle.loads(head, buffers=map(_aligned, attached))
+
+
+def _content(column: pa.ChunkedArray, row: int) -> pa.Buffer:
+    """A scalar would copy it."""
+    cell = next(chunk for chunk in column.slice(row, 1).chunks if len(chunk))
+    _, offsets, data = cell.buffers()
+    start, stop = np.frombuffer(offsets, np.int64 if cell.type == pa.large_binary() else np.int32)[cell.offset :][:2]
+    return data[int(start) : int(stop)] if stop > start else pa.py_buffer(b"")
 
 
 def _aligned(data: pa.Buffer) -> Any:

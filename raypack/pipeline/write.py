@@ -9,7 +9,7 @@ import ray.data
 
 from raypack import files
 from raypack.chunk import Rows
-from raypack.cluster.resources import plan_actors, task_options
+from raypack.cluster.resources import plan_actors, task_options, total_cpus
 from raypack.cluster.visibility import refuse_relative, require_on_every_node
 from raypack.config import Config
 from raypack.errors import ConfigError, InputError
@@ -29,6 +29,7 @@ from raypack.store.receipt import Permit, Receipt
 log = logging.getLogger(__name__)
 
 VALIDATION_SUFFIX = "-validation"
+QUEUED_TASKS = 256
 MOST_BYTES_CHECKED_BY_DRIVER = 16 * 2**30
 
 
@@ -89,11 +90,17 @@ def _tasks(plan: Plan, outputs: list[Output]) -> list[chain.Task]:
 def _write(job: Job, plan: Plan, tasks: list[chain.Task], outputs: list[Output]) -> None:
     config, main, options = job.config, outputs[0], task_options(beside_trainers=False)
     pool = plan_actors(config.transform, len(tasks)) if config.output.form == "tensors" else None
+    self_contained = not pool and not any(task.work.streamed for task in tasks)
+    if self_contained:
+        options |= {"compute": ray.data.TaskPoolStrategy(size=max(2 * total_cpus(), QUEUED_TASKS))}
     for output in outputs:
         output.claim()
     require_on_every_node({f"output.path {main.folder}": main.permit.check} | input_checks(plan))
 
     ds = chain.chunks(tasks, options, main.permit)
+    # Ray Data sends the next task up to 0.1 s after one ends. Where tasks leave nothing in the object store, they can
+    # wait in Ray's own queue instead.
+    ds.context.op_resource_reservation_enabled = not self_contained
     ds = chain.records(ds, job, options, main.permit)
     ds = chain.rows(ds, job, options)
     if pool:

@@ -32,6 +32,7 @@ COUNTS_KEY = b"raypack.unit_counts"
 # With a split's name in theirs, `datasets` takes a folder's shards and leaves its other files.
 NAME = re.compile(r"part-(\d{8})-(\d{6})-(train|validation)\.parquet")
 _READ_BYTES = 2**23
+_IDS = pa.list_(pa.int32())
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +85,7 @@ def take_units(table: pa.Table, offsets: Int64Array, units: Int64Array) -> pa.Ta
     columns = [
         # Arrow's own take builds an index for every token.
         Ragged.from_arrow(column).take(rows).to_arrow().cast(column.type)
-        if name.endswith(("input_ids", "labels")) and column.type == pa.list_(pa.int32()) and not column.null_count
+        if name.endswith(("input_ids", "labels")) and column.type == _IDS and not column.null_count
         else column.take(rows)
         for name, column in zip(table.column_names, table.columns, strict=True)
     ]
@@ -104,7 +105,9 @@ def write_shard(folder: Folder, rows: Rows, shape: Shape) -> Shard:
     with pq.ParquetWriter(
         sink,
         table.schema,
-        compression="none",
+        # An id's upper bytes are mostly zero. Set apart, they cost LZ4 less time than the disk would take for them.
+        compression="lz4",
+        use_byte_stream_split=[f"{field.name}.list.element" for field in table.schema if field.type == _IDS],
         use_dictionary=False,
         write_statistics=False,
         write_page_checksum=True,

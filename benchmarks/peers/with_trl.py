@@ -1,0 +1,28 @@
+"""Usage: with_trl.py text|chat CORPUS TOKENIZER OUTPUT PROCESSES LENGTH
+
+The steps of SFTTrainer's preparation: tokenize with `datasets.map`, then `pack_dataset`. Both write Arrow files.
+"""
+
+import sys
+from typing import Any
+
+import datasets
+from transformers import PreTrainedTokenizerFast
+from trl import pack_dataset
+
+if __name__ == "__main__":
+    kind, corpus, folder, output, processes, length = sys.argv[1:]
+    tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(folder)
+    records = datasets.load_dataset("json", data_dir=corpus, split="train", cache_dir=output)
+
+    def texts(batch: dict[str, Any]) -> dict[str, Any]:
+        return {"input_ids": [[*ids, tokenizer.eos_token_id] for ids in tokenizer(batch["text"])["input_ids"]]}
+
+    def chats(batch: dict[str, Any]) -> dict[str, Any]:
+        return {"input_ids": tokenizer.apply_chat_template(batch["messages"], return_dict=True)["input_ids"]}
+
+    function = texts if kind == "text" else chats
+    tokens = records.map(function, batched=True, num_proc=int(processes), remove_columns=records.column_names)
+    strategy = "bfd_split" if kind == "text" else "bfd"
+    rows = pack_dataset(tokens, int(length), strategy, {"num_proc": int(processes)})
+    print(f"rows: {len(rows)}")

@@ -1,0 +1,84 @@
+"""Whole commands, timed from start to exit, with the peak memory of their processes."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+PEERS = Path(__file__).parent / "peers"
+
+
+class Measured(NamedTuple):
+    seconds: float
+    driver_mb: float
+    worker_mb: float  # the largest of the other processes
+    output: str
+
+
+def measure(*command: object, environment: dict[str, str] | None = None) -> Measured:
+    peaks: dict[int, float] = {}
+    with tempfile.TemporaryFile("w+") as log:
+        started = time.perf_counter()
+        line, variables = list(map(str, command)), os.environ | (environment or {})
+        with subprocess.Popen(line, stdout=log, stderr=log, env=variables) as process:
+            while True:
+                try:
+                    process.wait(0.5)
+                    break
+                except subprocess.TimeoutExpired:
+                    peaks |= _peaks(process.pid)
+        seconds = time.perf_counter() - started
+        log.seek(0)
+        output = log.read()
+    if process.returncode:
+        sys.exit(f"{' '.join(line)} failed:\n{output[-3000:]}")
+    return Measured(seconds, peaks.pop(process.pid, 0), max(peaks.values(), default=0), output)
+
+
+def _peaks(root: int) -> dict[int, float]:
+    """The kernel's high-water mark of each process, in MB. Linux only."""
+    peaks = {}
+    with contextlib.suppress(psutil.Error):
+        for pid in [root, *(child.pid for child in psutil.Process(root).children(recursive=True))]:
+            with contextlib.suppress(OSError, IndexError):
+                peaks[pid] = int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    return peaks
+
+
+def peer(script: str, *arguments: object) -> Measured:
+    return measure(sys.executable, PEERS / script, *arguments)
+
+
+def raypack_run(settings: dict[str, Any], folder: Path, cpus: str | None = None) -> Measured:
+    """`raypack run` on a private Ray, into `folder`."""
+    config = folder.with_suffix(".yaml")
+    config.write_text(json.dumps(settings | {"output": {"path": str(folder)}}))
+    pinned = ["taskset", "-c", cpus] if cpus else []
+    return measure(*pinned, sys.executable, "-m", "raypack", "run", config, environment={"RAY_ADDRESS": "local"})
+
+
+def tokenizer_folder(name: str, scratch: Path) -> Path:
+    """A local copy, so that no contestant waits for the hub."""
+    from huggingface_hub import hf_hub_download
+
+    folder = scratch / name.replace("/", "--")
+    for file in ("tokenizer.json", "tokenizer_config.json", "config.json"):
+        hf_hub_download(name, file, local_dir=folder)
+    return folder
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def warm(corpus: Path) -> None:
+    """Into the page cache, so that the first contestant does not pay for the disk."""
+    for path in corpus.iterdir():
+        path.read_bytes()
