@@ -68,7 +68,9 @@ def train_loop(source: str | raypack.Config, settings: Settings, vocabulary: int
             print("epoch {epoch} reconstruction {reconstruction:.4f}".format(**metrics), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         torch.save(bare.state_dict(), Path(folder, "model.pt"))
-        ray.train.report(metrics, checkpoint=ray.train.Checkpoint.from_directory(folder) if loader.dp_rank == 0 else None)
+        ray.train.report(
+            metrics, checkpoint=ray.train.Checkpoint.from_directory(folder) if loader.dp_rank == 0 else None
+        )
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ _SYSTEM_CONFIG = {
     "idle_worker_killing_time_threshold_ms": 30_000,
     # Workers started ahead would have the daemons' HOME, so no task could use them.
     "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
 }
 
 

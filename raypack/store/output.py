@@ -178,9 +178,7 @@ class Output:
         if self._manifest is None or self._to_repair:
             return None
         sizes = self.folder.sizes()
-        return (
-            self._manifest if CLAIM not in sizes and self.saved.keys() <= sizes.keys() else None
-        )
+        return self._manifest if CLAIM not in sizes and self.saved.keys() <= sizes.keys() else None
 
     def _new_manifest(self) -> dict[str, Any]:
         counts, bad = self.counts, self.bad_records()

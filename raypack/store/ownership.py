@@ -54,7 +54,9 @@ def is_temporary(name: str) -> bool:
 def is_reserved(name: str) -> bool:
     """Whether raypack gives its own files such a name."""
     return (
-        name in (MANIFEST, CLAIM, INPUTS, TIMINGS, BAD_RECORDS) or name.startswith(f"{PROGRESS}/") or bool(NAME.fullmatch(name))
+        name in (MANIFEST, CLAIM, INPUTS, TIMINGS, BAD_RECORDS)
+        or name.startswith(f"{PROGRESS}/")
+        or bool(NAME.fullmatch(name))
     )
 
 

@@ -110,6 +110,7 @@ def write_shard(folder: Folder, rows: Rows, shape: Shape) -> Shard:
         use_byte_stream_split=[f"{field.name}.list.element" for field in table.schema if field.type == _IDS],
         use_dictionary=False,
         write_statistics=False,
+        data_page_version="2.0",
         write_page_checksum=True,
         write_batch_size=2**16,
     ) as writer:

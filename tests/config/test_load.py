@@ -17,7 +17,9 @@ def load(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_yaml_is_read_as_people_type_it(load, encoding):
-    text = "layout: {length: 2_048}\r\ntransform: {dropout: 1e-1}\r\nfields:\r\n  no: {column: 2024-01-01}\r\n  text:\r\n"
+    text = (
+        "layout: {length: 2_048}\r\ntransform: {dropout: 1e-1}\r\nfields:\r\n  no: {column: 2024-01-01}\r\n  text:\r\n"
+    )
     config = load(BASE + text + "train: {lr: 3e-4, zip: 007}\nshuffle: no", encoding=encoding)
     assert (config.layout.length, config.transform.dropout, config.shuffle) == (2048, 0.1, False)
     assert config.fields["no"].column == "2024-01-01"

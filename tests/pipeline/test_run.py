@@ -119,7 +119,9 @@ def test_dropout_does_not_depend_on_actors_devices_or_chunks(tmp_path):
         output = {"path": str(tmp_path / name), "form": "tensors"}
         transform |= {"dropout": 0.3, "dropout_token": 99}
         run(ids_job(tmp_path, id_lists(200), output=output, transform=transform, chunk_mb=chunk_mb))
-        draws.append(examples_of([row | {"input_ids": row["noised_input_ids"]} for row in stored_rows(tmp_path / name)]))
+        draws.append(
+            examples_of([row | {"input_ids": row["noised_input_ids"]} for row in stored_rows(tmp_path / name)])
+        )
     assert draws[0] == draws[1]
     assert 0.25 < sum(ids.count(99) for ids in draws[0].values()) / sum(map(len, draws[0].values())) < 0.35
 
@@ -128,7 +130,11 @@ def test_sources_are_mixed_and_counted_apart(tmp_path):
     rare, common = id_lists(100, seed=1), id_lists(200, seed=2)
     sources = [
         {"name": "rare", "paths": write_jsonl(tmp_path / "r.jsonl", [{"ids": ids} for ids in rare]), "repeat": 2.5},
-        {"paths": write_jsonl(tmp_path / "c.jsonl", [{"x": ids} for ids in common]), "rename": {"x": "ids"}, "repeat": 0.3},
+        {
+            "paths": write_jsonl(tmp_path / "c.jsonl", [{"x": ids} for ids in common]),
+            "rename": {"x": "ids"},
+            "repeat": 0.3,
+        },
     ]
     counts = run(ids_job(tmp_path, [], input=sources))["counts"]
     written = list(examples_of(stored_rows(tmp_path / "out")).values())
@@ -146,7 +152,9 @@ def test_validation_is_held_out_by_content_and_never_repeated(tmp_path):
         settings = ids_job(tmp_path, records, output={"path": str(tmp_path / name), "validation": 0.2}, seed=repeat)
         settings["input"]["repeat"] = repeat
         counts = run(settings)["counts"]
-        train, held = (list(examples_of(stored_rows(tmp_path / f"{name}{end}")).values()) for end in ("", "-validation"))
+        train, held = (
+            list(examples_of(stored_rows(tmp_path / f"{name}{end}")).values()) for end in ("", "-validation")
+        )
         assert not any(ids in held for ids in train)
         assert (counts["records_held_out"], counts["tokens_held_out"]) == (len(held), sum(map(len, held)))
         assert len(train) + repeat * len(held) == 600 and balances(counts)
@@ -192,7 +200,9 @@ class TestOutputFolder:
         settings = text_job(tmp_path, str(tmp_path / "tokenizer"), TEXTS[:20])
         first = run(settings)
         before = shard_bytes(tmp_path / "out")
-        assert run(settings | {"train": {"lr": 1}, "transform": {"device": "cpu"}})["fingerprint"] == first["fingerprint"]
+        assert (
+            run(settings | {"train": {"lr": 1}, "transform": {"device": "cpu"}})["fingerprint"] == first["fingerprint"]
+        )
         with pytest.raises(DatasetError, match=r"other settings \(layout\.length\)"):
             run(settings | {"layout": {"length": 64}})
         definition = tmp_path / "tokenizer/tokenizer.json"
@@ -215,7 +225,13 @@ class TestOutputFolder:
         assert len(run(ids_job(tmp_path, id_lists(200)), overwrite=True)["shards"]) > 1
         run(ids_job(tmp_path, [[1, 2]]), overwrite=True)
         names = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
-        assert names == {"notes/keep.txt", "_manifest.json", "_timings.json", "_inputs.json", "part-00000000-000000-train.parquet"}
+        assert names == {
+            "notes/keep.txt",
+            "_manifest.json",
+            "_timings.json",
+            "_inputs.json",
+            "part-00000000-000000-train.parquet",
+        }
 
     def test_a_strangers_manifest_is_never_replaced(self, tmp_path):
         (tmp_path / "out").mkdir()

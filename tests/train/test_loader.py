@@ -54,7 +54,13 @@ def test_global_batches_do_not_depend_on_ranks_or_micro_batches(packed, evaluate
 def test_many_lanes_still_give_every_row_once(write):
     examples = id_lists(9000, longest=4)
     folder = write(examples, layout=PADDED, chunk_mb=0.08)
-    assert max(shard["units"] / shard["units_per_group"] for shard in json.loads((folder / "_manifest.json").read_text())["shards"]) > 2
+    assert (
+        max(
+            shard["units"] / shard["units_per_group"]
+            for shard in json.loads((folder / "_manifest.json").read_text())["shards"]
+        )
+        > 2
+    )
     steps = global_steps(ranks(folder, 2, global_batch_size=130))
     assert sorted(row for step in steps for row in step) == [((n,), tuple(ids)) for n, ids in enumerate(examples)]
 
@@ -73,9 +79,7 @@ def test_order_and_dropout_follow_seed_and_epoch(packed):
 
 
 def test_a_step_mixes_many_chunks(packed):
-    shard_of = {
-        row["example_ids"][0]: path.name for path in packed.glob("part-*") for row in stored_rows(path)
-    }
+    shard_of = {row["example_ids"][0]: path.name for path in packed.glob("part-*") for row in stored_rows(path)}
     steps = global_steps(ranks(packed, 1, global_batch_size=8))
     assert min(len({shard_of[ids[0]] for ids, _ in step}) for step in steps[:-1]) >= 7
 
@@ -149,7 +153,9 @@ def test_evaluation_keeps_the_stored_order_and_has_no_dropout(packed):
 
 def test_stored_tensors_keep_their_draw_unless_another_is_asked_for(write):
     folder = write(EXAMPLES[:60], form="tensors", transform=NOISE)
-    stored = {tuple(row["example_ids"]): row["noised_input_ids"][: sum(row["seq_lengths"])] for row in stored_rows(folder)}
+    stored = {
+        tuple(row["example_ids"]): row["noised_input_ids"][: sum(row["seq_lengths"])] for row in stored_rows(folder)
+    }
 
     def draw(**options):
         steps = global_steps(ranks(folder, 5, global_batch_size=4, seed=5, **options), "noised_input_ids")
@@ -189,7 +195,11 @@ class TestState:
     def test_another_job_is_refused_with_the_reason(self, packed, bucketed):
         state = raypack.Loader(packed, global_batch_size=8).state_dict()
         for loader, changes, words in [
-            (raypack.Loader(packed, global_batch_size=4), {}, "global_batch_size=8, and this loader has global_batch_size=4"),
+            (
+                raypack.Loader(packed, global_batch_size=4),
+                {},
+                "global_batch_size=8, and this loader has global_batch_size=4",
+            ),
             (raypack.Loader(packed, global_batch_size=8, seed=1), {}, "seed=0"),
             (raypack.Loader(bucketed), {}, "other data"),
             (raypack.Loader(packed, global_batch_size=8), {"format_version": 2}, "Upgrade raypack"),

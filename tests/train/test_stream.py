@@ -53,7 +53,9 @@ def test_actors_give_the_same_tensors_as_the_trainers_device(tmp_path):
     noise = {"dropout": 0.3, "dropout_token": 99}
     draws = []
     for transform in (noise, noise | {"actors": 1}):
-        (loader,) = ranks(raypack.Config(**ids_job(tmp_path, EXAMPLES[:100], transform=transform)), 1, global_batch_size=8, seed=3)
+        (loader,) = ranks(
+            raypack.Config(**ids_job(tmp_path, EXAMPLES[:100], transform=transform)), 1, global_batch_size=8, seed=3
+        )
         loader.set_epoch(2)
         draws.append(global_steps([loader], "noised_input_ids"))
     assert draws[0] == draws[1] and 99 in draws[0][0][0][1]
