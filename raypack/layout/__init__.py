@@ -1,4 +1,7 @@
-"""Lengths to a plan to rows: too-long policies, buckets, batches and packers."""
+"""Lengths to a plan to rows: too-long policies, buckets, batches and packers.
+
+The config is imported for annotations only: the transform comes through here, and needs neither pydantic nor PyYAML.
+"""
 
 from raypack.layout.first_fit import first_fit
 from raypack.layout.packing import plan_packing

@@ -1,11 +1,13 @@
 """Plans, from lengths alone, which row and batch each segment goes to."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from raypack import randomness
-from raypack.config.schema import BucketConfig, Config
 from raypack.field import Shape
 from raypack.layout.batches import form_batches
 from raypack.layout.bounds import rows_lower_bound
@@ -15,6 +17,9 @@ from raypack.layout.segments import Segments
 from raypack.layout.shape import concatenates
 from raypack.layout.widths import padded
 from raypack.ragged import Int64Array
+
+if TYPE_CHECKING:
+    from raypack.config.schema import BucketConfig, Config
 
 
 @dataclass

@@ -1,11 +1,13 @@
 """The two layout stages: examples to bucketed segments, and those to compact rows."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from raypack.chunk import Examples, Origin, Rows
-from raypack.config.schema import Config
 from raypack.field import Shape
 from raypack.layout.arrange import arrange
 from raypack.layout.fit import fit
@@ -14,6 +16,9 @@ from raypack.layout.segments import Segments
 from raypack.layout.trained import trained_tokens
 from raypack.layout.widths import row_widths
 from raypack.ragged import Int64Array
+
+if TYPE_CHECKING:
+    from raypack.config.schema import Config
 
 
 @dataclass
