@@ -109,6 +109,7 @@ def jobs(size: int, vocab_file: Path) -> dict[str, tuple[Job, Job]]:
     rows = [random.integers(4, 30_000, length).tolist() for length in random.integers(5, 51, size)]
     words = [[random.integers(1, 99, random.integers(1, 11)).tolist() for _ in row] for row in rows]
     tokens = [[str(token) for token in row] for row in rows]
+    arrays = [np.array(row) for row in rows]
     tensors = [torch.tensor(row) for row in rows]
     by_length = paccmann.collate_fn(tensors)
     matrix, _ = texar.padded_batch(rows)
@@ -131,7 +132,8 @@ def jobs(size: int, vocab_file: Path) -> dict[str, tuple[Job, Job]]:
             lambda: claf.PadCollator()({"ids": rows}, {}).features,
             lambda: {"ids": plain_pad_lists(rows)},
         ),
-        "texar.padded_batch": (lambda: texar.padded_batch(rows), lambda: plain_pad_array(rows)),
+        "texar.padded_batch, lists": (lambda: texar.padded_batch(rows), lambda: plain_pad_array(rows)),
+        "texar.padded_batch, arrays": (lambda: texar.padded_batch(arrays), lambda: plain_pad_array(arrays)),
         "texar.MonoTextData.collate": (
             lambda: list(text.collate(tokens).values()),
             lambda: plain_text(tokens, text.vocab.token_to_id_map_py),

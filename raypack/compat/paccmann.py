@@ -1,7 +1,7 @@
 """PaccMann's preparation of sequences for a VAE: encoder input, decoder input with word dropout, and target."""
 
 from collections.abc import Collection, Sequence, Sized
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -69,7 +69,12 @@ def packed_sequential_data_preparation(
 
 def collate_fn(batch: Sequence[Sample]) -> list[Sample]:
     """Longest first. Samples of one length keep their order."""
-    return sorted(batch, key=len, reverse=True)
+    return sorted(batch, key=_length, reverse=True)
+
+
+def _length(sample: Any) -> int:
+    # len() of a tensor runs Python code, and takes far longer than its shape.
+    return sample.shape[0] if type(sample) is Tensor else len(sample)
 
 
 def _prepare(

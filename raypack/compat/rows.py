@@ -3,8 +3,7 @@
 from array import array
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from raypack.ragged import Ragged
+from raypack.ragged import Int64Array, Ragged
 
 
 def joined(rows: Sequence[Any]) -> Ragged:
@@ -21,26 +20,51 @@ def joined(rows: Sequence[Any]) -> Ragged:
     >>> joined([[1, 2], [], [3]]).tolist(), joined([[1], [2.5]]).tolist()
     ([[1, 2], [], [3]], [[1.0], [2.5]])
     """
+    values, lengths = flattened(rows)
+    return Ragged(values, np.add.accumulate(integers([0, *lengths])))
+
+
+def flattened(rows: Sequence[Any]) -> tuple[npt.NDArray[Any], list[int]]:
+    """The values of `joined`, and each row's length."""
     first = rows[0] if len(rows) else []
-    tensors = isinstance(first, Tensor) and set(map(type, rows)) == {Tensor}
-    values = torch.cat(tuple(rows)).numpy(force=True) if tensors else _values(rows, first)
-    # len() of a tensor runs Python code, and would cost more than all the rest.
-    lengths = map(Tensor.numel if tensors and values.ndim == 1 else len, rows)
-    offsets = np.fromiter(chain((0,), lengths), dtype=np.int64, count=len(rows) + 1)
-    return Ragged(values, np.add.accumulate(offsets))
+    if isinstance(first, np.ndarray):
+        lengths = list(map(len, rows))
+        return _concatenated(rows, lengths), lengths
+    if not isinstance(first, list) and set(map(type, rows)) == {Tensor}:
+        values = torch.cat(tuple(rows)).numpy(force=True)
+        # len() of a tensor runs Python code, and would cost more than all the rest.
+        return values, list(map(Tensor.numel if values.ndim == 1 else len, rows))
+    return _values(rows), list(map(len, rows))
+
+
+def integers(naturals: list[int]) -> Int64Array:
+    """As `np.array`, for a list without negative numbers, and faster."""
+    return np.frombuffer(array("L", naturals), dtype="l").astype(np.int64, copy=False)
 
 
 def longest(rows: Ragged) -> int:
     return int(np.maximum.reduce(rows.offsets[1:] - rows.offsets[:-1], initial=0))
 
 
-def _values(rows: Sequence[Any], first: Any) -> npt.NDArray[Any]:
-    if isinstance(first, np.ndarray):
-        return np.concatenate([row for row in rows if len(row)] or rows)
+def _concatenated(rows: Sequence[Any], lengths: list[int]) -> npt.NDArray[Any]:
+    dtype = rows[0].dtype
+    try:
+        # Joining bytes costs less for each row than np.concatenate does.
+        if rows[0].ndim == 1 and dtype.kind in "iuf" and [row.dtype for row in rows].count(dtype) == len(rows):
+            return np.frombuffer(bytearray().join(rows), dtype)
+    except (AttributeError, TypeError):
+        pass  # a list among the arrays, or an array with gaps in memory
+    # An empty array is float64 unless told otherwise, and would make all the values so.
+    return np.concatenate(list(compress(rows, lengths)) or rows)
+
+
+def _values(rows: Sequence[Any]) -> npt.NDArray[Any]:
     # array reads Python integers several times as fast as NumPy does, and unsigned ones fastest.
     for code in "Lq":
-        integers = array(code)
-        with suppress(TypeError, OverflowError):
-            deque(map(integers.fromlist, rows), maxlen=0)
-            return np.frombuffer(integers, dtype=code.lower())
+        values = array(code)
+        try:
+            deque(map(values.fromlist, rows), maxlen=0)
+        except (TypeError, OverflowError):
+            continue
+        return np.frombuffer(values, dtype=code.lower())
     return np.array(list(chain.from_iterable(rows)))

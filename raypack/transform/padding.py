@@ -1,14 +1,13 @@
 """Padding on the host. `Runs` comes here for rows on the CPU, and gathers on other devices."""
 
+from functools import lru_cache
 from math import prod
 from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
 
-from raypack.ragged import BoolArray, Ragged
-
-_HOLDS_VALUES = {"right": b"\1\0", "left": b"\0\1"}  # of a row's two stretches
+from raypack.ragged import BoolArray, Int64Array, Ragged
 
 
 def fill_around(
@@ -19,10 +18,13 @@ def fill_around(
     >>> fill_around(np.array([4, 3]), np.array([True, False, True]), -1).tolist()
     [4, -1, 3]
     """
-    cells = np.empty(real.shape + values.shape[1:], dtype=dtype or values.dtype)
+    if values.ndim > 1:
+        # NumPy copies a whole stretch of a mask of single cells at once, but would index vectors one by one.
+        vector = values.shape[1:]
+        return fill_around(values.ravel(), real.repeat(prod(vector)), fill, dtype).reshape(real.shape + vector)
+    cells = np.empty(real.shape, dtype or values.dtype)
     cells.fill(fill)
-    # NumPy copies a whole stretch of a flat mask at once, but would index vectors one by one.
-    cells.ravel()[real.ravel() if values.ndim == 1 else real.repeat(prod(values.shape[1:]))] = values.ravel()
+    cells[real] = values
     return cells
 
 
@@ -38,8 +40,28 @@ def pad(
     >>> pad(Ragged.from_lists([[4, 3], [5]]), 3, side="left").tolist()
     [[0, 4, 3], [0, 0, 5]]
     """
-    lengths = lists.offsets[1:] - lists.offsets[:-1]
-    stretches = np.empty(2 * len(lengths), dtype=np.int64)
-    stretches[0::2], stretches[1::2] = (lengths, width - lengths) if side == "right" else (width - lengths, lengths)
-    real = np.frombuffer(_HOLDS_VALUES[side] * len(lengths), dtype=np.bool_).repeat(stretches)
-    return fill_around(lists.values, real, fill, dtype).reshape(len(lengths), width, *lists.values.shape[1:])
+    return pad_flat(lists.values, lists.offsets[1:] - lists.offsets[:-1], width, fill, side, dtype)
+
+
+def pad_flat(
+    values: npt.NDArray[Any],
+    lengths: Int64Array,
+    width: int,
+    fill: float = 0,
+    side: Literal["right", "left"] = "right",
+    dtype: npt.DTypeLike | None = None,
+) -> npt.NDArray[Any]:
+    """`pad` for lists that are given by their lengths."""
+    return fill_around(values, _masks(int(width), side)[lengths], fill, dtype)
+
+
+@lru_cache(maxsize=256)
+def _masks(width: int, side: str) -> BoolArray:
+    """Row `n` marks the cells that `n` values take. The rows are windows on the same `2 * width` bytes.
+
+    >>> _masks(2, "right").astype(int).tolist()
+    [[0, 0], [1, 0], [1, 1]]
+    """
+    if side == "right":
+        return np.ndarray((width + 1, width), np.bool_, b"\1" * width + b"\0" * width, offset=width, strides=(-1, 1))
+    return np.ndarray((width + 1, width), np.bool_, b"\0" * width + b"\1" * width, strides=(1, 1))

@@ -20,3 +20,21 @@ def test_any_numbers_come_through_unchanged(rows):
 def test_rows_of_any_kind_pad_alike(kind):
     ids, lengths = padded_batch([kind([4, 70_000]), kind([]), kind([0])], pad_length=3, pad_value=-1)
     assert (ids.tolist(), ids.dtype, lengths) == ([[4, 70_000, -1], [-1, -1, -1], [0, -1, -1]], np.int64, [2, 0, 1])
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_empty_rows_pad_to_no_columns(kind):
+    assert padded_batch([kind([]), kind([])])[0].shape == (2, 0)
+    assert padded_batch([])[0].shape == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "second", [np.array([3, 4]), np.array([3, 4], np.int32), np.array([3.0, 4.0]), np.array([3, 0, 4])[::2], [3, 4]]
+)
+def test_arrays_of_unlike_type_or_stride_keep_their_values(second):
+    assert joined([np.array([1, 2]), second]).tolist() == [[1, 2], [3, 4]]
+
+
+def test_an_array_of_another_rank_is_refused():
+    with pytest.raises(ValueError):
+        padded_batch([np.array([1, 2]), np.array([[3, 4]])])

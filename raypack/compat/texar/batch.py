@@ -7,9 +7,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from raypack.compat.rows import joined, longest
-from raypack.ragged import Ragged
-from raypack.transform.padding import pad
+from raypack.compat.rows import flattened
+from raypack.transform.padding import pad_flat
 
 
 class Batch:
@@ -53,14 +52,13 @@ def padded_batch(
     >>> ids.tolist(), lengths
     ([[4, 5], [6, 0]], [2, 1])
     """
-    rows = joined(examples)
-    return pad(rows, width_of(rows, pad_length), pad_value, dtype=np.int64), (
-        rows.offsets[1:] - rows.offsets[:-1]
-    ).tolist()
+    values, lengths = flattened(examples)
+    counts = np.fromiter(lengths, np.int64, len(lengths))
+    return pad_flat(values, counts, width_of(lengths, pad_length), pad_value, "right", np.int64), lengths
 
 
-def width_of(rows: Ragged, pad_length: int | None) -> int:
-    needed = longest(rows)
+def width_of(lengths: list[int], pad_length: int | None) -> int:
+    needed = max(lengths) if lengths else 0
     if pad_length and needed > pad_length:
         raise ValueError(f"an example of {needed} does not fit pad_length {pad_length}. Truncate it first.")
     return pad_length or needed

@@ -3,17 +3,15 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
-from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
-from raypack.compat.rows import joined, longest
+from raypack.compat.rows import integers, joined, longest
 from raypack.compat.texar.batch import width_of
 from raypack.compat.texar.vocab import Vocab
-from raypack.ragged import Ragged, offsets_of
-from raypack.transform.padding import pad
+from raypack.transform.padding import pad, pad_flat
 
 _ANY_ENTRY: dict[str, Any] = {"other_transformations": (), "data_name": None}
 TEXT = _ANY_ENTRY | {
@@ -60,11 +58,14 @@ class TextColumn:
         return [self._example(line) for _, line in _lines(self.hparams["files"])]
 
     def collate(self, examples: Sequence[Sequence[str]]) -> list[Any]:
-        lengths = np.fromiter(map(len, examples), dtype=np.int64, count=len(examples))
-        ids = Ragged(self.vocab.ids_of(chain.from_iterable(examples)), offsets_of(lengths))
-        width = width_of(ids, self.width)
-        text = [[*tokens, *[""] * (width - len(tokens))] for tokens in examples]
-        return [text, torch.from_numpy(pad(ids, width, self.vocab.pad_token_id)), torch.from_numpy(lengths)]
+        lengths = list(map(len, examples))
+        width, counts = width_of(lengths, self.width), integers(lengths)
+        ids = pad_flat(self.vocab.ids_of(*examples), counts, width, self.vocab.pad_token_id)
+        blanks = [""] * width
+        text = [blanks.copy() for _ in lengths]
+        for row, tokens, length in zip(text, examples, lengths, strict=True):
+            row[:length] = tokens
+        return [text, torch.from_numpy(ids), torch.from_numpy(counts)]
 
     def _example(self, line: str) -> Any:
         hparams = self.hparams

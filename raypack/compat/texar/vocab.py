@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Iterable
+from functools import reduce
 from itertools import repeat
+from operator import iadd
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from raypack.compat.rows import integers
 from raypack.ragged import Int64Array
 
 
@@ -39,8 +42,10 @@ class Vocab:
     def size(self) -> int:
         return len(self.token_to_id_map_py)
 
-    def ids_of(self, tokens: Iterable[str]) -> Int64Array:
-        return np.fromiter(map(self.token_to_id_map_py.get, tokens, repeat(self.unk_token_id)), dtype=np.int64)
+    def ids_of(self, *examples: Iterable[str]) -> Int64Array:
+        """The examples' ids, end to end."""
+        tokens: list[str] = reduce(iadd, examples, [])
+        return integers(list(map(self.token_to_id_map_py.get, tokens, repeat(self.unk_token_id))))
 
     def map_tokens_to_ids_py(self, tokens: Any) -> Int64Array:
         tokens = np.asarray(tokens)
