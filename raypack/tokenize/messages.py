@@ -8,6 +8,7 @@ from raypack.tokenize.columns import excerpt
 Message = dict[str, Any]
 
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function_call", *_ROLES)
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _PLAIN_KEYS = {"role", "content"}
 
@@ -66,6 +67,9 @@ def _message(given: Any, number: int) -> Message:
         return given
     message = {key: value for key, value in given.items() if value is not None}
     role = message.pop("role", None) or message.pop("from")
+    # As written, "Assistant" would go untrained, and "User" would reach the model as another header.
+    if isinstance(role, str) and role.strip().lower() in _KNOWN_ROLES:
+        role = role.strip().lower()
     if "content" not in message and "value" in message:
         message["content"] = message.pop("value")
     if role == "function_call":

@@ -313,3 +313,12 @@ def test_a_missing_or_broken_template_is_a_config_error(stage_for):
         Stage(tokenizer=GPT2, fields={"chat": {"kind": "chat"}})
     with pytest.raises(ConfigError, match=r"tokenizer\.chat_template, line 2"):
         stage_for("a\n{% for %}")
+
+
+def test_a_usual_role_may_be_in_any_case():
+    roles = ["User", "Assistant ", "HUMAN", "assistant"]
+    typed = [{"role": role, "content": text} for role, text in zip(roles, "abcd", strict=True)]
+    stage = smol()
+    examples = stage(chat=[typed, chat(*"abcd")])
+    assert examples.tokens["chat"][0].tolist() == examples.tokens["chat"][1].tolist()
+    assert stage.trained(examples, "chat") == ["b<|im_end|>", "d<|im_end|>"]
