@@ -19,7 +19,7 @@ from raypack.tokenize.tokenizer import Tokenizer
 from raypack.tokenize.values import infer_type
 
 _ALL_TEXT_FORMATS = ("csv", "tsv", "lines")
-_ALL_TEXT_FILE = re.compile(r"\.(csv|tsv|txt)(\.\w+)?($|\?)", re.IGNORECASE)
+_ALL_TEXT_FILE = re.compile(r"\.(csv|tsv|tab|txt|text)(\.\w+)?($|\?)", re.IGNORECASE)
 _READING_KEYS = {"kind", "column", "template", "prompt", "train_on", "tools", "dtype"}
 
 

@@ -1,6 +1,7 @@
 """Fields of `kind: value`: one Arrow type for the whole job, inferred from a sample or given."""
 
 import json
+import logging
 import math
 import re
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from raypack.chunk import Column
-from raypack.errors import ConfigError
+from raypack.errors import ConfigError, InputError
 from raypack.tokenize.columns import Problems, as_list, excerpt, is_unicode
 
 DTYPES = {
@@ -23,8 +24,11 @@ DTYPES = {
 # Only what a number's own spelling could be: "007", "+49" and "1_000" stay text.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 _DECIMAL = re.compile(r"-?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|-?inf|nan|NaN")
+_DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+")
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 _ARROW_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
+
+log = logging.getLogger("raypack")
 
 
 def infer_type(name: str, dtype: str, samples: Sequence[tuple[Column, bool]]) -> pa.DataType:
@@ -36,10 +40,14 @@ def infer_type(name: str, dtype: str, samples: Sequence[tuple[Column, bool]]) ->
     element = DTYPES.get(dtype)
     kinds = [kind for column in columns if not pa.types.is_null(kind := _type_of(column))]
     if not kinds:
+        if element is None and not samples:
+            raise InputError(f"The input starts with no records. If that is right, give fields.{name}.dtype.")
         if element is None:
             raise ConfigError(f"fields.{name}.dtype: the first records have no value to tell its type by. Give one.")
         return element
     kind = _widest(kinds)
+    if element is None and pa.types.is_string(kind):
+        _warn_of_numbers(name, [value for column in columns if isinstance(column, list) for value in column])
     if not _is_list(kind):
         return element or kind
     if dtype == "string" and all(all_text for _, all_text in samples):
@@ -49,6 +57,14 @@ def infer_type(name: str, dtype: str, samples: Sequence[tuple[Column, bool]]) ->
     # Lists of strings, such as keywords, are of one length only by chance.
     fixed = len(sizes) == 1 and 0 not in sizes and (_is_number(element) or pa.types.is_boolean(element))
     return pa.list_(element, sizes.pop()) if fixed else pa.list_(element)
+
+
+def _warn_of_numbers(name: str, values: Sequence[Any]) -> None:
+    """One "n/a" among scores, or a decimal comma, makes strings of a whole field. Codes such as "007" need that."""
+    texts = [value for value in values if isinstance(value, str)]
+    if texts and (any(type(value) in (int, float) for value in values) or all(map(_DECIMAL_COMMA.fullmatch, texts))):
+        cause = f"Field {name} is stored as strings, because {excerpt(texts[0])} is not read as a number."
+        log.warning("%s Mend the input, or set fields.%s.dtype: string.", cause, name)
 
 
 def _from_cell(cell: Any) -> Any:

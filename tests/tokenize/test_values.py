@@ -1,4 +1,5 @@
 import datetime
+import json
 
 import pyarrow as pa
 import pytest
@@ -86,3 +87,31 @@ def test_a_code_in_a_later_chunk_does_not_lose_its_zeros():
 def test_a_sample_without_values_asks_for_a_dtype():
     with pytest.raises(ConfigError, match=r"fields\.x\.dtype"):
         stage_for([None])
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "column", "named"),
+    [
+        ("csv", "auto", ["1.5", "n/a"], "'n/a'"),
+        ("csv", "auto", ["1,5", "2,25"], "'1,5'"),
+        ("jsonl", "auto", [1.5, "2"], "'2'"),
+        ("csv", "string", ["1.5", "n/a"], None),
+        ("csv", "auto", ["pos", "neg"], None),
+    ],
+)
+def test_numbers_do_not_become_strings_in_silence(format, dtype, column, named, caplog):
+    assert stage_for(column, format, dtype).tokenizing.value_types["x"] == pa.string()
+    assert (f"because {named} is not" in caplog.text) if named else not caplog.text
+
+
+def test_an_empty_input_is_named_as_the_cause():
+    with pytest.raises(InputError, match="starts with no records"):
+        stage_for([])
+
+
+@pytest.mark.parametrize("name", ["data.tsv", "data.tab"])
+def test_numbers_are_found_under_each_extension_of_a_format(name, tmp_path, cli):
+    (tmp_path / name).write_text("ids\tx\n4 5\t7\n")
+    (tmp_path / "job.yaml").write_text("fields: {ids: {kind: tokens}, x: {kind: value}}")
+    _, rows, _ = cli("preview", tmp_path / "job.yaml", f"input.paths={tmp_path / name}", "--json")
+    assert json.loads(rows)["x"] == [7]
