@@ -14,6 +14,8 @@ from raypack.chunk import Column
 from raypack.errors import InputError
 from raypack.ragged import Int64Array, offsets_of
 
+LIST_HINT = "; messages need a field of kind: chat, and ids one of kind: tokens"
+
 
 @dataclass
 class Parsed:
@@ -82,6 +84,7 @@ def joined(parts: list[Column], is_text: bool) -> Column:
     """One column from many. Files whose types differ give Python values, which lose nothing."""
     if not parts:
         return strings([]) if is_text else []
-    if all(isinstance(part, pa.Array) and part.type == parts[0].type for part in parts):
+    kind = getattr(parts[0], "type", None)
+    if all(isinstance(part, pa.Array) and part.type == kind for part in parts):
         return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
     return [value for part in parts for value in (part if isinstance(part, list) else part.to_pylist())]

@@ -17,7 +17,7 @@ import pyarrow.json
 
 from raypack.chunk import Column, Wanted
 from raypack.read.archives import Damaged
-from raypack.read.columns import Parsed, splits, strings
+from raypack.read.columns import LIST_HINT, Parsed, splits, strings
 from raypack.read.slices import Scan, Slice, scan_of
 from raypack.read.text_records import unreadable
 
@@ -183,7 +183,8 @@ def _encoded(values: list[Any], name: str, faults: dict[int, str]) -> list[Any]:
     except TypeError:
         for index, value in enumerate(values):
             if value is not None and not isinstance(value, str):
-                faults.setdefault(index, f"{name!r} is {_KINDS[type(value)]}, not text")
+                hint = LIST_HINT if isinstance(value, list) else ""
+                faults.setdefault(index, f"{name!r} is {_KINDS[type(value)]}, not text{hint}")
         return [value.encode() if isinstance(value, str) else None for value in values]
 
 

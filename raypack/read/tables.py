@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from raypack.chunk import Wanted
 from raypack.errors import InputError
-from raypack.read.columns import Parsed, missing_column, splits, strings
+from raypack.read.columns import LIST_HINT, Parsed, missing_column, splits, strings
 from raypack.read.limits import MAX_RECORD_BYTES, MIB
 from raypack.read.stored import Stored
 from raypack.read.text_records import invalid_utf8
@@ -172,9 +172,10 @@ def _pick(names: list[str], columns: Sequence[Any], name: str, where: str) -> pa
 
 def _text(column: pa.Array, name: str, faults: dict[int, str]) -> pa.Array:
     if column.type not in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), pa.binary_view()):
+        hint = LIST_HINT if pa.types.is_list(column.type) or pa.types.is_large_list(column.type) else ""
         for index, is_valid in enumerate(column.is_valid().to_pylist()):
             if is_valid:
-                faults.setdefault(index, f"{name!r} is of type {column.type}, not text")
+                faults.setdefault(index, f"{name!r} is of type {column.type}, not text{hint}")
         return pa.nulls(len(column), pa.large_string())
     raw = column.cast(pa.large_binary())
     try:

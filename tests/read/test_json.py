@@ -65,6 +65,7 @@ def test_records_that_lack_a_key_are_bad_at_any_chunk_size(write, chunk_mb):
     [
         (b'{"text": "cut', "not valid JSON"),
         (b'{"text": "a"} {"text": "b"}', "Extra data"),
+        (b'{"text": [7]}', "'text' is a list, not text; messages need a field of kind: chat"),
         (b'{"text": 7}', "'text' is a number, not text"),
         (b'["text"]', "a list, not a JSON object"),
         (b'{"text": "\xff"}', "invalid UTF-8"),
