@@ -21,6 +21,7 @@ from raypack.config.schema import Section
 from raypack.errors import ClusterError, ConfigError, RaypackError
 from raypack.job.prepare import prepare
 from raypack.pipeline import run
+from raypack.pipeline.session import own_error
 from raypack.store.folder import Folder
 
 
@@ -49,6 +50,10 @@ def launch(loop: Callable[[str | Config, T, int], None], settings_type: type[T])
         result = _trainer(load_config(sys.argv[1], sys.argv[2:]), loop, settings_type).fit()
     except RaypackError as error:
         sys.exit(f"Error: {error}")
+    except ray.train.WorkerGroupError as error:
+        if own := next(filter(None, map(own_error, error.worker_failures.values())), None):
+            sys.exit(f"Error: {own}" + (" To start afresh, change train.name." if "resume" in str(own) else ""))
+        raise
     print(f"Finished: {result.metrics}; the checkpoint is in {result.checkpoint and result.checkpoint.path}")
 
 

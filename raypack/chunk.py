@@ -1,5 +1,6 @@
 """What a chunk holds between stages: records, then examples, then rows."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -32,6 +33,9 @@ class BadRecord(NamedTuple):
     place: str
     reason: str
 
+    def __str__(self) -> str:
+        return f"{self.file}, {self.place}: {self.reason}"
+
 
 @dataclass
 class Origin:
@@ -52,6 +56,11 @@ class Origin:
     def locate(self, example_ids: Sequence[int]) -> list[Place]:
         """Where records of this chunk came from. Chunks of files override this."""
         return [Place("the dataset", f"example {example_id}") for example_id in example_ids]
+
+    def log_skipped(self) -> None:
+        """For jobs that write no manifest to list them in."""
+        for record in self.bad:
+            logging.getLogger("raypack").warning("Skipped %s", record)
 
     def reject(self, places: Sequence[Place], reasons: Sequence[str]) -> None:
         """Stop at the first bad record or, under `on_bad_record: skip`, count and list each."""

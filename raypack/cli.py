@@ -77,8 +77,7 @@ def preview(
             return _print_lines([estimate._asdict() for estimate in estimates])
         return terminal.show_estimates(records, estimates)
     made, sampled = first.preview(job, plan, exact=as_json)
-    for bad in made.origin.bad[:MOST_PROBLEMS]:
-        logging.getLogger("raypack").warning("Skipped %s, %s: %s", *bad)
+    made.origin.log_skipped()
     if as_json:
         return _print_lines(first.as_stored(made.table, job).slice(0, rows).to_pylist())
     for number in range(min(rows, len(made.table))):

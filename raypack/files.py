@@ -19,9 +19,9 @@ T = TypeVar("T")
 ATTEMPTS = 5
 FIRST_WAIT_SECONDS = 0.2
 
-_URI = re.compile(r"^([A-Za-z][A-Za-z0-9+.-]+)://")
+_URI = re.compile(r"^(\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")  # fsspec chains filesystems with ::
 # In a URI, `?` is a wildcard unless `name=` follows it.
-_QUERY = re.compile(r"\?(?=\w+=)")
+_QUERY = re.compile(r"\?(?=[\w.-]+=)")
 _NATIVE_SCHEMES = {"s3", "gs", "gcs", "hdfs", "viewfs", "abfs", "abfss"}
 _PUBLIC_OPTIONS = {"endpoint_override", "scheme", "region", "allow_bucket_creation"}
 _LASTING_ERRNOS = {errno.ENOENT, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS}
@@ -69,6 +69,10 @@ def redact(location: str) -> str:
 
     >>> redact("s3://key:secret@bucket/out?region=eu-west-1&session_token=abc")
     's3://bucket/out?region=eu-west-1'
+    >>> [redact(uri) for uri in ("https://token@host/a?X-Amz-Signature=abc", "cache::sftp://me:p@ss@host/a")]
+    ['https://host/a', 'cache::sftp://host/a']
+    >>> redact("hdfs://host:8020/user/me@work/a")
+    'hdfs://host:8020/user/me@work/a'
     """
     if not is_uri(location):
         return location
@@ -80,7 +84,10 @@ def redact(location: str) -> str:
 
 def _split_credentials(base: str) -> tuple[str, str, str]:
     scheme, rest = base.split("://", 1)
-    match = re.match(r"([^/:@]*:[^@]*)@", rest)  # an AWS secret may hold slashes
+    if scheme.endswith(("s3", "s3a")):
+        match = re.match(r"([^/:@]*:[^@]*)@", rest)  # an AWS secret may hold slashes
+    else:
+        match = re.match(r"([^/]*:[^/]*)@" if "abfs" in scheme else r"([^/]*)@", rest)  # Azure's is container@account
     return (scheme, match[1], rest[match.end() :]) if match else (scheme, "", rest)
 
 

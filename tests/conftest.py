@@ -5,6 +5,7 @@ import pytest
 
 # pyarrow's S3 client would ask the cloud metadata address for credentials.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "0.2"
 os.environ.pop("RAY_ADDRESS", None)
 
 
@@ -19,8 +20,8 @@ def cluster():
     from raypack.cluster.connect import start_private
 
     with start_private(num_cpus=2, num_gpus=1):
-        address = ray.get_runtime_context().gcs_address
-        yield {"RAY_ADDRESS": address, "RAY_AUTH_TOKEN_PATH": os.environ["RAY_AUTH_TOKEN_PATH"]}
+        settings = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+        yield settings | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +33,18 @@ def gpt2(tmp_path_factory):
     for name in ("tokenizer.json", "tokenizer_config.json", "config.json"):
         hf_hub_download("openai-community/gpt2", name, local_dir=folder)
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def s3_options():
+    """The URI options of an S3 server on loopback."""
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    port = server.get_host_and_port()[1]
+    yield f"?endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1&allow_bucket_creation=true"
+    server.stop()
 
 
 @pytest.fixture

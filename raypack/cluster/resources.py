@@ -1,6 +1,7 @@
 """What the stages ask of the cluster, chosen so that they cannot wait for ever."""
 
 import gc
+import logging
 import math
 import time
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ import ray
 
 from raypack.config import TransformConfig
 from raypack.errors import ClusterError
+
+log = logging.getLogger(__name__)
 
 RETRIES = 6  # above the tries that a chunk is given, so that the error which names the chunk comes first
 GPU_SHARE = 0.25  # the transform needs little of a GPU
@@ -68,6 +71,23 @@ def plan_actors(transform: TransformConfig, chunks: int | None) -> Actors:
     if transform.device == "auto":
         return Actors(count, 0)
     raise no_gpu(f"{given or 1} x {share or GPU_SHARE:g} GPU" if total else "a GPU")
+
+
+def gpus_beside_trainers() -> float:
+    """The GPUs outside placement groups, which is where Ray Train holds its workers'."""
+    groups = [group for group in ray.util.placement_group_table().values() if group["state"] == "CREATED"]
+    held = sum(bundle.get("GPU", 0) for group in groups for bundle in group["bundles"].values())
+    return ray.cluster_resources().get("GPU", 0) - held
+
+
+def warn_if_no_cpu_is_free() -> None:
+    """Others' work may end, or an autoscaler may add a node, so this is no error."""
+    deadline = time.monotonic() + RELEASE_SECONDS
+    while ray.available_resources().get("CPU", 0) < 1:
+        if time.monotonic() >= deadline:
+            log.warning("Waiting for a CPU: none of the cluster's %d is free.", total_cpus())
+            return
+        time.sleep(0.1)
 
 
 def no_gpu(need: str) -> ClusterError:

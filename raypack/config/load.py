@@ -27,7 +27,9 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"duplicate key {key.value}", problem_mark=key.start_mark)
+                    raise yaml.MarkedYAMLError(
+                        problem=f"duplicate key {key.value}. Keep one of the two.", problem_mark=key.start_mark
+                    )
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -67,7 +69,8 @@ def _parse(text: bytes | str, name: str) -> Any:
         return _unshared(yaml.load(text, _Loader), iter(range(MOST_VALUES)), MOST_DEPTH)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{name}{line}: {error.problem}") from None
+        remedy = ". Indent with spaces." if "'\\t'" in str(error.problem) else ""
+        raise ConfigError(f"{name}{line}: {error.problem}{remedy}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{name}, byte {error.position}: {error.reason}. Save it as UTF-8.") from None
     except (RecursionError, OverflowError):

@@ -58,7 +58,9 @@ class SourceConfig(Section):
         return self
 
 
-class SplitRegex(Section):
+class SplitRegex(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
     regex: str
 
 

@@ -113,7 +113,7 @@ def manifest_header(job: Job, plan: Plan) -> dict[str, Any]:
         "plan_version": PLAN_VERSION,
         "fingerprint": digest(parts),
         "fingerprint_parts": parts,
-        "config": _redacted(job.config.model_dump(mode="json")),
+        "config": _redacted(job.config.model_dump(mode="json", exclude={"train"})),  # `train` may hold anyone's keys
         "chunk_bytes": plan.chunk_bytes,
         "shape": job.shape.to_json(),
         "engine": ", ".join(dict.fromkeys(tokenizer.engine for tokenizer in tokenizers.values())) or None,

@@ -10,10 +10,11 @@ import pyarrow.compute as pc
 
 from raypack import layout
 from raypack.account import Counts
-from raypack.chunk import Examples, Origin, Records, Rows
+from raypack.chunk import BadRecord, Examples, Origin, Records, Rows
 from raypack.config import BucketConfig, LayoutConfig
 from raypack.errors import InputError
 from raypack.job import stages
+from raypack.job.losses import naming, nothing_to_write
 from raypack.job.prepare import Job, Plan
 
 SAMPLE_BYTES = 2 * 2**20  # about a second of the slowest engine
@@ -35,14 +36,16 @@ class Estimate(NamedTuple):
 
 def preview(job: Job, plan: Plan, exact: bool) -> Preview:
     """The first chunk that gives rows. If `exact`, all of it, so that the rows are those that would be stored."""
-    total = Counts()
+    total, skipped = Counts(), list[BadRecord]()
     for records in _chunks(job, plan):
         sample = records if exact else _head(records)
         rows = stages.rows_of(sample, job)
         if len(rows.table):
             return Preview(rows, len(sample.ids) < len(records.ids))
         total.add(rows.origin.counts)
-    raise nothing_to_write(total)
+        skipped += rows.origin.bad
+    with naming(skipped):
+        raise nothing_to_write(total)
 
 
 def as_stored(compact: pa.Table, job: Job) -> pa.Table:
@@ -51,13 +54,6 @@ def as_stored(compact: pa.Table, job: Job) -> pa.Table:
     from raypack.transform.tensors import Transform  # brings in torch
 
     return Transform(job.shape, job.config.seed).table(compact)
-
-
-def nothing_to_write(counts: Counts) -> InputError:
-    fates = [*counts.records_dropped.items(), ("held out", counts.records_held_out)]
-    reasons = ", ".join(f"{count:,} {reason}" for reason, count in fates if count)
-    read = f"{counts.records_read:,} records were read" + (f" ({reasons})" if reasons else "")
-    return InputError(f"The input gives no rows: {read}.")
 
 
 def _chunks(job: Job, plan: Plan) -> Iterator[Records]:

@@ -6,10 +6,9 @@ from typing import Any
 import pyarrow as pa
 import ray
 from ray.data import ActorPoolStrategy, Dataset
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raypack.chunk import Rows
-from raypack.cluster.resources import RELEASE_SECONDS, RETRIES, Actors, no_gpu, on_working_nodes
+from raypack.cluster.resources import RETRIES, Actors, gpus_beside_trainers, no_gpu, on_working_nodes
 from raypack.errors import ClusterError
 from raypack.field import Shape
 from raypack.pipeline.chain import map_chunks, timed
@@ -50,21 +49,13 @@ class LateGpuActor:
     where they take them all.
     """
 
-    def __init__(self, gpus: float, device: str, **settings: Any) -> None:
-        group = ray.util.placement_group([{"GPU": gpus}])
-        self._gpus, self._remote, self._local = gpus, None, None
-        if group.wait(RELEASE_SECONDS):
-            placed = ray.remote(TransformActor).options(
-                num_cpus=0,
-                num_gpus=gpus,
-                max_restarts=RETRIES,
-                max_task_retries=RETRIES,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group),
-            )
+    def __init__(self, pool: Actors, device: str, **settings: Any) -> None:
+        self._pool, self._remote, self._local = pool, None, None
+        if gpus_beside_trainers() >= pool.count * pool.gpus:
+            options = {"num_gpus": pool.gpus, "max_restarts": RETRIES, "max_task_retries": RETRIES}
+            placed = ray.remote(TransformActor).options(num_cpus=0, scheduling_strategy="DEFAULT", **options)
             self._remote = placed.remote(device=device, **settings)
-            return
-        ray.util.remove_placement_group(group)
-        if device == "auto":
+        elif device == "auto":
             self._local = TransformActor(device="cpu", **settings)
 
     def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
@@ -73,7 +64,7 @@ class LateGpuActor:
         elif self._remote:
             yield from ray.get(self._remote.apply.remote(batch))  # type: ignore[attr-defined]
         else:
-            raise no_gpu(f"{self._gpus:g} GPU for each actor beside the trainers")
+            raise no_gpu(f"{self._pool.count} x {self._pool.gpus:g} GPU beside the trainers")
 
 
 def tensors(rows: Dataset, actors: Actors, settings: dict[str, Any], late: bool = False) -> Dataset:
@@ -82,7 +73,7 @@ def tensors(rows: Dataset, actors: Actors, settings: dict[str, Any], late: bool 
     return map_chunks(
         rows,
         LateGpuActor if late else TransformActor,
-        fn_constructor_kwargs=settings | ({"gpus": actors.gpus} if late else {}),
+        fn_constructor_kwargs=settings | ({"pool": actors} if late else {}),
         compute=ActorPoolStrategy(size=actors.count),
         num_cpus=0,
         num_gpus=0 if late else actors.gpus,

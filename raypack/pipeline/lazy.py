@@ -82,5 +82,6 @@ def _read(table: pa.Table, job: Job) -> Iterator[pa.Table]:
 
 def _open(batch: pa.Table, shape: Shape, most_segments: int | None) -> Iterator[pa.Table]:
     for rows in unwrap(batch):
+        rows.origin.log_skipped()
         if len(rows.table) and not rows.origin.held_out:
             yield from for_ray(rows.table, shape, most_segments)

@@ -39,14 +39,14 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if own := _own_error(error):
+        if own := own_error(error):
             raise own from None
         if isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError):
             raise ClusterError(f"Ray gave up: {str(error).strip().splitlines()[0]}") from error
         raise
 
 
-def _own_error(error: BaseException | None) -> RaypackError | None:
+def own_error(error: BaseException | None) -> RaypackError | None:
     while error is not None:
         if isinstance(error, ray.exceptions.RayTaskError):
             error = error.cause

@@ -9,19 +9,20 @@ import ray.data
 
 from raypack import files
 from raypack.chunk import Rows
-from raypack.cluster.resources import plan_actors, task_options, total_cpus
+from raypack.cluster.resources import plan_actors, task_options, total_cpus, warn_if_no_cpu_is_free
 from raypack.cluster.visibility import refuse_relative, require_on_every_node
 from raypack.config import Config
-from raypack.errors import ConfigError, InputError
+from raypack.errors import ConfigError
 from raypack.field import Shape
+from raypack.job.losses import naming, nothing_to_write
 from raypack.job.prepare import Job, Plan, announce, manifest_header, prepare, saved_files
-from raypack.job.preview import nothing_to_write
 from raypack.pipeline import actors, chain
 from raypack.pipeline.session import quiet_ray, results
 from raypack.read import check_bad_share
 from raypack.report.progress import progress
 from raypack.store import shard
 from raypack.store.folder import Folder
+from raypack.store.manifest import MANIFEST
 from raypack.store.output import Output, find_faults
 from raypack.store.ownership import locked
 from raypack.store.receipt import Permit, Receipt
@@ -49,6 +50,7 @@ def run(config: Config, *, overwrite: bool = False) -> dict[str, Any]:
         for output in outputs:
             held.enter_context(locked(output.folder))
             output.survey(overwrite, _find_faults)
+            output.spare(file.location for file in plan.inputs.files)
         manifests = [output.untouched_manifest() for output in outputs]
         if manifests[0] and all(manifests):
             log.info("%s is complete, and its shards match their checksums.", outputs[0].folder)
@@ -70,9 +72,11 @@ def run(config: Config, *, overwrite: bool = False) -> dict[str, Any]:
 def _outputs(job: Job, plan: Plan) -> list[Output]:
     assert job.config.output.path
     folder, header, saved = Folder(job.config.output.path), manifest_header(job, plan), saved_files(job, plan)
-    if not job.config.output.validation:
-        return [Output(folder, header, saved)]
     sibling = folder.sibling(VALIDATION_SUFFIX)
+    if not job.config.output.validation:
+        if sibling.read_json(MANIFEST):
+            log.warning("%s is from another job: its records are not held out of this one.", sibling)
+        return [Output(folder, header, saved)]
     return [Output(folder, header | {"validation": str(sibling)}, saved), Output(sibling, header, saved)]
 
 
@@ -93,9 +97,11 @@ def _write(job: Job, plan: Plan, tasks: list[chain.Task], outputs: list[Output])
     self_contained = not pool and not any(task.work.streamed for task in tasks)
     if self_contained:
         options |= {"compute": ray.data.TaskPoolStrategy(size=max(2 * total_cpus(), QUEUED_TASKS))}
+    require_on_every_node(input_checks(plan))
     for output in outputs:
         output.claim()
-    require_on_every_node({f"output.path {main.folder}": main.permit.check} | input_checks(plan))
+    require_on_every_node({f"output.path {main.folder}": main.permit.check})
+    warn_if_no_cpu_is_free()
 
     ds = chain.chunks(tasks, options, main.permit)
     # Ray Data sends the next task up to 0.1 s after one ends. Where tasks leave nothing in the object store, they can
@@ -131,14 +137,11 @@ def input_checks(plan: Plan) -> dict[str, Any]:
 
 def _check_result(config: Config, outputs: list[Output]) -> None:
     main, counts = outputs[0], outputs[0].counts
-    try:
+    with naming(main.bad_records()):
         for name, source in config.sources.items():
             check_bad_share(main.sources[name], source, name)
         if not counts.rows:
             raise nothing_to_write(counts)
-    except InputError as error:
-        examples = "".join("\n{file}, {place}: {reason}".format(**bad) for bad in main.bad_records()[:3])
-        raise InputError(f"{error}{examples}") from None
     if outputs[1:] and not outputs[1].was_finished and not outputs[1].counts.rows:
         log.warning("No record was held out, so %s is empty. Raise output.validation.", outputs[1].folder)
 

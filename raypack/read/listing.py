@@ -20,7 +20,7 @@ def list_inputs(config: Config) -> Inputs:
     if not config.sources:
         raise ConfigError("input: the job needs one, such as input.paths: corpus/*.jsonl")
     output = identity(config.output.path) if config.output.path else None
-    outputs = (output, f"{output}-validation") if output else ()
+    outputs = () if not output else (output, f"{output}-validation") if config.output.validation else (output,)
     listed: list[InputFile] = []
     sources, passed_over = [], set()
     for name, source in config.sources.items():

@@ -10,9 +10,11 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from raypack import files
 from raypack.account import Counts
 from raypack.chunk import BadRecord
 from raypack.errors import DatasetError
+from raypack.read.folders import identity
 from raypack.store import ownership
 from raypack.store.folder import Folder
 from raypack.store.manifest import BAD_RECORDS, CLAIM, FORMAT_VERSION, MANIFEST, TIMINGS, read_manifest
@@ -98,6 +100,14 @@ class Output:
                 if receipt.shard not in broken:
                     self.record(receipt)
 
+    def spare(self, inputs: Iterable[str]) -> None:
+        """Refuse to start afresh where that would remove one of the job's own inputs."""
+        names = set(self._doomed)
+        for location in inputs:
+            parent, _, name = files.split_options(location)[0].rpartition("/")
+            if name in names and identity(parent) == identity(self.folder.location):
+                raise DatasetError(f"{self.folder.name(name)} is both input and output. Choose another output.path.")
+
     @property
     def was_finished(self) -> bool:
         return self._manifest is not None
@@ -149,8 +159,8 @@ class Output:
         self.stored_bytes += receipt.stored_bytes
         self._seconds.update(receipt.seconds)
 
-    def bad_records(self) -> list[dict[str, str]]:
-        return [record._asdict() for key in sorted(self._bad) for record in self._bad[key]]
+    def bad_records(self) -> list[BadRecord]:
+        return [record for key in sorted(self._bad) for record in self._bad[key]]
 
     def finish(self, work_items: int) -> dict[str, Any]:
         self.permit.check()
@@ -178,10 +188,11 @@ class Output:
         if self._manifest is None or self._to_repair:
             return None
         sizes = self.folder.sizes()
-        return self._manifest if CLAIM not in sizes and self.saved.keys() <= sizes.keys() else None
+        intact = all(name in sizes and self.folder.read(name) == data for name, data in self.saved.items())
+        return self._manifest if intact and CLAIM not in sizes else None
 
     def _new_manifest(self) -> dict[str, Any]:
-        counts, bad = self.counts, self.bad_records()
+        counts, bad = self.counts, [record._asdict() for record in self.bad_records()]
         if problems := counts.imbalances():
             raise AssertionError(f"The account does not balance: {'; '.join(problems)}")
         if bad:

@@ -14,7 +14,7 @@ from raypack.store.receipt import PROGRESS
 from raypack.store.shard import NAME
 
 _CHANGES = {
-    "plan_version": "a raypack release that lays out rows differently",
+    "plan_version": "another plan version (a raypack release that lays out rows differently)",
     "inputs": "other input files (or the same files, changed since)",
     "tokenizers": "another tokenizer or chat template",
     "settings": "other settings",
@@ -79,12 +79,11 @@ def other_job(folder: Folder, earlier: dict[str, Any], header: dict[str, Any]) -
         changes[-1] += f" ({', '.join(keys[:4])})"
     return DatasetError(
         f"{folder} holds the output of another job, made with {' and '.join(changes) or 'another fingerprint'}.\n"
-        "Change output.path, or pass --overwrite to replace it."
+        "Change output.path, or replace it with `raypack run --overwrite`."
     )
 
 
 def _changed_keys(before: Any, now: Any, path: str = "") -> list[str]:
     if not (isinstance(before, dict) and isinstance(now, dict)):
         return [path] if before != now else []
-    keys = [key for key in now if path or key != "train"]
-    return [found for key in keys for found in _changed_keys(before.get(key), now[key], f"{path}.{key}".lstrip("."))]
+    return [found for key in now for found in _changed_keys(before.get(key), now[key], f"{path}.{key}".lstrip("."))]

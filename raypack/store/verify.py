@@ -21,6 +21,12 @@ def problems(dataset: StoredDataset) -> Iterator[str]:
     yield from (f"the account does not balance: {problem}" for problem in counts.imbalances())
     names = set(folder.sizes())
     yield from (f"{name} is missing" for name in sorted({INPUTS, *tokenizer_files(dataset.manifest)} - names))
+    if INPUTS in names and folder.read_json(INPUTS) is None:
+        yield f"{INPUTS} cannot be read"
+    if tokenizer_files(dataset.manifest) <= names:
+        for key, tokenizer in dataset.tokenizers.items():
+            if tokenizer.fingerprint != dataset.manifest["tokenizers"][key]["fingerprint"]:
+                yield f"the files in _{key}/ are not those that were saved"
     stray = set(filter(NAME.fullmatch, names)) - {shard.path for shard in dataset.shards}
     yield from (f"{name} is not in the manifest, and other readers would take its rows" for name in sorted(stray))
 

@@ -21,6 +21,7 @@ from raypack.read import Work, check_bad_share
 from raypack.store.shard import as_compact, take_units, unit_counts, unit_offsets
 
 WINDOW_CHUNKS = 8
+MOST_WINDOWS_KEPT = 16  # for a rank that lags; beyond that, its chunks are made again
 
 Start = tuple[int, int]  # a work item's place in the epoch's order, and a chunk within it
 
@@ -30,7 +31,6 @@ class Piece(NamedTuple):
 
     block: Any  # the reference
     counts: Int64Array  # see unit_counts
-    source: str
     account: Counts
     after: Start
 
@@ -83,7 +83,9 @@ class Coordinator:
         served.add(consumer)
         oldest = min(-1 if latest is None else latest for latest in self._latest)
         self._waiting = {
-            key: entry for key, entry in self._waiting.items() if key[0] >= oldest and len(entry[1]) < len(self._latest)
+            key: entry
+            for key, entry in [*self._waiting.items()][-MOST_WINDOWS_KEPT:]
+            if key[0] >= oldest and len(entry[1]) < len(self._latest)
         }
         self._streams = {key: stream for key, stream in self._streams.items() if key[0] >= oldest}
         return window
@@ -108,7 +110,10 @@ class Coordinator:
                 if described := ray.get(describe.options(**small_task()).remote(block, job.shape)):
                     origin, counts = described
                     accounts[origin.source].add(origin.counts)
-                    check_bad_share(accounts[origin.source], job.config.sources[origin.source], origin.source)
+                    origin.log_skipped()
                     here = place[origin.key[0]]
                     after = (here + 1, 0) if origin.last else (here, origin.key[1] + 1)
-                    yield Piece(block, counts, origin.source, origin.counts, after)
+                    if after[0] == count and start == (0, 0):  # a part of the input says little about the whole
+                        for name, source in job.config.sources.items():
+                            check_bad_share(accounts[name], source, name)
+                    yield Piece(block, counts, origin.counts, after)

@@ -76,6 +76,8 @@ class Loader:
             self._source = opened
             shape = shaping(opened.shape, config, lambda: opened.tokenizers)
         self.device = default_device() if device is None else torch.device(device)
+        if self.device.type == "cuda" and self.device.index is None and torch.cuda.is_available():
+            self.device = torch.device("cuda", torch.cuda.current_device())  # the prefetch thread has its own default
         self._transform = Transform(shape, self._dealing.seed, self.device)
         self._redraw = any(key.startswith("dropout") for key in transform or {}) and isinstance(opened, StoredSource)
         self._drop_last = drop_last
@@ -113,6 +115,9 @@ class Loader:
             self._move(int(epoch), 0, self._source.start)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        units = self._source.units
+        if not self._dealing.shuffle and units is not None and self.step * self._dealing.slots >= units:
+            self._move(self.epoch + 1, 0, self._source.start)  # an evaluation that took exactly len() batches
         self._generation += 1
         generation = self._generation
         batches = prefetched(self._batches(self.epoch, self.step, self._cursor), PREFETCH_BATCHES)
@@ -164,6 +169,8 @@ class Loader:
 
     def _batches(self, epoch: int, first: int, cursor: dict[str, int]) -> Iterator[tuple[Any, Step]]:
         """Each batch with its step. A step that drop_last leaves out has None for its batch."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)  # or pinning memory opens a context on GPU 0
         for number, step in enumerate(self._source.steps(epoch, cursor, self._dealing), first):
             if self._drop_last and step.units < self._dealing.slots:
                 yield None, step

@@ -20,8 +20,8 @@ from raypack.cluster.visibility import require_on_every_node
 from raypack.config import Config
 from raypack.errors import DatasetError, RaypackError
 from raypack.field import Shape
+from raypack.job.losses import nothing_to_write
 from raypack.job.prepare import PLAN_VERSION, digest, fingerprint_parts, prepare
-from raypack.job.preview import nothing_to_write
 from raypack.pipeline.session import plain_errors
 from raypack.pipeline.write import input_checks
 from raypack.ragged import BoolArray, Int64Array, offsets_of

@@ -53,6 +53,7 @@ def test_an_override_of_an_alias_leaves_its_twin_alone(load):
         ("bucket: {}", "bucket: give either max_tokens or batch_size"),
         ("fields: {a: {kind: value}}", "at least one field"),
         ("fields: {a: {train_on: last}}", "train_on does not apply to kind: text"),
+        ("layout:\n\tlength: 8", "line 4: found character '\\t' that cannot start any token. Indent with spaces."),
         ("layout: [", "line 3"),
         ("seed: " + "[" * 2000 + "]" * 2000, "nests over"),
     ],

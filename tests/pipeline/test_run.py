@@ -189,7 +189,7 @@ def test_a_job_that_skips_too_much_or_writes_nothing_fails(tmp_path):
     settings["input"]["max_bad_share"] = 0.05
     assert run(settings)["counts"]["records_written"] == 2000
 
-    with pytest.raises(InputError, match="no rows: 2 records were read .2 too_long"):
+    with pytest.raises(InputError, match="no rows. Records read: 2; too_long: 2"):
         run(ids_job(tmp_path, [[1] * 40] * 2, layout={"length": 32, "too_long": "drop"}), overwrite=True)
     assert not (tmp_path / "out/_manifest.json").exists()
 
@@ -232,6 +232,24 @@ class TestOutputFolder:
             "_inputs.json",
             "part-00000000-000000-train.parquet",
         }
+
+    def test_overwrite_never_removes_the_jobs_own_input(self, tmp_path):
+        settings = ids_job(tmp_path, id_lists(20))
+        run(settings)
+        before = shard_bytes(tmp_path / "out")
+        again = {"input": {"paths": f"{tmp_path}/out/*.parquet"}, "fields": {"input_ids": {"kind": "tokens"}}}
+        with pytest.raises(DatasetError, match="both input and output"):
+            run(settings | again, overwrite=True)
+        assert shard_bytes(tmp_path / "out") == before
+
+    def test_a_damaged_tokenizer_file_is_named_and_repaired(self, tmp_path, gpt2):
+        settings = text_job(tmp_path, gpt2, TEXTS[:5])
+        run(settings)
+        saved = tmp_path / "out/_tokenizer/tokenizer.json"
+        saved.write_text(saved.read_text().replace("true", "false"))
+        assert "_tokenizer" in next(problems(StoredDataset(tmp_path / "out")))
+        run(settings)
+        assert not list(problems(StoredDataset(tmp_path / "out")))
 
     def test_a_strangers_manifest_is_never_replaced(self, tmp_path):
         (tmp_path / "out").mkdir()

@@ -16,14 +16,11 @@ JSONL = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
 
 
 @pytest.fixture(scope="module")
-def s3():
+def s3(s3_options):
     """Turns a key into a URI with credentials, on a server on loopback."""
-    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    options = f"?endpoint_override=127.0.0.1:{server.get_host_and_port()[1]}&scheme=http&region=us-east-1"
 
     def uri(key):
-        return f"s3://someone:hunter2@corpus/{key}{options}&allow_bucket_creation=true"
+        return f"s3://someone:hunter2@corpus/{key}{s3_options}"
 
     filesystem, bucket = files.open_location(uri(""))
     filesystem.create_dir(bucket)
@@ -34,8 +31,7 @@ def s3():
     for key, content in objects.items():
         with filesystem.open_output_stream(f"{bucket}/{key}", compression=None) as file:
             file.write(content)
-    yield uri
-    server.stop()
+    return uri
 
 
 @pytest.mark.parametrize("chunk_mb", ["auto", 0.001])

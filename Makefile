@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-tokenizers-1 lint
+
+demo: $(VENV)/.product
+	$(BIN)/raypack run configs/pretrain.yaml --overwrite
+	$(BIN)/raypack inspect out/pretrain --row 0
+
+test: $(VENV)/.tools
+	$(BIN)/pytest -q
+
+# transformers holds tokenizers below 1, so 1.x goes into a folder of its own.
+test-tokenizers-1: $(VENV)/.tools
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/tokenizers-1 'tokenizers>=1,<2'
+	PYTHONPATH=$(VENV)/tokenizers-1 $(BIN)/pytest -q tests/tokenize
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/.product: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'pip>=25.1'
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.product
+	$(PIP) --group test --group lint
+	touch $@

@@ -1,0 +1,56 @@
+"""On a real corpus: every document comes back token for token, and one CPU writes the same bytes as two.
+
+python benchmarks/exactness.py CORPUS
+"""
+
+import json
+import os
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+from processes import raypack_run, tokenizer_folder
+from tokenizers import Tokenizer
+
+
+def stored_documents(folder: Path) -> list[np.ndarray]:
+    pieces = defaultdict(list)
+    table = pq.read_table(folder)
+    columns = (table[name].to_numpy() for name in ("input_ids", "seq_lengths", "example_ids", "example_offsets"))
+    for ids, lengths, examples, offsets in zip(*columns, strict=True):
+        for piece, example, offset in zip(np.split(ids, lengths.cumsum()[:-1]), examples, offsets, strict=True):
+            pieces[example].append((offset, piece))
+    return [np.concatenate([piece for _, piece in sorted(pieces[key], key=lambda p: p[0])]) for key in sorted(pieces)]
+
+
+def main(corpus: Path) -> None:
+    cpus = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))[:2]]
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        tokenizer = tokenizer_folder("openai-community/gpt2", scratch)
+        shards = []
+        for count in (1, 2):
+            out = scratch / f"on-{count}"
+            raypack_run({"input": {"paths": str(corpus)}, "tokenizer": str(tokenizer)}, out, ",".join(cpus[:count]))
+            shards.append({path.name: path.read_bytes() for path in out.glob("part-*")})
+        print(f"{len(shards[0])} shards; the same bytes on 1 and 2 CPUs: {shards[0] == shards[1]}", flush=True)
+
+        reference = Tokenizer.from_file(str(tokenizer / "tokenizer.json"))
+        reference.encode_special_tokens = True
+        expected = [
+            np.array([*encoding.ids, reference.token_to_id("<|endoftext|>")])
+            for path in sorted(corpus.glob("*.jsonl"))
+            for encoding in reference.encode_batch_fast(
+                [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
+            )
+        ]
+        same = sum(np.array_equal(ours, theirs) for ours, theirs in zip(stored_documents(out), expected, strict=True))
+        print(f"{same:,} of {len(expected):,} documents equal the ids from tokenizers")
+    sys.exit(same != len(expected) or shards[0] != shards[1])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve()) if len(sys.argv) == 2 else sys.exit(__doc__)
