@@ -96,9 +96,7 @@ def main(folder: Path) -> None:
         seconds(rows_on_ray.limit(20_000).iter_batches())  # starts the workers
         for rows in own:
             theirs = tokens / seconds(rows_on_ray.iter_torch_batches(batch_size=rows, collate_fn=by_hand))
-            print(
-                f"Ray Data, {rows} rows, unshuffled: {theirs / 1e6:.1f} M tokens/s; the Loader is {own[rows] / theirs:.1f}x"
-            )
+            print(f"Ray Data, {rows} rows: {theirs / 1e6:.1f} M tokens/s; the Loader is {own[rows] / theirs:.1f}x")
 
 
 if __name__ == "__main__":

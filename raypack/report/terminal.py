@@ -70,7 +70,7 @@ def show_details(dataset: StoredDataset) -> None:
         most = max((bar.examples for bar in bars), default=1)
         for bar in bars:
             cells = Text(
-                "█" * max(1, BAR_CELLS * bar.examples // most), "yellow" if bar.least > field.length else "cyan"
+                "█" * max(1, BAR_CELLS * bar.examples // most), "yellow" if bar.most > field.length else "cyan"
             )
             say(f"  {bar.least:>9,} to {bar.most:<9,} {bar.examples:>11,} ", cells)
 

@@ -31,13 +31,13 @@ def test_preview_gives_the_rows_that_are_stored(job, cli):
 
 
 def test_preview_needs_neither_ray_nor_torch(job):
-    code = "import sys, raypack.cli\ntry: raypack.cli.main(sys.argv[1:])\nfinally: print({'ray', 'torch'} & set(sys.modules))"
+    code = "import sys, raypack.cli as c\ntry: c.main()\nfinally: print({'ray', 'torch'} & set(sys.modules))"
     done = subprocess.run([sys.executable, "-c", code, "preview", job[0]], text=True, capture_output=True, check=True)
     assert "Row 0" in done.stdout and done.stdout.endswith("set()\n")
 
 
 def test_a_compact_job_never_imports_torch():
-    code = "import sys, raypack; assert not {'ray', 'torch'} & set(sys.modules); raypack.run; print('torch' in sys.modules)"
+    code = "import sys, raypack; assert 'ray' not in sys.modules; raypack.run; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], text=True, capture_output=True, check=True).stdout == "False\n"
 
 

@@ -50,7 +50,8 @@ def nodes():
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
         for folder in ("jobs", "configs"):
             shutil.copytree(ROOT / folder, f"{scratch}/work/{folder}")
-        environment = os.environ | private_environment(Path(scratch))
+        environment = os.environ | private_environment(Path(scratch)) | {"RAY_TMPDIR": scratch}
+        os.mkdir(f"{scratch}/ray")
         dashboard = free_port()
         line = [sys.executable, Path(__file__).with_name("two_nodes.py"), scratch, dashboard, free_port()]
         with subprocess.Popen(line, env=environment, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:

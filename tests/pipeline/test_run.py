@@ -189,7 +189,7 @@ def test_a_job_that_skips_too_much_or_writes_nothing_fails(tmp_path):
     settings["input"]["max_bad_share"] = 0.05
     assert run(settings)["counts"]["records_written"] == 2000
 
-    with pytest.raises(InputError, match="no rows. Records read: 2; too_long: 2"):
+    with pytest.raises(InputError, match=r"no rows\. Records read: 2; too_long: 2"):
         run(ids_job(tmp_path, [[1] * 40] * 2, layout={"length": 32, "too_long": "drop"}), overwrite=True)
     assert not (tmp_path / "out/_manifest.json").exists()
 

@@ -24,14 +24,14 @@ class Result:
         return self.columns["text"]
 
 
-def config_of(paths=None, wanted=("text",), chunk_mb="auto", seed=0, output=None, sources=None, **source):
+def config_of(paths=None, wanted=("text",), chunk_mb="auto", seed=0, output=None, validation=0, sources=None, **source):
     return Config(
         input=sources or {"paths": paths, **source},
         tokenizer="unused",
         fields={f"field{number}": {"column": name} for number, name in enumerate(wanted)},
         chunk_mb=chunk_mb,
         seed=seed,
-        output={"path": output},
+        output={"path": output, "validation": validation},
     )
 
 

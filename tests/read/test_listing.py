@@ -48,7 +48,8 @@ def test_the_output_is_never_input(path, write, listed):
     before = listed(path, output="out")
     for name in ("out/part-0.parquet", "out/_manifest.json", "out-validation/part-0.parquet"):
         write(name, "x")
-    assert listed(path, output="out") == before == (["in/a.parquet"], [])
+    assert listed(path, output="out", validation=0.1) == before == (["in/a.parquet"], [])
+    assert listed(path, output="out")[0] == ["in/a.parquet", "out-validation/part-0.parquet"]  # not this job's
     with pytest.raises(InputError, match="both input and output"):
         listed("out", output="out")
 

@@ -9,11 +9,11 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 
 def test_a_small_vocabulary_gives_the_documented_bytes(tmp_path, cli):
-    (tmp_path / "vocab.txt").write_text("a\nb\nc\nd\ne\n")
+    (tmp_path / "vocab.txt").write_text("<pad>\na\nb\nc\nd\ne\n")
     settings = text_job(tmp_path, "", ["a b c", "d e"], fields={"text": {"bos": False, "eos": False}})
     run(settings | {"tokenizer": {"vocab": str(tmp_path / "vocab.txt")}})
     assert cli("export", tmp_path / "out", tmp_path / "m", "--format", "megatron")[0] == 0
-    assert (tmp_path / "m.bin").read_bytes() == struct.pack("<5H", 4, 5, 6, 7, 8)
+    assert (tmp_path / "m.bin").read_bytes() == struct.pack("<5H", 1, 2, 3, 4, 5)
     index = (tmp_path / "m.idx").read_bytes()
     assert index == b"MMIDIDX\0\0" + struct.pack("<QBQQ2i2q3q", 1, 8, 2, 3, 3, 2, 0, 6, 0, 1, 2) and len(index) == 82
     status, _, message = cli("export", tmp_path / "out", tmp_path / "m")

@@ -16,9 +16,10 @@ KEPT = Path(__file__).parent / "version_1"
 def test_a_version_1_dataset_opens_whole(cli):
     assert cli("verify", KEPT / "dataset")[0] == 0
     segment = json.loads(cli("inspect", KEPT / "dataset", "--row", 0, "--json")[1])["segments"][0]
-    assert segment["text"] == {"text": FIRST_TEXT}
+    assert segment["text"] == {"text": "<bos> the tide comes in <eos>"}
     batch = next(iter(raypack.Loader(KEPT / "dataset", global_batch_size=1, evaluate=True)))
-    assert batch["input_ids"].tolist() == FIRST_IDS
+    assert batch["input_ids"].tolist() == [[1, 18, 19, 7, 11, 2, 1, 18, 16, 12, 22, 2]]
+    assert batch["weight"].tolist() == [[0.0, 1.5]]
 
 
 def test_a_version_1_state_resumes_on_the_same_rows_with_the_same_dropout():
