@@ -24,7 +24,7 @@ class Settings(Training):
     model: dict[str, Any] = {}  # noqa: RUF012 (LlamaConfig's arguments)
 
 
-SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+SMALL: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
 def train_loop(source: str | raypack.Config, settings: Settings, vocabulary: int) -> None:

@@ -72,7 +72,7 @@ def map_chunks(ds: Dataset, function: Any, **options: Any) -> Dataset:
     known = inspect.signature(Dataset.map_batches).parameters
     if "ray_remote_args" not in known:
         options = {name: value for name, value in options.items() if name in known}
-    options = {"batch_size": 1, "batch_format": "pyarrow"} | options
+    options = {"batch_size": 1, "batch_format": "pyarrow", **options}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*ray_remote_args.*")
         return ds.map_batches(function, **options)

@@ -120,7 +120,8 @@ def write_shard(folder: Folder, rows: Rows, shape: Shape) -> Shard:
     data = sink.getvalue()
 
     footer_bytes = int.from_bytes(data[-8:-4].to_pybytes(), "little") + 8
-    name = "part-{:08}-{:06}-{}.parquet".format(*rows.origin.key, "validation" if rows.origin.held_out else "train")
+    work, chunk = rows.origin.key
+    name = f"part-{work:08}-{chunk:06}-{'validation' if rows.origin.held_out else 'train'}.parquet"
     folder.write(name, data)
     footer = _checksum(data[-footer_bytes:])
     return Shard(name, len(table), len(data), _checksum(data), units, per_group, footer_bytes, footer)

@@ -75,7 +75,7 @@ def test_training_checkpoints_and_goes_on_with_other_workers(nodes, tmp_path, gp
     assert status == 0 and "epoch 0 step 1 loss" in log, log
     status, log = nodes.run(*job, "train.workers=1")
     assert status == 0 and "epoch 1 step 1 loss" in log and "epoch 0 step" not in log, log
-    state = torch.load(max(tmp_path.glob("out-runs/run/checkpoint_*")) / "state.pt")
+    state = torch.load(max(tmp_path.glob("out-runs/run/checkpoint_*/state.pt")))
     assert state["loader"]["epoch"] == 2
 
 
