@@ -24,12 +24,12 @@ class Settings(Training):
     model: dict[str, Any] = {}  # noqa: RUF012 (LlamaConfig's arguments)
 
 
-SMALL: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
 def train_loop(source: str | raypack.Config, settings: Settings, vocabulary: int) -> None:
     torch.manual_seed(0)
-    bare: Any = LlamaForCausalLM(LlamaConfig(**SMALL | {"vocab_size": vocabulary} | settings.model))
+    bare: Any = LlamaForCausalLM(LlamaConfig.from_dict({**SMALL, "vocab_size": vocabulary, **settings.model}))
     model = prepare_model(bare)
     optimizer = torch.optim.AdamW(model.parameters(), lr=settings.learning_rate)
     loader = raypack.Loader(

@@ -62,6 +62,12 @@ class Shape:
     pad_multiple: int = 1
     dropout_unit: Literal["token", "step"] = "token"
 
+    @property
+    def segment_columns(self) -> list[str]:
+        """The columns that, where present, have an entry for each segment."""
+        own = [field.column(name) for field in self.fields for name in ("seq_lengths", "example_offsets")]
+        return ["example_ids", *own, *(self.values if self.mode == "pack" else ())]
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 

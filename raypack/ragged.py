@@ -12,6 +12,8 @@ import pyarrow as pa
 Int64Array = npt.NDArray[np.int64]
 BoolArray = npt.NDArray[np.bool_]
 
+_LONG = 256  # values a sequence, from which a loop in Python beats Arrow's kernel
+
 
 def offsets_of(lengths: npt.ArrayLike) -> Int64Array:
     """Where each sequence starts, and where the last one ends.
@@ -82,6 +84,9 @@ class Ragged:
         offsets = offsets_of(self.offsets[indices + 1] - self.offsets[indices])
         if offsets[-1] == 0:
             return Ragged(self.values[:0], offsets)
+        if offsets[-1] >= _LONG * len(indices):
+            spans = zip(self.offsets[indices].tolist(), self.offsets[indices + 1].tolist(), strict=True)
+            return Ragged(np.concatenate([self.values[start:stop] for start, stop in spans]), offsets)
         # Seen as byte strings, Arrow copies a sequence at a time and builds no index per value.
         buffers = [
             None,

@@ -24,15 +24,10 @@ def for_ray(table: pa.Table, shape: Shape, most_segments: int | None) -> Iterato
         # Ray stacks rows of different chunks, so the width has to be the most that any row could have.
         for start in range(0, len(table), SLICE_ROWS):
             rows = table.slice(start, SLICE_ROWS).combine_chunks()
-            for name in _per_segment(rows, shape):
+            for name in set(shape.segment_columns) & set(rows.column_names):
                 if (filled := _rectangle(rows[name].chunk(0), name, most_segments)) is not None:
                     rows = rows.set_column(rows.column_names.index(name), name, _nested(filled))
             yield rows
-
-
-def _per_segment(table: pa.Table, shape: Shape) -> list[str]:
-    names = [field.column(name) for field in shape.fields for name in ("seq_lengths", "example_offsets")]
-    return [name for name in ("example_ids", *names, *shape.values) if name in table.column_names]
 
 
 def _batches(table: pa.Table, shape: Shape, ragged: bool) -> pa.Table:

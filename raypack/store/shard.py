@@ -25,7 +25,7 @@ from raypack.store.folder import Folder, MissingFileError
 from raypack.transform.strip import compact
 
 # A Loader holds one decoded row group for each of its rows in a step, so groups are small.
-GROUP_TOKENS = 2**17
+GROUP_TOKENS = 2**18
 GROUP_ROWS = 1024
 # See unit_counts. With these in the footer, a rank weighs a step's loss without decoding other ranks' rows.
 COUNTS_KEY = b"raypack.unit_counts"

@@ -3,22 +3,20 @@
 import os
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import pairwise
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from raypack import randomness
 from raypack.config import Config
 from raypack.errors import ConfigError, DatasetError
-from raypack.store.shard import unit_offsets
+from raypack.train.batches import batches_of, gathered, parts_of
 from raypack.train.overrides import reshape
 from raypack.train.prefetch import prefetched
 from raypack.train.ranks import default_device, world_place
 from raypack.train.step import Dealing, Step
 from raypack.train.stored import StoredSource
-from raypack.transform.runs import upload
 from raypack.transform.tensors import Transform
 
 if TYPE_CHECKING:
@@ -122,8 +120,8 @@ class Loader:
         generation = self._generation
         batches = prefetched(self._batches(self.epoch, self.step, self._cursor), PREFETCH_BATCHES)
         try:
-            for batch, finished in batches:
-                if batch is None:
+            for batch, finished in chain.from_iterable(batches):
+                if self._drop_last and finished.units < self._dealing.slots:
                     self.rows_dropped += int(finished.counts[0])
                     break
                 if batch["last_in_step"]:
@@ -167,34 +165,19 @@ class Loader:
         self.epoch, self.step, self._cursor = epoch, step, cursor
         self._generation += 1
 
-    def _batches(self, epoch: int, first: int, cursor: dict[str, int]) -> Iterator[tuple[Any, Step]]:
-        """Each batch with its step. A step that drop_last leaves out has None for its batch."""
+    def _batches(self, epoch: int, first: int, cursor: dict[str, int]) -> Iterator[list[tuple[dict[str, Any], Step]]]:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # or pinning memory opens a context on GPU 0
-        for number, step in enumerate(self._source.steps(epoch, cursor, self._dealing), first):
-            if self._drop_last and step.units < self._dealing.slots:
-                yield None, step
-            else:
-                yield from ((batch, step) for batch in self._micro_batches(step, epoch, number))
-
-    def _micro_batches(self, step: Step, epoch: int, number: int) -> Iterator[dict[str, Any]]:
-        shape, table = self._transform.shape, step.table
+        steps = self._source.steps(epoch, cursor, self._dealing)
         if self._redraw:
-            table = table.drop_columns([name for name in table.column_names if name.endswith("noised_input_ids")])
-        trained = step.counts[1:]
-        names = [field.column("num_trained_tokens") for field in shape.fields] if len(trained) > 1 else []
-        numbers = upload(np.array([trained.sum(), self.dp_size, *trained], np.int64), self.device)
-        shared = dict(zip(["num_trained_tokens", "dp_size", *names], numbers.unbind(), strict=False))
-        offsets = unit_offsets(table) if self._bucketed else None
-        for start, stop in pairwise(self._edges):
-            if offsets is None:
-                rows, size = table.slice(min(start, len(table)), stop - start), stop - start
-            else:
-                begin, end = offsets[np.minimum([start, stop], len(offsets) - 1)]
-                rows, size = table.slice(begin, end - begin), 1
-            batch = self._transform.batch(rows, epoch, size, step=randomness.key("step", number) >> 1)
-            batch.update(shared, last_in_step=torch.tensor(stop == self._edges[-1]))
-            yield batch
+            steps = map(_without_stored_draw, steps)
+        for parts in gathered(parts_of(steps, first, self._edges, self._bucketed), self._transform):
+            yield batches_of(parts, self._transform, epoch, self.dp_size)
+
+
+def _without_stored_draw(step: Step) -> Step:
+    noised = [name for name in step.table.column_names if name.endswith("noised_input_ids")]
+    return step._replace(table=step.table.drop_columns(noised))
 
 
 def _slots(bucketed: bool, rows: int | None, batches: int | None, micro: int | None, ranks: int) -> int:

@@ -22,7 +22,8 @@ from raypack.train.order import WINDOW_SHARDS, Order, lane_starts
 from raypack.train.ranks import in_job_directory
 from raypack.train.step import Dealing, Step, cut_steps
 
-BLOCK_TOKENS = 2**14  # what a lane gives at a time: enough to hide Python's cost, little enough to spread decoding
+# What is dealt at a time, from each lane and in all: enough to hide Python's cost, little enough to spread decoding.
+LANE_TOKENS, BLOCK_TOKENS = 2**14, 2**19
 
 
 class Group:
@@ -127,7 +128,7 @@ class StoredSource:
             for start, stop in pairwise(edges)
         ]
         tokens = sum(counts.tokens_written for counts in dataset.counts.fields.values())
-        block = max(1, min(BLOCK_TOKENS * self.units // max(tokens, 1), 256))
+        block = max(1, min(max(LANE_TOKENS, BLOCK_TOKENS // slots) * self.units // max(tokens, 1), 256))
         while lanes[0].left:
             own, counts = self._deal([lane.take(block * width) for lane in lanes], dealing)
             for rows, units, totals in cut_steps(own, counts, dealing):

@@ -1,5 +1,6 @@
 """A batch, and the columns in it that have an entry for each segment or row instead of each token."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,22 @@ class Batch(dict[str, Any]):
         batch = Batch(self)
         batch.shape = self.shape
         return batch
+
+    def split(self, sizes: list[int], segments: Int64Array) -> list["Batch"]:
+        """Batches of so many rows, as if each were made alone. `segments` counts those of each row but the filler."""
+        if len(sizes) == 1:
+            return [self]
+        assert self.shape is not None
+        edges = offsets_of(sizes).tolist()
+        most = [int(segments[start:stop].max(initial=1)) for start, stop in pairwise(edges)]
+        by_segment = set(self.shape.segment_columns)
+        batches = [Batch() for _ in sizes]
+        for name, column in self.items():
+            for batch, (start, stop), width in zip(batches, pairwise(edges), most, strict=True):
+                narrow = name in by_segment and isinstance(column, Tensor)
+                batch[name] = column[start:stop, :width].contiguous() if narrow else column[start:stop]
+                batch.shape = self.shape
+        return batches
 
 
 def by_segment(lists: Ragged, rows: int, fill: int, device: torch.device) -> Tensor:

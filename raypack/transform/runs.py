@@ -4,7 +4,7 @@ The host works out a few numbers for each run. The device turns them into a numb
 loop over rows, and nothing is read back.
 """
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -35,6 +35,12 @@ def shift(cells: Tensor, ends: Int64Array, fill: int) -> Tensor:
     [6, 7, 0, 9, 0]
     """
     return cells.roll(-1, 0).index_fill_(0, upload(ends[ends > 0] - 1, cells.device), fill)
+
+
+@lru_cache(maxsize=1)
+def _counting(size: int) -> Tensor:
+    """Batches of a fixed shape all need the same. It is only ever read."""
+    return torch.from_numpy(np.arange(size))
 
 
 class Runs:
@@ -118,7 +124,7 @@ class Runs:
     @cached_property
     def _cells(self) -> Tensor:
         size = int(self._offsets[-1])
-        return torch.from_numpy(np.arange(size)) if self._on_host else torch.arange(size, device=self.device)
+        return _counting(size) if self._on_host else torch.arange(size, device=self.device)
 
     @cached_property
     def _real(self) -> BoolArray:
