@@ -40,9 +40,14 @@ def main(data: Path) -> None:
             shutil.rmtree(out)
         own = statistics.median(runs)
         print(f"raypack {own:6.1f} s  rows: {rows}  (runs: {', '.join(f'{run:.1f}' for run in runs)})", flush=True)
-        theirs = peer("with_trl.py", "chat", corpus, tokenizer, out, cores(), LENGTH)
-        (rows,) = [line for line in theirs.output.splitlines() if line.startswith("rows:")]
-        print(f"TRL     {theirs.seconds:6.1f} s  {rows}  raypack is {theirs.seconds / own:.1f}x")
+        for name, command in {
+            "TRL's SFTTrainer": ["with_sft_trainer.py"],
+            "A batched map and pack_dataset": ["with_trl.py", "chat"],
+        }.items():
+            theirs = peer(*command, *map(str, (corpus, tokenizer, out, cores(), LENGTH)))
+            (rows,) = [line for line in theirs.output.splitlines() if line.startswith("rows:")]
+            print(f"{name} {theirs.seconds:6.1f} s  {rows}  raypack is {theirs.seconds / own:.1f}x", flush=True)
+            shutil.rmtree(out)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Usage: with_trl.py text|chat CORPUS TOKENIZER OUTPUT PROCESSES LENGTH
 
-The steps of SFTTrainer's preparation: tokenize with `datasets.map`, then `pack_dataset`. Both write Arrow files.
+Tokenize with a batched `datasets.map`, then TRL's `pack_dataset`. Both write Arrow files.
 """
 
 import sys

@@ -56,7 +56,7 @@ class Renderer:
     def render(self, prompt: list[Message], reply: list[Message], tools: list[Any] | None, train_on: str) -> Rendered:
         finder = self.finder(tools is not None)
         messages = [self._suited(message, finder) for message in prompt + reply]
-        typed = self._spells_special(messages) or self._spells_special(tools)
+        typed = self._spells_special([messages, tools])
         if typed:
             messages, tools = self._hide(messages), self._hide(tools)
         text = finder.template.render(messages, tools)
@@ -81,11 +81,15 @@ class Renderer:
         return message if finder.takes_parts and not self._special.search(joined) else message | {"content": joined}
 
     def _spells_special(self, value: Any) -> bool:
-        if isinstance(value, str):
-            return self._special.search(value) is not None
-        if isinstance(value, dict):
-            return any(map(self._spells_special, value.values())) or any(map(self._spells_special, value))
-        return isinstance(value, list | tuple) and any(map(self._spells_special, value))
+        texts, pending = [], [value]
+        for item in pending:
+            if isinstance(item, str):
+                texts.append(item)
+            elif isinstance(item, dict):
+                pending += (*item, *item.values())
+            elif isinstance(item, (list, tuple)):
+                pending += item
+        return self._special.search("\0".join(texts)) is not None
 
     def _hide(self, value: Any) -> Any:
         """Swaps each typed special token for letters and digits, which a template's filters pass unchanged."""

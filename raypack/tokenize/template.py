@@ -9,6 +9,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from raypack.tokenize.messages import BadChat, Message
@@ -16,6 +17,7 @@ from raypack.tokenize.messages import BadChat, Message
 # What `strftime_now` sees. The real day would give a resumed job other tokens than its first half.
 TODAY = datetime(2025, 1, 1)
 GENERATION_MARK = "5f1c9be7generation"
+_LOOP_NUMBERS = {"first", "last", "index", "index0", "length"}
 
 
 class _GenerationTag(Extension):
@@ -34,6 +36,14 @@ class _GenerationTag(Extension):
         return mark + caller() + mark
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Templates ask for these numbers at every message, and the sandbox's check of them took a quarter of the time.
+        if type(obj) is LoopContext and attribute in _LOOP_NUMBERS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -47,9 +57,7 @@ def _to_json(
 
 class ChatTemplate:
     def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _refuse, "strftime_now": TODAY.strftime, "documents": None, **tokens}
         self._template = environment.from_string(source)
