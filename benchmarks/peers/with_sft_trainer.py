@@ -4,6 +4,7 @@ TRL's own preparation of chats, which SFTTrainer does as it is built. The model 
 """
 
 import sys
+from typing import Any
 
 import datasets
 import transformers
@@ -18,5 +19,5 @@ if __name__ == "__main__":
     settings = trl.SFTConfig(
         output, packing=True, max_length=int(length), dataset_num_proc=int(processes), use_cpu=True, bf16=False
     )
-    trainer = trl.SFTTrainer(model, settings, train_dataset=records, processing_class=tokenizer)
+    trainer: Any = trl.SFTTrainer(model, settings, train_dataset=records, processing_class=tokenizer)
     print(f"rows: {len(trainer.train_dataset)}")
