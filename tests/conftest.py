@@ -5,7 +5,8 @@ import pytest
 
 # pyarrow's S3 client would ask the cloud metadata address for credentials.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "0.2"
+# These only make Ray Train start and end sooner.
+os.environ |= {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2", "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
 os.environ.pop("RAY_ADDRESS", None)
 
 

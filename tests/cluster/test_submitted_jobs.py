@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 
+import raypack
 from raypack.cluster.connect import private_environment
 from tests.pipeline.faults import long_job, unbroken, wait_for_shards
 from tests.samples import ROOT, save, shard_bytes
@@ -71,12 +72,16 @@ def test_paths_that_would_lose_the_result_are_refused(nodes, tmp_path):
 
 def test_training_checkpoints_and_goes_on_with_other_workers(nodes, tmp_path, gpt2):
     job = ["jobs/train.py", "configs/pretrain.yaml", f"tokenizer.name={gpt2}", f"output.path={tmp_path}/out"]
-    status, log = nodes.run(*job, "train.epochs=1", "train.micro_batch_size=1")
-    assert status == 0 and "epoch 0 step 1 loss" in log, log
-    status, log = nodes.run(*job, "train.workers=1")
-    assert status == 0 and "epoch 1 step 1 loss" in log and "epoch 0 step" not in log, log
-    state = torch.load(max(tmp_path.glob("out-runs/run/checkpoint_*/state.pt")))
-    assert state["loader"]["epoch"] == 2
+    for overrides, epochs in [
+        (["train.epochs=1", "train.micro_batch_size=1", "train.learning_rate=0.01"], 1),
+        (["train.workers=1"], 2),
+    ]:
+        status, log = nodes.run(*job, *overrides)
+        assert status == 0, log
+        state = torch.load(max(tmp_path.glob("out-runs/run/checkpoint_*/state.pt")))
+        steps = epochs * len(raypack.Loader(tmp_path / "out", global_batch_size=4))
+        assert (state["loader"]["epoch"], state["optimizer"]["state"][0]["step"]) == (epochs, steps)
+        assert state["optimizer"]["param_groups"][0]["lr"] == 0.01  # a run that started afresh would have the config's
 
 
 def test_two_nodes_write_what_one_does_even_when_one_dies(nodes, cluster, tmp_path):
