@@ -67,7 +67,7 @@ def test_paths_that_would_lose_the_result_are_refused(nodes, tmp_path):
     assert status != 0 and "output.path is the relative path out" in log and "s3://" in log
     # Each node's workers run in that node's own copy of the working directory.
     status, log = nodes.run("jobs/preprocess.py", config, "output.path=/proc/self/cwd/out")
-    assert status != 0 and "cannot see output.path" in log
+    assert status != 0 and "cannot see output.path" in log, log
 
 
 def test_training_checkpoints_and_goes_on_with_other_workers(nodes, tmp_path, gpt2):
