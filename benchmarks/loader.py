@@ -24,6 +24,7 @@ from raypack.cluster.connect import start_private
 from raypack.store.manifest import StoredDataset
 
 ROWS = 64
+EPOCHS = 3
 
 
 def collate(rows: dict[str, Any], length: int, pad_id: int) -> dict[str, torch.Tensor]:
@@ -51,6 +52,10 @@ def seconds(batches: Iterable[Any]) -> float:
     return time.perf_counter() - started
 
 
+def epoch_seconds(batches: Iterable[Any]) -> float:
+    return statistics.median(seconds(batches) for _ in range(EPOCHS))
+
+
 def first_batch_seconds(folder: Path, state: dict[str, Any]) -> float:
     started = time.perf_counter()
     loader = raypack.Loader(folder, global_batch_size=ROWS, device="cpu")
@@ -74,11 +79,11 @@ def main(folder: Path) -> None:
     own = {}
     for rows in (8, ROWS):
         before = psutil.Process().memory_info().rss
-        own[rows] = tokens / seconds(raypack.Loader(folder, global_batch_size=rows, device="cpu"))
+        own[rows] = tokens / epoch_seconds(raypack.Loader(folder, global_batch_size=rows, device="cpu"))
         grown = (psutil.Process().memory_info().rss - before) / 1e6
         print(f"Loader, {rows} rows: {own[rows] / 1e6:.1f} M tokens/s; memory grew {grown:.0f} MB", flush=True)
     quarter = raypack.Loader(folder, global_batch_size=4 * ROWS, dp_rank=1, dp_size=4, device="cpu")
-    print(f"Loader, one rank of 4, {ROWS} rows each: {tokens / 4 / seconds(quarter) / 1e6:.1f} M tokens/s")
+    print(f"Loader, one rank of 4, {ROWS} rows each: {tokens / 4 / epoch_seconds(quarter) / 1e6:.1f} M tokens/s")
 
     loader = raypack.Loader(folder, global_batch_size=ROWS, device="cpu")
     states = {"start": loader.state_dict()}
@@ -95,7 +100,7 @@ def main(folder: Path) -> None:
         rows_on_ray = ray.data.read_parquet(str(folder), columns=["input_ids", "seq_lengths"])
         seconds(rows_on_ray.limit(20_000).iter_batches())  # starts the workers
         for rows in own:
-            theirs = tokens / seconds(rows_on_ray.iter_torch_batches(batch_size=rows, collate_fn=by_hand))
+            theirs = tokens / epoch_seconds(rows_on_ray.iter_torch_batches(batch_size=rows, collate_fn=by_hand))
             print(f"Ray Data, {rows} rows: {theirs / 1e6:.1f} M tokens/s; the Loader is {own[rows] / theirs:.1f}x")
 
 

@@ -9,6 +9,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from raypack.compiled import compiled
+
 Int64Array = npt.NDArray[np.int64]
 BoolArray = npt.NDArray[np.bool_]
 
@@ -72,7 +74,11 @@ class Ragged:
 
     @property
     def lengths(self) -> Int64Array:
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def slice(self, start: int, stop: int) -> "Ragged":
+        offsets = self.offsets[start : stop + 1]
+        return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
 
     def take(self, indices: npt.ArrayLike) -> "Ragged":
         """The chosen sequences, in that order.
@@ -96,19 +102,57 @@ class Ragged:
         taken = pa.Array.from_buffers(pa.large_binary(), len(self), buffers).take(indices)
         return Ragged(np.frombuffer(taken.buffers()[2], dtype=self.values.dtype, count=offsets[-1]), offsets)
 
+    def copy_to(self, indices: Int64Array, target: "Ragged", places: Int64Array) -> None:
+        """Write the chosen sequences over those at `places` in the target, which must be as long.
+
+        >>> target = Ragged.from_lists([[0], [0], [0, 0]])
+        >>> Ragged.from_lists([[5, 6], [7]]).copy_to(np.array([0, 1]), target, np.array([2, 0]))
+        >>> target.tolist()
+        [[7], [0], [5, 6]]
+        """
+        compiled(_copy)(self.values, self.offsets, indices, target.values, target.offsets, places)
+
     def sums(self) -> Int64Array:
         """Each sequence's total.
 
         >>> Ragged.from_lists([[5, 6], [], [1]]).sums().tolist()
         [11, 0, 1]
         """
-        sums = np.zeros(len(self), dtype=np.int64)
+        return self._reduced(np.add)
+
+    def maxima(self) -> Int64Array:
+        """Each sequence's largest value, and 0 for an empty one.
+
+        >>> Ragged.from_lists([[5, 6], [], [1]]).maxima().tolist()
+        [6, 0, 1]
+        """
+        return self._reduced(np.maximum)
+
+    def _reduced(self, operation: np.ufunc) -> Int64Array:
+        results = np.zeros(len(self), dtype=np.int64)
         filled = self.lengths > 0
-        sums[filled] = np.add.reduceat(self.values, self.offsets[:-1][filled], dtype=np.int64)
-        return sums
+        results[filled] = operation.reduceat(self.values, self.offsets[:-1][filled], dtype=np.int64)
+        return results
 
     def to_arrow(self) -> pa.ListArray:
         return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), pa.array(self.values))
 
     def tolist(self) -> list[list[Any]]:
         return [self[index].tolist() for index in range(len(self))]
+
+
+def _copy(
+    values: npt.NDArray[Any],
+    offsets: Int64Array,
+    indices: Int64Array,
+    target: npt.NDArray[Any],
+    target_offsets: Int64Array,
+    places: Int64Array,
+) -> None:
+    for number, index in enumerate(indices):
+        source = values[offsets[index] : offsets[index + 1]]
+        copy = target[target_offsets[places[number]] : target_offsets[places[number] + 1]]
+        if len(copy) != len(source):
+            raise ValueError("the sequences differ in length")
+        for at in range(len(copy)):
+            copy[at] = source[at]

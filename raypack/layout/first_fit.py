@@ -3,8 +3,8 @@
 import numpy as np
 import numpy.typing as npt
 
+from raypack.compiled import compiled
 from raypack.errors import RaypackError
-from raypack.layout.compiled import compiled
 from raypack.ragged import Int64Array
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from raypack import randomness
+from raypack.compiled import compiled
 from raypack.layout.bounds import rows_lower_bound
-from raypack.layout.compiled import compiled
 from raypack.layout.first_fit import first_fit
 from raypack.ragged import Int64Array
 

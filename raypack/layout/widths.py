@@ -19,26 +19,27 @@ def padded(lengths: npt.ArrayLike, multiple: int, limit: npt.ArrayLike) -> Int64
 
 def row_widths(shape: Shape, field: Field, table: pa.Table) -> Int64Array:
     """Each row's padded width in one field. A bucketed table must hold whole batches."""
-    if table.num_rows == 0:
-        return np.zeros(0, dtype=np.int64)
+    edges = np.array([0, len(table)])
+    if shape.bucketed:
+        edges = np.insert(edges, 1, np.flatnonzero(np.diff(table["batch_id"].to_numpy())) + 1)
+    return batch_widths(shape, field, table, edges).repeat(np.diff(edges))
+
+
+def batch_widths(shape: Shape, field: Field, table: pa.Table, edges: Int64Array) -> Int64Array:
+    """The padded width in one field of each batch, where `edges` cut all the table's rows into batches."""
+    if shape.pad_to == "length" and not shape.bucketed:
+        return np.full(len(edges) - 1, field.length)
     if shape.pad_to == "longest":
-        widths = _longest_of_batch(shape, table, _filled(field, table))
-    elif shape.bucketed and shape.mode == "pack":
+        widths = _fullest(field, table, edges)
+    elif shape.mode == "pack":
         # An example is in the narrowest bucket that holds all its fields, so the fullest row names the bucket.
-        filled = np.max([_filled(other, table) for other in shape.fields], axis=0)
-        buckets = np.searchsorted(shape.bucket_widths, _longest_of_batch(shape, table, filled))
-        widths = np.array(shape.bucket_widths)[buckets]
+        fullest = np.max([_fullest(other, table, edges) for other in shape.fields], axis=0)
+        widths = np.array(shape.bucket_widths)[np.searchsorted(shape.bucket_widths, fullest)]
     else:
-        return np.full(table.num_rows, field.length, dtype=np.int64)
-    return padded(widths, shape.pad_multiple, field.length)
+        widths = np.full(len(edges) - 1, field.length)
+    # A batch of filler has two cells, so that a model that shifts its labels is left with one.
+    return padded(np.where(np.diff(edges), widths, 2), shape.pad_multiple, field.length)
 
 
-def _filled(field: Field, table: pa.Table) -> Int64Array:
-    return Ragged.from_arrow(table[field.column("seq_lengths")]).sums()
-
-
-def _longest_of_batch(shape: Shape, table: pa.Table, filled: Int64Array) -> Int64Array:
-    if not shape.bucketed:
-        return np.full(len(filled), filled.max())
-    starts = np.append(0, np.flatnonzero(np.diff(table["batch_id"].to_numpy())) + 1)
-    return np.repeat(np.maximum.reduceat(filled, starts), np.diff(starts, append=len(filled)))
+def _fullest(field: Field, table: pa.Table, edges: Int64Array) -> Int64Array:
+    return Ragged(Ragged.from_arrow(table[field.column("seq_lengths")]).sums(), edges).maxima()

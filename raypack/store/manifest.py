@@ -14,7 +14,8 @@ from raypack.errors import DatasetError
 from raypack.field import Shape
 from raypack.ragged import offsets_of
 from raypack.store.folder import Folder
-from raypack.store.shard import NAME, Shard, ShardReader, as_compact, damaged, size_fault
+from raypack.store.reader import ShardReader
+from raypack.store.shard import NAME, Shard, as_compact, damaged, size_fault
 
 if TYPE_CHECKING:
     from raypack.tokenize import Tokenizer

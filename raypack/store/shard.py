@@ -1,4 +1,4 @@
-"""One Parquet shard: writing it, checking it, and reading a row group of it.
+"""One Parquet shard: writing it and checking it.
 
 A *unit* is what the Loader deals out whole: a row or, when bucketed, a batch.
 """
@@ -7,7 +7,6 @@ import base64
 import re
 import zlib
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -72,6 +71,12 @@ def as_compact(table: pa.Table, shape: Shape) -> pa.Table:
     return compact(table, shape) if shape.fields[0].column("position_ids") in table.column_names else table
 
 
+def length_columns(shape: Shape) -> dict[str, str]:
+    """The columns that compact rows may have with an entry for each token, and the `seq_lengths` of each."""
+    names = ("input_ids", "labels", "noised_input_ids")
+    return {field.column(name): field.column("seq_lengths") for field in shape.fields for name in names}
+
+
 def unit_counts(table: pa.Table, shape: Shape) -> Int64Array:
     """[units, 1 + fields]: each unit's rows, then its trained tokens in each field."""
     rows, offsets = as_compact(table, shape), unit_offsets(table)
@@ -123,11 +128,11 @@ def write_shard(folder: Folder, rows: Rows, shape: Shape) -> Shard:
     work, chunk = rows.origin.key
     name = f"part-{work:08}-{chunk:06}-{'validation' if rows.origin.held_out else 'train'}.parquet"
     folder.write(name, data)
-    footer = _checksum(data[-footer_bytes:])
-    return Shard(name, len(table), len(data), _checksum(data), units, per_group, footer_bytes, footer)
+    footer = checksum(data[-footer_bytes:])
+    return Shard(name, len(table), len(data), checksum(data), units, per_group, footer_bytes, footer)
 
 
-def _checksum(data: pa.Buffer) -> str:
+def checksum(data: pa.Buffer) -> str:
     return f"xxh3_128:{xxhash.xxh3_128_hexdigest(data)}"
 
 
@@ -157,43 +162,3 @@ def fault(folder: Folder, shard: Shard) -> str | None:
 
 def damaged(folder: Folder, shard: Shard, fault: str) -> DatasetError:
     return DatasetError(f"The shard {folder.name(shard.path)} {fault}. Run its job again to repair it.")
-
-
-class ShardReader:
-    """Reads row groups and checks what it reads: the footer against the manifest, each page against its CRC."""
-
-    def __init__(self, folder: Folder, shard: Shard) -> None:
-        self.folder, self.shard = folder, shard
-        footer = folder.read(shard.path, shard.bytes - shard.footer_bytes, shard.footer_bytes)
-        if _checksum(footer) != shard.footer_checksum:
-            raise damaged(folder, shard, "has a footer that does not match its checksum")
-        self._footer = footer
-        counts = base64.b64decode(pq.read_metadata(pa.BufferReader(footer)).metadata[COUNTS_KEY])
-        self.counts = np.frombuffer(zlib.decompress(counts), "<i4").reshape(shard.units, -1)
-
-    @cached_property
-    def metadata(self) -> pq.FileMetaData:
-        """Many times the footer's size, so it is kept only for shards whose rows are read."""
-        return pq.read_metadata(pa.BufferReader(self._footer))
-
-    def group_rows(self) -> Int64Array:
-        return np.array([self.metadata.row_group(group).num_rows for group in range(self.shard.groups)])
-
-    def read(self, group: int) -> pa.Table:
-        def decode() -> pa.Table:
-            with self.folder.open(self.shard.path) as file:
-                parquet = pq.ParquetFile(
-                    file,
-                    metadata=self.metadata,
-                    page_checksum_verification=True,
-                    pre_buffer=not files.is_local(self.folder.location),
-                )
-                return parquet.read_row_group(group, use_threads=False)
-
-        try:
-            table = files.retrying(decode)
-        except (OSError, pa.ArrowException) as error:
-            raise damaged(self.folder, self.shard, f"cannot be decoded ({str(error).splitlines()[0]})") from None
-        if len(table) != self.metadata.row_group(group).num_rows:
-            raise damaged(self.folder, self.shard, "has a row group that is cut short")
-        return table.replace_schema_metadata()

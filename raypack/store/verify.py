@@ -12,7 +12,8 @@ from raypack.ragged import Ragged, offsets_of
 from raypack.store.manifest import INPUTS, StoredDataset
 from raypack.store.output import find_faults
 from raypack.store.ownership import tokenizer_files
-from raypack.store.shard import NAME, Shard, ShardReader, unit_counts
+from raypack.store.reader import ShardReader
+from raypack.store.shard import NAME, Shard, unit_counts
 
 
 def problems(dataset: StoredDataset) -> Iterator[str]:

@@ -1,72 +1,66 @@
 """A rank's steps as batches on its device."""
 
-from collections.abc import Iterable, Iterator
-from itertools import pairwise
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from itertools import chain, repeat
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import torch
 
 from raypack import randomness
-from raypack.store.shard import unit_offsets
-from raypack.train.step import Step
+from raypack.ragged import Int64Array, offsets_of
+from raypack.train.step import Block, Dealing
+from raypack.transform.batch import Batch, Cut
 from raypack.transform.runs import upload
 from raypack.transform.tensors import Transform
 
-# A call of the transform costs as much as 20,000 tokens do, so small batches are made together.
-CELLS_AT_ONCE = 2**17
+
+class Place(NamedTuple):
+    """Where a batch stands in its epoch."""
+
+    units: int  # in its step, on all ranks
+    rows: int  # likewise
+    cursor: dict[str, int] | None  # where the next step starts, if this batch ends one
 
 
-class Part(NamedTuple):
-    """One micro-batch, still compact."""
+class Batcher:
+    def __init__(self, transform: Transform, dealing: Dealing, edges: list[int], ranks: int) -> None:
+        """`edges` cut a rank's slots into micro-batches."""
+        self._transform, self._dealing, self._edges, self._ranks = transform, dealing, np.array(edges), ranks
 
-    step: Step
-    number: int  # of the step
-    table: pa.Table
-    rows: int  # with filler
-    last: bool  # of its step
+    def batches(self, block: Block, epoch: int, first_step: int) -> Iterator[list[tuple[Batch, Place]]]:
+        """The block's micro-batches, a few at a time."""
+        starts = np.arange(0, len(block.counts), self._dealing.slots)
+        units = np.minimum(self._dealing.slots, len(block.counts) - starts)
+        totals = np.add.reduceat(block.counts, starts, dtype=np.int64)
+        places = [
+            Place(count, rows, end)
+            for count, rows, cursor in zip(units.tolist(), totals[:, 0].tolist(), block.cursors, strict=True)
+            for end in chain(repeat(None, len(self._edges) - 2), [cursor])
+        ]
+        scalars = self._scalars(totals[:, 1:].repeat(len(self._edges) - 1, axis=0), places)
+        done = 0
+        for batches in self._transform.batches(block.table, self._cut(block.counts, units, first_step), epoch):
+            part = slice(done, done := done + len(batches))
+            for name, column in scalars.items():
+                for batch, value in zip(batches, column[part].unbind(), strict=True):
+                    batch[name] = value
+            yield list(zip(batches, places[part], strict=True))
 
+    def _cut(self, counts: Int64Array, units: Int64Array, first_step: int) -> Cut:
+        dealing, edges = self._dealing, self._edges
+        unit_rows = offsets_of(counts[dealing.owns(np.arange(len(counts)) % dealing.slots), 0])
+        own = np.clip(units, dealing.first, dealing.stop) - dealing.first  # units in each step
+        rows = unit_rows[offsets_of(np.diff(np.minimum(edges, own[:, None])).ravel())]
+        sizes = np.maximum(np.diff(rows), np.tile(np.diff(edges), len(units)))
+        steps = [randomness.key("step", number) >> 1 for number in range(first_step, first_step + len(units))]
+        return Cut(rows, sizes, np.repeat(steps, len(edges) - 1))
 
-def parts_of(steps: Iterable[Step], first: int, edges: list[int], bucketed: bool) -> Iterator[Part]:
-    """`edges` cut a rank's units into micro-batches."""
-    for number, step in enumerate(steps, first):
-        offsets = unit_offsets(step.table).tolist() if bucketed else range(len(step.table) + 1)
-        for start, stop in pairwise(edges):
-            begin, end = (offsets[min(edge, len(offsets) - 1)] for edge in (start, stop))
-            rows = max(end - begin, stop - start)
-            yield Part(step, number, step.table.slice(begin, end - begin), rows, stop == edges[-1])
-
-
-def gathered(parts: Iterable[Part], transform: Transform) -> Iterator[list[Part]]:
-    """Neighbours that can be laid out in one call. Only the last of them may need filler."""
-    shape = transform.shape
-    alike = shape.pad_to == "length" and not shape.bucketed and shape.dropout_unit == "token"
-    most = CELLS_AT_ONCE // max(field.length for field in shape.fields) if alike else 0
-    group: list[Part] = []
-    rows = 0
-    for part in parts:
-        group.append(part)
-        rows += part.rows
-        if rows >= most or len(part.table) < part.rows:
-            yield group
-            group, rows = [], 0
-    if group:
-        yield group
-
-
-def batches_of(parts: list[Part], transform: Transform, epoch: int, ranks: int) -> list[tuple[dict[str, Any], Step]]:
-    table, sizes = pa.concat_tables(part.table for part in parts), [part.rows for part in parts]
-    whole = transform.batch(table, epoch, sum(sizes), step=randomness.key("step", parts[0].number) >> 1)
-    batches = whole.split(sizes, np.diff(table["example_ids"].combine_chunks().offsets.to_numpy()))
-
-    trained = np.stack([part.step.counts[1:] for part in parts])
-    numbers = {"num_trained_tokens": trained.sum(axis=1), "dp_size": np.full(len(parts), ranks)}
-    if len(fields := transform.shape.fields) > 1:
-        numbers |= {field.column("num_trained_tokens"): trained[:, index] for index, field in enumerate(fields)}
-    scalars = upload(np.stack(list(numbers.values()), dtype=np.int64), transform.device)
-    lasts = torch.from_numpy(np.array([part.last for part in parts]))  # on the host, where the loop tests it
-    for name, column in [*zip(numbers, scalars, strict=True), ("last_in_step", lasts)]:
-        for batch, value in zip(batches, column.unbind(), strict=True):
-            batch[name] = value
-    return [(batch, part.step) for batch, part in zip(batches, parts, strict=True)]
+    def _scalars(self, trained: Int64Array, places: list[Place]) -> dict[str, torch.Tensor]:
+        """Columns with one value for each batch."""
+        numbers = {"num_trained_tokens": trained.sum(axis=1), "dp_size": np.full(len(trained), self._ranks)}
+        if len(fields := self._transform.shape.fields) > 1:
+            numbers |= {field.column("num_trained_tokens"): trained[:, index] for index, field in enumerate(fields)}
+        uploaded = upload(np.stack(list(numbers.values()), dtype=np.int64), self._transform.device)
+        lasts = torch.from_numpy(np.array([place.cursor is not None for place in places]))
+        return {**dict(zip(numbers, uploaded, strict=True)), "last_in_step": lasts}  # on the host, where loops test it

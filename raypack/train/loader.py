@@ -1,7 +1,7 @@
 """The Loader: the same global batches on any number of ranks, and a cursor to resume from."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -11,19 +11,20 @@ import torch
 
 from raypack.config import Config
 from raypack.errors import ConfigError, DatasetError
-from raypack.train.batches import batches_of, gathered, parts_of
+from raypack.train.batches import Batcher, Place
 from raypack.train.overrides import reshape
 from raypack.train.prefetch import prefetched
 from raypack.train.ranks import default_device, world_place
-from raypack.train.step import Dealing, Step
+from raypack.train.step import Dealing
 from raypack.train.stored import StoredSource
+from raypack.transform.batch import Batch
 from raypack.transform.tensors import Transform
 
 if TYPE_CHECKING:
     from raypack.train.stream import StreamSource
 
 STATE_VERSION = 1
-PREFETCH_BATCHES = 4
+PREFETCH = 2  # batches, or groups of small ones
 
 
 class Loader:
@@ -76,7 +77,8 @@ class Loader:
         self.device = default_device() if device is None else torch.device(device)
         if self.device.type == "cuda" and self.device.index is None and torch.cuda.is_available():
             self.device = torch.device("cuda", torch.cuda.current_device())  # the prefetch thread has its own default
-        self._transform = Transform(shape, self._dealing.seed, self.device)
+        on_device = Transform(shape, self._dealing.seed, self.device)
+        self._batcher = Batcher(on_device, self._dealing, self._edges, self.dp_size)
         self._redraw = any(key.startswith("dropout") for key in transform or {}) and isinstance(opened, StoredSource)
         self._drop_last = drop_last
         if drop_last and self._source.units is not None and self._source.units < slots:
@@ -118,14 +120,14 @@ class Loader:
             self._move(self.epoch + 1, 0, self._source.start)  # an evaluation that took exactly len() batches
         self._generation += 1
         generation = self._generation
-        batches = prefetched(self._batches(self.epoch, self.step, self._cursor), PREFETCH_BATCHES)
+        batches = prefetched(self._batches(self.epoch, self.step, self._cursor), PREFETCH)
         try:
-            for batch, finished in chain.from_iterable(batches):
-                if self._drop_last and finished.units < self._dealing.slots:
-                    self.rows_dropped += int(finished.counts[0])
+            for batch, place in chain.from_iterable(batches):
+                if self._drop_last and place.units < self._dealing.slots:
+                    self.rows_dropped += place.rows
                     break
-                if batch["last_in_step"]:
-                    self.step, self._cursor = self.step + 1, finished.cursor
+                if place.cursor is not None:
+                    self.step, self._cursor = self.step + 1, place.cursor
                 yield batch
                 if generation != self._generation:
                     raise RuntimeError("The loader was moved, or looped over again, in the middle of this loop.")
@@ -165,19 +167,15 @@ class Loader:
         self.epoch, self.step, self._cursor = epoch, step, cursor
         self._generation += 1
 
-    def _batches(self, epoch: int, first: int, cursor: dict[str, int]) -> Iterator[list[tuple[dict[str, Any], Step]]]:
+    def _batches(self, epoch: int, step: int, cursor: dict[str, int]) -> Generator[list[tuple[Batch, Place]]]:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # or pinning memory opens a context on GPU 0
-        steps = self._source.steps(epoch, cursor, self._dealing)
-        if self._redraw:
-            steps = map(_without_stored_draw, steps)
-        for parts in gathered(parts_of(steps, first, self._edges, self._bucketed), self._transform):
-            yield batches_of(parts, self._transform, epoch, self.dp_size)
-
-
-def _without_stored_draw(step: Step) -> Step:
-    noised = [name for name in step.table.column_names if name.endswith("noised_input_ids")]
-    return step._replace(table=step.table.drop_columns(noised))
+        for block in self._source.blocks(epoch, cursor, self._dealing):
+            if self._redraw:
+                noised = [name for name in block.table.column_names if name.endswith("noised_input_ids")]
+                block = block._replace(table=block.table.drop_columns(noised))
+            yield from self._batcher.batches(block, epoch, step)
+            step += len(block.cursors)
 
 
 def _slots(bucketed: bool, rows: int | None, batches: int | None, micro: int | None, ranks: int) -> int:

@@ -3,7 +3,8 @@
 import atexit
 import queue
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -11,7 +12,7 @@ T = TypeVar("T")
 _END = object()
 
 
-def prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
+def prefetched(items: Generator[T, None, None], depth: int) -> Generator[T, None, None]:
     ready: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(depth)
     abandoned = threading.Event()
 
@@ -24,6 +25,8 @@ def prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
             ready.put((_END, None))
         except BaseException as error:
             ready.put((_END, error))
+        finally:
+            items.close()  # it may have a thread of its own
 
     def stop() -> None:
         abandoned.set()
@@ -32,6 +35,8 @@ def prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
         # A thread that is inside torch or Arrow when Python exits aborts the process.
         if thread is not threading.current_thread():
             thread.join(timeout=10)
+        with suppress(queue.Full):  # at exit, the consumer may be another such thread, and waiting
+            ready.put_nowait((_END, RuntimeError("Prefetching was stopped.")))
 
     thread = threading.Thread(target=produce, name="raypack-prefetch", daemon=True)
     thread.start()

@@ -2,9 +2,9 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from functools import cached_property
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -14,16 +14,18 @@ import pyarrow as pa
 from raypack import randomness
 from raypack.config import Config
 from raypack.errors import DatasetError
-from raypack.ragged import Int64Array, offsets_of
+from raypack.ragged import Int64Array, Ragged, offsets_of
 from raypack.store.manifest import StoredDataset
-from raypack.store.shard import ShardReader, as_compact, take_units
+from raypack.store.reader import ShardReader
+from raypack.store.shard import as_compact, length_columns
 from raypack.tokenize import Tokenizer
 from raypack.train.order import WINDOW_SHARDS, Order, lane_starts
+from raypack.train.prefetch import prefetched
 from raypack.train.ranks import in_job_directory
-from raypack.train.step import Dealing, Step, cut_steps
+from raypack.train.step import Block, Dealing
 
-# What is dealt at a time, from each lane and in all: enough to hide Python's cost, little enough to spread decoding.
-LANE_TOKENS, BLOCK_TOKENS = 2**14, 2**19
+# What is dealt at a time, to a slot and to a rank: enough to hide Python's cost, little enough to spread decoding.
+SLOT_TOKENS, BLOCK_TOKENS = 2**14, 2**22
 
 
 class Group:
@@ -37,14 +39,17 @@ class Group:
         self.counts = self._stored_counts[self._order]
 
     @cached_property
-    def _decoded(self) -> tuple[pa.Table, list[int]]:
-        table = as_compact(self._reader.read(self._number), self._shape)
-        table = take_units(table, offsets_of(self._stored_counts[:, 0]), self._order)
-        return table, offsets_of(self.counts[:, 0]).tolist()
+    def decoded(self) -> tuple[dict[str, Ragged], pa.Table]:
+        """The token columns and the others, in the stored order."""
+        return self._reader.read_apart(self._number, self._shape)
 
-    def rows(self, start: int, stop: int) -> pa.Table:
-        table, edges = self._decoded
-        return table.slice(edges[start], edges[stop] - edges[start])
+    @cached_property
+    def rows(self) -> Ragged:
+        """The stored rows of each unit, in the epoch's order."""
+        offsets = offsets_of(self._stored_counts[:, 0])
+        if offsets[-1] == len(self._order):
+            return Ragged(self._order, offsets)
+        return Ragged(np.arange(offsets[-1]), offsets).take(self._order)
 
 
 class Run(NamedTuple):
@@ -115,7 +120,11 @@ class StoredSource:
     def tokenizers(self) -> dict[str, Tokenizer]:
         return self._dataset.tokenizers
 
-    def steps(self, epoch: int, cursor: dict[str, int], dealing: Dealing) -> Iterator[Step]:
+    def blocks(self, epoch: int, cursor: dict[str, int], dealing: Dealing) -> Iterator[Block]:
+        # Decoding takes as long as making tensors, and little of either holds the GIL.
+        return prefetched(self._blocks(epoch, cursor, dealing), 1)
+
+    def _blocks(self, epoch: int, cursor: dict[str, int], dealing: Dealing) -> Generator[Block]:
         assert self.units is not None
         dataset, step, slots = self._dataset, cursor["step"], dealing.slots
         key = randomness.key("order", dealing.seed, epoch) if dealing.shuffle else None
@@ -128,12 +137,13 @@ class StoredSource:
             for start, stop in pairwise(edges)
         ]
         tokens = sum(counts.tokens_written for counts in dataset.counts.fields.values())
-        block = max(1, min(max(LANE_TOKENS, BLOCK_TOKENS // slots) * self.units // max(tokens, 1), 256))
+        slot_tokens = max(SLOT_TOKENS, BLOCK_TOKENS // max(dealing.stop - dealing.first, 1))
+        block = max(1, min(slot_tokens * self.units // max(tokens, 1), 256))
         while lanes[0].left:
             own, counts = self._deal([lane.take(block * width) for lane in lanes], dealing)
-            for rows, units, totals in cut_steps(own, counts, dealing):
-                step += 1
-                yield Step(rows, units, totals, {"step": step})
+            cursors = [{"step": step + number} for number in range(1, -(-len(counts) // slots) + 1)]
+            yield Block(own, counts, cursors)
+            step += len(cursors)
 
     def _deal(self, lanes: list[list[Run]], dealing: Dealing) -> tuple[pa.Table, Int64Array]:
         """This rank's rows, and the counts of every unit, with the lanes taking turns."""
@@ -143,16 +153,35 @@ class StoredSource:
         place = np.concatenate([np.arange(size) * len(lanes) + lane for lane, size in enumerate(sizes)])
         owned = dealing.owns(place % dealing.slots)
 
-        run_sizes = [stop - start for _, start, stop in runs]
-        needed = np.logical_or.reduceat(owned, offsets_of(run_sizes)[:-1])
-        tables = [group.rows(start, stop) for (group, start, stop), need in zip(runs, needed, strict=True) if need]
-        if not tables:
-            return self._no_rows, counts[np.argsort(place)]
-        decoded = np.repeat(needed, run_sizes)
-        chosen = np.flatnonzero(owned[decoded])
-        chosen = chosen[np.argsort(place[decoded][chosen])]
-        table = pa.concat_tables(tables).combine_chunks()
-        return take_units(table, offsets_of(counts[decoded, 0]), chosen), counts[np.argsort(place)]
+        edges = offsets_of([stop - start for _, start, stop in runs])
+        needed = np.logical_or.reduceat(owned, edges[:-1])
+        in_order = counts[np.argsort(place)]
+        if not needed.any():
+            return self._no_rows, in_order
+        kept = needed.repeat(np.diff(edges))
+        row_places = np.where(owned, place, -1)[kept].repeat(counts[kept, 0])
+        return self._gathered(list(compress(runs, needed)), row_places), in_order
+
+    def _gathered(self, runs: list[Run], places: Int64Array) -> pa.Table:
+        """The runs' rows, sorted by their places, without those whose place is -1. Each token is copied once."""
+        tokens, tables = zip(*(run.group.decoded for run in runs), strict=True)
+        run_rows = [group.rows.slice(start, stop).values for group, start, stop in runs]
+        run_of = np.arange(len(runs)).repeat(list(map(len, run_rows)))[places >= 0]
+        rows, order = np.concatenate(run_rows)[places >= 0], np.argsort(places[places >= 0], kind="stable")
+        firsts = offsets_of(list(map(len, tables)))
+        table = pa.concat_tables(tables).take((firsts[run_of] + rows)[order])
+
+        targets = np.empty_like(order)
+        targets[order] = np.arange(len(order))
+        edges = np.searchsorted(run_of, np.arange(len(runs) + 1)).tolist()
+        seq_lengths = length_columns(self.shape)
+        for name in tokens[0]:
+            offsets = offsets_of(Ragged.from_arrow(table[seq_lengths[name]]).sums())
+            column = Ragged(np.empty(offsets[-1], np.int32), offsets)
+            for source, (start, stop) in zip(tokens, pairwise(edges), strict=True):
+                source[name].copy_to(rows[start:stop], column, targets[start:stop])
+            table = table.append_column(name, column.to_arrow())
+        return table
 
     @cached_property
     def _no_rows(self) -> pa.Table:

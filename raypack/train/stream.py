@@ -29,7 +29,7 @@ from raypack.store.shard import take_units
 from raypack.tokenize import Tokenizing
 from raypack.train.coordinator import Coordinator, Start, Window, share, small_task
 from raypack.train.ranks import in_job_directory, ray_train_place
-from raypack.train.step import Dealing, Step, cut_steps
+from raypack.train.step import Block, Dealing
 
 
 class StreamSource:
@@ -67,7 +67,7 @@ class StreamSource:
             total.add(counts)
         return total
 
-    def steps(self, epoch: int, cursor: dict[str, int], dealing: Dealing) -> Iterator[Step]:
+    def blocks(self, epoch: int, cursor: dict[str, int], dealing: Dealing) -> Iterator[Block]:
         start, used = (cursor["work"], cursor["chunk"]), cursor["used"]
         tables: list[pa.Table] = []  # with `counts`: what the window before left over of a step
         counts = np.zeros((0, 1 + len(self.shape.fields)), np.int64)
@@ -84,17 +84,18 @@ class StreamSource:
             owned = dealing.owns((len(counts) + np.arange(len(order))) % dealing.slots)
             own = pa.concat_tables([*tables, self._fetch(window, fresh, order, owned)])
             used -= len(counts)
-            counts, tables = np.concatenate([counts, fresh[order]]), []
+            counts = np.concatenate([counts, fresh[order]])
             empty = empty and not len(counts)
-            last = window.after[0] == self._work_items
-            for rows, units, totals in cut_steps(own, counts, dealing):
-                if units < dealing.slots and not last:
-                    tables = [rows]
-                    break
-                used += units
-                at, gone = (window.after, 0) if used == len(fresh) else (start, used)
-                yield Step(rows, units, totals, {"work": at[0], "chunk": at[1], "used": gone, "check": check})
-            counts = counts[len(counts) - len(counts) % dealing.slots :]
+            dealt = len(counts) - (0 if window.after[0] == self._work_items else len(counts) % dealing.slots)
+            rows = int(counts[:dealt, 0][dealing.owns(np.arange(dealt) % dealing.slots)].sum())
+            cursors = []
+            for first in range(0, dealt, dealing.slots):
+                gone = used + min(first + dealing.slots, dealt)
+                at, gone = (window.after, 0) if gone == len(fresh) else (start, gone)
+                cursors.append({"work": at[0], "chunk": at[1], "used": gone, "check": check})
+            if dealt:
+                yield Block(own.slice(0, rows), counts[:dealt], cursors)
+            counts, tables = counts[dealt:], [own.slice(rows)]
             start, used = window.after, 0
         if empty:
             raise nothing_to_write(self.counts)

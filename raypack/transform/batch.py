@@ -1,6 +1,7 @@
 """A batch, and the columns in it that have an entry for each segment or row instead of each token."""
 
-from itertools import pairwise
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor
 
 from raypack.field import Shape
-from raypack.ragged import Int64Array, Ragged, offsets_of
-from raypack.transform.padding import pad
+from raypack.ragged import BoolArray, Int64Array, Ragged, offsets_of, positions
+from raypack.transform.padding import fill_around, pad_flat
 from raypack.transform.runs import upload
 
 
@@ -25,45 +26,60 @@ class Batch(dict[str, Any]):
         batch.shape = self.shape
         return batch
 
-    def split(self, sizes: list[int], segments: Int64Array) -> list["Batch"]:
-        """Batches of so many rows, as if each were made alone. `segments` counts those of each row but the filler."""
-        if len(sizes) == 1:
-            return [self]
-        assert self.shape is not None
-        edges = offsets_of(sizes).tolist()
-        most = [int(segments[start:stop].max(initial=1)) for start, stop in pairwise(edges)]
-        by_segment = set(self.shape.segment_columns)
-        batches = [Batch() for _ in sizes]
-        for name, column in self.items():
-            for batch, (start, stop), width in zip(batches, pairwise(edges), most, strict=True):
-                narrow = name in by_segment and isinstance(column, Tensor)
-                batch[name] = column[start:stop, :width].contiguous() if narrow else column[start:stop]
-                batch.shape = self.shape
-        return batches
+
+@dataclass(frozen=True)
+class Cut:
+    """How a table's rows make batches. A batch takes the rows between two edges, and filler up to its size."""
+
+    edges: Int64Array
+    sizes: Int64Array
+    steps: Int64Array  # under `dropout_unit: step`, unbucketed batches with the same number lose the same time steps
+
+    def part(self, first: int, stop: int) -> "Cut":
+        """Those batches, for a table that starts with the first of them."""
+        return Cut(self.edges[first : stop + 1] - self.edges[first], self.sizes[first:stop], self.steps[first:stop])
+
+    @cached_property
+    def real(self) -> BoolArray:
+        """For each row of each batch, whether it is the table's."""
+        return positions(self.sizes) < np.diff(self.edges).repeat(self.sizes)
+
+    def filled(self, lists: Ragged) -> Ragged:
+        """The table's lists, and an empty one for each row of filler."""
+        return lists if len(lists) == len(self.real) else Ragged(lists.values, lists.offsets[offsets_of(self.real)])
+
+    def views(self, cells: Tensor, widths: Int64Array) -> list[Tensor]:
+        """Flat cells as each batch's `[size, width]`."""
+        if len({*self.sizes.tolist()}) == len({*widths.tolist()}) == 1:
+            return list(cells.view(len(widths), self.sizes[0], widths[0]).unbind())  # one call, not one for each
+        places = zip(self.sizes.tolist(), widths.tolist(), offsets_of(self.sizes * widths).tolist(), strict=False)
+        return [cells.as_strided((size, width), (width, 1), start) for size, width, start in places]
 
 
-def by_segment(lists: Ragged, rows: int, fill: int, device: torch.device) -> Tensor:
-    """`[rows, most segments, ...]`. Rows beyond the lists are all `fill`, and there is always a first segment.
+class SegmentCells:
+    """Where segments lie in each batch's `[rows, most segments]`. There is always a first column."""
 
-    >>> by_segment(Ragged.from_lists([[4, 3], [5]]), 3, -1, torch.device("cpu")).tolist()
-    [[4, 3], [5, -1], [-1, -1]]
-    """
-    lists = with_empty_rows(Ragged(_widened(lists.values), lists.offsets), rows)
-    return upload(pad(lists, int(lists.lengths.max(initial=1)), fill), device)
+    def __init__(self, example_ids: Ragged, cut: Cut, device: torch.device) -> None:
+        self._cut, self._device = cut, device
+        segments = cut.filled(example_ids).lengths
+        self._widths = np.maximum(Ragged(segments, offsets_of(cut.sizes)).maxima(), 1)
+        row_widths = self._widths.repeat(cut.sizes)
+        self._real = positions(row_widths) < segments.repeat(row_widths)
+
+    def views(self, values: npt.NDArray[Any], fill: int) -> list[Tensor]:
+        """From an integer for each segment."""
+        return self._cut.views(upload(fill_around(values, self._real, fill, np.int64), self._device), self._widths)
 
 
-def with_empty_rows(lists: Ragged, rows: int) -> Ragged:
-    if rows == len(lists):
-        return lists
-    return Ragged(lists.values, np.append(lists.offsets, np.full(rows - len(lists), lists.offsets[-1])))
+def _by_segment(lists: Ragged, rows: int, device: torch.device) -> Tensor:
+    """`[rows, most segments, ...]`, filled with 0. There is always a first segment."""
+    lengths = np.pad(lists.lengths, (0, rows - len(lists)))
+    return upload(pad_flat(_widened(lists.values), lengths, int(lengths.max(initial=1))), device)
 
 
-def by_row(values: npt.NDArray[Any], rows: int, fill: int, device: torch.device) -> Tensor:
-    """`[rows, ...]`. Rows beyond the values are `fill`."""
-    values = _widened(values)
-    cells = np.full((rows, *values.shape[1:]), fill, dtype=values.dtype)
-    cells[: len(values)] = values
-    return upload(cells, device)
+def _by_row(values: npt.NDArray[Any], rows: int, device: torch.device) -> Tensor:
+    """`[rows, ...]`, filled with 0."""
+    return upload(fill_around(_widened(values), np.arange(rows) < len(values), 0), device)
 
 
 def value_column(column: pa.ChunkedArray, rows: int, packed: bool, device: torch.device) -> Tensor | list[Any]:
@@ -74,8 +90,8 @@ def value_column(column: pa.ChunkedArray, rows: int, packed: bool, device: torch
         blank = "" if pa.types.is_string(array.type) or pa.types.is_large_string(array.type) else None
         return array.to_pylist() + [[] if packed else blank for _ in range(rows - len(array))]
     if packed:
-        return by_segment(Ragged(numbers, offsets_of(_lengths(array))), rows, 0, device)
-    return by_row(numbers, rows, 0, device)
+        return _by_segment(Ragged(numbers, offsets_of(_lengths(array))), rows, device)
+    return _by_row(numbers, rows, device)
 
 
 def _numbers(array: pa.Array) -> npt.NDArray[Any] | None:

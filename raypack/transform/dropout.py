@@ -9,6 +9,7 @@ from raypack.ragged import Int64Array
 from raypack.randomness import GOLDEN, MULTIPLIERS, SHIFTS, hashed
 
 DRAW_BITS = 31
+CACHE_CELLS = 1 << 15  # the hash takes some twenty passes, so a CPU takes as much at a time as its cache holds
 
 
 def first_counters(key: int, ids: Int64Array) -> Int64Array:
@@ -30,6 +31,9 @@ def draws(counters: Tensor) -> Tensor:
 
 def noised(input_ids: Tensor, real: Tensor, counters: Tensor, field: Field) -> Tensor:
     """`input_ids` with the field's share of its ordinary tokens replaced."""
+    if input_ids.is_cpu and len(input_ids) > CACHE_CELLS:
+        parts = zip(*(cells.split(CACHE_CELLS) for cells in (input_ids, real, counters)), strict=True)
+        return torch.cat([noised(ids, marks, counts, field) for ids, marks, counts in parts])
     assert field.dropout_id is not None
     dropped = (draws(counters) < round(field.dropout * 2**DRAW_BITS)).logical_and_(real)
     # Special ids come in a few stretches, and two comparisons for each cost far less than torch.isin.

@@ -1,4 +1,4 @@
-"""Padding on the host. `Runs` comes here for rows on the CPU, and gathers on other devices."""
+"""Padding on the host, for lists that are whole rows. `Runs` lays out rows of segments, on any device."""
 
 from functools import lru_cache
 from math import prod

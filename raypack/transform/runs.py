@@ -4,7 +4,7 @@ The host works out a few numbers for each run. The device turns them into a numb
 loop over rows, and nothing is read back.
 """
 
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -12,11 +12,11 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from raypack.compiled import compiled
 from raypack.ragged import BoolArray, Int64Array, Ragged, offsets_of
-from raypack.transform.padding import fill_around
 
 CPU = torch.device("cpu")
-# On these, NumPy copies a run at a time, where torch would gather a cell at a time.
+# On these, a compiled loop writes each cell once, where torch would take several passes through memory.
 HOST_DEVICES: tuple[str, ...] = ("cpu",)
 
 
@@ -35,12 +35,6 @@ def shift(cells: Tensor, ends: Int64Array, fill: int) -> Tensor:
     [6, 7, 0, 9, 0]
     """
     return cells.roll(-1, 0).index_fill_(0, upload(ends[ends > 0] - 1, cells.device), fill)
-
-
-@lru_cache(maxsize=1)
-def _counting(size: int) -> Tensor:
-    """Batches of a fixed shape all need the same. It is only ever read."""
-    return torch.from_numpy(np.arange(size))
 
 
 class Runs:
@@ -68,6 +62,8 @@ class Runs:
         self._token_offsets = offsets_of(seq_lengths.values)
         self.row_offsets = self._token_offsets[seq_lengths.offsets]  # of each row's values, before padding
         self._padding = widths - (self.row_offsets[1:] - self.row_offsets[:-1])
+        if seq_lengths.values.min(initial=0) < 0:
+            raise ValueError("a segment has a negative length")
         if np.count_nonzero(self._padding < 0):
             raise ValueError(f"row {self._padding.argmin()} is {-self._padding.min()} longer than its width")
 
@@ -90,22 +86,26 @@ class Runs:
 
     def positions(self) -> Tensor:
         """Each cell's index within its run."""
-        return self._by_cell(-self._offsets[:-1]).add_(self._cells)
+        return self._by_cell(np.zeros_like(self._lengths), rising=True)
 
     def segment_ids(self) -> Tensor:
         """Segments count from 1 in each row. Padding is 0."""
         rows = self.seq_lengths.offsets
         numbers = np.arange(1, rows[-1] + 1) - rows[:-1].repeat(rows[1:] - rows[:-1])
-        return self._by_cell(self._by_run(numbers, 0))
+        return self._by_cell(self._by_run(numbers, 0), rising=False)
 
     def count_from(self, firsts: Int64Array, padding: int = 0) -> Tensor:
         """Numbers that rise by one along each run, from the segment's entry in `firsts` or from `padding`."""
-        return self._by_cell(self._by_run(firsts, padding) - self._offsets[:-1]).add_(self._cells)
+        return self._by_cell(self._by_run(firsts, padding), rising=True)
 
     def spread(self, values: npt.NDArray[Any], fill: int) -> Tensor:
         """The segments' joined ids in their cells as int64, with `fill` as padding."""
+        if len(values) != self._token_offsets[-1]:
+            raise ValueError(f"{len(values)} values for segments of {self._token_offsets[-1]}")
         if self._on_host:
-            return torch.from_numpy(fill_around(values, self._real, fill, np.int64))
+            cells = np.empty(self._offsets[-1], np.int64)
+            compiled(_spread_runs)(values, self._is_segment, fill, self._offsets, cells)
+            return torch.from_numpy(cells)
         uploaded = upload(values, self.device)
         strip = uploaded.new_full((self._padding.max(initial=0),), fill)
         return torch.cat([uploaded, strip]).index_select(0, self._sources).long()
@@ -116,19 +116,18 @@ class Runs:
         by_run[self._is_padding] = by_padding
         return by_run
 
-    def _by_cell(self, by_run: Int64Array) -> Tensor:
+    def _by_cell(self, firsts: Int64Array, rising: bool) -> Tensor:
         if self._on_host:
-            return torch.from_numpy(by_run.repeat(self._lengths))
-        return upload(by_run, self.device).index_select(0, self._run_of_cell)
+            cells = np.empty(self._offsets[-1], np.int64)
+            compiled(_count_runs)(firsts, int(rising), self._offsets, cells)
+            return torch.from_numpy(cells)
+        if not rising:
+            return upload(firsts, self.device).index_select(0, self._run_of_cell)
+        return self._by_cell(firsts - self._offsets[:-1], rising=False).add_(self._cells)
 
     @cached_property
     def _cells(self) -> Tensor:
-        size = int(self._offsets[-1])
-        return _counting(size) if self._on_host else torch.arange(size, device=self.device)
-
-    @cached_property
-    def _real(self) -> BoolArray:
-        return self._is_segment.repeat(self._lengths)
+        return torch.arange(int(self._offsets[-1]), device=self.device)
 
     @cached_property
     def _run_of_cell(self) -> Tensor:
@@ -139,3 +138,23 @@ class Runs:
     def _sources(self) -> Tensor:
         # Padding reads from a strip of fill behind the last value.
         return self.count_from(self._token_offsets[:-1], padding=self._token_offsets[-1])
+
+
+def _count_runs(firsts: Int64Array, step: int, offsets: Int64Array, cells: Int64Array) -> None:
+    for number, first in enumerate(firsts):
+        run = cells[offsets[number] : offsets[number + 1]]
+        for index in range(len(run)):
+            run[index] = first + index * step
+
+
+def _spread_runs(
+    values: npt.NDArray[Any], is_segment: BoolArray, fill: int, offsets: Int64Array, cells: Int64Array
+) -> None:
+    for number in range(len(is_segment)):
+        run = cells[offsets[number] : offsets[number + 1]]
+        if is_segment[number]:
+            for index in range(len(run)):
+                run[index] = values[index]
+            values = values[len(run) :]
+        else:
+            run[:] = fill

@@ -10,15 +10,20 @@ from raypack.ragged import Ragged
 _DERIVED = ("segment_ids", "position_ids", "attention_mask", "shift_labels")
 
 
+def derived_columns(shape: Shape) -> set[str]:
+    """The stored tensors that follow from the other columns."""
+    labels = {field.column("labels") for field in shape.fields if not field.masked}
+    return labels | {field.column(name) for field in shape.fields for name in _DERIVED}
+
+
 def compact(tensors: pa.Table, shape: Shape) -> pa.Table:
     """The rows without padding or the columns that follow from the others. Compact rows come back as they are.
 
     `labels` stays for masked fields, and so does `noised_input_ids`, the stored draw of dropout.
     """
-    columns = dict(zip(tensors.column_names, tensors.columns, strict=True))
+    derived = derived_columns(shape)
+    columns = {name: tensors[name] for name in tensors.column_names if name not in derived}
     for field in shape.fields:
-        for name in _DERIVED if field.masked else (*_DERIVED, "labels"):
-            columns.pop(field.column(name), None)
         used = Ragged.from_arrow(columns[field.column("seq_lengths")]).sums()
         for name in map(field.column, ("input_ids", "labels", "noised_input_ids")):
             if name not in columns:

@@ -1,7 +1,8 @@
 """Compact rows to tensors: padding, segment and position ids, labels, shift and dropout, on any device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -11,16 +12,20 @@ from torch import Tensor
 
 from raypack.errors import ConfigError, DatasetError
 from raypack.field import IGNORE, Field, Shape
-from raypack.layout.widths import padded, row_widths
+from raypack.layout.widths import batch_widths, row_widths
 from raypack.ragged import Int64Array, Ragged, offsets_of, positions
 from raypack.randomness import key
 from raypack.transform import dropout
-from raypack.transform.batch import Batch, by_row, by_segment, value_column, with_empty_rows
+from raypack.transform.batch import Batch, Cut, SegmentCells, value_column
+from raypack.transform.padding import fill_around
 from raypack.transform.runs import Runs, shift, upload
 
 # A chunk is laid out in slices of about this many cells: few enough for a CPU's cache, and enough to occupy a GPU.
 CPU_SLICE_CELLS = 1 << 17
 GPU_SLICE_CELLS = 1 << 23
+# Batches are laid out together to spread the cost of a call; fewer on a GPU, whose memory is the model's.
+CPU_BATCH_CELLS = 1 << 20
+GPU_BATCH_CELLS = 1 << 18
 
 
 def token_columns(shape: Shape, field: Field) -> list[str]:
@@ -39,15 +44,19 @@ def token_columns(shape: Shape, field: Field) -> list[str]:
 
 
 class _Lists(dict[str, Ragged]):
-    """A table's list columns as NumPy views, each made once: for a small batch, that is much of the work."""
+    """A table's list columns as NumPy views, each made once. A slice cuts those of the whole, which costs less."""
 
-    def __init__(self, table: pa.Table) -> None:
+    def __init__(self, table: pa.Table, make: Callable[[str], Ragged] | None = None) -> None:
         self.table = table
         self.names = table.schema.names
+        self._make = make or (lambda name: Ragged.from_arrow(table.column(name)))
 
     def __missing__(self, name: str) -> Ragged:
-        self[name] = Ragged.from_arrow(self.table.column(name))
+        self[name] = self._make(name)
         return self[name]
+
+    def slice(self, start: int, stop: int) -> "_Lists":
+        return _Lists(self.table.slice(start, stop - start), lambda name: self[name].slice(start, stop))
 
 
 class Transform:
@@ -69,7 +78,8 @@ class Transform:
     def table(self, compact: pa.Table, epoch: int = 0) -> pa.Table:
         """A chunk's rows in the stored `tensors` form. Each row has its own width."""
         columns = dict(zip(compact.column_names, compact.columns, strict=True))
-        step = self._own_step(_Lists(compact))
+        lists = _Lists(compact)
+        step = self._own_step(lists)
         for field in self.shape.fields:
             widths = row_widths(self.shape, field, compact)
             offsets = offsets_of(widths)
@@ -79,8 +89,9 @@ class Transform:
                     "Lower chunk_mb or layout.length, or add a bucket section."
                 )
             stored = {name: np.empty(offsets[-1], dtype=np.int32) for name in token_columns(self.shape, field)}
-            for start, stop in self._slices(offsets):
-                laid = self._cells(field, _Lists(compact[start:stop]), widths[start:stop], epoch, step)
+            for start, stop in _slices(offsets, CPU_SLICE_CELLS if self.device.type == "cpu" else GPU_SLICE_CELLS):
+                cut = _one_batch(stop - start, stop - start, step)
+                laid = self._cells(field, lists.slice(start, stop), cut, widths[start:stop], epoch)
                 for name, cells in laid.items():
                     # A GPU narrows first, which halves the copy back. A CPU narrows as it copies.
                     narrow = cells if cells.is_cpu else cells.int()
@@ -88,65 +99,58 @@ class Transform:
             columns |= {field.column(name): Ragged(cells, offsets).to_arrow() for name, cells in stored.items()}
         return pa.table(columns)
 
-    def batch(
-        self,
-        compact: pa.Table,
-        epoch: int = 0,
-        rows: int | None = None,
-        widths: dict[str, int] | None = None,
-        step: int | None = None,
-    ) -> Batch:
-        """The rows as int64 tensors on the device, followed by filler up to `rows`.
+    def batch(self, compact: pa.Table, epoch: int = 0, rows: int | None = None, step: int | None = None) -> Batch:
+        """The rows as one of `batches`, followed by filler up to `rows`."""
+        step = self._own_step(_Lists(compact)) if step is None else step
+        return next(self.batches(compact, _one_batch(len(compact), max(rows or 0, len(compact)), step), epoch))[0]
 
-        `widths`, by field name, replaces the widest row's. Under `dropout_unit: step`, unbucketed tables that are
-        given the same `step` lose the same time steps.
-        """
-        rows = max(rows or 0, len(compact))
+    def batches(self, compact: pa.Table, cut: Cut, epoch: int = 0) -> Iterator[list[Batch]]:
+        """Batches of int64 tensors on the device, a few at a time. Each is as if it were made alone."""
         lists = _Lists(compact)
-        step = self._own_step(lists) if step is None else step
-        batch = Batch()
-        batch.shape = self.shape
-        for field in self.shape.fields:
-            width = (widths or {}).get(field.name) or self._width(field, compact)
-            for name, cells in self._cells(field, lists, np.full(rows, width), epoch, step).items():
-                batch[field.column(name)] = cells.view(rows, width)
+        widths = np.stack([batch_widths(self.shape, field, compact, cut.edges) for field in self.shape.fields])
+        cells = offsets_of(np.maximum(cut.sizes * widths.sum(axis=0), 1))
+        for first, stop in _slices(cells, CPU_BATCH_CELLS if self.device.type == "cpu" else GPU_BATCH_CELLS):
+            rows = lists.slice(cut.edges[first], cut.edges[stop])
+            batches = [Batch() for _ in range(first, stop)]
+            for name, parts in self._columns(rows, cut.part(first, stop), widths[:, first:stop], epoch):
+                for batch, part in zip(batches, parts, strict=True):
+                    batch[name] = part
+            for batch in batches:
+                batch.shape = self.shape
+            yield batches
+
+    def _columns(self, compact: _Lists, cut: Cut, widths: Int64Array, epoch: int) -> Iterator[tuple[str, list[Any]]]:
+        """Each column, with its part for each batch. `widths` is `[fields, batches]`."""
+        by_segment = SegmentCells(compact["example_ids"], cut, self.device)
+        for field, own in zip(self.shape.fields, widths, strict=True):
+            for name, cells in self._cells(field, compact, cut, own.repeat(cut.sizes), epoch).items():
+                yield field.column(name), cut.views(cells, own)
             for name in (field.column("seq_lengths"), field.column("example_offsets")):
-                if name in lists.names:
-                    batch[name] = by_segment(lists[name], rows, 0, self.device)
-        batch["example_ids"] = by_segment(lists["example_ids"], rows, -1, self.device)
-        if "batch_id" in lists.names:
-            batch["batch_id"] = by_row(compact["batch_id"].to_numpy(), rows, -1, self.device)
+                if name in compact.names:
+                    yield name, by_segment.views(compact[name].values, 0)
+        yield "example_ids", by_segment.views(compact["example_ids"].values, -1)
+        if "batch_id" in compact.names:
+            ids = upload(fill_around(compact.table["batch_id"].to_numpy(), cut.real, -1), self.device)
+            yield "batch_id", list(ids.split_with_sizes(cut.sizes.tolist()))
+        places = list(zip(pairwise(cut.edges.tolist()), cut.sizes.tolist(), strict=True))
         for name in self.shape.values:
-            batch[name] = value_column(compact[name], rows, self.shape.mode == "pack", self.device)
-        return batch
+            column, packed = compact.table[name], self.shape.mode == "pack"
+            yield name, [value_column(column[start:stop], size, packed, self.device) for (start, stop), size in places]
 
-    def _width(self, field: Field, compact: pa.Table) -> int:
-        if len(compact):
-            return int(row_widths(self.shape, field, compact).max())
-        if self.shape.pad_to == "length" and not self.shape.bucketed:
-            return field.length
-        # Two cells, so that a model that shifts its labels is left with one.
-        return int(padded(2, self.shape.pad_multiple, field.length))
-
-    def _slices(self, offsets: Int64Array) -> Iterator[tuple[int, int]]:
-        size = CPU_SLICE_CELLS if self.device.type == "cpu" else GPU_SLICE_CELLS
-        starts = np.searchsorted(offsets, np.arange(0, offsets[-1], size))
-        return pairwise(np.unique(np.append(starts, len(offsets) - 1)).tolist())
-
-    def _cells(self, field: Field, compact: _Lists, widths: Int64Array, epoch: int, step: int) -> dict[str, Tensor]:
-        """The field's token columns, flat. Widths beyond the table's rows make filler."""
+    def _cells(self, field: Field, compact: _Lists, cut: Cut, widths: Int64Array, epoch: int) -> dict[str, Tensor]:
+        """The field's token columns, flat. There is a width for each row, filler too."""
         seq_lengths = compact[field.column("seq_lengths")]
-        runs = Runs(with_empty_rows(seq_lengths, len(widths)), widths, self.shape.pad_side, self.device)
+        runs = Runs(cut.filled(seq_lengths), widths, self.shape.pad_side, self.device)
         names = token_columns(self.shape, field)
 
-        ids = self._tokens(compact, field.column("input_ids"), runs)
+        ids = _tokens(compact, field.column("input_ids"), cut, runs)
         cells = {
             "input_ids": runs.spread(ids, field.pad_id),
             "segment_ids": runs.segment_ids(),
             "position_ids": runs.positions(),
         }
         if "labels" in names:
-            targets = self._tokens(compact, field.column("labels"), runs) if field.masked else ids
+            targets = _tokens(compact, field.column("labels"), cut, runs) if field.masked else ids
             untrained = upload(_untrained_cells(field, compact, runs), self.device)
             cells["labels"] = runs.spread(targets, IGNORE).index_fill_(0, untrained, IGNORE)
         if "attention_mask" in names:
@@ -155,23 +159,17 @@ class Transform:
             cells["shift_labels"] = shift(cells["labels"], runs.ends, IGNORE)
         if "noised_input_ids" in names:
             if field.column("noised_input_ids") in compact.names:
-                stored = self._tokens(compact, field.column("noised_input_ids"), runs)
+                stored = _tokens(compact, field.column("noised_input_ids"), cut, runs)
                 cells["noised_input_ids"] = runs.spread(stored, field.pad_id)
             else:
-                counters = runs.count_from(self._first_counters(field, compact, runs, widths, epoch, step))
+                counters = runs.count_from(self._first_counters(field, compact, cut, runs, widths, epoch))
                 cells["noised_input_ids"] = dropout.noised(
                     cells["input_ids"], cells["segment_ids"].bool(), counters, field
                 )
         return cells
 
-    def _tokens(self, compact: _Lists, name: str, runs: Runs) -> npt.NDArray[np.int32]:
-        tokens = compact[name]
-        if (tokens.offsets != runs.row_offsets[: len(tokens.offsets)]).any():
-            raise DatasetError(f"{name} is not as long as seq_lengths says. The transform takes compact rows.")
-        return tokens.values
-
     def _first_counters(
-        self, field: Field, compact: _Lists, runs: Runs, widths: Int64Array, epoch: int, step: int
+        self, field: Field, compact: _Lists, cut: Cut, runs: Runs, widths: Int64Array, epoch: int
     ) -> Int64Array:
         """The counter that decides each segment's first token. The tokens after it count on from there."""
         purpose = key("dropout", self.shape.dropout_unit, self.seed, epoch, field.name)
@@ -179,7 +177,10 @@ class Transform:
             firsts = dropout.first_counters(purpose, compact["example_ids"].values)
             return firsts + _example_offsets(field, compact)
         row_of = np.repeat(np.arange(len(widths)), runs.seq_lengths.lengths)
-        batches = compact.table["batch_id"].to_numpy()[row_of] if self.shape.bucketed else np.array([step])
+        if self.shape.bucketed:
+            batches = compact.table["batch_id"].to_numpy().repeat(compact["example_ids"].lengths)
+        else:
+            batches = cut.steps.repeat(cut.sizes)[row_of]
         return dropout.first_counters(purpose, batches) + runs.starts - offsets_of(widths)[row_of]
 
     def _own_step(self, compact: _Lists) -> int:
@@ -187,6 +188,22 @@ class Transform:
         if self.shape.dropout_unit != "step" or not len(compact.table):
             return 0
         return int(compact["example_ids"].values.min())
+
+
+def _slices(offsets: Int64Array, size: int) -> Iterator[tuple[int, int]]:
+    """Stretches of items that hold about `size` cells each."""
+    starts = np.searchsorted(offsets, np.arange(0, offsets[-1], size))
+    return pairwise(sorted({*starts.tolist(), len(offsets) - 1}))
+
+
+def _one_batch(rows: int, size: int, step: int) -> Cut:
+    return Cut(np.array([0, rows]), np.array([size]), np.array([step]))
+
+
+def _tokens(compact: _Lists, name: str, cut: Cut, runs: Runs) -> npt.NDArray[np.int32]:
+    if not np.array_equal(cut.filled(compact[name]).offsets, runs.row_offsets):
+        raise DatasetError(f"{name} is not as long as seq_lengths says. The transform takes compact rows.")
+    return compact[name].values
 
 
 def _untrained_cells(field: Field, compact: _Lists, runs: Runs) -> Int64Array:

@@ -55,7 +55,7 @@ def test_works_where_compiled_code_cannot_be_cached():
     # With only this locator, numba finds no cache for a module on disk, as in a read-only install.
     environment = os.environ | {"NUMBA_CACHE_LOCATOR_CLASSES": "IPythonCacheLocator"}
     script = (
-        "from raypack.layout.compiled import compiled; from raypack.layout.first_fit import _place, first_fit;"
+        "from raypack.compiled import compiled; from raypack.layout.first_fit import _place, first_fit;"
         "print(first_fit([[3], [3], [1]], [4]).tolist(), compiled(_place).stats.cache_path)"
     )
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)

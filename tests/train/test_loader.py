@@ -1,5 +1,8 @@
 import json
 import shutil
+import subprocess
+import sys
+import threading
 from collections import Counter
 from itertools import islice
 
@@ -8,7 +11,7 @@ import torch
 
 import raypack
 from raypack.errors import ConfigError, DatasetError
-from raypack.store.shard import ShardReader
+from raypack.store.reader import ShardReader
 from tests.samples import id_lists, ids_job, run, stored_rows
 from tests.train.steps import global_steps, ranks, rows_of, steps_of
 
@@ -86,8 +89,8 @@ def test_a_step_mixes_many_chunks(packed):
 
 def test_a_rank_decodes_about_its_share_and_a_resume_nothing_before_it(packed, monkeypatch):
     decoded = []
-    read = ShardReader.read
-    monkeypatch.setattr(ShardReader, "read", lambda self, group: decoded.append(self.shard.rows) or read(self, group))
+    read = ShardReader.read_apart
+    monkeypatch.setattr(ShardReader, "read_apart", lambda self, *at: decoded.append(self.shard.rows) or read(self, *at))
     total = len(as_stored(packed))
     (loader,) = ranks(packed, 4, global_batch_size=4)[1:2]
     steps = len(list(loader))
@@ -164,6 +167,35 @@ def test_stored_tensors_keep_their_draw_unless_another_is_asked_for(write):
 
     assert draw() == stored
     assert {token for tokens in draw(transform={"dropout": 1.0}).values() for token in tokens} == {99}
+
+
+@pytest.mark.parametrize("evaluate", [False, True])
+@pytest.mark.parametrize(("data", "size"), [("packed", "global_batch_size"), ("bucketed", "batches_per_step")])
+def test_batches_do_not_depend_on_how_many_are_made_at_once(request, monkeypatch, data, size, evaluate):
+    def batches():
+        loaders = ranks(request.getfixturevalue(data), 3, evaluate=evaluate, **{size: 5})
+        return [batch for loader in loaders for batch in loader]
+
+    expected = batches()
+    for name in ("train.stored.SLOT_TOKENS", "train.stored.BLOCK_TOKENS", "transform.tensors.CPU_BATCH_CELLS"):
+        monkeypatch.setattr(f"raypack.{name}", 1)
+    torch.testing.assert_close(batches(), expected, atol=0, rtol=0)
+
+
+def test_a_loop_that_is_left_leaves_no_thread(packed, monkeypatch):
+    monkeypatch.setattr("raypack.train.stored.BLOCK_TOKENS", 1)
+    monkeypatch.setattr("raypack.train.stored.SLOT_TOKENS", 1)
+    before = set(threading.enumerate())
+    for _ in raypack.Loader(packed, global_batch_size=2):
+        started = [thread for thread in set(threading.enumerate()) - before if thread.name == "raypack-prefetch"]
+        break
+    assert started and not any(thread.is_alive() for thread in started)
+
+
+def test_a_program_may_end_in_the_middle_of_an_epoch(packed):
+    script = "import raypack, sys; batches = iter(raypack.Loader(sys.argv[1], global_batch_size=2)); next(batches)"
+    ended = subprocess.run([sys.executable, "-c", script, packed], capture_output=True, timeout=120)
+    assert (ended.returncode, ended.stderr) == (0, b"")
 
 
 class TestState:

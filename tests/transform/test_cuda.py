@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import torch
 
 from raypack.errors import ConfigError
 from raypack.transform import runs
+from raypack.transform.batch import Cut
 from raypack.transform.model_inputs import model_inputs
 from raypack.transform.tensors import Transform
 from tests.transform.rows import compact_table, one_field, random_rows
@@ -29,6 +31,12 @@ def bucketed(**settings):
     return shape, compact_table(shape, rows, batch_id=pa.array([row // 7 for row in range(300)]))
 
 
+def several(transform, table):
+    """Three batches from one call: with filler, without, and of filler alone."""
+    cut = Cut(edges=np.array([0, 7, 14, 14]), sizes=np.array([9, 7, 2]), steps=np.array([4, 5, 6]))
+    return [batch for batches in transform.batches(table[:14], cut, epoch=2) for batch in batches]
+
+
 @needs_cuda
 @pytest.mark.parametrize("make", [packed, bucketed])
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
@@ -36,8 +44,7 @@ def test_cuda_equals_the_cpu_bit_for_bit(make, settings):
     shape, table = make(**settings)
     cpu, cuda = Transform(shape, 5, "cpu"), Transform(shape, 5, "cuda")
     assert cuda.table(table, epoch=2) == cpu.table(table, epoch=2)
-    for rows in (table[:7], table[:0]):
-        expected, batch = cpu.batch(rows, 2, rows=9), cuda.batch(rows, 2, rows=9)
+    for expected, batch in zip(several(cpu, table), several(cuda, table), strict=True):
         assert list(batch) == list(expected)
         for name, cells in batch.items():
             assert cells.is_cuda
@@ -62,7 +69,7 @@ def test_making_a_batch_never_waits_for_the_gpu():
 def test_a_batch_is_made_on_its_device_without_reading_anything_back(make):
     # Tensors on torch's meta device have no values, so any read raises.
     shape, table = make()
-    assert all(cells.is_meta for cells in Transform(shape, 0, "meta").batch(table[:7], rows=9).values())
+    assert all(cells.is_meta for batch in several(Transform(shape, 0, "meta"), table) for cells in batch.values())
 
 
 @pytest.mark.parametrize("make", [packed, bucketed])
@@ -72,7 +79,7 @@ def test_the_code_for_a_gpu_gives_the_same_when_run_on_the_cpu(make, settings, m
     transform = Transform(shape, 5, "cpu")
 
     def outputs():
-        return transform.table(table), [transform.batch(rows, rows=9) for rows in (table[:7], table[:0])]
+        return transform.table(table), [*several(transform, table), transform.batch(table[:0], rows=9)]
 
     expected = outputs()
     monkeypatch.setattr(runs, "HOST_DEVICES", ())

@@ -86,7 +86,7 @@ def test_step_dropout_takes_whole_time_steps_of_each_bucketed_batch(side):
     assert (mask[1] == mask[0] & real[1]).all()
     assert (mask[2] != mask[0]).any()
     assert mask[0].mean() == pytest.approx(0.3, abs=0.04)
-    assert dropped(shape, table[1:2], widths={"text": 2000})[0].tolist() == mask[1].tolist()
+    assert dropped(shape, table[:2])[1].tolist() == mask[1].tolist()
 
 
 def test_ranks_that_share_a_step_lose_the_same_time_steps():

@@ -106,9 +106,9 @@ def test_each_bucketed_batch_and_field_has_its_own_width():
     assert not {"source_labels", "source_shift_labels"} & set(rows)
 
 
-def test_a_micro_batch_takes_its_batchs_widths():
-    batch = Transform(PAIR, 0).batch(pair_table().slice(1, 1), rows=2, widths={"source": 2, "target": 4})
-    assert batch["target_attention_mask"].tolist() == [[1, 0, 0, 0], [0, 0, 0, 0]]
+def test_filler_has_no_batch_example_or_length():
+    batch = Transform(PAIR, 0).batch(pair_table().slice(1, 1), rows=2)
+    assert batch["target_attention_mask"].tolist() == [[1], [0]]
     assert batch["batch_id"].tolist() == [7, -1]
     assert batch["example_ids"].tolist() == [[1], [-1]]
     assert batch["target_seq_lengths"].tolist() == [[1], [0]]

@@ -1,0 +1,52 @@
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+from raypack.ragged import Ragged, offsets_of
+from raypack.transform import dropout, tensors
+from raypack.transform.batch import Cut
+from raypack.transform.runs import Runs
+from raypack.transform.tensors import Transform
+from tests.transform.rows import compact_table, one_field, random_rows
+
+NOISY = {"length": 64, "shift": True, "dropout": 0.3, "dropout_id": 99}
+ROWS = [3, 0, 5, 1, 4, 4, 2]
+SIZES = [4, 2, 5, 3, 4, 4, 2]
+LAYOUTS = [
+    {},
+    {"pad_to": "longest", "pad_multiple": 4},
+    {"bucketed": True, "pad_to": "longest"},
+    {"bucketed": True, "bucket_widths": (16, 48, 64)},
+]
+
+
+@pytest.mark.parametrize("cells", [1, 500, 10**6])
+@pytest.mark.parametrize("settings", [{}, {"side": "left", "unit": "step"}], ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_batches_made_together_are_as_if_made_alone(layout, settings, cells, monkeypatch):
+    shape = replace(one_field(**NOISY, **settings), values=("weight",), **layout)
+    rows = [row for seed, count in enumerate(ROWS) for row in random_rows(count, 10 + 9 * seed, seed, longest=9)]
+    columns = {"batch_id": pa.array(np.arange(len(ROWS)).repeat(ROWS))} if shape.bucketed else {}
+    table = compact_table(shape, rows, weight=[[0.5] * len(row) for row in rows], **columns)
+    transform, cut = Transform(shape, 1), Cut(offsets_of(ROWS), np.array(SIZES), np.arange(len(ROWS)))
+    places = enumerate(zip(pairwise(cut.edges), SIZES, strict=True))
+    alone = [transform.batch(table[start:stop], 2, size, step) for step, ((start, stop), size) in places]
+
+    monkeypatch.setattr(tensors, "CPU_BATCH_CELLS", cells)
+    monkeypatch.setattr(dropout, "CACHE_CELLS", 100)
+    together = [batch for batches in transform.batches(table, cut, 2) for batch in batches]
+    torch.testing.assert_close(together, alone, atol=0, rtol=0)
+    assert all(column.is_contiguous() for batch in together for column in batch.values())
+
+
+def test_lengths_that_would_lead_outside_the_arrays_are_refused():
+    with pytest.raises(ValueError, match="negative length"):
+        Runs(Ragged.from_lists([[9, -7]]), widths=4)
+    with pytest.raises(ValueError, match="2 values for segments of 3"):
+        Runs(Ragged.from_lists([[3]]), widths=4).spread(np.array([1, 2]), fill=0)
+    with pytest.raises(ValueError, match="differ in length"):
+        Ragged.from_lists([[1]]).copy_to(np.array([0]), Ragged.from_lists([[0, 0]]), np.array([0]))
