@@ -16,7 +16,7 @@ import torch
 
 from raypack.field import Field, Shape
 from raypack.ragged import Ragged, offsets_of
-from raypack.transform.runs import upload
+from raypack.transform.runs import HOST_DEVICES, upload
 from raypack.transform.tensors import Transform, token_columns
 
 LENGTH = 2048
@@ -75,6 +75,8 @@ def main() -> None:
     torch.set_num_threads(1)
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     print(f"{tokens:,} tokens; GPU: {torch.cuda.get_device_name() if 'cuda' in devices else 'none'}")
+    if not HOST_DEVICES:
+        print("numba is missing, so the CPU is slower than in a full install.")
 
     for name, shape in SHAPES.items():
         for device in devices:

@@ -5,6 +5,7 @@ loop over rows, and nothing is read back.
 """
 
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any, Literal
 
 import numpy as np
@@ -17,7 +18,8 @@ from raypack.ragged import BoolArray, Int64Array, Ragged, offsets_of
 
 CPU = torch.device("cpu")
 # On these, a compiled loop writes each cell once, where torch would take several passes through memory.
-HOST_DEVICES: tuple[str, ...] = ("cpu",)
+# Without numba, as on a machine that is set up only to test a GPU, the CPU runs the GPU's code.
+HOST_DEVICES: tuple[str, ...] = ("cpu",) if find_spec("numba") else ()
 
 
 def upload(array: npt.NDArray[Any], device: torch.device) -> Tensor:
