@@ -23,7 +23,7 @@ lint: $(VENV)/.tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(VENV)/.product: pyproject.toml constraints.txt
+$(VENV)/.product: pyproject.toml constraints.txt setup.py raypack/compat/_rows.c
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) 'pip>=25.1'
 	$(PIP) --editable .

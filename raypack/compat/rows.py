@@ -11,7 +11,12 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from raypack.ragged import Int64Array, Ragged
+from raypack.ragged import Int64Array, Ragged, offsets_of
+
+try:
+    from raypack.compat._rows import flattened as _flattened_in_c
+except ImportError:  # installed without a C compiler, or run from a copy of the source
+    _flattened_in_c = None  # type: ignore[assignment]
 
 
 def joined(rows: Sequence[Any]) -> Ragged:
@@ -21,11 +26,18 @@ def joined(rows: Sequence[Any]) -> Ragged:
     ([[1, 2], [], [3]], [[1.0], [2.5]])
     """
     values, lengths = flattened(rows)
-    return Ragged(values, np.add.accumulate(integers([0, *lengths])))
+    return Ragged(values, offsets_of(lengths))
 
 
-def flattened(rows: Sequence[Any]) -> tuple[npt.NDArray[Any], list[int]]:
+def flattened(rows: Sequence[Any]) -> tuple[npt.NDArray[Any], Int64Array]:
     """The values of `joined`, and each row's length."""
+    if _flattened_in_c is not None and (common := _flattened_in_c(rows)):
+        return common
+    values, lengths = _flattened_in_python(rows)
+    return values, integers(lengths)
+
+
+def _flattened_in_python(rows: Sequence[Any]) -> tuple[npt.NDArray[Any], list[int]]:
     first = rows[0] if len(rows) else []
     if isinstance(first, np.ndarray):
         lengths = list(map(len, rows))

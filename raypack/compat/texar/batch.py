@@ -8,6 +8,7 @@ import numpy.typing as npt
 import torch
 
 from raypack.compat.rows import flattened
+from raypack.ragged import Int64Array
 from raypack.transform.padding import pad_flat
 
 
@@ -53,12 +54,11 @@ def padded_batch(
     ([[4, 5], [6, 0]], [2, 1])
     """
     values, lengths = flattened(examples)
-    counts = np.fromiter(lengths, np.int64, len(lengths))
-    return pad_flat(values, counts, width_of(lengths, pad_length), pad_value, "right", np.int64), lengths
+    return pad_flat(values, lengths, width_of(lengths, pad_length), pad_value, "right", np.int64), lengths.tolist()
 
 
-def width_of(lengths: list[int], pad_length: int | None) -> int:
-    needed = max(lengths) if lengths else 0
+def width_of(lengths: Int64Array, pad_length: int | None) -> int:
+    needed = int(np.maximum.reduce(lengths, initial=0))
     if pad_length and needed > pad_length:
         raise ValueError(f"an example of {needed} does not fit pad_length {pad_length}. Truncate it first.")
     return pad_length or needed

@@ -59,7 +59,8 @@ class TextColumn:
 
     def collate(self, examples: Sequence[Sequence[str]]) -> list[Any]:
         lengths = list(map(len, examples))
-        width, counts = width_of(lengths, self.width), integers(lengths)
+        counts = integers(lengths)
+        width = width_of(counts, self.width)
         ids = pad_flat(self.vocab.ids_of(*examples), counts, width, self.vocab.pad_token_id)
         blanks = [""] * width
         text = [blanks.copy() for _ in lengths]
