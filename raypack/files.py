@@ -1,9 +1,11 @@
 """Local paths and URIs behind one pyarrow interface, with retries and without credentials in messages."""
 
+import contextlib
 import errno
 import os
 import re
 import time
+import uuid
 from collections.abc import Callable
 from functools import lru_cache
 from typing import TypeVar
@@ -18,11 +20,14 @@ T = TypeVar("T")
 
 ATTEMPTS = 5
 FIRST_WAIT_SECONDS = 0.2
+TEMPORARY_PREFIX = ".raypack-"
 
 _URI = re.compile(r"^(\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")  # fsspec chains filesystems with ::
 # In a URI, `?` is a wildcard unless `name=` follows it.
 _QUERY = re.compile(r"\?(?=[\w.-]+=)")
 _NATIVE_SCHEMES = {"s3", "gs", "gcs", "hdfs", "viewfs", "abfs", "abfss"}
+# An object in these stores exists only once its upload is complete, and a rename there is a copy.
+_OBJECT_STORES = {"s3", "gcs", "abfs"}
 _PUBLIC_OPTIONS = {"endpoint_override", "scheme", "region", "allow_bucket_creation"}
 _LASTING_ERRNOS = {errno.ENOENT, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS}
 _LASTING_ERRNOS |= {errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG}
@@ -150,3 +155,22 @@ def read_bytes(location: str, start: int = 0, size: int | None = None) -> pa.Buf
             return file.read_buffer(size)
 
     return retrying(read)
+
+
+def write_whole(filesystem: pafs.FileSystem, path: str, data: bytes | pa.Buffer) -> None:
+    """Write a file that appears whole or not at all."""
+    if filesystem.type_name in _OBJECT_STORES:
+        with filesystem.open_output_stream(path, compression=None) as file:
+            file.write(data)
+        return
+    parent = path.rpartition("/")[0]
+    temporary = f"{parent}/{TEMPORARY_PREFIX}{uuid.uuid4().hex}"
+    filesystem.create_dir(parent or "/")
+    try:
+        with filesystem.open_output_stream(temporary, compression=None) as file:
+            file.write(data)
+        filesystem.move(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            filesystem.delete_file(temporary)
+        raise

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import uuid
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,10 +13,6 @@ from raypack import files
 from raypack.errors import DatasetError
 
 T = TypeVar("T")
-
-TEMPORARY_PREFIX = ".raypack-"
-# An object in these stores exists only once its upload is complete, and a rename there is a copy.
-_OBJECT_STORES = {"s3", "gcs", "abfs"}
 
 
 class Folder:
@@ -63,24 +58,7 @@ class Folder:
         return data if isinstance(data, dict) else None
 
     def write(self, name: str, data: bytes | pa.Buffer) -> None:
-        def put(filesystem: pafs.FileSystem, path: str) -> None:
-            if filesystem.type_name in _OBJECT_STORES:
-                with filesystem.open_output_stream(path, compression=None) as file:
-                    file.write(data)
-                return
-            parent = path.rpartition("/")[0]
-            temporary = f"{parent}/{TEMPORARY_PREFIX}{uuid.uuid4().hex}"
-            filesystem.create_dir(parent)
-            try:
-                with filesystem.open_output_stream(temporary, compression=None) as file:
-                    file.write(data)
-                filesystem.move(temporary, path)
-            except BaseException:
-                with contextlib.suppress(OSError):
-                    filesystem.delete_file(temporary)
-                raise
-
-        self._do("write", name, put)
+        self._do("write", name, lambda filesystem, path: files.write_whole(filesystem, path, data))
 
     def write_json(self, name: str, data: dict[str, Any], indent: int | None = None) -> None:
         self.write(name, json.dumps(data, indent=indent, default=str).encode() + b"\n")

@@ -8,7 +8,8 @@ from typing import Any
 
 from raypack import files
 from raypack.errors import DatasetError
-from raypack.store.folder import TEMPORARY_PREFIX, Folder
+from raypack.files import TEMPORARY_PREFIX
+from raypack.store.folder import Folder
 from raypack.store.manifest import BAD_RECORDS, CLAIM, INPUTS, MANIFEST, TIMINGS, tokenizer_file
 from raypack.store.receipt import PROGRESS
 from raypack.store.shard import NAME

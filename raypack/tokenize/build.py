@@ -1,7 +1,5 @@
 """Builds vocabulary files: count each chunk's tokens, add the counts up, write the most frequent."""
 
-import contextlib
-import uuid
 from collections import Counter
 
 from raypack import files
@@ -62,7 +60,10 @@ def write_vocabulary(path: str, counter: Counter[str], settings: TokenizerConfig
             raise ConfigError(f"tokenizer.max_size: {settings.max_size} leaves no room beside the special tokens.")
         words = words[:room]
     tokens, _ = place_specials(words, settings, "tokenizer", first=True)
-    _write_whole(path, write_tokens(tokens))
+    try:
+        files.retrying(lambda: files.write_whole(*files.open_location(path), write_tokens(tokens)))
+    except OSError as error:
+        raise ConfigError(f"Cannot write {files.redact(path)}: {error.strerror or 'write failed'}") from None
     return len(tokens)
 
 
@@ -74,25 +75,3 @@ def _users(config: Config) -> list[tuple[str, str, TokenizerConfig]]:
         if field.kind == "text" and section and section.vocab:
             users.append((name, spellings.setdefault(files.absolute(section.vocab), section.vocab), section))
     return users
-
-
-def _write_whole(location: str, data: bytes) -> None:
-    filesystem, path = files.open_location(location)
-    # An object store shows a file only once it is whole.
-    scratch = f"{path}.{uuid.uuid4().hex}.tmp" if files.is_local(location) else path
-
-    def write() -> None:
-        if scratch != path:
-            filesystem.create_dir(path.rpartition("/")[0] or "/")
-        with filesystem.open_output_stream(scratch, compression=None) as file:
-            file.write(data)
-        if scratch != path:
-            filesystem.move(scratch, path)
-
-    try:
-        files.retrying(write)
-    except OSError as error:
-        if scratch != path:
-            with contextlib.suppress(OSError):
-                filesystem.delete_file(scratch)
-        raise ConfigError(f"Cannot write {files.redact(location)}: {error.strerror or 'write failed'}") from None

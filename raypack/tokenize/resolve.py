@@ -1,12 +1,10 @@
 """Decides every `auto` of the config's fields, and refuses what cannot work."""
 
-import json
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import pyarrow as pa
-import xxhash
 
 from raypack.chunk import Records
 from raypack.config.schema import Config, FieldConfig, TokenizerConfig
@@ -20,7 +18,6 @@ from raypack.tokenize.values import infer_type
 
 _ALL_TEXT_FORMATS = ("csv", "tsv", "lines")
 _ALL_TEXT_FILE = re.compile(r"\.(csv|tsv|tab|txt|text)(\.\w+)?($|\?)", re.IGNORECASE)
-_READING_KEYS = {"kind", "column", "template", "prompt", "train_on", "tools", "dtype"}
 
 
 @dataclass(frozen=True)
@@ -31,16 +28,6 @@ class Tokenizing:
     value_types: dict[str, pa.DataType]
     tokenizers: dict[str, Tokenizer]  # by the name of the folder that each is saved in
     configs: dict[str, FieldConfig]  # of every field: where its content comes from
-
-    @property
-    def fingerprint(self) -> str:
-        parts = [
-            [asdict(field) for field in self.fields],
-            {name: str(kind) for name, kind in self.value_types.items()},
-            {key: tokenizer.fingerprint for key, tokenizer in self.tokenizers.items()},
-            {name: config.model_dump(mode="json", include=_READING_KEYS) for name, config in self.configs.items()},
-        ]
-        return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
 
 def resolve_fields(config: Config, sample: Callable[[], list[Records]]) -> Tokenizing:

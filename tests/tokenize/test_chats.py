@@ -3,7 +3,9 @@ import json
 import pyarrow as pa
 import pytest
 
+from raypack.config import Config
 from raypack.errors import ConfigError, InputError
+from raypack.job.prepare import manifest_header, prepare
 from raypack.tokenize import chats
 from raypack.tokenize.template import ChatTemplate
 from tests.tokenize.support import GPT2, SMOL, T5, Stage, loaded, needs_transformers, reference_ids
@@ -290,10 +292,13 @@ def test_a_prompt_template_becomes_the_users_turn():
 
 
 def test_one_character_of_the_template_changes_the_fingerprint(tmp_path):
+    (tmp_path / "chats.jsonl").write_text('{"chat": []}\n')
+    tokenizer = {"name": write_tokenizer(tmp_path, LLAMA), "chat_template": tmp_path / "chat.jinja"}
+    config = Config(input={"paths": tmp_path / "chats.jsonl"}, tokenizer=tokenizer, fields={"chat": {"kind": "chat"}})
+
     def fingerprint(template):
         (tmp_path / "chat.jinja").write_text(template)
-        tokenizer = {"name": write_tokenizer(tmp_path, LLAMA), "chat_template": tmp_path / "chat.jinja"}
-        return Stage(tokenizer=tokenizer, fields={"chat": {"kind": "chat"}}).tokenizing.fingerprint
+        return manifest_header(*prepare(config))["fingerprint"]
 
     assert fingerprint(CHATML) == fingerprint(CHATML) != fingerprint(CHATML + ".")
 
