@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 
-from raypack.read.stored import Stored
+from raypack.read.stored import Stored, lfs_fault
 
 _BLOCK = 1 << 18
 
@@ -34,7 +34,7 @@ def unpacked(stored: Stored) -> Iterator[bytes]:
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         if "too much memory" in str(error):
             raise Damaged("the zstd window is over 128 MiB; compress the file again without --long") from None
-        raise Damaged(f"the {compression} archive is cut short or damaged ({error})") from None
+        raise Damaged(lfs_fault(stored) or f"the {compression} archive is cut short or damaged ({error})") from None
 
 
 def _streams(stored: Stored, start: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor]) -> Iterator[bytes]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from raypack.errors import InputError
 from raypack.read.archives import Damaged, unpacked
-from raypack.read.stored import Stored
+from raypack.read.stored import LFS_POINTER, Stored
 
 HEAD_BYTES = 1 << 16
 
@@ -27,7 +27,7 @@ _NOT_TEXT = {
     re.compile(rb"PK\x03\x04"): "is a zip archive or a spreadsheet. Unpack it, or save it as CSV.",
     re.compile(rb"(?s).{257}ustar(\x0000|  \0)"): "is a tar archive. Unpack it.",
     re.compile(rb"PAR1\x15"): "is a Parquet file. Set input.format: parquet.",
-    re.compile(rb"version https://git-lfs\S+\r?\noid "): "is a Git LFS pointer. Fetch the data with `git lfs pull`.",
+    LFS_POINTER: "is a Git LFS pointer. Fetch the data with `git lfs pull`.",
 }
 
 codecs.register_error("raypack.invalid", lambda error: ("\udcff", getattr(error, "end", 0)))

@@ -1,6 +1,7 @@
 """A file's bytes as they are stored, with retries that go on from where a connection broke."""
 
 import io
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +16,8 @@ from raypack.read.limits import MIB
 
 THREADS = 16
 REMOTE_READ_BYTES = 8 * MIB
+LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\noid ")
+_LFS_MOST_BYTES = 1024
 
 
 def cannot_read(location: str, error: OSError) -> InputError:
@@ -115,3 +118,10 @@ def opened(run: Sequence[InputFile]) -> Iterator[Stored]:
             waiting.extend(pool.submit(fetch, file) for file in run[index + THREADS : index + THREADS + 1])
             with waiting.popleft().result() as stored:
                 yield stored
+
+
+def lfs_fault(stored: Stored) -> str | None:
+    """Why a file could not be read, if it is what a clone without Git LFS leaves in the data's place."""
+    if stored.file.size <= _LFS_MOST_BYTES and LFS_POINTER.match(stored.at(0, stored.file.size)):
+        return "the file is a Git LFS pointer; fetch the data with `git lfs pull`"
+    return None

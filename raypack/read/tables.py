@@ -10,7 +10,7 @@ from raypack.chunk import Wanted
 from raypack.errors import InputError
 from raypack.read.columns import LIST_HINT, Parsed, missing_column, splits, strings
 from raypack.read.limits import MAX_RECORD_BYTES, MIB
-from raypack.read.stored import Stored
+from raypack.read.stored import Stored, lfs_fault
 from raypack.read.text_records import invalid_utf8
 
 _MOST_BATCH_ROWS = 1024  # a dictionary's values may be far longer than the stored size tells
@@ -56,7 +56,7 @@ def parquet_batches(
     try:
         file = _parquet(stored)
     except _DAMAGE as error:
-        yield Batch(0, 1, fault=_damage("the file is cut short or is not Parquet", error))
+        yield Batch(0, 1, fault=lfs_fault(stored) or _damage("the file is cut short or is not Parquet", error))
         return
     schema = file.schema_arrow
     roots = {root for name in names or () for root, _ in splits(name)}
@@ -93,7 +93,7 @@ def arrow_batches(stored: Stored, step: int) -> Iterator[Batch]:
                 yield Batch(first, len(part), part)
                 first += len(part)
     except _DAMAGE as error:
-        yield Batch(first, 1, fault=_damage("the file is cut short or is not Arrow", error))
+        yield Batch(first, 1, fault=lfs_fault(stored) or _damage("the file is cut short or is not Arrow", error))
 
 
 def _check_offsets(data: pa.RecordBatch) -> None:

@@ -40,6 +40,12 @@ def test_an_archive_without_its_extension_is_not_read_as_text(write):
         read_all(write("a.txt", gzip.compress(b"a")), on_bad_record="skip")
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.arrow", *(f"a.jsonl.{suffix}" for suffix in COMPRESS)])
+def test_a_git_lfs_pointer_is_named_as_one(name, write):
+    with pytest.raises(InputError, match="git lfs pull"):
+        read_all(write(name, b"version https://git-lfs.github.com/spec/v1\noid sha256:abc\nsize 12\n"))
+
+
 @pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.csv"])
 @pytest.mark.parametrize("chunk_mb", ["auto", 0.002])
 def test_a_record_over_the_limit_keeps_its_neighbours(name, chunk_mb, write, monkeypatch):
