@@ -62,5 +62,5 @@ class Batcher:
         if len(fields := self._transform.shape.fields) > 1:
             numbers |= {field.column("num_trained_tokens"): trained[:, index] for index, field in enumerate(fields)}
         uploaded = upload(np.stack(list(numbers.values()), dtype=np.int64), self._transform.device)
-        lasts = torch.from_numpy(np.array([place.cursor is not None for place in places]))
-        return {**dict(zip(numbers, uploaded, strict=True)), "last_in_step": lasts}  # on the host, where loops test it
+        lasts = torch.from_numpy(np.array([place.cursor is not None for place in places]))  # loops test it on the host
+        return {**dict(zip(numbers, uploaded, strict=True)), "last_in_step": lasts}

@@ -26,7 +26,6 @@ class Block(NamedTuple):
     """Some steps in a row. Only an epoch's last step may have fewer units than slots."""
 
     table: pa.Table  # this rank's compact rows, in the order dealt
-    counts: (
-        Int64Array  # for each unit on all ranks, in the order dealt: its rows, then its trained tokens in each field
-    )
+    # For each unit on all ranks, in the order dealt: its rows, then its trained tokens in each field.
+    counts: Int64Array
     cursors: list[dict[str, int]]  # for each step, where the next starts

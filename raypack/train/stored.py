@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from functools import cached_property
 from itertools import compress, pairwise
 from typing import NamedTuple
@@ -26,6 +26,8 @@ from raypack.train.step import Block, Dealing
 
 # What is dealt at a time, to a slot and to a rank: enough to hide Python's cost, little enough to spread decoding.
 SLOT_TOKENS, BLOCK_TOKENS = 2**14, 2**22
+VALUES_BLOCK_TOKENS = 2**19  # value fields may be many times the size of their rows' tokens
+_SMALL_TABLE_BYTES = 2**15
 
 
 class Group:
@@ -137,7 +139,8 @@ class StoredSource:
             for start, stop in pairwise(edges)
         ]
         tokens = sum(counts.tokens_written for counts in dataset.counts.fields.values())
-        slot_tokens = max(SLOT_TOKENS, BLOCK_TOKENS // max(dealing.stop - dealing.first, 1))
+        decoded_slots = max(dealing.stop - dealing.first, 1) if dealing.shuffle else slots
+        slot_tokens = max(SLOT_TOKENS, (VALUES_BLOCK_TOKENS if self.shape.values else BLOCK_TOKENS) // decoded_slots)
         block = max(1, min(slot_tokens * self.units // max(tokens, 1), 256))
         while lanes[0].left:
             own, counts = self._deal([lane.take(block * width) for lane in lanes], dealing)
@@ -166,20 +169,20 @@ class StoredSource:
         """The runs' rows, sorted by their places, without those whose place is -1. Each token is copied once."""
         tokens, tables = zip(*(run.group.decoded for run in runs), strict=True)
         run_rows = [group.rows.slice(start, stop).values for group, start, stop in runs]
-        run_of = np.arange(len(runs)).repeat(list(map(len, run_rows)))[places >= 0]
-        rows, order = np.concatenate(run_rows)[places >= 0], np.argsort(places[places >= 0], kind="stable")
-        firsts = offsets_of(list(map(len, tables)))
-        table = pa.concat_tables(tables).take((firsts[run_of] + rows)[order])
+        own = places >= 0
+        edges = offsets_of(own)[offsets_of(list(map(len, run_rows)))]
+        rows = Ragged(np.concatenate(run_rows)[own], edges)
+        order = np.argsort(places[own], kind="stable")
+        table = _taken(tables, rows, order)
 
         targets = np.empty_like(order)
         targets[order] = np.arange(len(order))
-        edges = np.searchsorted(run_of, np.arange(len(runs) + 1)).tolist()
         seq_lengths = length_columns(self.shape)
         for name in tokens[0]:
             offsets = offsets_of(Ragged.from_arrow(table[seq_lengths[name]]).sums())
             column = Ragged(np.empty(offsets[-1], np.int32), offsets)
-            for source, (start, stop) in zip(tokens, pairwise(edges), strict=True):
-                source[name].copy_to(rows[start:stop], column, targets[start:stop])
+            for source, (start, stop) in zip(tokens, pairwise(edges.tolist()), strict=True):
+                source[name].copy_to(rows.values[start:stop], column, targets[start:stop])
             table = table.append_column(name, column.to_arrow())
         return table
 
@@ -187,3 +190,12 @@ class StoredSource:
     def _no_rows(self) -> pa.Table:
         schema = ShardReader(self._dataset.folder, self._dataset.shards[0]).metadata.schema.to_arrow_schema()
         return as_compact(schema.empty_table().replace_schema_metadata(), self.shape)
+
+
+def _taken(tables: Sequence[pa.Table], rows: Ragged, order: Int64Array) -> pa.Table:
+    """Some rows of each table, joined and put in that order."""
+    # One take is the fastest, but Arrow first joins the tables whole.
+    if max(table.get_total_buffer_size() for table in tables) <= _SMALL_TABLE_BYTES:
+        firsts = offsets_of(list(map(len, tables)))[:-1]
+        return pa.concat_tables(tables).take((firsts.repeat(rows.lengths) + rows.values)[order])
+    return pa.concat_tables(table.take(rows[number]) for number, table in enumerate(tables)).take(order)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -50,10 +51,12 @@ class Cut:
 
     def views(self, cells: Tensor, widths: Int64Array) -> list[Tensor]:
         """Flat cells as each batch's `[size, width]`."""
-        if len({*self.sizes.tolist()}) == len({*widths.tolist()}) == 1:
-            return list(cells.view(len(widths), self.sizes[0], widths[0]).unbind())  # one call, not one for each
         places = zip(self.sizes.tolist(), widths.tolist(), offsets_of(self.sizes * widths).tolist(), strict=False)
-        return [cells.as_strided((size, width), (width, 1), start) for size, width, start in places]
+        if not cells.is_cpu:
+            return [cells.as_strided((size, width), (width, 1), start) for size, width, start in places]
+        # By way of NumPy, each has a storage of its own size, and is saved or sent without its neighbours.
+        array = cells.numpy()
+        return [torch.from_numpy(array[at : at + size * width].reshape(size, width)) for size, width, at in places]
 
 
 class SegmentCells:
@@ -82,16 +85,22 @@ def _by_row(values: npt.NDArray[Any], rows: int, device: torch.device) -> Tensor
     return upload(fill_around(_widened(values), np.arange(rows) < len(values), 0), device)
 
 
-def value_column(column: pa.ChunkedArray, rows: int, packed: bool, device: torch.device) -> Tensor | list[Any]:
-    """Numbers and vectors of one size as a tensor, filled with 0; anything else as Python lists."""
+def value_columns(column: pa.ChunkedArray, cut: Cut, packed: bool, device: torch.device) -> list[Any]:
+    """For each batch, a tensor filled with 0 if the column has numbers or vectors of one size; else a Python list."""
     array = column.combine_chunks()
     numbers = _numbers(array.flatten() if packed else array)
+    places = zip(pairwise(cut.edges.tolist()), cut.sizes.tolist(), strict=True)
     if numbers is None:
         blank = "" if pa.types.is_string(array.type) or pa.types.is_large_string(array.type) else None
-        return array.to_pylist() + [[] if packed else blank for _ in range(rows - len(array))]
+        rows = array.to_pylist()
+        return [
+            rows[start:stop] + [[] if packed else blank for _ in range(size - (stop - start))]
+            for (start, stop), size in places
+        ]
     if packed:
-        return _by_segment(Ragged(numbers, offsets_of(_lengths(array))), rows, device)
-    return _by_row(numbers, rows, device)
+        lists = Ragged(numbers, offsets_of(_lengths(array)))
+        return [_by_segment(lists.slice(start, stop), size, device) for (start, stop), size in places]
+    return [_by_row(numbers[start:stop], size, device) for (start, stop), size in places]
 
 
 def _numbers(array: pa.Array) -> npt.NDArray[Any] | None:

@@ -16,7 +16,7 @@ from raypack.layout.widths import batch_widths, row_widths
 from raypack.ragged import Int64Array, Ragged, offsets_of, positions
 from raypack.randomness import key
 from raypack.transform import dropout
-from raypack.transform.batch import Batch, Cut, SegmentCells, value_column
+from raypack.transform.batch import Batch, Cut, SegmentCells, value_columns
 from raypack.transform.padding import fill_around
 from raypack.transform.runs import Runs, shift, upload
 
@@ -105,7 +105,7 @@ class Transform:
         return next(self.batches(compact, _one_batch(len(compact), max(rows or 0, len(compact)), step), epoch))[0]
 
     def batches(self, compact: pa.Table, cut: Cut, epoch: int = 0) -> Iterator[list[Batch]]:
-        """Batches of int64 tensors on the device, a few at a time. Each is as if it were made alone."""
+        """Batches of int64 tensors on the device, a few at a time."""
         lists = _Lists(compact)
         widths = np.stack([batch_widths(self.shape, field, compact, cut.edges) for field in self.shape.fields])
         cells = offsets_of(np.maximum(cut.sizes * widths.sum(axis=0), 1))
@@ -132,10 +132,18 @@ class Transform:
         if "batch_id" in compact.names:
             ids = upload(fill_around(compact.table["batch_id"].to_numpy(), cut.real, -1), self.device)
             yield "batch_id", list(ids.split_with_sizes(cut.sizes.tolist()))
-        places = list(zip(pairwise(cut.edges.tolist()), cut.sizes.tolist(), strict=True))
         for name in self.shape.values:
-            column, packed = compact.table[name], self.shape.mode == "pack"
-            yield name, [value_column(column[start:stop], size, packed, self.device) for (start, stop), size in places]
+            yield name, self._values(compact.table[name], cut)
+
+    def _values(self, column: pa.ChunkedArray, cut: Cut) -> list[Any]:
+        packed = self.shape.mode == "pack"
+        if self.shape.pad_to == "length" and not self.shape.bucketed:
+            return value_columns(column, cut, packed, self.device)
+        # Batches that each have their own width may each have their own size of vector.
+        return [
+            value_columns(column[start:stop], cut.part(number, number + 1), packed, self.device)[0]
+            for number, (start, stop) in enumerate(pairwise(cut.edges.tolist()))
+        ]
 
     def _cells(self, field: Field, compact: _Lists, cut: Cut, widths: Int64Array, epoch: int) -> dict[str, Tensor]:
         """The field's token columns, flat. There is a width for each row, filler too."""

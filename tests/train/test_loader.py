@@ -12,7 +12,7 @@ import torch
 import raypack
 from raypack.errors import ConfigError, DatasetError
 from raypack.store.reader import ShardReader
-from tests.samples import id_lists, ids_job, run, stored_rows
+from tests.samples import id_lists, ids_job, run, stored_rows, write_jsonl
 from tests.train.steps import global_steps, ranks, rows_of, steps_of
 
 EXAMPLES = id_lists(1500)
@@ -179,7 +179,18 @@ def test_batches_do_not_depend_on_how_many_are_made_at_once(request, monkeypatch
     expected = batches()
     for name in ("train.stored.SLOT_TOKENS", "train.stored.BLOCK_TOKENS", "transform.tensors.CPU_BATCH_CELLS"):
         monkeypatch.setattr(f"raypack.{name}", 1)
+    monkeypatch.setattr("raypack.train.stored._SMALL_TABLE_BYTES", 0)
     torch.testing.assert_close(batches(), expected, atol=0, rtol=0)
+
+
+def test_wide_values_stay_with_their_rows_when_many_lanes_share_a_row_group(cluster, tmp_path):
+    # A copy of the row group for each lane would pass the 2 GB that an Arrow string array can hold.
+    records = [{"ids": [number, 1], "note": f"{number:4096}"} for number in range(1024)]
+    source = {"paths": write_jsonl(tmp_path / "notes.jsonl", records)}
+    fields = {"ids": {"kind": "tokens"}, "note": {"kind": "value"}}
+    run(ids_job(tmp_path, [], input=source, fields=fields, layout={"mode": "pad", "length": 2}, chunk_mb=16))
+    (batch,) = raypack.Loader(tmp_path / "out", global_batch_size=1024)
+    assert list(map(int, batch["note"])) == batch["input_ids"][:, 0].tolist() != list(range(1024))
 
 
 def test_a_loop_that_is_left_leaves_no_thread(packed, monkeypatch):

@@ -50,3 +50,27 @@ def test_lengths_that_would_lead_outside_the_arrays_are_refused():
         Runs(Ragged.from_lists([[3]]), widths=4).spread(np.array([1, 2]), fill=0)
     with pytest.raises(ValueError, match="differ in length"):
         Ragged.from_lists([[1]]).copy_to(np.array([0]), Ragged.from_lists([[0, 0]]), np.array([0]))
+
+
+def values_of(values, **layout):
+    """Of batches of two rows, and then one of filler."""
+    shape = replace(one_field("pad"), values=("value",), **layout)
+    table = compact_table(shape, [[[5]]] * 4, value=values)
+    (batches,) = Transform(shape, 0).batches(table, Cut(np.array([0, 2, 4, 4]), np.full(3, 2), np.zeros(3, int)))
+    return [batch["value"] for batch in batches]
+
+
+def test_a_values_kind_does_not_change_between_neighbouring_batches():
+    assert values_of([1, 2, None, 4]) == [[1, 2], [None, 4], [None, None]]
+    assert values_of([[1], [2], [3], [4, 5]]) == [[[1], [2]], [[3], [4, 5]], [None, None]]
+    assert [value.shape for value in values_of([[[1, 2]]] * 4)] == [(2, 1, 2)] * 3
+
+
+def test_batches_of_their_own_width_have_their_own_size_of_vector():
+    assert [value.shape for value in values_of([[1], [2], [3, 4], [5, 6]], pad_to="longest")[:2]] == [(2, 1), (2, 2)]
+
+
+def test_a_batch_is_saved_without_its_neighbours():
+    table = compact_table(one_field(), [[[5]]] * 4)
+    (batches,) = Transform(one_field(), 0).batches(table, Cut(np.arange(5), np.ones(4, int), np.zeros(4, int)))
+    assert all(cells.untyped_storage().nbytes() == cells.nbytes for cells in batches[1].values())
