@@ -58,7 +58,7 @@ def padded_batch(
 
 
 def width_of(lengths: Int64Array, pad_length: int | None) -> int:
-    needed = int(np.maximum.reduce(lengths, initial=0))
+    needed = lengths.item(lengths.argmax()) if len(lengths) else 0  # argmax starts faster than max
     if pad_length and needed > pad_length:
         raise ValueError(f"an example of {needed} does not fit pad_length {pad_length}. Truncate it first.")
     return pad_length or needed
