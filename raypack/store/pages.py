@@ -15,10 +15,10 @@ import pyarrow as pa
 
 from raypack.compiled import compiled
 
-# From parquet.thrift: the fields of PageHeader and of DataPageHeaderV2, and an Encoding.
-_UNCOMPRESSED_SIZE, _COMPRESSED_SIZE, _CRC, _DATA_PAGE_V2 = 2, 3, 4, 8
+# From parquet.thrift: the fields of PageHeader and of DataPageHeaderV2, and the page's type and encoding.
+_TYPE, _UNCOMPRESSED_SIZE, _COMPRESSED_SIZE, _CRC, _DATA_PAGE_V2 = 1, 2, 3, 4, 8
 _ENCODING, _DEFINITION_BYTES, _REPETITION_BYTES, _IS_COMPRESSED = 4, 5, 6, 7
-_BYTE_STREAM_SPLIT = 9
+_EXPECTED = 3, 9  # DATA_PAGE_V2, BYTE_STREAM_SPLIT
 # Thrift's compact protocol.
 _TRUE, _FALSE, _INT32, _STRUCT = 1, 2, 5, 12
 
@@ -45,7 +45,8 @@ def _pages(data: memoryview, most_bytes: int) -> Iterator[npt.NDArray[np.uint8]]
         levels = details[_DEFINITION_BYTES] + details[_REPETITION_BYTES]
         size = header[_UNCOMPRESSED_SIZE] - levels
         intact = zlib.crc32(data[start:stop]) == header[_CRC] % 2**32
-        if not (intact and details[_ENCODING] == _BYTE_STREAM_SPLIT and stop > start and 0 <= size <= most_bytes):
+        expected = (header[_TYPE], details[_ENCODING]) == _EXPECTED
+        if not (intact and expected and stop > start and 0 <= size <= most_bytes):
             raise ValueError("not a page that write_shard makes")
         body = data[start + levels : stop]
         if size and details.get(_IS_COMPRESSED, True):
