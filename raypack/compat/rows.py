@@ -55,7 +55,7 @@ def integers(naturals: list[int]) -> Int64Array:
 
 
 def longest(rows: Ragged) -> int:
-    return int(np.maximum.reduce(rows.offsets[1:] - rows.offsets[:-1], initial=0))
+    return int(np.maximum.reduce(rows.lengths, initial=0))
 
 
 def _concatenated(rows: Sequence[Any], lengths: list[int]) -> npt.NDArray[Any]:

@@ -17,11 +17,15 @@ def padded(lengths: npt.ArrayLike, multiple: int, limit: npt.ArrayLike) -> Int64
     return np.minimum(-(-np.maximum(lengths, 1) // multiple) * multiple, limit).astype(np.int64)
 
 
+def batch_edges(table: pa.Table) -> Int64Array:
+    """The row at which each bucketed batch starts, and the number of rows."""
+    changes = np.flatnonzero(np.diff(table["batch_id"].to_numpy())) + 1
+    return np.concatenate([[0], changes, [len(table)]])
+
+
 def row_widths(shape: Shape, field: Field, table: pa.Table) -> Int64Array:
     """Each row's padded width in one field. A bucketed table must hold whole batches."""
-    edges = np.array([0, len(table)])
-    if shape.bucketed:
-        edges = np.insert(edges, 1, np.flatnonzero(np.diff(table["batch_id"].to_numpy())) + 1)
+    edges = batch_edges(table) if shape.bucketed else np.array([0, len(table)])
     return batch_widths(shape, field, table, edges).repeat(np.diff(edges))
 
 

@@ -15,8 +15,8 @@ from raypack.field import Shape
 from raypack.ragged import Int64Array, Ragged, offsets_of
 from raypack.store import pages
 from raypack.store.folder import Folder
-from raypack.store.shard import COUNTS_KEY, Shard, checksum, damaged, length_columns
-from raypack.transform.strip import compact, derived_columns
+from raypack.store.shard import COUNTS_KEY, Shard, checksum, damaged
+from raypack.transform.strip import compact, derived_columns, length_columns
 
 T = TypeVar("T")
 
@@ -48,7 +48,8 @@ class ShardReader:
         """Compact rows: their token columns, and all the others. Faster than `read`."""
         seq_lengths = length_columns(shape)
         if shape.fields[0].column("position_ids") in self._names:
-            kept = [name for name in self._names if name not in derived_columns(shape)]
+            derived = derived_columns(shape)
+            kept = [name for name in self._names if name not in derived]
             table = compact(self._decoding(lambda file: self._table(file, group, kept)), shape)
         else:
             # On a remote store, the requests for single columns would cost more than they save.

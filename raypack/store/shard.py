@@ -19,6 +19,7 @@ from raypack.chunk import Rows
 from raypack.errors import DatasetError
 from raypack.field import Shape
 from raypack.layout import trained_tokens
+from raypack.layout.widths import batch_edges
 from raypack.ragged import Int64Array, Ragged
 from raypack.store.folder import Folder, MissingFileError
 from raypack.transform.strip import compact
@@ -62,19 +63,12 @@ def unit_offsets(table: pa.Table) -> Int64Array:
     """The row at which each unit starts, and the number of rows."""
     if "batch_id" not in table.column_names or not len(table):
         return np.arange(len(table) + 1)
-    changes = np.flatnonzero(np.diff(table["batch_id"].to_numpy())) + 1
-    return np.concatenate([[0], changes, [len(table)]])
+    return batch_edges(table)
 
 
 def as_compact(table: pa.Table, shape: Shape) -> pa.Table:
     """Stored rows of either form, without padding."""
     return compact(table, shape) if shape.fields[0].column("position_ids") in table.column_names else table
-
-
-def length_columns(shape: Shape) -> dict[str, str]:
-    """The columns that compact rows may have with an entry for each token, and the `seq_lengths` of each."""
-    names = ("input_ids", "labels", "noised_input_ids")
-    return {field.column(name): field.column("seq_lengths") for field in shape.fields for name in names}
 
 
 def unit_counts(table: pa.Table, shape: Shape) -> Int64Array:
@@ -84,9 +78,16 @@ def unit_counts(table: pa.Table, shape: Shape) -> Int64Array:
     return np.stack([np.diff(offsets), *trained], axis=1)
 
 
+def unit_rows(offsets: Int64Array, units: Int64Array) -> Ragged:
+    """The row numbers of each chosen unit."""
+    if offsets[-1] == len(offsets) - 1:  # every unit is one row
+        return Ragged(units, np.arange(len(units) + 1))
+    return Ragged(np.arange(offsets[-1]), offsets).take(units)
+
+
 def take_units(table: pa.Table, offsets: Int64Array, units: Int64Array) -> pa.Table:
     """The rows of the chosen units, in that order."""
-    rows = units if len(offsets) == len(table) + 1 else Ragged(np.arange(len(table)), offsets).take(units).values
+    rows = unit_rows(offsets, units).values
     columns = [
         # Arrow's own take builds an index for every token.
         Ragged.from_arrow(column).take(rows).to_arrow().cast(column.type)

@@ -49,7 +49,7 @@ class Batcher:
 
     def _cut(self, counts: Int64Array, units: Int64Array, first_step: int) -> Cut:
         dealing, edges = self._dealing, self._edges
-        unit_rows = offsets_of(counts[dealing.owns(np.arange(len(counts)) % dealing.slots), 0])
+        unit_rows = offsets_of(dealing.own_rows(counts))
         own = np.clip(units, dealing.first, dealing.stop) - dealing.first  # units in each step
         rows = unit_rows[offsets_of(np.diff(np.minimum(edges, own[:, None])).ravel())]
         sizes = np.maximum(np.diff(rows), np.tile(np.diff(edges), len(units)))

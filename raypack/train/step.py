@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from raypack.ragged import BoolArray, Int64Array
@@ -18,8 +19,14 @@ class Dealing:
     seed: int
     shuffle: bool
 
-    def owns(self, slots: Int64Array) -> BoolArray:
+    def owns(self, places: Int64Array) -> BoolArray:
+        """Places count units in the order dealt, from the start of a step."""
+        slots = places % self.slots
         return (slots >= self.first) & (slots < self.stop)
+
+    def own_rows(self, counts: Int64Array) -> Int64Array:
+        """How many rows each of this rank's units has, from the counts of all units in the order dealt."""
+        return counts[self.owns(np.arange(len(counts))), 0]
 
 
 class Block(NamedTuple):

@@ -17,12 +17,13 @@ from raypack.errors import DatasetError
 from raypack.ragged import Int64Array, Ragged, offsets_of
 from raypack.store.manifest import StoredDataset
 from raypack.store.reader import ShardReader
-from raypack.store.shard import as_compact, length_columns
+from raypack.store.shard import as_compact, unit_rows
 from raypack.tokenize import Tokenizer
 from raypack.train.order import WINDOW_SHARDS, Order, lane_starts
 from raypack.train.prefetch import prefetched
 from raypack.train.ranks import in_job_directory
 from raypack.train.step import Block, Dealing
+from raypack.transform.strip import length_columns
 
 # What is dealt at a time, to a slot and to a rank: enough to hide Python's cost, little enough to spread decoding.
 SLOT_TOKENS, BLOCK_TOKENS = 2**14, 2**22
@@ -48,10 +49,7 @@ class Group:
     @cached_property
     def rows(self) -> Ragged:
         """The stored rows of each unit, in the epoch's order."""
-        offsets = offsets_of(self._stored_counts[:, 0])
-        if offsets[-1] == len(self._order):
-            return Ragged(self._order, offsets)
-        return Ragged(np.arange(offsets[-1]), offsets).take(self._order)
+        return unit_rows(offsets_of(self._stored_counts[:, 0]), self._order)
 
 
 class Run(NamedTuple):
@@ -154,7 +152,7 @@ class StoredSource:
         counts = np.concatenate([group.counts[start:stop] for group, start, stop in runs])
         sizes = [sum(stop - start for _, start, stop in lane) for lane in lanes]
         place = np.concatenate([np.arange(size) * len(lanes) + lane for lane, size in enumerate(sizes)])
-        owned = dealing.owns(place % dealing.slots)
+        owned = dealing.owns(place)
 
         edges = offsets_of([stop - start for _, start, stop in runs])
         needed = np.logical_or.reduceat(owned, edges[:-1])

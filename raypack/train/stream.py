@@ -81,13 +81,13 @@ class StreamSource:
                 raise DatasetError("Cannot resume: the same input now gives other rows than when the state was saved.")
             key = randomness.key("window", dealing.seed, epoch, *start)
             order = (randomness.permutation(key, len(fresh)) if dealing.shuffle else np.arange(len(fresh)))[used:]
-            owned = dealing.owns((len(counts) + np.arange(len(order))) % dealing.slots)
+            owned = dealing.owns(len(counts) + np.arange(len(order)))
             own = pa.concat_tables([*tables, self._fetch(window, fresh, order, owned)])
             used -= len(counts)
             counts = np.concatenate([counts, fresh[order]])
             empty = empty and not len(counts)
             dealt = len(counts) - (0 if window.after[0] == self._work_items else len(counts) % dealing.slots)
-            rows = int(counts[:dealt, 0][dealing.owns(np.arange(dealt) % dealing.slots)].sum())
+            rows = int(dealing.own_rows(counts[:dealt]).sum())
             cursors = []
             for first in range(0, dealt, dealing.slots):
                 gone = used + min(first + dealing.slots, dealt)

@@ -52,11 +52,10 @@ class Cut:
     def views(self, cells: Tensor, widths: Int64Array) -> list[Tensor]:
         """Flat cells as each batch's `[size, width]`."""
         places = zip(self.sizes.tolist(), widths.tolist(), offsets_of(self.sizes * widths).tolist(), strict=False)
-        if not cells.is_cpu:
-            return [cells.as_strided((size, width), (width, 1), start) for size, width, start in places]
         # By way of NumPy, each has a storage of its own size, and is saved or sent without its neighbours.
-        array = cells.numpy()
-        return [torch.from_numpy(array[at : at + size * width].reshape(size, width)) for size, width, at in places]
+        flat: Any = cells.numpy() if cells.is_cpu else cells
+        views = [flat[at : at + size * width].reshape(size, width) for size, width, at in places]
+        return list(map(torch.from_numpy, views)) if cells.is_cpu else views
 
 
 class SegmentCells:

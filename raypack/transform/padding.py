@@ -40,7 +40,7 @@ def pad(
     >>> pad(Ragged.from_lists([[4, 3], [5]]), 3, side="left").tolist()
     [[0, 4, 3], [0, 0, 5]]
     """
-    return pad_flat(lists.values, lists.offsets[1:] - lists.offsets[:-1], width, fill, side, dtype)
+    return pad_flat(lists.values, lists.lengths, width, fill, side, dtype)
 
 
 def pad_flat(

@@ -8,6 +8,12 @@ from raypack.field import Shape
 from raypack.ragged import Ragged
 
 _DERIVED = ("segment_ids", "position_ids", "attention_mask", "shift_labels")
+_TOKENS = ("input_ids", "labels", "noised_input_ids")
+
+
+def length_columns(shape: Shape) -> dict[str, str]:
+    """The columns that compact rows may have with an entry for each token, and the `seq_lengths` of each."""
+    return {field.column(name): field.column("seq_lengths") for field in shape.fields for name in _TOKENS}
 
 
 def derived_columns(shape: Shape) -> set[str]:
@@ -25,7 +31,7 @@ def compact(tensors: pa.Table, shape: Shape) -> pa.Table:
     columns = {name: tensors[name] for name in tensors.column_names if name not in derived}
     for field in shape.fields:
         used = Ragged.from_arrow(columns[field.column("seq_lengths")]).sums()
-        for name in map(field.column, ("input_ids", "labels", "noised_input_ids")):
+        for name in map(field.column, _TOKENS):
             if name not in columns:
                 continue
             padded = Ragged.from_arrow(columns[name])
