@@ -1,0 +1,42 @@
+"""Work that released versions stored. Never write those folders again: every later release must open them as they are.
+
+Version 1 knew an input by its path and time, so its jobs name HOME, and `restore_inputs` puts the inputs back there.
+"""
+
+import json
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+import raypack
+
+KEPT = Path(__file__).parent / "version_1"
+HOME, TIME = Path("/tmp/raypack-version-1"), 1_700_000_000
+EXPECTED = json.loads((KEPT / "expected.json").read_text())
+
+
+def restore_inputs():
+    HOME.mkdir(exist_ok=True)
+    for path in (KEPT / "inputs").iterdir():
+        there = HOME / path.name
+        if not (there.exists() and there.stat().st_mtime == TIME and there.read_bytes() == path.read_bytes()):
+            copy = shutil.copy(path, HOME / uuid.uuid4().hex)  # another test run may be reading the file
+            os.utime(copy, (TIME, TIME))
+            os.replace(copy, there)
+
+
+def config_of(name, *overrides):
+    restore_inputs()
+    return raypack.load_config(KEPT / f"jobs/{name}.yaml", overrides)
+
+
+def copy_of(name, folder, *overrides):
+    """Copies a written dataset to `folder/name`, and gives the config that would write it there."""
+    for path in (KEPT / "written").glob(f"{name}*"):
+        shutil.copytree(path, folder / path.name)
+    return config_of(name, f"output.path={folder / name}", *overrides)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
