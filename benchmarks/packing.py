@@ -14,12 +14,13 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from raypack.chunk import Examples, Origin
 from raypack.config import Config
-from raypack.field import Field
-from raypack.layout import bucket, lay_out, plan_packing, resolve_shape
-from raypack.layout.packing import pack
-from raypack.ragged import Int64Array, Ragged
+from raypack.core.chunk import Examples, Origin
+from raypack.core.field import Field
+from raypack.core.ragged import Int64Array, Ragged
+from raypack.layout import bucket, lay_out, resolve_shape
+from raypack.packing import plan_packing
+from raypack.packing.plan import pack
 
 
 def lines(path: Path) -> list[str]:
@@ -57,7 +58,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     data = parser.parse_args().data
 
-    print("| Case | Rows | Lower bound | Best fit | First fit | CPU seconds |\n|---|---|---|---|---|---|")
+    print("| Case | RowTable | Lower bound | Best fit | First fit | CPU seconds |\n|---|---|---|---|---|---|")
     histograms = json.loads((data / "length_histograms.json").read_text())
     for name, key in (("Wikipedia, 512", "wikipedia_512"), ("SQuAD, 384", "squad_384")):
         counts = histograms[key]["counts"]

@@ -16,10 +16,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from raypack import randomness
 from raypack.config.schema import Config
+from raypack.core import randomness
 from raypack.read import InputFile, Inputs, chunk_bytes, plan_work
-from raypack.read.inputs import Source, kind_of
+from raypack.read.inputs import InputSource, kind_of
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def synthetic_inputs(count: int, total_bytes: float, extension: str) -> Inputs:
         InputFile("input", f"/corpus/{n // 1000:04}/part-{n:07}.{extension}", size, 0, format or "lines", compression)
         for n, size in enumerate(sizes)
     ]
-    return Inputs(files, [Source("input")])
+    return Inputs(files, [InputSource("input")])
 
 
 def main() -> None:

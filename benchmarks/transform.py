@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from raypack.field import Field, Shape
-from raypack.ragged import Ragged, offsets_of
+from raypack.core.field import Field, Shape
+from raypack.core.ragged import Ragged, offsets_of
 from raypack.transform.runs import HOST_DEVICES, upload
 from raypack.transform.tensors import Transform, token_columns
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from raypack.config import Config, load_config
     from raypack.errors import RaypackError
-    from raypack.layout import plan_packing
+    from raypack.integrations.model_inputs import model_inputs
+    from raypack.packing import plan_packing
     from raypack.pipeline import dataset, run
     from raypack.train import Loader
-    from raypack.transform.model_inputs import model_inputs
 
 __all__ = ["Config", "Loader", "RaypackError", "dataset", "load_config", "model_inputs", "plan_packing", "run"]
 
@@ -19,8 +19,8 @@ _HOMES = {
     "RaypackError": "errors",
     "dataset": "pipeline",
     "load_config": "config",
-    "model_inputs": "transform.model_inputs",
-    "plan_packing": "layout",
+    "model_inputs": "integrations.model_inputs",
+    "plan_packing": "packing",
     "run": "pipeline",
 }
 

@@ -153,7 +153,7 @@ def verify(
         f"OK: {len(dataset.shards):,} shards match their checksums, and {dataset.counts.rows:,} rows match the account."
     )
     if model:
-        from raypack.transform.proof import compare_losses, load_model
+        from raypack.integrations.proof import compare_losses, load_model
 
         if not dataset.shards:
             raise DatasetError(f"{dataset.folder} has no rows to run the model on.")
@@ -188,9 +188,9 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files of those names.")] = False,
 ) -> None:
     """Write a dataset in another trainer's format."""
+    from raypack.integrations.megatron import export_megatron
     from raypack.report.terminal import say
     from raypack.store.manifest import StoredDataset
-    from raypack.store.megatron import export_megatron
 
     done = export_megatron(StoredDataset(directory), prefix, overwrite)
     say(f"Wrote {prefix}.bin and {prefix}.idx: {done.documents:,} documents, {done.tokens:,} tokens as {done.dtype}.")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from raypack.compat.rows import joined, longest
-from raypack.ragged import Ragged, offsets_of
+from raypack.core.ragged import Ragged, offsets_of
 from raypack.transform.padding import pad
 
 LEAST_CHARACTERS = 10  # of a "char" column, for the kernels of CLaF's character convolution

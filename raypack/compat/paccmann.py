@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from raypack.compat.rows import joined
-from raypack.ragged import Int64Array, Ragged
+from raypack.core.ragged import Int64Array, Ragged
 from raypack.transform.padding import pad
 from raypack.transform.runs import shift
 

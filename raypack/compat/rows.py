@@ -11,7 +11,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from raypack.ragged import Int64Array, Ragged, offsets_of
+from raypack.core.ragged import Int64Array, Ragged, offsets_of
 
 try:
     from raypack.compat._rows import flattened as _flattened_in_c

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from raypack.compat.rows import joined, longest
-from raypack.layout.first_fit import first_fit
-from raypack.ragged import positions
+from raypack.core.ragged import positions
+from raypack.packing.first_fit import first_fit
 from raypack.transform.padding import fill_around, pad
 
 Array = npt.NDArray[Any]

@@ -10,10 +10,10 @@ from typing import Any
 import xxhash
 
 from raypack import files
-from raypack.chunk import Records, Wanted
 from raypack.config import Config
+from raypack.core.chunk import Records, Wanted
+from raypack.core.field import Shape
 from raypack.errors import ConfigError
-from raypack.field import Shape
 from raypack.layout import resolve_shape
 from raypack.read import Inputs, Work, chunk_bytes, cut, list_inputs, plan_work, read
 from raypack.store.manifest import INPUTS, tokenizer_file
@@ -41,7 +41,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Plan:
+class InputPlan:
     inputs: Inputs
     chunk_bytes: int
     work: list[Work]
@@ -53,12 +53,12 @@ class Plan:
             yield read(next(iter(cut(work))), wanted)
 
 
-def plan_input(config: Config) -> Plan:
+def plan_input(config: Config) -> InputPlan:
     if not config.sources:
         raise ConfigError("input: the job has none. Give input.paths a file, folder, glob or URI.")
     inputs = list_inputs(config)
     size = chunk_bytes(config, inputs)
-    return Plan(inputs, size, plan_work(config, inputs, size))
+    return InputPlan(inputs, size, plan_work(config, inputs, size))
 
 
 def resolve_job(config: Config, sample: Callable[[Wanted], Iterator[Records]]) -> Job:
@@ -67,14 +67,14 @@ def resolve_job(config: Config, sample: Callable[[Wanted], Iterator[Records]]) -
     return Job(config, wanted, tokenizing, resolve_shape(config, tokenizing.fields, tuple(tokenizing.value_types)))
 
 
-def prepare(config: Config) -> tuple[Job, Plan]:
+def prepare(config: Config) -> tuple[Job, InputPlan]:
     if not isinstance(config, Config):
         raise ConfigError(f"Expected a Config, from raypack.load_config(path); got {type(config).__name__}.")
     plan = plan_input(config)
     return resolve_job(config, plan.first_records), plan
 
 
-def announce(job: Job, plan: Plan) -> None:
+def announce(job: Job, plan: InputPlan) -> None:
     if passed := plan.inputs.passed_over:
         more = f" and {len(passed) - 3:,} more" if len(passed) > 3 else ""
         log.info("Passed over as not data: %s%s", ", ".join(passed[:3]), more)
@@ -82,7 +82,7 @@ def announce(job: Job, plan: Plan) -> None:
         log.info("Engine for the %s: %s", key, tokenizer.engine)
 
 
-def fingerprint_parts(job: Job, plan: Plan) -> dict[str, Any]:
+def fingerprint_parts(job: Job, plan: InputPlan) -> dict[str, Any]:
     settings = job.config.model_dump(mode="json", exclude={"train", "tokenizer", "input", "fields"})
     sections = [*settings.items(), *((name, part.model_dump()) for name, part in job.config.sources.items())]
     sections += [(name, field.model_dump()) for name, field in job.config.fields.items()]
@@ -104,7 +104,7 @@ def digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def manifest_header(job: Job, plan: Plan) -> dict[str, Any]:
+def manifest_header(job: Job, plan: InputPlan) -> dict[str, Any]:
     """The manifest, but for what only the finished job can say."""
     parts = fingerprint_parts(job, plan)
     tokenizers = job.tokenizing.tokenizers
@@ -122,7 +122,7 @@ def manifest_header(job: Job, plan: Plan) -> dict[str, Any]:
     }
 
 
-def saved_files(job: Job, plan: Plan) -> dict[str, bytes]:
+def saved_files(job: Job, plan: InputPlan) -> dict[str, bytes]:
     """What lets a dataset be decoded offline, and its examples be traced to their records."""
     return {INPUTS: json.dumps(plan.inputs.to_json()).encode()} | {
         tokenizer_file(key, name): data

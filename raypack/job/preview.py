@@ -9,20 +9,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raypack import layout
-from raypack.account import Counts
-from raypack.chunk import BadRecord, Examples, Origin, Records, Rows
 from raypack.config import BucketConfig, LayoutConfig
+from raypack.core.account import Counts
+from raypack.core.chunk import BadRecord, Examples, Origin, Records, RowTable
 from raypack.errors import InputError
 from raypack.job import stages
-from raypack.job.losses import naming, nothing_to_write
-from raypack.job.prepare import Job, Plan
+from raypack.job.messages import naming_skipped, nothing_to_write
+from raypack.job.prepare import InputPlan, Job
 
 SAMPLE_BYTES = 2 * 2**20  # about a second of the slowest engine
 COMPARED_ROWS_A_BATCH = 8
 
 
 class Preview(NamedTuple):
-    rows: Rows
+    rows: RowTable
     sampled: bool  # only the chunk's first records were laid out
 
 
@@ -34,7 +34,7 @@ class Estimate(NamedTuple):
     split: float  # the share of records
 
 
-def preview(job: Job, plan: Plan, exact: bool) -> Preview:
+def preview(job: Job, plan: InputPlan, exact: bool) -> Preview:
     """The first chunk that gives rows. If `exact`, all of it, so that the rows are those that would be stored."""
     total, skipped = Counts(), list[BadRecord]()
     for records in _chunks(job, plan):
@@ -44,7 +44,7 @@ def preview(job: Job, plan: Plan, exact: bool) -> Preview:
             return Preview(rows, len(sample.ids) < len(records.ids))
         total.add(rows.origin.counts)
         skipped += rows.origin.bad
-    with naming(skipped):
+    with naming_skipped(skipped):
         raise nothing_to_write(total)
 
 
@@ -56,7 +56,7 @@ def as_stored(compact: pa.Table, job: Job) -> pa.Table:
     return Transform(job.shape, job.config.seed).table(compact)
 
 
-def _chunks(job: Job, plan: Plan) -> Iterator[Records]:
+def _chunks(job: Job, plan: InputPlan) -> Iterator[Records]:
     for work in plan.work:
         for chunk in stages.cut_work(work):
             yield from stages.read_chunk(chunk, job)
@@ -74,7 +74,7 @@ def _head(records: Records) -> Records:
     return head
 
 
-def compare(job: Job, plan: Plan) -> tuple[int, list[Estimate]]:
+def compare(job: Job, plan: InputPlan) -> tuple[int, list[Estimate]]:
     """The number of records sampled, and how each layout does on them at lengths around the job's own."""
     samples = (stages.tokenize_records(_head(records), job)[0] for records in _chunks(job, plan))
     examples = next((sample for sample in samples if len(sample)), None)

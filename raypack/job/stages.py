@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from raypack import layout, read, tokenize
-from raypack.chunk import Examples, Records, Rows
-from raypack.job.holdout import held_out_ids, hold_out
+from raypack.core.chunk import Examples, Records, RowTable
 from raypack.job.prepare import Job
+from raypack.select.holdout import held_out_ids, hold_out
 
 
 def cut_work(work: read.Work) -> Iterator[read.Chunk]:
@@ -30,11 +30,11 @@ def bucket_examples(examples: Examples, job: Job) -> list[layout.Bucketed]:
     return [layout.bucket(examples, job.shape, job.config)]
 
 
-def lay_out_rows(bucketed: layout.Bucketed, job: Job) -> list[Rows]:
+def lay_out_rows(bucketed: layout.Bucketed, job: Job) -> list[RowTable]:
     return [layout.lay_out(bucketed, job.shape, job.config)]
 
 
-def rows_of(records: Records, job: Job) -> Rows:
+def rows_of(records: Records, job: Job) -> RowTable:
     """The stages after reading, in this process, without the held-out part."""
     examples = tokenize_records(records, job)[0]
     return lay_out_rows(bucket_examples(examples, job)[0], job)[0]

@@ -1,25 +1,20 @@
 """Plans, from lengths alone, which row and batch each segment goes to."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from raypack import randomness
-from raypack.field import Shape
+from raypack.config.schema import BucketConfig, Config
+from raypack.core import randomness
+from raypack.core.field import Shape
+from raypack.core.ragged import Int64Array
+from raypack.core.widths import padded
 from raypack.layout.batches import form_batches
-from raypack.layout.bounds import rows_lower_bound
-from raypack.layout.concat import concat
-from raypack.layout.packing import pack
 from raypack.layout.segments import Segments
 from raypack.layout.shape import concatenates
-from raypack.layout.widths import padded
-from raypack.ragged import Int64Array
-
-if TYPE_CHECKING:
-    from raypack.config.schema import BucketConfig, Config
+from raypack.packing.bounds import rows_lower_bound
+from raypack.packing.concat import concat
+from raypack.packing.plan import pack
 
 
 @dataclass

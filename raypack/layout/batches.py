@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from raypack.ragged import Int64Array
+from raypack.core.ragged import Int64Array
 
 BANDS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 

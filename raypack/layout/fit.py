@@ -1,23 +1,18 @@
 """Makes examples fit a row, by each field's `too_long` policy, and counts what that costs."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from raypack.account import length_bins
-from raypack.chunk import Examples
+from raypack.config.schema import Config
+from raypack.core.account import length_bins
+from raypack.core.chunk import Examples
+from raypack.core.field import Field, Shape
+from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of, positions
+from raypack.core.trained import count_after, unscored_head
 from raypack.errors import InputError
-from raypack.field import Field, Shape
 from raypack.layout.segments import Segments
 from raypack.layout.shape import can_split, concatenates, length_limit, too_long_policy
-from raypack.layout.trained import count_after, unscored_head
-from raypack.ragged import BoolArray, Int64Array, Ragged, offsets_of, positions
-
-if TYPE_CHECKING:
-    from raypack.config.schema import Config
 
 
 def fit(examples: Examples, shape: Shape, config: Config) -> Segments:

@@ -3,10 +3,10 @@
 import numpy as np
 import pyarrow as pa
 
+from raypack.core.field import IGNORE, Shape
+from raypack.core.ragged import Int64Array, Ragged, offsets_of
 from raypack.errors import ConfigError
-from raypack.field import IGNORE, Shape
 from raypack.layout.arrange import Arrangement
-from raypack.ragged import Int64Array, Ragged, offsets_of
 
 WORK_BITS, CHUNK_BITS, BATCH_BITS = 24, 18, 21
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from raypack.chunk import Examples
-from raypack.field import Shape
-from raypack.ragged import Int64Array, Ragged
+from raypack.core.chunk import Examples
+from raypack.core.field import Shape
+from raypack.core.ragged import Int64Array, Ragged
 
 
 @dataclass

@@ -1,16 +1,11 @@
 """Decides the layout's `auto` settings once, on the driver, and refuses what cannot work."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from raypack.config.schema import BucketConfig, Config
+from raypack.core.field import Field, Shape
+from raypack.core.widths import padded
 from raypack.errors import ConfigError
-from raypack.field import Field, Shape
-from raypack.layout.widths import padded
-
-if TYPE_CHECKING:
-    from raypack.config.schema import BucketConfig, Config
 
 # Automatic widths under `pack` are four times apart: at twice, no two examples of a bucket could share a row.
 WIDTH_RATIO = 4

@@ -1,24 +1,19 @@
 """The two layout stages: examples to bucketed segments, and those to compact rows."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from raypack.chunk import Examples, Origin, Rows
-from raypack.field import Shape
+from raypack.config.schema import Config
+from raypack.core.chunk import Examples, Origin, RowTable
+from raypack.core.field import Shape
+from raypack.core.ragged import Int64Array
+from raypack.core.trained import trained_tokens
+from raypack.core.widths import row_widths
 from raypack.layout.arrange import arrange
 from raypack.layout.fit import fit
 from raypack.layout.gather import gather
 from raypack.layout.segments import Segments
-from raypack.layout.trained import trained_tokens
-from raypack.layout.widths import row_widths
-from raypack.ragged import Int64Array
-
-if TYPE_CHECKING:
-    from raypack.config.schema import Config
 
 
 @dataclass
@@ -37,7 +32,7 @@ def bucket(examples: Examples, shape: Shape, config: Config) -> Bucketed:
     return Bucketed(segments, np.searchsorted(shape.bucket_widths[:-1], segments.lengths(shape).max(axis=1)))
 
 
-def lay_out(bucketed: Bucketed, shape: Shape, config: Config) -> Rows:
+def lay_out(bucketed: Bucketed, shape: Shape, config: Config) -> RowTable:
     """Pads or packs, forms batches, shuffles, and completes the chunk's account."""
     arrangement = arrange(bucketed.segments, bucketed.buckets, shape, config)
     table = gather(arrangement, shape)
@@ -54,4 +49,4 @@ def lay_out(bucketed: Bucketed, shape: Shape, config: Config) -> Rows:
         tokens.tokens_written += written
         tokens.tokens_trained += int(trained_tokens(field, table).sum())
         tokens.tokens_padding += int(row_widths(shape, field, table).sum()) - written
-    return Rows(bucketed.origin, table)
+    return RowTable(bucketed.origin, table)

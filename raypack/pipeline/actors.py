@@ -7,12 +7,12 @@ import pyarrow as pa
 import ray
 from ray.data import ActorPoolStrategy, Dataset
 
-from raypack.chunk import Rows
 from raypack.cluster.resources import RETRIES, Actors, gpus_beside_trainers, no_gpu, on_working_nodes
+from raypack.core.chunk import RowTable
+from raypack.core.field import Shape
 from raypack.errors import ClusterError
-from raypack.field import Shape
 from raypack.pipeline.chain import map_chunks, timed
-from raypack.store.receipt import Permit
+from raypack.store.output.receipt import Permit
 
 
 class TransformActor:
@@ -36,10 +36,10 @@ class TransformActor:
             )
         return list(timed("transform", self._tensors, batch))
 
-    def _tensors(self, rows: Rows) -> list[Rows]:
+    def _tensors(self, rows: RowTable) -> list[RowTable]:
         if self._permit and not rows.origin.held_out:
             self._permit.begin("transform", rows.origin.key, rows.origin.label)
-        return [Rows(rows.origin, self._transform.table(rows.table, self._epoch))]
+        return [RowTable(rows.origin, self._transform.table(rows.table, self._epoch))]
 
 
 class LateGpuActor:

@@ -22,7 +22,7 @@ from raypack.job import stages
 from raypack.job.prepare import Job
 from raypack.pipeline.envelope import as_item, unwrap, wrap
 from raypack.read import Chunk, Work
-from raypack.store.receipt import Permit
+from raypack.store.output.receipt import Permit
 
 Options = dict[str, Any]
 

@@ -44,7 +44,7 @@ def unwrap(table: pa.Table) -> Iterator[Any]:
 
 
 def _content(column: pa.ChunkedArray, row: int) -> pa.Buffer:
-    """A scalar would copy it."""
+    """The cell's buffer, without a copy."""
     cell = next(chunk for chunk in column.slice(row, 1).chunks if len(chunk))
     _, offsets, data = cell.buffers()
     start, stop = np.frombuffer(offsets, np.int64 if cell.type == pa.large_binary() else np.int32)[cell.offset :][:2]

@@ -9,13 +9,13 @@ import pyarrow as pa
 from ray.data import Dataset
 from ray.data._internal.execution.interfaces import TaskContext
 
-from raypack.chunk import Origin, Records, Wanted
 from raypack.cluster.connect import connect
 from raypack.cluster.resources import plan_actors, task_options
 from raypack.cluster.visibility import require_on_every_node
 from raypack.config import Config
+from raypack.core.chunk import Origin, Records, Wanted
+from raypack.core.field import Shape
 from raypack.errors import ConfigError
-from raypack.field import Shape
 from raypack.job.prepare import Job, prepare, resolve_job
 from raypack.pipeline import actors, chain
 from raypack.pipeline.envelope import unwrap, wrap

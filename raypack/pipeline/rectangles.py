@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 from ray.data.extensions import ArrowVariableShapedTensorArray
 
-from raypack.field import Shape
-from raypack.ragged import Ragged, positions
+from raypack.core.field import Shape
+from raypack.core.ragged import Ragged, positions
 from raypack.store.shard import unit_offsets
 
 SLICE_ROWS = 256

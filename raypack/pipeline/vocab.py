@@ -6,11 +6,11 @@ from functools import partial
 from typing import NamedTuple
 
 from raypack import files
-from raypack.account import Counts
-from raypack.chunk import Origin
 from raypack.cluster.resources import task_options
 from raypack.cluster.visibility import refuse_relative, require_on_every_node
 from raypack.config import Config
+from raypack.core.account import Counts
+from raypack.core.chunk import Origin
 from raypack.job.prepare import plan_input
 from raypack.pipeline import chain
 from raypack.pipeline.session import quiet_ray, results

@@ -8,14 +8,14 @@ from typing import Any
 import ray.data
 
 from raypack import files
-from raypack.chunk import Rows
 from raypack.cluster.resources import plan_actors, task_options, total_cpus, warn_if_no_cpu_is_free
 from raypack.cluster.visibility import refuse_relative, require_on_every_node
 from raypack.config import Config
+from raypack.core.chunk import RowTable
+from raypack.core.field import Shape
 from raypack.errors import ConfigError
-from raypack.field import Shape
-from raypack.job.losses import naming, nothing_to_write
-from raypack.job.prepare import Job, Plan, announce, manifest_header, prepare, saved_files
+from raypack.job.messages import naming_skipped, nothing_to_write
+from raypack.job.prepare import InputPlan, Job, announce, manifest_header, prepare, saved_files
 from raypack.pipeline import actors, chain
 from raypack.pipeline.session import quiet_ray, results
 from raypack.read import check_bad_share
@@ -23,9 +23,9 @@ from raypack.report.progress import progress
 from raypack.store import shard
 from raypack.store.folder import Folder
 from raypack.store.manifest import MANIFEST
-from raypack.store.output import Output, find_faults
-from raypack.store.ownership import locked
-from raypack.store.receipt import Permit, Receipt
+from raypack.store.output.ownership import locked
+from raypack.store.output.receipt import Permit, Receipt
+from raypack.store.output.writer import Output, find_faults
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def run(config: Config, *, overwrite: bool = False) -> dict[str, Any]:
         return [output.finish(len(plan.work)) for output in reversed(outputs)][-1]
 
 
-def _outputs(job: Job, plan: Plan) -> list[Output]:
+def _outputs(job: Job, plan: InputPlan) -> list[Output]:
     assert job.config.output.path
     folder, header, saved = Folder(job.config.output.path), manifest_header(job, plan), saved_files(job, plan)
     sibling = folder.sibling(VALIDATION_SUFFIX)
@@ -80,7 +80,7 @@ def _outputs(job: Job, plan: Plan) -> list[Output]:
     return [Output(folder, header | {"validation": str(sibling)}, saved), Output(sibling, header, saved)]
 
 
-def _tasks(plan: Plan, outputs: list[Output]) -> list[chain.Task]:
+def _tasks(plan: InputPlan, outputs: list[Output]) -> list[chain.Task]:
     tasks = []
     for work in plan.work:
         missing = [output.missing(work.index) for output in outputs]
@@ -91,7 +91,7 @@ def _tasks(plan: Plan, outputs: list[Output]) -> list[chain.Task]:
     return tasks
 
 
-def _write(job: Job, plan: Plan, tasks: list[chain.Task], outputs: list[Output]) -> None:
+def _write(job: Job, plan: InputPlan, tasks: list[chain.Task], outputs: list[Output]) -> None:
     config, main, options = job.config, outputs[0], task_options(beside_trainers=False)
     pool = plan_actors(config.transform, len(tasks)) if config.output.form == "tensors" else None
     self_contained = not pool and not any(task.work.streamed for task in tasks)
@@ -122,14 +122,14 @@ def _write(job: Job, plan: Plan, tasks: list[chain.Task], outputs: list[Output])
             advance(receipt.stored_bytes, sum(field.tokens_written for field in receipt.counts.fields.values()))
 
 
-def _write_rows(rows: Rows, shape: Shape, permits: list[Permit], fused: bool) -> list[Receipt]:
+def _write_rows(rows: RowTable, shape: Shape, permits: list[Permit], fused: bool) -> list[Receipt]:
     permit = permits[rows.origin.held_out]
     if not fused:
         permit.begin("write", rows.origin.key, rows.origin.label)
     return [permit.write(rows, shape)]
 
 
-def input_checks(plan: Plan) -> dict[str, Any]:
+def input_checks(plan: InputPlan) -> dict[str, Any]:
     """For each source, a read of one file that another node may lack."""
     locations = {file.source: file.location for file in plan.inputs.files}
     return {f"the input {files.redact(path)}": partial(files.read_bytes, path, 0, 0) for path in locations.values()}
@@ -137,7 +137,7 @@ def input_checks(plan: Plan) -> dict[str, Any]:
 
 def _check_result(config: Config, outputs: list[Output]) -> None:
     main, counts = outputs[0], outputs[0].counts
-    with naming(main.bad_records()):
+    with naming_skipped(main.bad_records()):
         for name, source in config.sources.items():
             check_bad_share(main.sources[name], source, name)
         if not counts.rows:

@@ -1,10 +1,10 @@
 """Files to records: `list_inputs` and `plan_work` on the driver, then `cut` and `read` on the workers."""
 
-from raypack.read.cutting import Chunk, cut
+from raypack.read.chunks.cutting import Chunk, cut
+from raypack.read.chunks.places import locate
+from raypack.read.chunks.plan import Work, chunk_bytes, plan_work
+from raypack.read.find.listing import list_inputs
 from raypack.read.inputs import InputFile, Inputs
-from raypack.read.listing import list_inputs
-from raypack.read.places import locate
-from raypack.read.plan import Work, chunk_bytes, plan_work
 from raypack.read.reading import check_bad_share, read, records_from_table
 
 __all__ = [

@@ -70,10 +70,10 @@ class InputFile(NamedTuple):
         return f"InputFile({self.name!r}, {self.size} bytes, {self.format})"
 
 
-Group = tuple[InputFile, ...]  # what one slot reads: a file, or line-aligned files side by side
+FileSet = tuple[InputFile, ...]  # what one slot reads: a file, or line-aligned files side by side
 
 
-class Source(NamedTuple):
+class InputSource(NamedTuple):
     """The settings that decide which records a source's files hold."""
 
     name: str
@@ -89,12 +89,12 @@ class Source(NamedTuple):
 @dataclass
 class Inputs:
     files: list[InputFile]
-    sources: list[Source]
+    sources: list[InputSource]
     passed_over: list[str] = field(default_factory=list)
 
     @cached_property
-    def groups(self) -> dict[str, list[Group]]:
-        """Each source's groups in order. Slots count through them, source by source and pass by pass."""
+    def file_sets(self) -> dict[str, list[FileSet]]:
+        """Each source's file sets in order. Slots count through them, source by source and pass by pass."""
         columns: dict[str, dict[str | None, list[InputFile]]] = {source.name: {} for source in self.sources}
         for file in self.files:
             columns[file.source].setdefault(file.column, []).append(file)
@@ -123,5 +123,5 @@ class Inputs:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        sources = [Source(**source | {"columns": tuple(source["columns"])}) for source in data["sources"]]
+        sources = [InputSource(**source | {"columns": tuple(source["columns"])}) for source in data["sources"]]
         return cls([InputFile.from_json(file) for file in data["files"]], sources, list(data["passed_over"]))

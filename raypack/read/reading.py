@@ -6,23 +6,23 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from raypack.account import Counts
-from raypack.chunk import Column, Origin, Place, Records, Wanted
 from raypack.config.schema import SourceConfig
+from raypack.core.account import Counts
+from raypack.core.chunk import Column, Origin, Place, Records, Wanted
+from raypack.core.ragged import BoolArray, Int64Array
+from raypack.core.randomness import GOLDEN
 from raypack.errors import InputError
-from raypack.ragged import BoolArray, Int64Array
-from raypack.randomness import GOLDEN
-from raypack.read.columns import Parsed, joined, missing_column, strings, their_name
-from raypack.read.csv_records import parse_csv
-from raypack.read.cutting import Chunk
-from raypack.read.inputs import Group, Source
-from raypack.read.json_records import keys_in, parse_json
+from raypack.read.chunks.cutting import Chunk
+from raypack.read.chunks.fragments import Fragment, fragments_of
+from raypack.read.chunks.places import LineMap, name_of
+from raypack.read.chunks.plan import Extent, Pass
+from raypack.read.formats.columns import Parsed, joined, missing_column, strings, their_name
+from raypack.read.formats.csv_records import parse_csv
+from raypack.read.formats.json_records import keys_in, parse_json
+from raypack.read.formats.tables import parse_table
+from raypack.read.formats.text_records import text_column, unreadable
+from raypack.read.inputs import FileSet, InputSource
 from raypack.read.limits import MIB, PLACE_BITS, PLACE_MASK
-from raypack.read.pieces import Piece, pieces_of
-from raypack.read.places import LineMap, name_of
-from raypack.read.plan import Pass, Span
-from raypack.read.tables import parse_table
-from raypack.read.text_records import text_column, unreadable
 
 LARGE_INPUT_RECORDS = 1000
 SEARCH_BYTES = 64 * MIB  # how far into a JSON file a key is sought before it counts as a wrong name
@@ -34,11 +34,11 @@ def read(chunk: Chunk, wanted: Wanted) -> Records:
     """The chunk's good records. It adds to `chunk.origin`, so a chunk is read once."""
     origin, reading = chunk.origin, chunk.reading
     names, theirs = _as_theirs(wanted, reading.rename)
-    pieces: Iterable[Piece]
-    if isinstance(chunk.content, Span):
-        pieces = pieces_of(chunk.content, reading.source, MIB, list(theirs))
+    fragments: Iterable[Fragment]
+    if isinstance(chunk.content, Extent):
+        fragments = fragments_of(chunk.content, reading.source, MIB, list(theirs))
     else:
-        pieces = chunk.content
+        fragments = chunk.content
 
     parts: dict[str, list[Column]] = {name: [] for name in theirs}
     id_parts, line_parts = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
@@ -47,28 +47,28 @@ def read(chunk: Chunk, wanted: Wanted) -> Records:
     culprits: dict[int, str] = {}
     known: set[tuple[int, str]] = set()
     count = 0
-    for piece in pieces:
-        slot = reading.first_slot + piece.number
-        parsed = _parse(piece, theirs)
+    for fragment in fragments:
+        slot = reading.first_slot + fragment.number
+        parsed = _parse(fragment, theirs)
         for name in theirs:
             if name in parsed.lacking and (slot, name) not in known:
-                _require_key(piece.group, reading.source, name, piece)
-            if name in parsed.lacking or len(parsed.faults) < len(piece.places):
+                _require_key(fragment.file_set, reading.source, name, fragment)
+            if name in parsed.lacking or len(parsed.faults) < len(fragment.places):
                 known.add((slot, name))
-            if len(piece.places):
+            if len(fragment.places):
                 parts[name].append(parsed.columns[name])
         faults |= {count + index: reason for index, reason in parsed.faults.items()}
         culprits |= {count + index: file for index, file in parsed.culprits.items()}
-        id_parts.append(piece.places | slot << PLACE_BITS)
-        line_parts.append(piece.texts[0].lines if piece.texts else piece.places)
-        if piece.unit == "block":
-            origin.cut_file = piece.group[0]
+        id_parts.append(fragment.places | slot << PLACE_BITS)
+        line_parts.append(fragment.texts[0].lines if fragment.texts else fragment.places)
+        if fragment.unit == "block":
+            origin.cut_file = fragment.file_set[0]
         elif slot not in origin.slots:
-            origin.slots[slot] = name_of(piece.group), piece.unit
-        if piece.has_fault:
-            damage += range(count, count + len(piece.places))
-        count += len(piece.places)
-        if piece.has_fault and not origin.skip_bad:
+            origin.slots[slot] = name_of(fragment.file_set), fragment.unit
+        if fragment.has_fault:
+            damage += range(count, count + len(fragment.places))
+        count += len(fragment.places)
+        if fragment.has_fault and not origin.skip_bad:
             break
 
     ids = np.concatenate(id_parts)
@@ -82,7 +82,7 @@ def read(chunk: Chunk, wanted: Wanted) -> Records:
 
 
 def records_from_table(table: pa.Table, wanted: Wanted, origin: Origin, ids: Int64Array) -> Records:
-    """A batch of a user's own Dataset, under the same rules as a Parquet file."""
+    """A table of a user's own Dataset, under the same rules as a Parquet file."""
     parsed = parse_table(table, wanted, "The dataset")
     return _settle(Records(origin, np.asarray(ids), parsed.columns), np.ones(len(table), bool), parsed.faults, {})
 
@@ -106,21 +106,21 @@ def _as_theirs(wanted: Wanted, rename: dict[str, str]) -> tuple[dict[str, str], 
     }
 
 
-def _parse(piece: Piece, wanted: Wanted) -> Parsed:
-    file = piece.group[0]
-    if batch := piece.batch:
-        if batch.data is not None:
-            return parse_table(batch.data, wanted, file.name, batch.present)
-        nothing = [None] * batch.rows
+def _parse(fragment: Fragment, wanted: Wanted) -> Parsed:
+    file = fragment.file_set[0]
+    if table := fragment.table:
+        if table.data is not None:
+            return parse_table(table.data, wanted, file.name, table.present)
+        nothing = [None] * table.rows
         columns = {name: strings(nothing) if how == "text" else nothing for name, how in wanted.items()}
-        return Parsed(columns, dict.fromkeys(range(batch.rows), batch.fault or ""))
-    if piece.dialect:
-        return parse_csv(piece.texts[0], piece.dialect, wanted, file.name)
+        return Parsed(columns, dict.fromkeys(range(table.rows), table.fault or ""))
+    if fragment.dialect:
+        return parse_csv(fragment.texts[0], fragment.dialect, wanted, file.name)
     if file.format in ("jsonl", "json"):
-        return parse_json(piece.texts[0], wanted)
+        return parse_json(fragment.texts[0], wanted)
     parsed = Parsed()
     texts = {}
-    for member, text in zip(piece.group, piece.texts, strict=True):
+    for member, text in zip(fragment.file_set, fragment.texts, strict=True):
         texts[member.column or "text"] = text
         faults = unreadable(text)
         parsed.faults = faults | parsed.faults
@@ -129,22 +129,22 @@ def _parse(piece: Piece, wanted: Wanted) -> Parsed:
         if name in texts:
             parsed.columns[name] = text_column(texts[name], parsed.faults, file.format == "documents", how == "text")
         elif how == "optional":
-            parsed.columns[name] = [None] * len(piece.places)
+            parsed.columns[name] = [None] * len(fragment.places)
         else:
-            raise missing_column(name_of(piece.group), name, texts)
+            raise missing_column(name_of(fragment.file_set), name, texts)
     return parsed
 
 
-def _require_key(group: Group, source: Source, name: str, lacking: Piece) -> None:
+def _require_key(file_set: FileSet, source: InputSource, name: str, lacking: Fragment) -> None:
     """Tell records that lack a key from a wrong name, by the file's start, which no chunk size changes."""
     searched = 0
-    for piece in pieces_of(Span(0, [group], group[0].size, True), source, MIB):
-        if len(parse_json(piece.texts[0], {name: "any"}).faults) < len(piece.places):
+    for fragment in fragments_of(Extent(0, [file_set], file_set[0].size, True), source, MIB):
+        if len(parse_json(fragment.texts[0], {name: "any"}).faults) < len(fragment.places):
             return
-        searched += piece.size
+        searched += fragment.size
         if searched > SEARCH_BYTES:
             break
-    raise missing_column(group[0].name, name, keys_in(lacking.texts[0]))
+    raise missing_column(file_set[0].name, name, keys_in(lacking.texts[0]))
 
 
 def _chosen(ids: Int64Array, reading: Pass) -> BoolArray:

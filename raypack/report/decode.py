@@ -1,4 +1,4 @@
-"""A row as text: its segments, and within each the runs of trained and untrained tokens."""
+"""A row as text: its segments, and within each the passages of trained and untrained tokens."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raypack.field import IGNORE, Field, Shape
-from raypack.ragged import offsets_of
+from raypack.core.field import IGNORE, Field, Shape
+from raypack.core.ragged import offsets_of
 from raypack.tokenize import Tokenizer
 
 
-class Run(NamedTuple):
+class Passage(NamedTuple):
     text: str
     tokens: int
     trained: bool
@@ -21,12 +21,12 @@ class Run(NamedTuple):
 class Segment(NamedTuple):
     example_id: int
     offset: int
-    runs: dict[str, list[Run]]  # by field
+    passages: dict[str, list[Passage]]  # by field
     values: dict[str, Any]
 
     @property
     def texts(self) -> dict[str, str]:
-        return {name: "".join(run.text for run in runs) for name, runs in self.runs.items()}
+        return {name: "".join(passage.text for passage in passages) for name, passages in self.passages.items()}
 
 
 def segments(row: pa.Table, shape: Shape, tokenizers: Mapping[str, Tokenizer]) -> list[Segment]:
@@ -36,15 +36,15 @@ def segments(row: pa.Table, shape: Shape, tokenizers: Mapping[str, Tokenizer]) -
     for number, example_id in enumerate(cells["example_ids"]):
         offsets = cells.get(shape.fields[0].column("example_offsets"))
         offset = offsets[number] if offsets else 0
-        runs = {field.name: _runs(cells, field, number, offset, tokenizers) for field in shape.fields}
+        passages = {field.name: _passages(cells, field, number, offset, tokenizers) for field in shape.fields}
         values = {name: cells[name][number] if shape.mode == "pack" else cells[name] for name in shape.values}
-        result.append(Segment(example_id, offset, runs, values))
+        result.append(Segment(example_id, offset, passages, values))
     return result
 
 
-def _runs(
+def _passages(
     cells: dict[str, Any], field: Field, number: int, offset: int, tokenizers: Mapping[str, Tokenizer]
-) -> list[Run]:
+) -> list[Passage]:
     start, stop = offsets_of(cells[field.column("seq_lengths")])[number : number + 2]
     ids = cells[field.column("input_ids")][start:stop]
     labels = cells[field.column("labels")][start:stop] if field.masked else ids
@@ -56,11 +56,11 @@ def _runs(
     def decode(stop: int) -> str:
         return tokenizer.decode(ids[:stop]) if tokenizer and readable else " ".join(map(str, ids[:stop]))
 
-    # A run decoded alone would lose the space before it, so each is cut from the whole text.
+    # A passage decoded alone would lose the space before it, so each is cut from the whole text.
     edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
     text, cuts = decode(len(ids)), [len(decode(edge)) for edge in edges]
     return [
-        Run(text[begin:end], stop - start, bool(trained[start]))
+        Passage(text[begin:end], stop - start, bool(trained[start]))
         for (start, stop), (begin, end) in zip(pairwise(edges), pairwise(cuts), strict=True)
         if stop > start
     ]

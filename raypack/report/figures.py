@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from raypack.account import Counts, TokenCounts
+from raypack.core.account import Counts, TokenCounts
 from raypack.store.manifest import StoredDataset
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from raypack.account import TokenCounts
-from raypack.field import Field, Shape
-from raypack.layout import row_widths
-from raypack.ragged import Ragged
+from raypack.core.account import TokenCounts
+from raypack.core.field import Field, Shape
+from raypack.core.ragged import Ragged
+from raypack.core.widths import row_widths
 from raypack.report import figures
-from raypack.report.decode import Run, Segment, segments
+from raypack.report.decode import Passage, Segment, segments
 from raypack.report.printable import printable
 from raypack.store.manifest import TIMINGS, StoredDataset
 
@@ -76,8 +76,11 @@ def _histogram(tokens: TokenCounts, field: Field, shape: Shape) -> dict[str, Any
     }
 
 
-def _picture(rows: list[list[Segment]], field: Field) -> list[list[tuple[int, Run]]]:
-    return [[(number, run) for number, segment in enumerate(row) for run in segment.runs[field.name]] for row in rows]
+def _picture(rows: list[list[Segment]], field: Field) -> list[list[tuple[int, Passage]]]:
+    return [
+        [(number, passage) for number, segment in enumerate(row) for passage in segment.passages[field.name]]
+        for row in rows
+    ]
 
 
 def _fill_bands(dataset: StoredDataset) -> dict[str, int]:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from raypack.account import Counts
-from raypack.chunk import Place
-from raypack.field import Shape
+from raypack.core.account import Counts
+from raypack.core.chunk import Place
+from raypack.core.field import Shape
 from raypack.job.preview import Estimate
 from raypack.report import figures
-from raypack.report.decode import Run, Segment
+from raypack.report.decode import Passage, Segment
 from raypack.report.printable import printable
 from raypack.store.manifest import BAD_RECORDS, StoredDataset
 
@@ -79,23 +79,24 @@ def show_row(
     number: int, row: list[Segment], places: Sequence[Place], shape: Shape, most_characters: int | None
 ) -> None:
     used = {
-        field.name: sum(run.tokens for segment in row for run in segment.runs[field.name]) for field in shape.fields
+        field.name: sum(passage.tokens for segment in row for passage in segment.passages[field.name])
+        for field in shape.fields
     }
     sizes = " + ".join(f"{used[field.name]:,} of {field.length:,}" for field in shape.fields)
     say(Text(f"Row {number}", "bold"), f": {len(row)} segment{'s' * (len(row) != 1)}, {sizes} tokens")
     for index, (segment, place) in enumerate(zip(row, places, strict=True), 1):
         piece = f", from token {segment.offset:,}" if segment.offset else ""
         say(Text(printable(f"  {index}. {place}{piece}"), "dim"))
-        for name, runs in segment.runs.items():
-            label = f"{name}: " if len(segment.runs) + len(segment.values) > 1 else ""
-            say(f"     {label}", *(_marked(run, most_characters) for run in runs))
+        for name, passages in segment.passages.items():
+            label = f"{name}: " if len(segment.passages) + len(segment.values) > 1 else ""
+            say(f"     {label}", *(_marked(passage, most_characters) for passage in passages))
         for name, value in segment.values.items():
             say(f"     {name}: {_shortened(repr(value), most_characters)}")
 
 
-def _marked(run: Run, most_characters: int | None) -> Text:
-    text = printable(_shortened(run.text, most_characters))
-    return Text(f"⟦{text}⟧", "green") if run.trained else Text(text)
+def _marked(passage: Passage, most_characters: int | None) -> Text:
+    text = printable(_shortened(passage.text, most_characters))
+    return Text(f"⟦{text}⟧", "green") if passage.trained else Text(text)
 
 
 def _shortened(text: str, most: int | None) -> str:

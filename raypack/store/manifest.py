@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from raypack.account import Counts
+from raypack.core.account import Counts
+from raypack.core.field import Shape
+from raypack.core.ragged import offsets_of
 from raypack.errors import DatasetError
-from raypack.field import Shape
-from raypack.ragged import offsets_of
 from raypack.store.folder import Folder
 from raypack.store.reader import ShardReader
 from raypack.store.shard import NAME, Shard, as_compact, damaged, size_fault

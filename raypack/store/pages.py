@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from raypack.compiled import compiled
+from raypack.core.compiled import compiled
 
 # From parquet.thrift: the fields of PageHeader and of DataPageHeaderV2, and the page's type and encoding.
 _TYPE, _UNCOMPRESSED_SIZE, _COMPRESSED_SIZE, _CRC, _DATA_PAGE_V2 = 1, 2, 3, 4, 8

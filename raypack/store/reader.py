@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypack import files
-from raypack.field import Shape
-from raypack.ragged import Int64Array, Ragged, offsets_of
+from raypack.core.compact import compact, derived_columns, length_columns
+from raypack.core.field import Shape
+from raypack.core.ragged import Int64Array, Ragged, offsets_of
 from raypack.store import pages
 from raypack.store.folder import Folder
 from raypack.store.shard import COUNTS_KEY, Shard, checksum, damaged
-from raypack.transform.strip import compact, derived_columns, length_columns
 
 T = TypeVar("T")
 

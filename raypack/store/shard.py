@@ -15,14 +15,14 @@ import pyarrow.parquet as pq
 import xxhash
 
 from raypack import files
-from raypack.chunk import Rows
+from raypack.core.chunk import RowTable
+from raypack.core.compact import compact
+from raypack.core.field import Shape
+from raypack.core.ragged import Int64Array, Ragged
+from raypack.core.trained import trained_tokens
+from raypack.core.widths import batch_edges
 from raypack.errors import DatasetError
-from raypack.field import Shape
-from raypack.layout import trained_tokens
-from raypack.layout.widths import batch_edges
-from raypack.ragged import Int64Array, Ragged
 from raypack.store.folder import Folder, MissingFileError
-from raypack.transform.strip import compact
 
 # A Loader holds one decoded row group for each of its rows in a step, so groups are small.
 GROUP_TOKENS = 2**18
@@ -98,7 +98,7 @@ def take_units(table: pa.Table, offsets: Int64Array, units: Int64Array) -> pa.Ta
     return pa.Table.from_arrays(columns, schema=table.schema)
 
 
-def write_shard(folder: Folder, rows: Rows, shape: Shape) -> Shard:
+def write_shard(folder: Folder, rows: RowTable, shape: Shape) -> Shard:
     table = rows.table.combine_chunks().replace_schema_metadata()
     offsets = unit_offsets(table)
     units = len(offsets) - 1

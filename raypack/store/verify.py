@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
+from raypack.core.field import Field, Shape
+from raypack.core.ragged import Ragged, offsets_of
 from raypack.errors import DatasetError
-from raypack.field import Field, Shape
-from raypack.ragged import Ragged, offsets_of
 from raypack.store.manifest import INPUTS, StoredDataset
-from raypack.store.output import find_faults
-from raypack.store.ownership import tokenizer_files
+from raypack.store.output.ownership import tokenizer_files
+from raypack.store.output.writer import find_faults
 from raypack.store.reader import ShardReader
 from raypack.store.shard import NAME, Shard, unit_counts
 

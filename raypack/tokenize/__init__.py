@@ -1,8 +1,8 @@
 """Records to examples: tokenizers, fields, prompts and chats."""
 
 from raypack.tokenize.build import count_tokens, vocabularies_to_build, write_vocabulary
-from raypack.tokenize.columns import wanted_columns
 from raypack.tokenize.examples import tokenize
+from raypack.tokenize.fields.text import wanted_columns
 from raypack.tokenize.load import load_tokenizer
 from raypack.tokenize.resolve import Tokenizing, resolve_fields
 from raypack.tokenize.tokenizer import Tokenizer

@@ -3,14 +3,14 @@
 from collections import Counter
 
 from raypack import files
-from raypack.chunk import Records
 from raypack.config.schema import Config, TokenizerConfig
+from raypack.core.chunk import Records
 from raypack.errors import ConfigError, InputError
-from raypack.tokenize.columns import Problems, field_text
+from raypack.tokenize.engines.vocabulary import USUAL_NAMES, place_specials, rule_of, split, write_tokens
+from raypack.tokenize.fields.text import Problems, field_text
 from raypack.tokenize.resolve import tokenizer_key
 from raypack.tokenize.strings import slices
 from raypack.tokenize.tokenizer import SLICE_BYTES
-from raypack.tokenize.vocabulary import USUAL_NAMES, place_specials, rule_of, split, write_tokens
 
 
 def vocabularies_to_build(config: Config) -> dict[str, TokenizerConfig]:

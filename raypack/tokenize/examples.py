@@ -5,18 +5,18 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from raypack.chunk import Examples, Records
-from raypack.field import Field
-from raypack.ragged import Int64Array, Ragged, offsets_of
-from raypack.tokenize.chats import encode_chats
-from raypack.tokenize.columns import Problems, field_text
-from raypack.tokenize.ids import read_ids
-from raypack.tokenize.markers import add_markers, collect
-from raypack.tokenize.masks import trained_mask
+from raypack.core.chunk import Examples, Records
+from raypack.core.field import Field
+from raypack.core.ragged import Int64Array, Ragged, offsets_of
+from raypack.tokenize.chat.render import encode_chats
+from raypack.tokenize.fields.ids import read_ids
+from raypack.tokenize.fields.markers import add_markers, collect
+from raypack.tokenize.fields.masks import trained_mask
+from raypack.tokenize.fields.text import Problems, field_text
+from raypack.tokenize.fields.values import read_values
 from raypack.tokenize.resolve import Tokenizing
 from raypack.tokenize.strings import bytes_of
 from raypack.tokenize.tokenizer import Tokenizer
-from raypack.tokenize.values import read_values
 
 
 def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:

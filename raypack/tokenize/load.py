@@ -9,12 +9,12 @@ import msgspec
 from raypack import files
 from raypack.config.schema import TokenizerConfig
 from raypack.errors import ConfigError
+from raypack.tokenize.engines.reference import Reference
+from raypack.tokenize.engines.sentence_piece import SentencePiece
+from raypack.tokenize.engines.vocabulary import USUAL_NAMES, place_specials, read_tokens, rule_of, write_tokens
 from raypack.tokenize.fetch import fetch, read
-from raypack.tokenize.pieces import Pieces
 from raypack.tokenize.probe import with_engine
-from raypack.tokenize.reference import Reference
 from raypack.tokenize.tokenizer import Tokenizer
-from raypack.tokenize.vocabulary import USUAL_NAMES, place_specials, read_tokens, rule_of, write_tokens
 
 TEMPLATE = "chat_template.jinja"
 # Older repositories leave their special tokens to the defaults of a class in transformers.
@@ -92,7 +92,7 @@ def _from_definition(name: str, found: dict[str, bytes], config: TokenizerConfig
 def _from_sentencepiece(name: str, found: dict[str, bytes], config: TokenizerConfig, where: str) -> Tokenizer:
     _refuse_engine(config, where, "a SentencePiece model")
     try:
-        pieces = Pieces(found["tokenizer.model"], {})
+        pieces = SentencePiece(found["tokenizer.model"], {})
     except (RuntimeError, OSError):
         raise ConfigError(f"{where}.name: {name} is not a SentencePiece model.") from None
     vocabulary = pieces.vocabulary()

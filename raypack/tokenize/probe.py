@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from raypack.errors import ConfigError
-from raypack.tokenize.engine import Specials
+from raypack.tokenize.engines.engine import Specials
 from raypack.tokenize.strings import strings
 from raypack.tokenize.tokenizer import Tokenizer
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from raypack.chunk import Records
 from raypack.config.schema import Config, FieldConfig, TokenizerConfig
+from raypack.core.chunk import Records
+from raypack.core.field import SEQUENCE_COLUMNS, SHARED_COLUMNS, Field, TooLong
 from raypack.errors import ConfigError
-from raypack.field import SEQUENCE_COLUMNS, SHARED_COLUMNS, Field, TooLong
-from raypack.tokenize.chats import check_chat_field
-from raypack.tokenize.columns import parse_template
+from raypack.tokenize.chat.render import check_chat_field
+from raypack.tokenize.fields.text import parse_template
+from raypack.tokenize.fields.values import infer_type
 from raypack.tokenize.load import load_tokenizer
 from raypack.tokenize.tokenizer import Tokenizer
-from raypack.tokenize.values import infer_type
 
 _ALL_TEXT_FORMATS = ("csv", "tsv", "lines")
 _ALL_TEXT_FILE = re.compile(r"\.(csv|tsv|tab|txt|text)(\.\w+)?($|\?)", re.IGNORECASE)

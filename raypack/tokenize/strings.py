@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from raypack.ragged import Ragged, offsets_of
+from raypack.core.ragged import Ragged, offsets_of
 
 
 def bytes_of(texts: pa.Array) -> Ragged:

@@ -13,13 +13,13 @@ import numpy.typing as npt
 import pyarrow as pa
 import xxhash
 
-from raypack.ragged import Ragged
-from raypack.tokenize.engine import Codec, Engine, Specials, spellings
-from raypack.tokenize.giga import Giga
-from raypack.tokenize.pieces import Pieces
-from raypack.tokenize.reference import Reference
+from raypack.core.ragged import Ragged
+from raypack.tokenize.engines.engine import Codec, Engine, Specials, spellings
+from raypack.tokenize.engines.giga import Giga
+from raypack.tokenize.engines.reference import Reference
+from raypack.tokenize.engines.sentence_piece import SentencePiece
+from raypack.tokenize.engines.vocabulary import Vocabulary
 from raypack.tokenize.strings import slices, strings
-from raypack.tokenize.vocabulary import Vocabulary
 
 DEFINITIONS = {
     "tokenizers": "tokenizer.json",
@@ -127,7 +127,7 @@ class Tokenizer:
             return Reference(definition, specials)
         spelled = spellings(self.special_tokens, specials)
         if name == "sentencepiece":
-            return Pieces(definition, spelled)
+            return SentencePiece(definition, spelled)
         return Vocabulary(definition, self.split or "whitespace", self.roles, spelled)
 
     def adopt(self, reference: Reference) -> None:

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from raypack import randomness
-from raypack.ragged import Int64Array, offsets_of
+from raypack.core import randomness
+from raypack.core.ragged import Int64Array, offsets_of
 from raypack.train.step import Block, Dealing
 from raypack.transform.batch import Batch, Cut
 from raypack.transform.runs import upload
 from raypack.transform.tensors import Transform
 
 
-class Place(NamedTuple):
+class StepInfo(NamedTuple):
     """Where a batch stands in its epoch."""
 
     units: int  # in its step, on all ranks
@@ -28,24 +28,24 @@ class Batcher:
         """`edges` cut a rank's slots into micro-batches."""
         self._transform, self._dealing, self._edges, self._ranks = transform, dealing, np.array(edges), ranks
 
-    def batches(self, block: Block, epoch: int, first_step: int) -> Iterator[list[tuple[Batch, Place]]]:
+    def batches(self, block: Block, epoch: int, first_step: int) -> Iterator[list[tuple[Batch, StepInfo]]]:
         """The block's micro-batches, a few at a time."""
         starts = np.arange(0, len(block.counts), self._dealing.slots)
         units = np.minimum(self._dealing.slots, len(block.counts) - starts)
         totals = np.add.reduceat(block.counts, starts, dtype=np.int64)
-        places = [
-            Place(count, rows, end)
+        infos = [
+            StepInfo(count, rows, end)
             for count, rows, cursor in zip(units.tolist(), totals[:, 0].tolist(), block.cursors, strict=True)
             for end in chain(repeat(None, len(self._edges) - 2), [cursor])
         ]
-        scalars = self._scalars(totals[:, 1:].repeat(len(self._edges) - 1, axis=0), places)
+        scalars = self._scalars(totals[:, 1:].repeat(len(self._edges) - 1, axis=0), infos)
         done = 0
         for batches in self._transform.batches(block.table, self._cut(block.counts, units, first_step), epoch):
             part = slice(done, done := done + len(batches))
             for name, column in scalars.items():
                 for batch, value in zip(batches, column[part].unbind(), strict=True):
                     batch[name] = value
-            yield list(zip(batches, places[part], strict=True))
+            yield list(zip(batches, infos[part], strict=True))
 
     def _cut(self, counts: Int64Array, units: Int64Array, first_step: int) -> Cut:
         dealing, edges = self._dealing, self._edges
@@ -56,11 +56,11 @@ class Batcher:
         steps = [randomness.key("step", number) >> 1 for number in range(first_step, first_step + len(units))]
         return Cut(rows, sizes, np.repeat(steps, len(edges) - 1))
 
-    def _scalars(self, trained: Int64Array, places: list[Place]) -> dict[str, torch.Tensor]:
+    def _scalars(self, trained: Int64Array, infos: list[StepInfo]) -> dict[str, torch.Tensor]:
         """Columns with one value for each batch."""
         numbers = {"num_trained_tokens": trained.sum(axis=1), "dp_size": np.full(len(trained), self._ranks)}
         if len(fields := self._transform.shape.fields) > 1:
             numbers |= {field.column("num_trained_tokens"): trained[:, index] for index, field in enumerate(fields)}
         uploaded = upload(np.stack(list(numbers.values()), dtype=np.int64), self._transform.device)
-        lasts = torch.from_numpy(np.array([place.cursor is not None for place in places]))  # loops test it on the host
+        lasts = torch.from_numpy(np.array([info.cursor is not None for info in infos]))  # loops test it on the host
         return {**dict(zip(numbers, uploaded, strict=True)), "last_in_step": lasts}

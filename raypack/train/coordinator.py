@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 import ray
 
-from raypack import randomness
-from raypack.account import Counts
 from raypack.cluster.resources import on_working_nodes, plan_actors, task_options
-from raypack.field import Shape
+from raypack.core import randomness
+from raypack.core.account import Counts
+from raypack.core.field import Shape
+from raypack.core.ragged import Int64Array
 from raypack.job.prepare import Job
 from raypack.pipeline import actors, chain
 from raypack.pipeline.envelope import unwrap
 from raypack.pipeline.session import plain_errors
-from raypack.ragged import Int64Array
 from raypack.read import Work, check_bad_share
 from raypack.store.shard import as_compact, take_units, unit_counts, unit_offsets
 
@@ -26,7 +26,7 @@ MOST_WINDOWS_KEPT = 16  # for a rank that lags; beyond that, its chunks are made
 Start = tuple[int, int]  # a work item's place in the epoch's order, and a chunk within it
 
 
-class Piece(NamedTuple):
+class ChunkRef(NamedTuple):
     """One chunk in Ray's object store."""
 
     block: Any  # the reference
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
 
 
 class Window(NamedTuple):
-    pieces: list[Piece]
+    chunks: list[ChunkRef]
     after: Start
 
 
@@ -64,16 +64,16 @@ class Coordinator:
         self._job, self._work, self._seed, self._shuffle = job, work, seed, shuffle
         self._latest: list[int | None] = [None] * consumers  # the epoch that each last asked for
         self._waiting: dict[tuple[int, Start], tuple[Window, set[int]]] = {}
-        self._streams: dict[tuple[int, Start], Iterator[Piece]] = {}
+        self._streams: dict[tuple[int, Start], Iterator[ChunkRef]] = {}
 
     def window(self, epoch: int, start: Start, consumer: int) -> Window:
         """The chunks from `start` on. They are made for the first consumer to ask, and kept until all have."""
         self._latest[consumer] = epoch
         if (epoch, start) not in self._waiting:
-            stream = self._streams.pop((epoch, start), None) or self._pieces(epoch, start)
+            stream = self._streams.pop((epoch, start), None) or self._chunks(epoch, start)
             with plain_errors():
-                pieces = list(islice(stream, WINDOW_CHUNKS))
-            window = Window(pieces, pieces[-1].after)
+                chunks = list(islice(stream, WINDOW_CHUNKS))
+            window = Window(chunks, chunks[-1].after)
             self._waiting[epoch, start] = window, set()
             if window.after[0] < len(self._work):
                 self._streams = dict([*self._streams.items(), ((epoch, window.after), stream)][-2:])
@@ -90,7 +90,7 @@ class Coordinator:
         self._streams = {key: stream for key, stream in self._streams.items() if key[0] >= oldest}
         return window
 
-    def _pieces(self, epoch: int, start: Start) -> Iterator[Piece]:
+    def _chunks(self, epoch: int, start: Start) -> Iterator[ChunkRef]:
         job, count = self._job, len(self._work)
         order = randomness.permutation(randomness.key("work", self._seed, epoch), count) if self._shuffle else None
         work = [self._work[index] for index in (np.arange(count) if order is None else order)]
@@ -116,4 +116,4 @@ class Coordinator:
                     if after[0] == count and start == (0, 0):  # a part of the input says little about the whole
                         for name, source in job.config.sources.items():
                             check_bad_share(accounts[name], source, name)
-                    yield Piece(block, counts, origin.counts, after)
+                    yield ChunkRef(block, counts, origin.counts, after)

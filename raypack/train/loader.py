@@ -11,10 +11,10 @@ import torch
 
 from raypack.config import Config
 from raypack.errors import ConfigError, DatasetError
-from raypack.train.batches import Batcher, Place
+from raypack.train.batches import Batcher, StepInfo
 from raypack.train.overrides import reshape
 from raypack.train.prefetch import prefetched
-from raypack.train.ranks import default_device, world_place
+from raypack.train.ranks import current_world, default_device
 from raypack.train.step import Dealing
 from raypack.train.stored import StoredSource
 from raypack.transform.batch import Batch
@@ -51,7 +51,7 @@ class Loader:
     ) -> None:
         if (dp_rank is None) != (dp_size is None):
             raise ConfigError("Give both dp_rank and dp_size, or neither.")
-        self.dp_rank, self.dp_size = world_place() if dp_rank is None or dp_size is None else (dp_rank, dp_size)
+        self.dp_rank, self.dp_size = current_world() if dp_rank is None or dp_size is None else (dp_rank, dp_size)
         if not 0 <= self.dp_rank < self.dp_size:
             raise ConfigError(f"dp_rank must be from 0 to dp_size - 1; got {self.dp_rank} of {self.dp_size}.")
         opened = source if isinstance(source, Config) else StoredSource(source)
@@ -122,12 +122,12 @@ class Loader:
         generation = self._generation
         batches = prefetched(self._batches(self.epoch, self.step, self._cursor), PREFETCH)
         try:
-            for batch, place in chain.from_iterable(batches):
-                if self._drop_last and place.units < self._dealing.slots:
-                    self.rows_dropped += place.rows
+            for batch, info in chain.from_iterable(batches):
+                if self._drop_last and info.units < self._dealing.slots:
+                    self.rows_dropped += info.rows
                     break
-                if place.cursor is not None:
-                    self.step, self._cursor = self.step + 1, place.cursor
+                if info.cursor is not None:
+                    self.step, self._cursor = self.step + 1, info.cursor
                 yield batch
                 if generation != self._generation:
                     raise RuntimeError("The loader was moved, or looped over again, in the middle of this loop.")
@@ -167,7 +167,7 @@ class Loader:
         self.epoch, self.step, self._cursor = epoch, step, cursor
         self._generation += 1
 
-    def _batches(self, epoch: int, step: int, cursor: dict[str, int]) -> Generator[list[tuple[Batch, Place]]]:
+    def _batches(self, epoch: int, step: int, cursor: dict[str, int]) -> Generator[list[tuple[Batch, StepInfo]]]:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # or pinning memory opens a context on GPU 0
         for block in self._source.blocks(epoch, cursor, self._dealing):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from raypack.config import Config, TransformConfig
-from raypack.field import Shape
+from raypack.core.field import Shape
 from raypack.tokenize import Tokenizer
 from raypack.tokenize.resolve import dropout_id
 

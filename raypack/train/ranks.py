@@ -8,32 +8,32 @@ from typing import NamedTuple
 import torch
 
 
-class Place(NamedTuple):
+class World(NamedTuple):
     rank: int
     size: int
 
 
-def ray_train_place() -> Place | None:
+def ray_train_world() -> World | None:
     if "ray.train" not in sys.modules:  # a Train worker has imported it, and nobody else should have to
         return None
     try:
         context = sys.modules["ray.train"].get_context()
-        return Place(context.get_world_rank(), context.get_world_size())
+        return World(context.get_world_rank(), context.get_world_size())
     except RuntimeError:
         return None
 
 
-def world_place() -> Place:
-    if place := ray_train_place():
-        return place
+def current_world() -> World:
+    if world := ray_train_world():
+        return world
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return Place(torch.distributed.get_rank(), torch.distributed.get_world_size())
-    return Place(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+        return World(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    return World(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
 
 
 def in_job_directory() -> contextlib.AbstractContextManager[None]:
     """Ray Train moves its workers to a scratch folder, but a relative path means what it meant to the driver."""
-    if ray_train_place():
+    if ray_train_world():
         import ray
 
         context = ray.get_runtime_context()
@@ -47,7 +47,7 @@ def in_job_directory() -> contextlib.AbstractContextManager[None]:
 
 
 def default_device() -> torch.device:
-    if ray_train_place():
+    if ray_train_world():
         from ray.train.torch import get_device
 
         return get_device()

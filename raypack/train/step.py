@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raypack.ragged import BoolArray, Int64Array
+from raypack.core.ragged import BoolArray, Int64Array
 
 
 @dataclass(frozen=True)

@@ -11,19 +11,19 @@ from weakref import WeakValueDictionary
 import numpy as np
 import pyarrow as pa
 
-from raypack import randomness
 from raypack.config import Config
+from raypack.core import randomness
+from raypack.core.compact import length_columns
+from raypack.core.ragged import Int64Array, Ragged, offsets_of
 from raypack.errors import DatasetError
-from raypack.ragged import Int64Array, Ragged, offsets_of
+from raypack.order.lanes import WINDOW_SHARDS, Order, lane_starts
 from raypack.store.manifest import StoredDataset
 from raypack.store.reader import ShardReader
 from raypack.store.shard import as_compact, unit_rows
 from raypack.tokenize import Tokenizer
-from raypack.train.order import WINDOW_SHARDS, Order, lane_starts
 from raypack.train.prefetch import prefetched
 from raypack.train.ranks import in_job_directory
 from raypack.train.step import Block, Dealing
-from raypack.transform.strip import length_columns
 
 # What is dealt at a time, to a slot and to a rank: enough to hide Python's cost, little enough to spread decoding.
 SLOT_TOKENS, BLOCK_TOKENS = 2**14, 2**22
@@ -31,7 +31,7 @@ VALUES_BLOCK_TOKENS = 2**19  # value fields may be many times the size of their 
 _SMALL_TABLE_BYTES = 2**15
 
 
-class Group:
+class RowGroup:
     """A row group with its units in the epoch's order. Its rows are decoded only if this rank asks for them."""
 
     def __init__(self, dataset: StoredDataset, reader: ShardReader, number: int, order: Order, shard: int) -> None:
@@ -52,28 +52,28 @@ class Group:
         return unit_rows(offsets_of(self._stored_counts[:, 0]), self._order)
 
 
-class Run(NamedTuple):
-    group: Group
+class GroupSlice(NamedTuple):
+    group: RowGroup
     start: int
     stop: int
 
 
-class Groups:
+class RowGroups:
     """An epoch's row groups. Lanes that are in the same one share it, and it is freed when the last has left."""
 
     def __init__(self, dataset: StoredDataset, order: Order) -> None:
         self._dataset, self._order = dataset, order
-        self._groups: WeakValueDictionary[tuple[int, int], Group] = WeakValueDictionary()
+        self._groups: WeakValueDictionary[tuple[int, int], RowGroup] = WeakValueDictionary()
         self._readers: WeakValueDictionary[int, ShardReader] = WeakValueDictionary()
         self._recent: deque[ShardReader] = deque(maxlen=WINDOW_SHARDS)
 
-    def runs_from(self, position: int) -> Iterator[Run]:
+    def slices_from(self, position: int) -> Iterator[GroupSlice]:
         for shard, number, skip in self._order.groups_from(position):
             group = self._groups.get((shard, number))
             if group is None:
-                group = Group(self._dataset, self._reader(shard), number, self._order, shard)
+                group = RowGroup(self._dataset, self._reader(shard), number, self._order, shard)
                 self._groups[shard, number] = group
-            yield Run(group, skip, len(group.counts))
+            yield GroupSlice(group, skip, len(group.counts))
 
     def _reader(self, shard: int) -> ShardReader:
         reader = self._readers.get(shard)
@@ -84,19 +84,19 @@ class Groups:
 
 
 class Lane:
-    def __init__(self, runs: Iterator[Run], units: int) -> None:
-        self._runs, self.left = runs, units
-        self._rest: Run | None = None
+    def __init__(self, parts: Iterator[GroupSlice], units: int) -> None:
+        self._slices, self.left = parts, units
+        self._rest: GroupSlice | None = None
 
-    def take(self, units: int) -> list[Run]:
+    def take(self, units: int) -> list[GroupSlice]:
         units = min(units, self.left)
         self.left -= units
         taken = []
         while units:
-            group, start, stop = self._rest or next(self._runs)
+            group, start, stop = self._rest or next(self._slices)
             end = min(stop, start + units)
-            taken.append(Run(group, start, end))
-            self._rest = Run(group, end, stop) if end < stop else None
+            taken.append(GroupSlice(group, start, end))
+            self._rest = GroupSlice(group, end, stop) if end < stop else None
             units -= end - start
         return taken
 
@@ -128,12 +128,12 @@ class StoredSource:
         assert self.units is not None
         dataset, step, slots = self._dataset, cursor["step"], dealing.slots
         key = randomness.key("order", dealing.seed, epoch) if dealing.shuffle else None
-        groups = Groups(dataset, Order(dataset.shards, key, slots))
+        groups = RowGroups(dataset, Order(dataset.shards, key, slots))
         # The stored order is one lane that fills every slot.
         edges = lane_starts(self.units, slots if dealing.shuffle else 1).tolist()
         width = 1 if dealing.shuffle else slots
         lanes = [
-            Lane(groups.runs_from(start + step * width), max(0, stop - start - step * width))
+            Lane(groups.slices_from(start + step * width), max(0, stop - start - step * width))
             for start, stop in pairwise(edges)
         ]
         tokens = sum(counts.tokens_written for counts in dataset.counts.fields.values())
@@ -146,30 +146,30 @@ class StoredSource:
             yield Block(own, counts, cursors)
             step += len(cursors)
 
-    def _deal(self, lanes: list[list[Run]], dealing: Dealing) -> tuple[pa.Table, Int64Array]:
+    def _deal(self, lanes: list[list[GroupSlice]], dealing: Dealing) -> tuple[pa.Table, Int64Array]:
         """This rank's rows, and the counts of every unit, with the lanes taking turns."""
-        runs = [run for lane in lanes for run in lane]
-        counts = np.concatenate([group.counts[start:stop] for group, start, stop in runs])
+        parts = [part for lane in lanes for part in lane]
+        counts = np.concatenate([group.counts[start:stop] for group, start, stop in parts])
         sizes = [sum(stop - start for _, start, stop in lane) for lane in lanes]
         place = np.concatenate([np.arange(size) * len(lanes) + lane for lane, size in enumerate(sizes)])
         owned = dealing.owns(place)
 
-        edges = offsets_of([stop - start for _, start, stop in runs])
+        edges = offsets_of([stop - start for _, start, stop in parts])
         needed = np.logical_or.reduceat(owned, edges[:-1])
         in_order = counts[np.argsort(place)]
         if not needed.any():
             return self._no_rows, in_order
         kept = needed.repeat(np.diff(edges))
         row_places = np.where(owned, place, -1)[kept].repeat(counts[kept, 0])
-        return self._gathered(list(compress(runs, needed)), row_places), in_order
+        return self._gathered(list(compress(parts, needed)), row_places), in_order
 
-    def _gathered(self, runs: list[Run], places: Int64Array) -> pa.Table:
-        """The runs' rows, sorted by their places, without those whose place is -1. Each token is copied once."""
-        tokens, tables = zip(*(run.group.decoded for run in runs), strict=True)
-        run_rows = [group.rows.slice(start, stop).values for group, start, stop in runs]
+    def _gathered(self, parts: list[GroupSlice], places: Int64Array) -> pa.Table:
+        """The parts' rows, sorted by their places, without those whose place is -1. Each token is copied once."""
+        tokens, tables = zip(*(part.group.decoded for part in parts), strict=True)
+        part_rows = [group.rows.slice(start, stop).values for group, start, stop in parts]
         own = places >= 0
-        edges = offsets_of(own)[offsets_of(list(map(len, run_rows)))]
-        rows = Ragged(np.concatenate(run_rows)[own], edges)
+        edges = offsets_of(own)[offsets_of(list(map(len, part_rows)))]
+        rows = Ragged(np.concatenate(part_rows)[own], edges)
         order = np.argsort(places[own], kind="stable")
         table = _taken(tables, rows, order)
 

@@ -13,22 +13,22 @@ import pyarrow as pa
 import ray
 import xxhash
 
-from raypack import randomness
-from raypack.account import Counts
 from raypack.cluster.connect import connect
 from raypack.cluster.visibility import require_on_every_node
 from raypack.config import Config
+from raypack.core import randomness
+from raypack.core.account import Counts
+from raypack.core.field import Shape
+from raypack.core.ragged import BoolArray, Int64Array, offsets_of
 from raypack.errors import DatasetError, RaypackError
-from raypack.field import Shape
-from raypack.job.losses import nothing_to_write
+from raypack.job.messages import nothing_to_write
 from raypack.job.prepare import PLAN_VERSION, digest, fingerprint_parts, prepare
 from raypack.pipeline.session import plain_errors
 from raypack.pipeline.write import input_checks
-from raypack.ragged import BoolArray, Int64Array, offsets_of
 from raypack.store.shard import take_units
 from raypack.tokenize import Tokenizing
 from raypack.train.coordinator import Coordinator, Start, Window, share, small_task
-from raypack.train.ranks import in_job_directory, ray_train_place
+from raypack.train.ranks import in_job_directory, ray_train_world
 from raypack.train.step import Block, Dealing
 
 
@@ -41,7 +41,7 @@ class StreamSource:
     def __init__(self, config: Config, dealing: Dealing, reshape: Callable[..., Shape], alone: bool) -> None:
         """Under Ray Train every worker makes this call, and they share a stream. With `alone`, one has its own."""
         connect(hidden=False)
-        place = None if alone else ray_train_place()
+        place = None if alone else ray_train_world()
         self._consumer, consumers = place or (0, 1)
         opened: Any = None
         if self._consumer == 0:
@@ -74,7 +74,7 @@ class StreamSource:
         empty = cursor == self.start
         while start[0] < self._work_items:
             window = self._window(epoch, start)
-            fresh = np.concatenate([piece.counts for piece in window.pieces])
+            fresh = np.concatenate([chunk.counts for chunk in window.chunks])
             # Another release of a packer's solver could break ties another way.
             check = xxhash.xxh32_intdigest(np.ascontiguousarray(fresh, "<i8").data)
             if used and cursor.get("check", check) != check:
@@ -109,21 +109,21 @@ class StreamSource:
         window = self._recent[epoch, start]
         known = self._accounts[1] if self._accounts[0] == epoch else {}
         account = Counts()
-        for piece in window.pieces:
-            account.add(piece.account)
+        for chunk in window.chunks:
+            account.add(chunk.account)
         self._accounts = epoch, known | {start: account}
         return window
 
     def _fetch(self, window: Window, counts: Int64Array, order: Int64Array, owned: BoolArray) -> pa.Table:
         """This rank's rows in the order dealt. They are picked out where each chunk lies, and only they travel."""
         wanted = np.sort(order[owned])
-        edges = offsets_of([len(piece.counts) for piece in window.pieces])
+        edges = offsets_of([len(chunk.counts) for chunk in window.chunks])
         parts = np.split(wanted, np.searchsorted(wanted, edges[1:-1]))
         task = share.options(**small_task())
         # One at a time: tasks that reserve no CPU would each start a process.
         tables = [
-            ray.get(task.remote(piece.block, self.shape, part - edge))
-            for piece, part, edge in zip(window.pieces, parts, edges, strict=False)
+            ray.get(task.remote(chunk.block, self.shape, part - edge))
+            for chunk, part, edge in zip(window.chunks, parts, edges, strict=False)
         ]
         table = pa.concat_tables(tables).combine_chunks()
         return take_units(table, offsets_of(counts[wanted, 0]), np.searchsorted(wanted, order[owned]))

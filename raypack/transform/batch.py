@@ -11,8 +11,8 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from raypack.field import Shape
-from raypack.ragged import BoolArray, Int64Array, Ragged, offsets_of, positions
+from raypack.core.field import Shape
+from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of, positions
 from raypack.transform.padding import fill_around, pad_flat
 from raypack.transform.runs import upload
 

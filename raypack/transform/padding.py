@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import numpy.typing as npt
 
-from raypack.ragged import BoolArray, Int64Array, Ragged
+from raypack.core.ragged import BoolArray, Int64Array, Ragged
 
 
 def fill_around(

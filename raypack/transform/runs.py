@@ -13,8 +13,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from raypack.compiled import compiled
-from raypack.ragged import BoolArray, Int64Array, Ragged, offsets_of
+from raypack.core.compiled import compiled
+from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of
 
 CPU = torch.device("cpu")
 # On these, a compiled loop writes each cell once, where torch would take several passes through memory.

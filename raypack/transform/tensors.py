@@ -10,13 +10,13 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from raypack.core.field import IGNORE, Field, Shape
+from raypack.core.ragged import Int64Array, Ragged, offsets_of, positions
+from raypack.core.randomness import key
+from raypack.core.widths import batch_widths, row_widths
 from raypack.errors import ConfigError, DatasetError
-from raypack.field import IGNORE, Field, Shape
-from raypack.layout.widths import batch_widths, row_widths
-from raypack.ragged import Int64Array, Ragged, offsets_of, positions
-from raypack.randomness import key
-from raypack.transform import dropout
 from raypack.transform.batch import Batch, Cut, SegmentCells, value_columns
+from raypack.transform.objectives import dropout
 from raypack.transform.padding import fill_around
 from raypack.transform.runs import Runs, shift, upload
 

@@ -4,12 +4,12 @@ import pickle
 
 import numpy as np
 
-from raypack.account import Counts
-from raypack.chunk import Examples, Origin
 from raypack.config import Config
-from raypack.field import Field
+from raypack.core.account import Counts
+from raypack.core.chunk import Examples, Origin
+from raypack.core.field import Field
+from raypack.core.ragged import Ragged
 from raypack.layout import bucket, lay_out, resolve_shape
-from raypack.ragged import Ragged
 
 
 def job(*fields, values=(), **settings):

@@ -1,7 +1,7 @@
 import pytest
 
+from raypack.core.field import Field
 from raypack.errors import ConfigError
-from raypack.field import Field
 from tests.layout.jobs import job, pair
 
 TEXT = Field("text", 128)

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from raypack.core.field import Field
+from raypack.core.widths import row_widths
 from raypack.errors import ConfigError
-from raypack.field import Field
-from raypack.layout import row_widths
 from raypack.layout.gather import batch_ids
 from tests.layout.jobs import batches_of, examples_of, job, numbered, pair, run
 

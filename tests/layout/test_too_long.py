@@ -2,8 +2,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from raypack.core.field import Field
 from raypack.errors import InputError
-from raypack.field import Field
 from raypack.layout import bucket
 from tests.layout.jobs import examples_of, job, numbered, pair, run
 

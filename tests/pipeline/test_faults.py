@@ -12,7 +12,7 @@ from raypack.errors import ClusterError, DatasetError
 from raypack.job import prepare, stages
 from raypack.pipeline import actors, write
 from raypack.store.folder import Folder
-from raypack.store.ownership import locked
+from raypack.store.output.ownership import locked
 from tests.pipeline.faults import check_rerun, long_job, unbroken, wait_for_shards
 from tests.samples import run, save, shard_bytes, start_command
 

@@ -3,8 +3,8 @@
 import pickle
 from dataclasses import dataclass, field
 
-from raypack.account import Counts
 from raypack.config.schema import Config
+from raypack.core.account import Counts
 from raypack.read import chunk_bytes, cut, list_inputs, plan_work, read
 
 TINY = 0.0001  # chunk_mb: about 100 bytes

@@ -7,8 +7,8 @@ import tracemalloc
 import pyarrow as pa
 import pytest
 
-from raypack.account import Counts
 from raypack.config.schema import SourceConfig
+from raypack.core.account import Counts
 from raypack.errors import InputError
 from raypack.read import check_bad_share, cut, limits, read
 from tests.read.job import config_of, read_all, work_of

@@ -3,7 +3,8 @@ import json
 import os
 import pickle
 
-from raypack.read import cut, list_inputs, locate, places, read
+from raypack.read import cut, list_inputs, locate, read
+from raypack.read.chunks import places
 from tests.read.job import config_of, read_all, work_of
 
 MIB = 1 << 20

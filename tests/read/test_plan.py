@@ -6,7 +6,7 @@ import pytest
 
 from raypack.config.schema import Config
 from raypack.read import InputFile, Inputs, chunk_bytes, cut, plan_work
-from raypack.read.inputs import Source
+from raypack.read.inputs import InputSource
 from tests.read.job import config_of, read_all, work_of
 
 MIB = 1 << 20
@@ -15,7 +15,7 @@ MIB = 1 << 20
 def synthetic(sizes, length=2048):
     config = Config(input={"paths": "/corpus"}, tokenizer="unused", layout={"length": length})
     files = [InputFile("input", f"/corpus/{number}.jsonl", size, 0, "jsonl") for number, size in enumerate(sizes)]
-    return config, Inputs(files, [Source("input")])
+    return config, Inputs(files, [InputSource("input")])
 
 
 def test_chunks_grow_with_input_and_row_length_between_bounds():

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from raypack.chunk import Origin
+from raypack.core.chunk import Origin
 from raypack.errors import InputError
 from raypack.read import cut, records_from_table
 from tests.read.job import config_of, read_all, work_of

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from raypack.chunk import Origin, Rows
+from raypack.core.chunk import Origin, RowTable
 from raypack.errors import DatasetError
 from raypack.store import pages
 from raypack.store.folder import Folder
@@ -28,7 +28,7 @@ COLUMNS = {
 
 
 def written(folder, table):
-    return ShardReader(Folder(folder), write_shard(Folder(folder), Rows(Origin(), table), SHAPE))
+    return ShardReader(Folder(folder), write_shard(Folder(folder), RowTable(Origin(), table), SHAPE))
 
 
 def column_chunk(rows, **options):

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 import tokenizers
 
-from raypack.chunk import Origin, Records
 from raypack.config.schema import Config, TokenizerConfig
+from raypack.core.chunk import Origin, Records
 from raypack.tokenize import load_tokenizer, resolve_fields, tokenize, wanted_columns
 
 GPT2 = "openai-community/gpt2"

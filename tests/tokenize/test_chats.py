@@ -6,8 +6,8 @@ import pytest
 from raypack.config import Config
 from raypack.errors import ConfigError, InputError
 from raypack.job.prepare import manifest_header, prepare
-from raypack.tokenize import chats
-from raypack.tokenize.template import ChatTemplate
+from raypack.tokenize.chat import render as chats
+from raypack.tokenize.chat.template import ChatTemplate
 from tests.tokenize.support import GPT2, SMOL, T5, Stage, loaded, needs_transformers, reference_ids
 from tests.tokenize.templates import CHATML, LLAMA, MISTRAL, REASONING, TAGGED, write_tokenizer
 

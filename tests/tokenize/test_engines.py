@@ -7,7 +7,8 @@ import xxhash
 
 from raypack.config.schema import TokenizerConfig
 from raypack.errors import ConfigError
-from raypack.tokenize import digits, giga, load_tokenizer, reference
+from raypack.tokenize import load_tokenizer
+from raypack.tokenize.engines import digits, giga, reference
 from raypack.tokenize.probe import AWKWARD
 from raypack.tokenize.strings import strings
 from tests.tokenize.support import BERT, GPT2, IS_1X, ROBERTA, SMOL, T5, Stage, loaded, reference_ids
@@ -67,7 +68,7 @@ def test_numerals_are_those_that_the_reference_splits_off():
 
 @pytest.mark.parametrize("name", [GPT2, T5, BERT])
 def test_a_long_document_is_fed_in_pieces_with_the_ids_of_the_whole(name, monkeypatch):
-    monkeypatch.setattr(reference, "PIECE", 500)
+    monkeypatch.setattr(reference, "MOST_BYTES_A_CALL", 500)
     fed, encode = [], reference.Reference._encode
     monkeypatch.setattr(reference.Reference, "_encode", lambda self, texts: fed.extend(texts) or encode(self, texts))
     text = " ".join(random.Random(0).choices(TEXTS, k=300))
@@ -78,7 +79,7 @@ def test_a_long_document_is_fed_in_pieces_with_the_ids_of_the_whole(name, monkey
 @pytest.mark.parametrize("name", [GPT2, T5, BERT])
 @pytest.mark.parametrize("word", ["abcdefg" * 900, "a" * 6001, "=" * 6001], ids=["letters", "one letter", "signs"])
 def test_a_long_word_has_the_ids_of_the_whole(name, word, monkeypatch):
-    monkeypatch.setattr(reference, "PIECE", 500)
+    monkeypatch.setattr(reference, "MOST_BYTES_A_CALL", 500)
     text = f"before {word} after"
     assert replace(loaded(name), engine="tokenizers").encode(strings([text])).tolist() == reference_ids(name, [text])
 

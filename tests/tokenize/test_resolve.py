@@ -3,8 +3,8 @@ import pickle
 import pytest
 
 from raypack.config.schema import Config
+from raypack.core.field import Field
 from raypack.errors import ConfigError
-from raypack.field import Field
 from raypack.tokenize import resolve_fields
 from tests.tokenize.support import BERT, GPT2, SMOL, T5, Stage
 

@@ -2,12 +2,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from raypack.chunk import Origin, Records
 from raypack.config.schema import Config
+from raypack.core.chunk import Origin, Records
+from raypack.core.ragged import Ragged
 from raypack.errors import InputError
-from raypack.ragged import Ragged
 from raypack.tokenize import tokenize, tokenizer, wanted_columns
-from raypack.tokenize.markers import collect
+from raypack.tokenize.fields.markers import collect
 from tests.tokenize.support import BERT, GPT2, ROBERTA, SMOL, T5, Stage, reference_ids
 
 EOS = 50256

@@ -5,8 +5,8 @@ import pytest
 from raypack.config.schema import Config, TokenizerConfig
 from raypack.errors import ConfigError, InputError
 from raypack.tokenize import count_tokens, vocabularies_to_build, write_vocabulary
+from raypack.tokenize.engines.vocabulary import read_tokens, split, write_tokens
 from raypack.tokenize.strings import strings
-from raypack.tokenize.vocabulary import read_tokens, split, write_tokens
 from tests.tokenize.support import GPT2, Stage, records_of
 
 SPECIALS = ["<pad>", "<bos>", "<eos>", "<unk>"]

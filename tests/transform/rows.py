@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from raypack.field import IGNORE, Field, Shape
+from raypack.core.field import IGNORE, Field, Shape
 
 INTS = pa.list_(pa.int32())
 

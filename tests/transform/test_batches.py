@@ -6,9 +6,10 @@ import pyarrow as pa
 import pytest
 import torch
 
-from raypack.ragged import Ragged, offsets_of
-from raypack.transform import dropout, tensors
+from raypack.core.ragged import Ragged, offsets_of
+from raypack.transform import tensors
 from raypack.transform.batch import Cut
+from raypack.transform.objectives import dropout
 from raypack.transform.runs import Runs
 from raypack.transform.tensors import Transform
 from tests.transform.rows import compact_table, one_field, random_rows

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from raypack.errors import ConfigError
+from raypack.integrations.model_inputs import model_inputs
 from raypack.transform import runs
 from raypack.transform.batch import Cut
-from raypack.transform.model_inputs import model_inputs
 from raypack.transform.tensors import Transform
 from tests.transform.rows import compact_table, one_field, random_rows
 

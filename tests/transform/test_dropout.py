@@ -5,10 +5,10 @@ import pyarrow as pa
 import pytest
 import torch
 
+from raypack.core.compact import compact
+from raypack.core.field import Field, Shape
+from raypack.core.randomness import hashed, key
 from raypack.errors import ConfigError
-from raypack.field import Field, Shape
-from raypack.randomness import hashed, key
-from raypack.transform.strip import compact
 from raypack.transform.tensors import Transform
 from tests.transform.rows import INTS, compact_table, one_field, random_rows
 

@@ -8,11 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from raypack.core.compact import compact
+from raypack.core.field import Field, Shape
+from raypack.core.trained import trained_tokens
 from raypack.errors import DatasetError
-from raypack.field import Field, Shape
-from raypack.layout import trained_tokens
 from raypack.transform import tensors
-from raypack.transform.strip import compact
 from raypack.transform.tensors import Transform
 from tests.transform.rows import INTS, compact_table, joined, one_field, random_rows, slow_row
 
@@ -168,5 +168,5 @@ def test_rows_that_are_already_padded_are_refused():
 
 
 def test_stripping_loads_no_torch():
-    code = "import sys, raypack.transform.strip; sys.exit('torch' in sys.modules)"
+    code = "import sys, raypack.core.compact; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

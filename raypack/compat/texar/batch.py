@@ -8,7 +8,7 @@ import numpy.typing as npt
 import torch
 
 from raypack.compat.rows import flattened
-from raypack.ragged import Int64Array
+from raypack.core.ragged import Int64Array
 from raypack.transform.padding import pad_flat
 
 

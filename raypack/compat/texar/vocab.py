@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from raypack.compat.rows import integers
-from raypack.ragged import Int64Array
+from raypack.core.ragged import Int64Array
 
 
 class Vocab:

@@ -1,0 +1,1 @@
+"""Flat arrays, hashing, the account, a chunk's states, and what a stored row is."""

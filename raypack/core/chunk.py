@@ -1,0 +1,112 @@
+"""What a chunk holds between stages: records, then examples, then rows."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from raypack.core.account import Counts
+from raypack.core.ragged import Int64Array, Ragged
+from raypack.errors import InputError
+
+# How a reader hands over a column:
+#   text      a large_string array, null where the record has no value
+#   any       an Arrow array from typed files, else a list of the values as parsed (strings, from CSV and lines)
+#   optional  like any, but a column that is absent is all None and no error
+Wanted = dict[str, Literal["text", "any", "optional"]]
+Column: TypeAlias = pa.Array | list[Any]
+
+
+class Place(NamedTuple):
+    file: str  # without credentials
+    place: str  # such as "line 12" or "row 3"
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.place}"
+
+
+class BadRecord(NamedTuple):
+    file: str
+    place: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.place}: {self.reason}"
+
+
+@dataclass
+class Origin:
+    """Which chunk this is and what has happened to it so far. Every stage passes it on."""
+
+    key: tuple[int, int] = (0, 0)  # the work item, and the chunk within it
+    source: str = "input"
+    repeat: int = 0  # which pass over the source; 0 is the first
+    skip_bad: bool = False
+    counts: Counts = field(default_factory=Counts)
+    bad: list[BadRecord] = field(default_factory=list)  # skipped records, listed in the first pass only
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage
+    label: str = ""  # the chunk's files, in words
+    last: bool = True  # of its work item
+    stored_bytes: int = 0  # its share of the input, for the progress bar
+    held_out: bool = False  # the part of the chunk that goes to the validation dataset
+
+    def locate(self, example_ids: Sequence[int]) -> list[Place]:
+        """Where records of this chunk came from. Chunks of files override this."""
+        return [Place("the dataset", f"example {example_id}") for example_id in example_ids]
+
+    def log_skipped(self) -> None:
+        """For jobs that write no manifest to list them in."""
+        for record in self.bad:
+            logging.getLogger("raypack").warning("Skipped %s", record)
+
+    def reject(self, places: Sequence[Place], reasons: Sequence[str]) -> None:
+        """Stop at the first bad record or, under `on_bad_record: skip`, count and list each."""
+        if places and not self.skip_bad:
+            raise InputError(f"{places[0]}: {reasons[0]}\nMend the record, or set input.on_bad_record: skip.")
+        self.counts.drop("bad_record", len(places))
+        if self.repeat == 0:
+            self.bad += [BadRecord(*place, reason) for place, reason in zip(places, reasons, strict=True)]
+
+
+@dataclass
+class Records:
+    origin: Origin
+    ids: Int64Array
+    columns: dict[str, Column]
+
+    def take(self, indices: Int64Array) -> "Records":
+        columns = {
+            name: [column[index] for index in indices.tolist()] if isinstance(column, list) else column.take(indices)
+            for name, column in self.columns.items()
+        }
+        return Records(self.origin, self.ids[indices], columns)
+
+
+@dataclass
+class Examples:
+    origin: Origin
+    ids: Int64Array
+    tokens: dict[str, Ragged]  # int32, markers included, for every sequence field
+    trained: dict[str, Ragged] = field(default_factory=dict)  # bool, beside the tokens of each masked field
+    values: dict[str, pa.Array] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def take(self, indices: Int64Array) -> "Examples":
+        return replace(
+            self,
+            ids=self.ids[indices],
+            tokens={name: tokens.take(indices) for name, tokens in self.tokens.items()},
+            trained={name: mask.take(indices) for name, mask in self.trained.items()},
+            values={name: values.take(np.asarray(indices)) for name, values in self.values.items()},
+        )
+
+
+@dataclass
+class RowTable:
+    origin: Origin
+    table: pa.Table  # the stored columns, compact or tensors

@@ -1,0 +1,158 @@
+"""Sequences of different lengths, held as one flat array with offsets."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from raypack.core.compiled import compiled
+
+Int64Array = npt.NDArray[np.int64]
+BoolArray = npt.NDArray[np.bool_]
+
+_LONG = 256  # values a sequence, from which a loop in Python beats Arrow's kernel
+
+
+def offsets_of(lengths: npt.ArrayLike) -> Int64Array:
+    """Where each sequence starts, and where the last one ends.
+
+    >>> offsets_of([3, 2]).tolist()
+    [0, 3, 5]
+    """
+    lengths = np.asarray(lengths, dtype=np.int64)
+    offsets = np.zeros(len(lengths) + 1, dtype=np.int64)
+    np.add.accumulate(lengths, out=offsets[1:])
+    return offsets
+
+
+def positions(lengths: npt.ArrayLike) -> Int64Array:
+    """Each value's index within its own sequence.
+
+    >>> positions([3, 2]).tolist()
+    [0, 1, 2, 0, 1]
+    """
+    offsets = offsets_of(lengths)
+    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Sequence `i` is `values[offsets[i]:offsets[i + 1]]`. The offsets run from 0 to `len(values)`."""
+
+    values: npt.NDArray[Any]
+    offsets: Int64Array
+
+    @classmethod
+    def from_lists(cls, lists: Sequence[Sequence[Any]], dtype: npt.DTypeLike = np.int32) -> "Ragged":
+        offsets = offsets_of([len(values) for values in lists])
+        return cls(np.fromiter(chain.from_iterable(lists), dtype=dtype, count=offsets[-1]), offsets)
+
+    @classmethod
+    def from_arrow(cls, array: pa.Array | pa.ChunkedArray) -> "Ragged":
+        """A view of a list or large_list array without nulls."""
+        if isinstance(array, pa.ChunkedArray):
+            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+        offsets = array.offsets.to_numpy().astype(np.int64) if len(array) else np.zeros(1, np.int64)
+        values = array.values.slice(offsets[0], offsets[-1] - offsets[0])
+        return cls(values.to_numpy(zero_copy_only=False), offsets - offsets[0])
+
+    @classmethod
+    def concat(cls, parts: Iterable["Ragged"]) -> "Ragged":
+        parts = list(parts)
+        lengths = np.concatenate([part.lengths for part in parts])
+        return cls(np.concatenate([part.values for part in parts]), offsets_of(lengths))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> npt.NDArray[Any]:
+        return self.values[self.offsets[index] : self.offsets[index + 1]]
+
+    @property
+    def lengths(self) -> Int64Array:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def slice(self, start: int, stop: int) -> "Ragged":
+        offsets = self.offsets[start : stop + 1]
+        return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+    def take(self, indices: npt.ArrayLike) -> "Ragged":
+        """The chosen sequences, in that order.
+
+        >>> Ragged.from_lists([[5, 6], [7], [8, 9]]).take([2, 0]).tolist()
+        [[8, 9], [5, 6]]
+        """
+        indices = np.asarray(indices, dtype=np.int64)
+        offsets = offsets_of(self.offsets[indices + 1] - self.offsets[indices])
+        if offsets[-1] == 0:
+            return Ragged(self.values[:0], offsets)
+        if offsets[-1] >= _LONG * len(indices):
+            spans = zip(self.offsets[indices].tolist(), self.offsets[indices + 1].tolist(), strict=True)
+            return Ragged(np.concatenate([self.values[start:stop] for start, stop in spans]), offsets)
+        # Seen as byte strings, Arrow copies a sequence at a time and builds no index per value.
+        buffers = [
+            None,
+            pa.py_buffer(self.offsets * self.values.itemsize),
+            pa.py_buffer(np.ascontiguousarray(self.values).view(np.uint8)),
+        ]
+        taken = pa.Array.from_buffers(pa.large_binary(), len(self), buffers).take(indices)
+        return Ragged(np.frombuffer(taken.buffers()[2], dtype=self.values.dtype, count=offsets[-1]), offsets)
+
+    def copy_to(self, indices: Int64Array, target: "Ragged", places: Int64Array) -> None:
+        """Write the chosen sequences over those at `places` in the target, which must be as long.
+
+        >>> target = Ragged.from_lists([[0], [0], [0, 0]])
+        >>> Ragged.from_lists([[5, 6], [7]]).copy_to(np.array([0, 1]), target, np.array([2, 0]))
+        >>> target.tolist()
+        [[7], [0], [5, 6]]
+        """
+        compiled(_copy)(self.values, self.offsets, indices, target.values, target.offsets, places)
+
+    def sums(self) -> Int64Array:
+        """Each sequence's total.
+
+        >>> Ragged.from_lists([[5, 6], [], [1]]).sums().tolist()
+        [11, 0, 1]
+        """
+        return self._reduced(np.add)
+
+    def maxima(self) -> Int64Array:
+        """Each sequence's largest value, and 0 for an empty one.
+
+        >>> Ragged.from_lists([[5, 6], [], [1]]).maxima().tolist()
+        [6, 0, 1]
+        """
+        return self._reduced(np.maximum)
+
+    def _reduced(self, operation: np.ufunc) -> Int64Array:
+        results = np.zeros(len(self), dtype=np.int64)
+        filled = self.lengths > 0
+        results[filled] = operation.reduceat(self.values, self.offsets[:-1][filled], dtype=np.int64)
+        return results
+
+    def to_arrow(self) -> pa.ListArray:
+        return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), pa.array(self.values))
+
+    def tolist(self) -> list[list[Any]]:
+        return [self[index].tolist() for index in range(len(self))]
+
+
+def _copy(
+    values: npt.NDArray[Any],
+    offsets: Int64Array,
+    indices: Int64Array,
+    target: npt.NDArray[Any],
+    target_offsets: Int64Array,
+    places: Int64Array,
+) -> None:
+    for number, index in enumerate(indices):
+        source = values[offsets[index] : offsets[index + 1]]
+        copy = target[target_offsets[places[number]] : target_offsets[places[number] + 1]]
+        if len(copy) != len(source):
+            raise ValueError("the sequences differ in length")
+        for at in range(len(copy)):
+            copy[at] = source[at]

@@ -1,0 +1,42 @@
+"""How many tokens carry a loss, counted without building the labels."""
+
+import numpy as np
+import pyarrow as pa
+
+from raypack.core.field import IGNORE, Field
+from raypack.core.ragged import Int64Array, Ragged, offsets_of
+
+
+def trained_tokens(field: Field, table: pa.Table) -> Int64Array:
+    """For each compact row, how many of its tensor `labels` are not -100."""
+    if field.role == "encoder" or table.num_rows == 0:
+        return np.zeros(table.num_rows, dtype=np.int64)
+    rows = Ragged.from_arrow(table[field.column("seq_lengths")])
+    lengths = rows.values.astype(np.int64)
+    unscored = np.full(len(lengths), unscored_head(field))
+    if field.role != "causal" and field.column("example_offsets") in table.column_names:
+        unscored *= Ragged.from_arrow(table[field.column("example_offsets")]).values == 0
+    if field.masked or field.role == "tags":
+        labels = Ragged.from_arrow(table[field.column("labels" if field.masked else "input_ids")]).values
+        counts = count_after(Ragged(labels != IGNORE, offsets_of(lengths)), unscored)
+    else:
+        counts = np.maximum(lengths - unscored, 0)
+    return Ragged(counts, rows.offsets).sums()
+
+
+def unscored_head(field: Field) -> int:
+    """How many of an example's first tokens are never a target: nothing predicts them, or they were added."""
+    return 1 if field.role == "causal" else len(field.start_marker)
+
+
+def count_after(flags: Ragged, skipped: Int64Array) -> Int64Array:
+    """Each sequence's true flags, leaving out its first few.
+
+    >>> count_after(Ragged.from_lists([[1, 1, 0], [], [1, 1]], bool), np.array([1, 1, 0])).tolist()
+    [1, 0, 2]
+    """
+    counts = flags.sums()
+    skipped = np.minimum(skipped, flags.lengths)
+    for place in range(skipped.max(initial=0)):
+        counts[skipped > place] -= flags.values[flags.offsets[:-1][skipped > place] + place]
+    return counts

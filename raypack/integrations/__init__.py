@@ -1,0 +1,1 @@
+"""Other projects' models and formats: transformers and Megatron."""

@@ -1,0 +1,114 @@
+"""Export to Megatron's `.bin` and `.idx`: whole documents, in input order."""
+
+import contextlib
+import os
+import struct
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from raypack import files
+from raypack.core.field import Field
+from raypack.core.ragged import Int64Array, Ragged, offsets_of
+from raypack.errors import DatasetError
+from raypack.store.manifest import StoredDataset
+from raypack.store.shard import Shard
+
+_MAGIC = b"MMIDIDX\0\0"
+_DTYPE_CODES = {"<u2": 8, "<i4": 4}
+_MOST_FOR_UINT16 = 65_500
+_BLOCK = 2**20  # index entries at a time
+
+
+class Exported(NamedTuple):
+    documents: int
+    tokens: int
+    dtype: str
+
+
+def export_megatron(dataset: StoredDataset, prefix: str, overwrite: bool = False) -> Exported:
+    field = _only_field(dataset)
+    if files.is_uri(prefix):
+        raise DatasetError("Megatron maps its files into memory, so PREFIX must be a local path.")
+    binary, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+    if not overwrite and (existing := [path for path in (binary, index) if path.exists()]):
+        raise DatasetError(f"{existing[0]} exists. Choose another PREFIX, or pass --overwrite.")
+    dataset.require_shards()
+    # Ids that came as they are need not be within any vocabulary.
+    known = field.kind == "text" and field.tokenizer is not None
+    small = known and dataset.tokenizers[str(field.tokenizer)].vocab_size < _MOST_FOR_UINT16
+    dtype = np.dtype("<u2" if small else "<i4")
+
+    documents = tokens = 0
+    try:
+        binary.parent.mkdir(parents=True, exist_ok=True)
+        with _whole(index) as idx, _whole(binary) as out, tempfile.TemporaryFile(dir=binary.parent) as lengths:
+            for shard in dataset.shards:
+                values, sizes = _documents(dataset, shard)
+                if values.min(initial=0) < 0 or values.max(initial=0) > np.iinfo(dtype).max:
+                    raise DatasetError(f"{shard.path} holds an id that does not fit {dtype.name}.")
+                out.write(values.astype(dtype).data)
+                lengths.write(sizes.astype("<i4").data)
+                documents, tokens = documents + len(sizes), tokens + len(values)
+            _write_index(idx, lengths, documents, dtype)
+    except OSError as error:
+        raise DatasetError(f"Cannot write {binary}: {error.strerror}.") from None
+    return Exported(documents, tokens, dtype.name)
+
+
+def _only_field(dataset: StoredDataset) -> Field:
+    fields = dataset.shape.fields
+    if masked := [field.name for field in fields if field.masked]:
+        raise DatasetError(
+            f"Field {masked[0]} has a loss mask (a prompt or a chat), which Megatron's format cannot hold: every token "
+            "would be trained on. Read this dataset with raypack.Loader."
+        )
+    if len(fields) > 1:
+        raise DatasetError(f"Megatron's format holds one sequence field, and {dataset.folder} has {len(fields)}.")
+    return fields[0]
+
+
+def _documents(dataset: StoredDataset, shard: Shard) -> tuple[np.ndarray, Int64Array]:
+    """A shard's tokens and its documents' lengths. The pieces of a document are always in one shard."""
+    table = pa.concat_tables(dataset.groups(shard))
+    ids = Ragged.from_arrow(table["example_ids"]).values
+    split = "example_offsets" in table.column_names
+    order = np.lexsort((Ragged.from_arrow(table["example_offsets"]).values if split else ids, ids))
+    lengths = Ragged.from_arrow(table["seq_lengths"]).values
+    segments = Ragged(Ragged.from_arrow(table["input_ids"]).values, offsets_of(lengths)).take(order)
+    firsts = np.unique(ids[order], return_index=True)[1]
+    return segments.values, np.diff(np.append(segments.offsets[firsts], len(segments.values)))
+
+
+def _write_index(idx: IO[bytes], lengths: IO[bytes], documents: int, dtype: np.dtype) -> None:
+    def blocks() -> Iterator[np.ndarray]:
+        lengths.seek(0)
+        while block := lengths.read(4 * _BLOCK):
+            yield np.frombuffer(block, "<i4")
+
+    idx.write(_MAGIC + struct.pack("<QBQQ", 1, _DTYPE_CODES[dtype.str], documents, documents + 1))
+    for block in blocks():
+        idx.write(block.data)
+    position = 0
+    for block in blocks():
+        offsets = position + offsets_of(block) * dtype.itemsize
+        idx.write(offsets[:-1].astype("<i8").data)
+        position = offsets[-1]
+    for start in range(0, documents + 1, _BLOCK):
+        idx.write(np.arange(start, min(start + _BLOCK, documents + 1), dtype="<i8").data)
+
+
+@contextlib.contextmanager
+def _whole(path: Path) -> Iterator[IO[bytes]]:
+    """A file that gets its name only once it is complete."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

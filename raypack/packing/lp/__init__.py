@@ -1,0 +1,1 @@
+"""Packing as a cutting-stock linear programme."""

@@ -1,0 +1,193 @@
+"""The input divided into work items, as a function of the input and the config alone."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import NamedTuple
+
+from raypack import files
+from raypack.config.schema import Config
+from raypack.core import randomness
+from raypack.read.formats.encoding import open_text
+from raypack.read.formats.json_records import is_json_lines
+from raypack.read.formats.tables import RowGroupSize, row_groups
+from raypack.read.inputs import LINE_FORMATS, FileSet, InputFile, Inputs, InputSource
+from raypack.read.limits import MIB
+from raypack.read.reader import THREADS, FileReader
+
+MOST_FILES = 2000  # in one run: each costs a request, and a name that every later stage carries
+_LEAST_MIB, _MOST_MIB = 8, 64
+_LEAST_ROW_BYTES = 16  # a Parquet row stored in fewer points into a dictionary, and its true size is unknown
+
+
+class Pass(NamedTuple):
+    """One pass over a source: what all its work items share."""
+
+    source: InputSource
+    repeat: int
+    first_slot: int
+    share: float  # of the records that it takes
+    sample_key: int
+    skip_bad: bool
+    rename: dict[str, str]
+    chunk_bytes: int
+
+
+class Extent(NamedTuple):
+    """Consecutive file sets read whole, or a part of one file."""
+
+    number: int  # of the first file set, within its source
+    file_sets: Sequence[FileSet]
+    stored_bytes: int
+    streamed: bool
+    part: range | None = None  # bytes, or Parquet row groups
+
+
+class Work(NamedTuple):
+    """What one `cut` call reads."""
+
+    index: int  # type: ignore[assignment]
+    reading: Pass
+    extent: Extent
+
+    @property
+    def source(self) -> str:
+        return self.reading.source.name
+
+    @property
+    def repeat(self) -> int:
+        return self.reading.repeat
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.extent.stored_bytes
+
+    @property
+    def streamed(self) -> bool:
+        """Whether its chunks are found only by reading. If not, it is one chunk and `cut` does no I/O."""
+        return self.extent.streamed
+
+    def describe(self) -> str:
+        file_sets, part = self.extent.file_sets, self.extent.part
+        words = " + ".join(file.name for file in file_sets[0])
+        if len(file_sets) > 1:
+            words += f" to {file_sets[-1][0].name} ({len(file_sets):,} files)"
+        if part:
+            unit = "row groups" if file_sets[0][0].format == "parquet" else "bytes"
+            words += f", {unit} {part.start:,} to {part.stop - 1:,}"
+        return words + (f", pass {self.repeat + 1}" if self.repeat else "")
+
+
+def chunk_bytes(config: Config, inputs: Inputs) -> int:
+    """`chunk_mb`, or a size that grows with the cube root of input size times row length: 20 MiB for 1 GB at 2,048."""
+    if config.chunk_mb != "auto":
+        return max(round(config.chunk_mb * MIB), 1)
+    length = max(field.length or config.layout.length for field in config.fields.values() if field.kind != "value")
+    volume = inputs.estimated_bytes * length
+    return MIB * next((size for size in range(_LEAST_MIB, _MOST_MIB) if size**3 * 256_000_000 >= volume), _MOST_MIB)
+
+
+def most_bytes(chunk_bytes: int) -> int:
+    """How large a chunk may grow to save a small one beside it."""
+    return chunk_bytes * 4 // 3
+
+
+CutPoints = bool | list[RowGroupSize]  # whether a text file can be cut at any byte; or a Parquet file's row groups
+
+
+def look_into(file: InputFile, encoding: str) -> CutPoints:
+    with FileReader(file) as reader:
+        if file.format == "parquet":
+            return row_groups(reader)
+        reader.wanted_end = 0
+        text = open_text(reader, encoding)
+        return text.offset is not None and (file.format == "lines" or is_json_lines(text.head, file.format))
+
+
+def plan_work(
+    config: Config, inputs: Inputs, chunk_bytes: int, look: Callable[[InputFile, str], CutPoints] = look_into
+) -> list[Work]:
+    """Work items in input order. Only files that are too large for a chunk are opened, by `look`."""
+    work: list[Work] = []
+    slot = 0
+    for source in inputs.sources:
+        settings, file_sets = config.sources[source.name], inputs.file_sets[source.name]
+        extents = list(_extents(file_sets, _cut_points(file_sets, source.encoding, chunk_bytes, look), chunk_bytes))
+        key = randomness.key("repeat", config.seed, source.name)
+        skip_bad = settings.on_bad_record == "skip"
+        for repeat in range(source.passes):
+            share = min(source.repeat - repeat, 1.0)
+            reading = Pass(source, repeat, slot, share, key, skip_bad, settings.rename, chunk_bytes)
+            work += [Work(index, reading, extent) for index, extent in enumerate(extents, len(work))]
+            slot += len(file_sets)
+    return work
+
+
+def _cut_points(
+    file_sets: list[FileSet], encoding: str, chunk_bytes: int, look: Callable[[InputFile, str], CutPoints]
+) -> dict[int, CutPoints]:
+    most = most_bytes(chunk_bytes)
+    large = {
+        number: file
+        for number, (file, *_) in enumerate(file_sets)
+        if file.estimated_bytes > most
+        and not (file.compression or file.column)
+        and file.format in (*LINE_FORMATS, "parquet")
+    }
+    if all(files.is_local(file.location) for file in large.values()):
+        return {number: look(file, encoding) for number, file in large.items()}
+    with ThreadPoolExecutor(THREADS) as pool:
+        return dict(zip(large, pool.map(lambda file: look(file, encoding), large.values()), strict=True))
+
+
+def _extents(file_sets: list[FileSet], cut_points: dict[int, CutPoints], chunk_bytes: int) -> Iterator[Extent]:
+    most = most_bytes(chunk_bytes)
+    sizes = [sum(file.estimated_bytes for file in file_set) for file_set in file_sets]
+    for run in _runs(sizes, chunk_bytes):
+        members = file_sets[run.start : run.stop]
+        points = cut_points.get(run.start)
+        if points is True:
+            yield from _byte_ranges(run.start, members[0], chunk_bytes)
+        elif points:
+            yield from _row_group_runs(run.start, members[0], points, chunk_bytes)
+        else:
+            stored = [file for file_set in members for file in file_set]
+            # What a packed file expands to is unknown until it is read.
+            packed = any(file.compression or file.column or file.format in ("parquet", "arrow") for file in stored)
+            streamed = packed or (sizes[run.start] > most and stored[0].format != "documents")
+            yield Extent(run.start, members, sum(file.size for file in stored), streamed)
+
+
+def _runs(sizes: Sequence[int], chunk_bytes: int) -> Iterator[range]:
+    """Neighbours that fill about one chunk. One that is too large stands alone.
+
+    >>> list(_runs([4, 4, 4, 4, 30, 1], 10))
+    [range(0, 3), range(3, 4), range(4, 5), range(5, 6)]
+    """
+    most = most_bytes(chunk_bytes)
+    start = total = 0
+    for index, size in enumerate(sizes):
+        if index > start and (total >= chunk_bytes or total + size > most or index - start == MOST_FILES):
+            yield range(start, index)
+            start, total = index, 0
+        total += size
+    if sizes:
+        yield range(start, len(sizes))
+
+
+def _byte_ranges(number: int, file_set: FileSet, chunk_bytes: int) -> Iterator[Extent]:
+    size = file_set[0].size
+    count = max((size + chunk_bytes // 2) // chunk_bytes, 2)
+    for start, end in pairwise(size * index // count for index in range(count + 1)):
+        yield Extent(number, (file_set,), end - start, False, range(start, end))
+
+
+def _row_group_runs(number: int, file_set: FileSet, groups: list[RowGroupSize], chunk_bytes: int) -> Iterator[Extent]:
+    sizes = [max(row_group.bytes, 1) for row_group in groups]
+    total, done = sum(sizes), 0
+    for run in _runs(sizes, chunk_bytes):
+        size = sum(sizes[run.start : run.stop])
+        known = all(groups[index].bytes >= _LEAST_ROW_BYTES * groups[index].rows for index in run)
+        stored_bytes = file_set[0].size * (done + size) // total - file_set[0].size * done // total
+        yield Extent(number, (file_set,), stored_bytes, size > most_bytes(chunk_bytes) or not known, run)
+        done += size

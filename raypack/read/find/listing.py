@@ -1,0 +1,116 @@
+"""From a config to the list of its input files. Runs on the driver and opens no data file."""
+
+import os
+import re
+from collections import Counter
+
+from raypack import files
+from raypack.config.schema import Config, PromptTemplate, SourceConfig
+from raypack.errors import ConfigError, InputError
+from raypack.read.find.search import Search, identity
+from raypack.read.formats.columns import their_name
+from raypack.read.inputs import TYPED_FORMATS, InputFile, Inputs, InputSource, kind_of
+from raypack.read.limits import MAX_SLOTS, PLACE_MASK
+from raypack.read.reader import cannot_read
+
+_FORMAT_ADVICE = "Set input.format to jsonl, json, parquet, arrow, csv, tsv, lines or documents."
+
+
+def list_inputs(config: Config) -> Inputs:
+    if not config.sources:
+        raise ConfigError("input: the job needs one, such as input.paths: corpus/*.jsonl")
+    output = identity(config.output.path) if config.output.path else None
+    outputs = () if not output else (output, f"{output}-validation") if config.output.validation else (output,)
+    listed: list[InputFile] = []
+    sources, passed_over = [], set()
+    for name, source in config.sources.items():
+        _check(name, source)
+        columns = tuple(sorted({their_name(column, source.rename) for column in _named_columns(config)}))
+        sources.append(InputSource(name, source.repeat, source.encoding, columns))
+        found: dict[tuple[str | None, str], InputFile] = {}
+        for column, paths in source.aligned.items() if source.aligned else [(None, source.paths or [])]:
+            for path in [paths] if isinstance(paths, str) else paths:
+                matches, others = _expand(files.absolute(path), name, source, column, outputs)
+                found |= {(column, file.location): file for file in matches}
+                passed_over.update(others)
+        if len(set((counts := Counter(column for column, _ in found)).values())) > 1:
+            sizes = ", ".join(f"{column} has {count}" for column, count in counts.items())
+            raise InputError(f"input.aligned: each column needs the same number of files, but {sizes}.")
+        listed += found.values()
+    if passed_over:
+        passed_over -= {files.split_options(file.name)[0] for file in listed}
+    inputs = Inputs(listed, sources, sorted(passed_over))
+    if (slots := sum(len(inputs.file_sets[source.name]) * source.passes for source in sources)) > MAX_SLOTS:
+        raise InputError(f"The input has {slots:,} files, repeats included; the limit is {MAX_SLOTS:,}. Join some.")
+    return inputs
+
+
+def _check(name: str, source: SourceConfig) -> None:
+    if source.encoding != "auto":
+        try:
+            "a".encode(source.encoding)
+        except (LookupError, ValueError):
+            raise ConfigError(
+                f"{name}.encoding: {source.encoding!r} is unknown. Use a name such as utf-8, utf-16-le or cp1252."
+            ) from None
+    if source.aligned and source.format not in ("auto", "lines"):
+        raise ConfigError(f"{name}.format: aligned files are read as lines, not as {source.format}.")
+    if twice := [ours for ours, count in Counter(source.rename.values()).items() if count > 1]:
+        raise ConfigError(f"{name}.rename: two columns are both renamed to {twice[0]}.")
+
+
+def _named_columns(config: Config) -> set[str]:
+    names: set[str | None] = set()
+    for name, field in config.fields.items():
+        names |= {field.tools, None if field.template else field.column or name}
+        templates = field.template or ""
+        if isinstance(field.prompt, PromptTemplate):
+            templates += field.prompt.template
+        else:
+            names.add(field.prompt)
+        names.update(re.findall(r"\{([^{}]+)\}", templates))
+    return {name for name in names if name}
+
+
+def _expand(
+    location: str, name: str, source: SourceConfig, column: str | None, outputs: tuple[str, ...]
+) -> tuple[list[InputFile], list[str]]:
+    """One path's files in order, and what was passed over."""
+    path, options = files.split_options(location)
+    search = Search(options, outputs)
+    try:
+        matches = sorted(search.expand(path))
+    except OSError as error:
+        raise cannot_read(location, error) from None
+    given = "lines" if source.aligned else None if source.format == "auto" else source.format
+    listed, unknown = [], False
+    for entry, named in matches:
+        claimed, compression = kind_of(entry.name)
+        format = given or claimed
+        if format is None and not named:
+            search.pass_over(entry)
+            unknown = True
+            continue
+        if format is None:
+            raise InputError(f"{files.redact(entry.path)}: its name does not tell its format. {_FORMAT_ADVICE}")
+        if problem := _unreadable(entry.size, format, compression):
+            raise InputError(f"{files.redact(entry.path)} {problem}")
+        listed.append(InputFile(name, entry.path + options, entry.size, entry.mtime, format, compression, column))
+    if not listed:
+        key = f"{name}.aligned.{column}" if column else f"{name}.paths"
+        if not search.passed_over:
+            raise InputError(f"{key}: no file matches {files.redact(location)}. Check the path.")
+        some = ", ".join(os.path.basename(path.rstrip("/")) for path in sorted(search.passed_over)[:5])
+        advice = _FORMAT_ADVICE if unknown else "Name such a file in full to read it."
+        raise InputError(f"{key}: {files.redact(location)} has no data file, only such as {some}. {advice}")
+    return listed, search.passed_over
+
+
+def _unreadable(size: int, format: str, compression: str | None) -> str | None:
+    if size < 0:
+        return "is a broken link, a pipe or of unknown size. Save the data in an ordinary file."
+    if size > PLACE_MASK:
+        return "is over the limit of 1 TiB for one file. Split it."
+    if compression and format in TYPED_FORMATS:
+        return f"is {format} inside {compression}, which cannot be read in parts. Decompress it."
+    return None

@@ -1,0 +1,43 @@
+"""Line-aligned files, one a column. Blank lines are records here: passing one over would shift a column."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import chain
+
+from raypack.errors import InputError
+from raypack.read.formats.encoding import open_text
+from raypack.read.formats.slices import Slice, scan_all_lines, slices
+from raypack.read.inputs import FileSet, InputFile
+from raypack.read.reader import FileReader
+
+
+def aligned_slices(file_set: FileSet, encoding: str, step: int) -> Iterator[tuple[Slice, ...]]:
+    """Slices of the same lines from each file."""
+    with ExitStack() as stack:
+        texts = [open_text(stack.enter_context(FileReader(file)), encoding) for file in file_set]
+        streams = [slices(text.blocks, scan_all_lines, max(step // len(file_set), 1)) for text in texts]
+        current = [next(stream, None) for stream in streams]
+        done = 0
+        while len(ready := [text for text in current if text is not None]) == len(file_set):
+            lines = min(map(len, ready))
+            yield tuple(text.part(0, lines) for text in ready)
+            if any(text.is_end for text in ready):
+                return
+            done += lines
+            current = [
+                text.part(lines, len(text)) if len(text) > lines else next(stream, None)
+                for text, stream in zip(ready, streams, strict=True)
+            ]
+        if ready:
+            counts = [done + _count_rest(*rest) for rest in zip(file_set, current, streams, strict=True)]
+            sizes = ", but ".join(f"{file.name} has {count:,}" for file, count in zip(file_set, counts, strict=True))
+            raise InputError(f"Aligned files must have the same number of lines: {sizes}.")
+
+
+def _count_rest(file: InputFile, current: Slice | None, stream: Iterator[Slice]) -> int:
+    count = 0
+    for text in chain([current] if current else [], stream):
+        if text.is_end:  # the cause of the unequal counts
+            raise InputError(f"{file.name}, line {text.lines[0]}: {text.fault}")
+        count += len(text)
+    return count

@@ -1,0 +1,192 @@
+"""CSV and TSV, where every value is a string.
+
+The `csv` module and pyarrow both end a line at a bare CR and let one stray quote swallow the lines after it, and
+neither says where a record starts.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
+
+from raypack.core.chunk import Wanted
+from raypack.errors import InputError
+from raypack.read import limits
+from raypack.read.formats.columns import Parsed, missing_column, strings
+from raypack.read.formats.slices import Scan, Slice, scan_lines, scan_of
+from raypack.read.formats.text_records import unreadable
+
+HEADER_WITHIN_ROWS = 50
+
+_DELIMITERS = (b",", b";", b"\t", b"|")
+_NO_DELIMITER = b"\xff"  # for a single column: UTF-8 has no such byte
+_INSIDE_QUOTES = rb'(?:[^"]++|"")*+'
+
+
+class _Patterns(NamedTuple):
+    record: re.Pattern[bytes]  # with its line end
+    unfinished: re.Pattern[bytes]  # a record that is cut off
+    value: re.Pattern[bytes]  # with the delimiter before it
+
+
+@lru_cache
+def _patterns(delimiter: bytes, bare_quotes: bool) -> _Patterns:
+    mark = re.escape(delimiter)
+    quoted = b' *+"' + _INSIDE_QUOTES + b'" *+(?=' + mark + rb"|\r?\n|\r?\Z)"
+    plain = (b"" if bare_quotes else b'(?! *+")') + b"[^" + mark + rb"\n]*+"
+    value = b"(?>" + quoted + b"|" + plain + b")"
+    before = b"(?:" + value + mark + b")*+"
+    return _Patterns(
+        re.compile(before + value + rb"\r?(?:\n|\Z)"),
+        re.compile(before + b' *+"' + _INSIDE_QUOTES + rb"\Z"),
+        re.compile(mark + b"(?:(" + quoted + b")|(" + plain + b"))"),
+    )
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: bytes
+    bare_quotes: bool  # TSV: a quote is text, unless it is plainly there to protect a value
+    header: tuple[str, ...] = ()
+    header_line: int = 0
+    quotes_all: bool = False  # the header is quoted, so quotes around a value are never text
+    padded: bool = False  # spaces follow every delimiter
+
+    def scan(self, text: bytes, final: bool) -> Scan:
+        blank = b" \t\r" + self.delimiter.replace(_NO_DELIMITER, b"")
+        if b'"' not in text:
+            return scan_lines(text, final, blank)
+        starts, ends, used = [], [], 0
+        for start, used in self._rows(text, final):
+            row = text[start:used].removesuffix(b"\n").removesuffix(b"\r")
+            if row.strip(blank):
+                starts.append(start)
+                ends.append(start + len(row))
+        return scan_of(text, starts, ends, used)
+
+    def _rows(self, text: bytes, final: bool) -> Iterator[tuple[int, int]]:
+        patterns = _patterns(self.delimiter, self.bare_quotes)
+        stop = len(text) if final else text.rfind(b"\n") + 1
+        start = 0
+        while start < stop:
+            end = text.find(b"\n", start) + 1 or stop
+            if text.find(b'"', start, end) >= 0 and patterns.unfinished.match(text, start, end):
+                if not final and patterns.unfinished.match(text, start, stop):
+                    if len(text) - start <= limits.MAX_RECORD_BYTES or not self.bare_quotes:
+                        return
+                elif (match := patterns.record.match(text, start, stop)) and self._is_one_record(match[0]):
+                    end = match.end()
+            yield start, end
+            start = end
+
+    def _is_one_record(self, lines: bytes) -> bool:
+        """Whether lines that quotes seem to join are one record, rather than records with stray quotes."""
+        if not self.bare_quotes or not self.header:
+            return True
+        rows = [row for row in lines.split(b"\n") if row.strip()]
+        whole = sum(row.count(self.delimiter) + 1 == len(self.header) for row in rows)
+        if whole == len(rows) and not self.quotes_all:
+            return False
+        return len(self.values(lines.rstrip(b"\r\n")) or ()) == len(self.header)
+
+    def values(self, row: bytes) -> list[bytes] | None:
+        """A row's values, or None if its quotes do not pair up."""
+        if b'"' not in row:
+            values = row.split(self.delimiter)
+            return [value.strip(b" ") for value in values] if self.padded else values
+        patterns = _patterns(self.delimiter, self.bare_quotes)
+        if not patterns.record.fullmatch(row):
+            return None
+        values = [
+            self._unquoted(quoted) if quoted else plain.strip(b" ") if self.padded else plain
+            for quoted, plain in patterns.value.findall(self.delimiter + row)
+        ]
+        if self.bare_quotes and len(values) < len(self.header) and b"\n" not in row:
+            return row.split(self.delimiter)  # one value opens a quote and a later one closes it
+        return values
+
+    def _unquoted(self, quoted: bytes) -> bytes:
+        inside = quoted.strip(b" ")[1:-1]
+        needs_quotes = b'"' in inside or b"\n" in inside or b"\r" in inside or self.delimiter in inside
+        if self.bare_quotes and self.header and not (self.quotes_all or needs_quotes):
+            return quoted
+        return inside.replace(b'""', b'"').replace(b"\r\n", b"\n")
+
+
+def _key(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+def find_dialect(where: str, head: bytes, format: str, columns: Sequence[str]) -> Dialect:
+    """The delimiter and header under which most of the job's columns appear."""
+    keys = set(map(_key, columns))
+    best: tuple[tuple[int, ...], Dialect, list[bytes]] | None = None
+    for delimiter in sorted(_DELIMITERS, key=lambda mark: format == "tsv" and mark != b"\t"):
+        dialect = Dialect(delimiter, bare_quotes=delimiter == b"\t")
+        scan = dialect.scan(head, True)
+        rows = [
+            head[start:end] for start, end in islice(zip(scan.starts, scan.ends, strict=True), 2 * HEADER_WITHIN_ROWS)
+        ]
+        table = [[value.decode(errors="replace") for value in dialect.values(row) or []] for row in rows]
+        for index, names in enumerate(table[:HEADER_WITHIN_ROWS]):
+            matches = len(keys.intersection(map(_key, names)))
+            above = table[index - 1] if index and scan.lines[index] == scan.lines[index - 1] + 1 else []
+            follows_full_row = len(above) == len(names) and all(map(str.strip, above))
+            if index and (not matches or (follows_full_row and matches == 1)):
+                continue  # a value that happens to spell a column's name must not turn the rows above into titles
+            usual = Counter(map(len, table[index + 1 :])).most_common(1)
+            fits = not usual or usual[0][0] == len(names)
+            score = (matches, fits and len(names) > 1, -index, len(names))
+            if best is None or score > best[0]:
+                found = replace(dialect, header=tuple(names), header_line=int(scan.lines[index]) + 1)
+                best = score, found, rows[index:]
+    if best is None:
+        return Dialect(b",", bare_quotes=False)
+    _, dialect, rows = best
+    if b"\r" in rows[0].rstrip() and b"\n" not in rows[0]:
+        raise InputError(f"{where}, line {dialect.header_line}: lines end in CR alone. Save the file with LF or CRLF.")
+    quotes_all = rows[0].lstrip().startswith(b'"')
+    if len(dialect.header) <= 1:
+        return replace(dialect, delimiter=_NO_DELIMITER, bare_quotes=format == "tsv", quotes_all=quotes_all)
+    sample = [re.sub(b'"' + _INSIDE_QUOTES + b'"', b"", row) for row in rows[:20]]
+    padded = all(value[:1] in b" " for row in sample for value in row.split(dialect.delimiter)[1:])
+    return replace(dialect, quotes_all=quotes_all, padded=padded and dialect.delimiter + b" " in sample[0])
+
+
+def parse_csv(text: Slice, dialect: Dialect, wanted: Wanted, where: str) -> Parsed:
+    indices = {
+        name: _index(name, how == "optional" or bool(text.fault), dialect, where) for name, how in wanted.items()
+    }
+    parsed = Parsed(faults=unreadable(text))
+    width = len(dialect.header)
+    named = max((index + 1 for index, name in enumerate(dialect.header) if name.strip()), default=0)
+    data = text.data.tobytes()
+    rows: list[Sequence[bytes | None]] = []
+    for index, (start, end) in enumerate(zip(text.starts.tolist(), text.ends.tolist(), strict=True)):
+        values = dialect.values(data[start:end])
+        if values is None:
+            parsed.faults.setdefault(index, 'a quoted value is not closed, or has a quote that is not doubled ("")')
+        elif len(values) != width and (len(values) < named or any(map(bytes.strip, values[width:]))):
+            fault = f"the row has {len(values)} values, but the header on line {dialect.header_line} has {width}"
+            parsed.faults.setdefault(index, fault)
+        rows.append([None] * width if values is None or index in parsed.faults else values)
+    for name, column in indices.items():
+        cells = [None] * len(rows) if column is None else [row[column] for row in rows]
+        if wanted[name] == "text":
+            parsed.columns[name] = strings(cells)
+        else:
+            parsed.columns[name] = [None if cell is None else cell.decode() for cell in cells]
+    return parsed
+
+
+def _index(name: str, optional: bool, dialect: Dialect, where: str) -> int | None:
+    found = [index for index, column in enumerate(dialect.header) if column.strip() == name]
+    found = found or [index for index, column in enumerate(dialect.header) if _key(column) == _key(name)]
+    if len(found) > 1:
+        raise InputError(f"{where}, line {dialect.header_line}: {len(found)} columns are called {name!r}. Rename one.")
+    if not found and not optional:
+        raise missing_column(where, name, dialect.header)
+    return found[0] if found else None

@@ -1,0 +1,1 @@
+"""Which records go on: sampling, and the validation split."""

@@ -1,0 +1,1 @@
+"""The output folder while a job writes to it."""

@@ -1,0 +1,1 @@
+"""Messages to text through a chat template, and the turns to train on."""

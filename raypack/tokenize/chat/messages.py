@@ -1,0 +1,112 @@
+"""The spellings of a chat that datasets use, turned into the one that chat templates read."""
+
+import json
+from typing import Any
+
+from raypack.tokenize.fields.text import excerpt
+
+Message = dict[str, Any]
+
+_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function_call", *_ROLES)
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_PLAIN_KEYS = {"role", "content"}
+
+
+class BadChat(Exception):
+    """What is wrong with one record's chat."""
+
+
+def read_messages(value: Any, bare_role: str | None = None) -> list[Message]:
+    """A list of messages, one message, or either as JSON. With `bare_role`, any other string is a turn by it.
+
+    >>> read_messages([{"from": "gpt", "value": "Hi"}]) == read_messages("Hi", "assistant")
+    True
+    """
+    if value is None or value == "":
+        return []
+    if isinstance(value, str):
+        parsed = _parse_json(value) if value.lstrip().startswith("[") else None
+        if isinstance(parsed, list) and (not bare_role or (parsed and all(map(_is_message, parsed)))):
+            value = parsed
+        elif bare_role:
+            return [{"role": bare_role, "content": value}]
+    if _is_message(value):
+        value = [value]
+    if not isinstance(value, list):
+        raise BadChat(f"a chat is a list of messages, but this is {excerpt(value)}")
+    return [_message(message, number) for number, message in enumerate(value, 1)]
+
+
+def read_tools(value: Any) -> list[Any] | None:
+    if value is None or value == "":
+        return None
+    tools = _parse_json(value) if isinstance(value, str) else value
+    if isinstance(tools, list):
+        tools = [_parse_json(tool) if isinstance(tool, str) else tool for tool in tools]
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise BadChat(f"tools are a list of JSON schemas, but these are {excerpt(value)}")
+    return tools or None
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every struct in a column the same keys, with null for those that a record did not have."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("role") or value.get("from"), str)
+
+
+def _message(given: Any, number: int) -> Message:
+    if not _is_message(given):
+        raise BadChat(f"message {number} needs role and content, or from and value, but is {excerpt(given)}")
+    if given.keys() == _PLAIN_KEYS and type(given["content"]) is str and given["role"] in ("user", "assistant"):
+        return given
+    message = {key: value for key, value in given.items() if value is not None}
+    role = message.pop("role", None) or message.pop("from")
+    # As written, "Assistant" would go untrained, and "User" would reach the model as another header.
+    if isinstance(role, str) and role.strip().lower() in _KNOWN_ROLES:
+        role = role.strip().lower()
+    if "content" not in message and "value" in message:
+        message["content"] = message.pop("value")
+    if role == "function_call":
+        role, message = "assistant", message | {"content": "", "tool_calls": _calls(message.get("content"), number)}
+    if isinstance(message.get("tool_calls"), str):
+        message["tool_calls"] = _calls(message["tool_calls"], number)
+    content = message.get("content")
+    if isinstance(content, list):
+        message["content"] = [_text_part(part, number) for part in content]
+    elif content is None and not message.get("tool_calls"):
+        raise BadChat(f"message {number} has no content")
+    elif content is not None and not isinstance(content, str) and _ROLES.get(role, role) in ("user", "assistant"):
+        raise BadChat(f"the content of message {number} is not text, but {excerpt(content)}")
+    reasoning = next((message[key] for key in _REASONING_KEYS if key in message), None)
+    if reasoning is not None:  # transformers offers it under both of the names that templates read
+        message = {"thinking": reasoning} | message | {"reasoning_content": reasoning}
+    return {"role": _ROLES.get(role, role)} | message
+
+
+def _text_part(part: Any, number: int) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if not isinstance(part, dict) or part.get("type", "text") != "text" or not isinstance(part.get("text"), str):
+        raise BadChat(f"message {number} has a part that is not text: {excerpt(part)}")
+    return {"type": "text"} | part
+
+
+def _calls(text: Any, number: int) -> list[Any]:
+    parsed = _parse_json(text) if isinstance(text, str) else text
+    calls = parsed if isinstance(parsed, list) else [parsed]
+    if not all(isinstance(call, dict) for call in calls):
+        raise BadChat(f"the tool call of message {number} is not a JSON object: {excerpt(text)}")
+    return [call if "function" in call else {"type": "function", "function": call} for call in calls]
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None

@@ -1,0 +1,111 @@
+"""The `tokenizers` library, 0.2x or 1.x. Its ids are the reference for every other engine."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from raypack.core.ragged import Ragged, offsets_of
+from raypack.tokenize.engines.engine import Specials, alias
+from raypack.tokenize.strings import slices
+
+# 0.2x holds some 200 bytes for each byte that it is given, so it gets little at a time.
+MOST_BYTES_A_CALL = 1 << 18
+CONTEXT = 200
+CUT_TRIES = 20
+_WORD_END = re.compile(r"(?<=[^\W\d_])(?:\s|[,;，。、])|(?<=\d)[\s,]")
+
+
+class Reference:
+    def __init__(self, definition: bytes, specials: Specials) -> None:
+        import tokenizers
+
+        tokenizer: Any = tokenizers.Tokenizer.from_str(definition.decode())
+        if getattr(tokenizer.model, "dropout", None):
+            tokenizer.model.dropout = None  # BPE dropout draws from an unseeded generator
+        twins = _add_aliases(tokenizer, definition) if specials == "alias" else {}
+        self._compiled = hasattr(tokenizer, "compile")
+        if self._compiled:
+            getattr(tokenizers, "set_max_threads")(1)  # noqa: B009 - 0.2x has no such name
+            self._tokenizer = tokenizer.compile()
+            self._options = {"encode_special_tokens": specials != "token", "padding": None, "truncation": None}
+        else:
+            os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+            tokenizer.encode_special_tokens = specials != "token"
+            self._tokenizer, self._options = tokenizer, {}
+        id_of = self._tokenizer.token_to_id
+        self._aliased = {id_of(twin): id_of(token) for twin, token in twins.items()}
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        arrays: list[np.ndarray] = []
+        for part in slices(texts, MOST_BYTES_A_CALL):
+            batch = part.to_pylist()
+            arrays += [self._encode_long(batch[0])] if len(batch[0]) > MOST_BYTES_A_CALL else self._encode(batch)
+        values = np.concatenate([np.zeros(0, np.int32), *arrays], dtype=np.int32)
+        for alias_id in np.intersect1d(values, list(self._aliased)).tolist() if self._aliased else ():
+            values[values == alias_id] = self._aliased[alias_id]
+        return Ragged(values, offsets_of(list(map(len, arrays))))
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
+    def markers(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The ids that the tokenizer puts before and after a text."""
+        for text in ("a b", "0", *sorted(self.vocabulary())[:1000]):
+            bare = self._encode([text])[0].tolist()
+            marked = self._tokenizer.encode(text, add_special_tokens=True, **self._options).ids
+            for start in range(len(marked) if bare else 0):
+                if marked[start : start + len(bare)] == bare:
+                    return tuple(marked[:start]), tuple(marked[start + len(bare) :])
+        return (), ()
+
+    def _encode(self, texts: list[str]) -> list[np.ndarray]:
+        if self._compiled:
+            encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False, **self._options)
+            return [np.from_dlpack(encoding.ids_dlpack).astype(np.int32) for encoding in encodings]
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
+
+    def _encode_long(self, text: str) -> np.ndarray:
+        """The same ids as for the whole text, from pieces.
+
+        Each piece is read after some of the text before it, whose ids are then left off, because many tokenizers
+        treat the start of a text differently.
+        """
+        parts, start, known = [], 0, 0
+        for cut, context_ids in [*self._cuts(text), (len(text), 0)]:
+            parts.append(self._encode([text[max(start - CONTEXT, 0) : cut]])[0][known:])
+            start, known = cut, context_ids
+        return np.concatenate(parts)
+
+    def _cuts(self, text: str) -> Iterator[tuple[int, int]]:
+        """Ends of words that no token crosses, each with the number of ids in the context before it."""
+        position, tries = MOST_BYTES_A_CALL, 0
+        while match := _WORD_END.search(text, position):
+            cut = match.start()
+            before, across = self._encode([text[cut - CONTEXT : cut], text[cut - CONTEXT : cut + CONTEXT]])
+            clean = np.array_equal(before, across[: len(before)])
+            if clean:
+                yield cut, len(before)
+            tries = 0 if clean else (tries + 1) % CUT_TRIES
+            position = cut + (1 if tries else MOST_BYTES_A_CALL)
+
+
+def _add_aliases(tokenizer: Any, definition: bytes) -> dict[str, str]:
+    """Gives each special token a twin that is not special. Returns the real tokens by their twins."""
+    from tokenizers import AddedToken
+
+    special = [token for token in msgspec.json.decode(definition).get("added_tokens") or [] if token["special"]]
+    twins = {alias(token["content"]): token for token in special}
+    flags = ("lstrip", "rstrip", "normalized")
+    tokenizer.add_tokens([AddedToken(twin, **{flag: token[flag] for flag in flags}) for twin, token in twins.items()])
+    return {twin: token["content"] for twin, token in twins.items()}

@@ -1,0 +1,74 @@
+"""Puts start and end markers around examples."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+
+from raypack.core.ragged import BoolArray, Ragged, offsets_of
+
+
+def surround(sequences: Ragged, start: np.ndarray, end: np.ndarray, starts: BoolArray, ends: BoolArray) -> Ragged:
+    """`start` goes before the sequences where `starts` is true, and `end` after those where `ends` is.
+
+    >>> both, first = np.array([True, True]), np.array([True, False])
+    >>> surround(Ragged.from_lists([[5, 6], [7]]), np.array([1]), np.array([2]), first, both).tolist()
+    [[1, 5, 6, 2], [7, 2]]
+    """
+    lengths = sequences.lengths + len(start) * starts + len(end) * ends
+    if lengths.sum() == len(sequences.values):
+        return sequences
+    import pyarrow.compute as pc
+
+    dtype = sequences.values.dtype
+    before, after = (
+        Ragged(np.tile(marker.astype(dtype), int(wanted.sum())), offsets_of(len(marker) * wanted))
+        for marker, wanted in ((start, starts), (end, ends))
+    )
+    nothing = _as_binary(Ragged.from_lists([[]]))[0]
+    # Joined as byte strings, each sequence is one memcpy.
+    joined = pc.binary_join_element_wise(_as_binary(before), _as_binary(sequences), _as_binary(after), nothing)
+    return Ragged(np.frombuffer(joined.buffers()[2], dtype, count=lengths.sum()), offsets_of(lengths))
+
+
+def _as_binary(sequences: Ragged) -> pa.Array:
+    data = np.ascontiguousarray(sequences.values).view(np.uint8)
+    buffers = [None, pa.py_buffer(sequences.offsets * sequences.values.itemsize), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(sequences), buffers)
+
+
+def add_markers(
+    ids: Ragged, trained: Ragged | None, start: tuple[int, ...], end: tuple[int, ...], may_have_them: bool
+) -> tuple[Ragged, Ragged | None]:
+    """Marks every sequence but the empty ones, once. An end marker is trained on if anything before it is."""
+    starts = ends = ids.lengths > 0
+    if may_have_them:
+        starts = starts & ~_holds(ids, start, ids.offsets[:-1])
+        ends = ends & ~_holds(ids, end, ids.offsets[1:] - len(end))
+    marked = surround(ids, np.array(start), np.array(end), starts, ends)
+    if trained is None:
+        return marked, None
+    mask = surround(trained, np.zeros(len(start), bool), np.ones(len(end), bool), starts, ends)
+    if end and (idle := np.flatnonzero(ends & (trained.sums() == 0))).size:
+        mask = Ragged(mask.values.copy(), mask.offsets)
+        mask.values[mask.offsets[idle + 1, None] - 1 - np.arange(len(end))] = False
+    return marked, mask
+
+
+def _holds(ids: Ragged, marker: tuple[int, ...], places: np.ndarray) -> BoolArray:
+    holds = ids.lengths >= len(marker)
+    holds[holds] = (ids.values[places[holds, None] + np.arange(len(marker))] == marker).all(axis=1)
+    return holds
+
+
+def collect(parts: Iterable[Ragged], room: int) -> Ragged:
+    """Like `Ragged.concat`, but holding one part at a time. Room that stays unused is never touched, so is free."""
+    values, lengths, filled = np.empty(room, np.int32), [np.zeros(0, np.int64)], 0
+    for part in parts:
+        stop = filled + len(part.values)
+        if stop > len(values):
+            values = np.concatenate([values[:filled], np.empty(stop, np.int32)])
+        values[filled:stop] = part.values
+        lengths.append(part.lengths)
+        filled = stop
+    return Ragged(values[:filled], offsets_of(np.concatenate(lengths)))

@@ -1,0 +1,1 @@
+"""The noise that a model is trained under."""
