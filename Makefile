@@ -23,7 +23,7 @@ lint: $(VENV)/.tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(VENV)/.product: pyproject.toml constraints.txt setup.py raypack/compat/_rows.c
+$(VENV)/.product: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) 'pip>=25.1'
 	$(PIP) --editable .

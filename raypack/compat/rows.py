@@ -13,11 +13,6 @@ from torch import Tensor
 
 from raypack.core.ragged import Int64Array, Ragged, offsets_of
 
-try:
-    from raypack.compat._rows import flattened as _flattened_in_c
-except ImportError:  # installed without a C compiler, or run from a copy of the source
-    _flattened_in_c = None  # type: ignore[assignment]
-
 
 def joined(rows: Sequence[Any]) -> Ragged:
     """The rows in a type that holds all their values.
@@ -31,13 +26,11 @@ def joined(rows: Sequence[Any]) -> Ragged:
 
 def flattened(rows: Sequence[Any]) -> tuple[npt.NDArray[Any], Int64Array]:
     """The values of `joined`, and each row's length."""
-    if _flattened_in_c is not None and (common := _flattened_in_c(rows)):
-        return common
-    values, lengths = _flattened_in_python(rows)
+    values, lengths = _values_and_lengths(rows)
     return values, integers(lengths)
 
 
-def _flattened_in_python(rows: Sequence[Any]) -> tuple[npt.NDArray[Any], list[int]]:
+def _values_and_lengths(rows: Sequence[Any]) -> tuple[npt.NDArray[Any], list[int]]:
     first = rows[0] if len(rows) else []
     if isinstance(first, np.ndarray):
         lengths = list(map(len, rows))

@@ -12,17 +12,6 @@ from raypack.compat.rows import joined
 from raypack.compat.texar import padded_batch
 
 NUMBERS = st.integers(-(2**31), 2**31 - 1) | st.sampled_from([0, 2**31, -(2**40), True, 1.5])
-KINDS = [list, tuple, np.array, *(partial(np.array, dtype=kind) for kind in ("i8", "u8", ">i8", "i2", "f4", "?", "O"))]
-
-
-@pytest.fixture(scope="module", params=["C", "Python"], autouse=True)
-def language(request):
-    if request.param == "C" and reading._flattened_in_c is None:
-        pytest.skip("raypack was installed without a C compiler")
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param == "Python":
-            patch.setattr(reading, "_flattened_in_c", None)
-        yield
 
 
 @settings(derandomize=True, max_examples=200)
@@ -55,12 +44,13 @@ def test_an_array_of_another_rank_is_refused():
         padded_batch([np.array([1, 2]), np.array([[3, 4]])])
 
 
+KINDS = [list, tuple, np.array, *(partial(np.array, dtype=kind) for kind in ("i8", "u8", ">i8", "i2", "f4", "O"))]
+
+
 @settings(derandomize=True, max_examples=300)
 @given(st.lists(st.lists(st.integers(0, 999), max_size=3), max_size=3), st.lists(st.sampled_from(KINDS), min_size=1))
-def test_values_and_their_type_do_not_depend_on_the_language(rows, kinds):
-    rows = [kinds[number % len(kinds)](row) for number, row in enumerate(rows)]
-    (values, lengths), (expected, counts) = reading.flattened(rows), reading._flattened_in_python(rows)
-    assert (values.tolist(), values.dtype, lengths.tolist()) == (expected.tolist(), expected.dtype, counts)
+def test_rows_of_mixed_kinds_keep_their_values(rows, kinds):
+    assert joined([kinds[number % len(kinds)](row) for number, row in enumerate(rows)]).tolist() == rows
 
 
 @pytest.mark.parametrize("number", [2**63 - 1, -(2**63), -1, 2**70])
@@ -68,13 +58,3 @@ def test_the_widest_integers_come_through(number):
     assert joined([[1], [number]]).tolist() == [[1], [number]]
 
 
-@pytest.mark.parametrize("rows", [[[70_000], [8]], [[70_000], [0.5]], [np.arange(2), np.arange(3)], [np.arange(2), []]])
-def test_reading_keeps_no_reference(rows):
-    def references():
-        return [sys.getrefcount(held) for held in (rows, *rows)]
-
-    before = references()
-    values, lengths = reading.flattened(rows)
-    assert references() == before
-    fresh = np.empty(1)
-    assert sys.getrefcount(values) == sys.getrefcount(lengths) == sys.getrefcount(fresh)
