@@ -3,14 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-tokenizers-1 lint
+.PHONY: demo test test-quick test-tokenizers-1 lint
 
 demo: $(VENV)/.product
-	$(BIN)/raypack run configs/pretrain.yaml --overwrite
+	$(BIN)/raypack run configs/pretrain.yaml runner=ray --overwrite
 	$(BIN)/raypack inspect out/pretrain --row 0
 
 test: $(VENV)/.tools
 	$(BIN)/pytest -q
+
+test-quick: $(VENV)/.tools
+	$(BIN)/pytest -q -m 'not slow'
 
 # transformers holds tokenizers below 1, so 1.x goes into a folder of its own.
 test-tokenizers-1: $(VENV)/.tools

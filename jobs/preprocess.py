@@ -3,9 +3,9 @@
 ray job submit --working-dir . -- python jobs/preprocess.py job.yaml output.path=s3://bucket/corpus
 """
 
+import runpy
 import sys
 
-from raypack.cli import main
-
 if __name__ == "__main__":
-    main(["run", *sys.argv[1:]])
+    sys.argv.insert(1, "run")
+    runpy.run_module("raypack", run_name="__main__")  # as `python -m raypack`

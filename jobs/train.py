@@ -10,7 +10,7 @@ from typing import Any
 
 import ray.train
 import torch
-from launch import Training, launch
+from launch import Data, Training, launch, vocab_size
 from ray.train.torch import get_device, prepare_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -27,14 +27,14 @@ class Settings(Training):
 SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
-def train_loop(source: str | raypack.Config, settings: Settings, vocabulary: int) -> None:
+def train_loop(data: Data, settings: Settings) -> None:
+    loader = raypack.Loader(
+        data, global_batch_size=settings.global_batch_size, micro_batch_size=settings.micro_batch_size
+    )
     torch.manual_seed(0)
-    bare: Any = LlamaForCausalLM(LlamaConfig.from_dict({**SMALL, "vocab_size": vocabulary, **settings.model}))
+    bare: Any = LlamaForCausalLM(LlamaConfig.from_dict({**SMALL, "vocab_size": vocab_size(loader), **settings.model}))
     model = prepare_model(bare)
     optimizer = torch.optim.AdamW(model.parameters(), lr=settings.learning_rate)
-    loader = raypack.Loader(
-        source, global_batch_size=settings.global_batch_size, micro_batch_size=settings.micro_batch_size
-    )
     parts = {"model": bare, "optimizer": optimizer, "loader": loader}
     if checkpoint := ray.train.get_checkpoint():
         with checkpoint.as_directory() as folder:

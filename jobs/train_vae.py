@@ -10,7 +10,7 @@ from typing import Any
 
 import ray.train
 import torch
-from launch import Training, launch
+from launch import Data, Training, launch, vocab_size
 from ray.train.torch import get_device, prepare_model
 from torch import Tensor, nn
 
@@ -45,11 +45,11 @@ class Vae(nn.Module):
         return reconstruction, (divergence * (lengths > 0)).sum()
 
 
-def train_loop(source: str | raypack.Config, settings: Settings, vocabulary: int) -> None:
-    bare = Vae(vocabulary, settings.hidden, settings.latent)
+def train_loop(data: Data, settings: Settings) -> None:
+    loader = raypack.Loader(data)  # one bucketed batch for each rank in a step
+    bare = Vae(vocab_size(loader), settings.hidden, settings.latent)
     model = prepare_model(bare)
     optimizer = torch.optim.Adam(model.parameters(), lr=settings.learning_rate)
-    loader = raypack.Loader(source)  # one bucketed batch for each rank in a step
     metrics: dict[str, Any] = {}
     for epoch in range(settings.epochs):
         total, tokens = torch.zeros((), device=get_device()), 0

@@ -4,24 +4,40 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raypack.cluster.connect import connect
+    from raypack.cluster.environment import shared_path
     from raypack.config import Config, load_config
     from raypack.errors import RaypackError
     from raypack.integrations.model_inputs import model_inputs
     from raypack.packing import plan_packing
-    from raypack.pipeline import dataset, run
+    from raypack.pipeline.lazy import dataset
+    from raypack.pipeline.write import run
     from raypack.train import Loader
 
-__all__ = ["Config", "Loader", "RaypackError", "dataset", "load_config", "model_inputs", "plan_packing", "run"]
+__all__ = [
+    "Config",
+    "Loader",
+    "RaypackError",
+    "connect",
+    "dataset",
+    "load_config",
+    "model_inputs",
+    "plan_packing",
+    "run",
+    "shared_path",
+]
 
 _HOMES = {
     "Config": "config",
     "Loader": "train",
     "RaypackError": "errors",
-    "dataset": "pipeline",
+    "connect": "cluster.connect",
+    "dataset": "pipeline.lazy",
     "load_config": "config",
     "model_inputs": "integrations.model_inputs",
     "plan_packing": "packing",
     "run": "pipeline",
+    "shared_path": "cluster.environment",
 }
 
 

@@ -64,8 +64,8 @@ def preview(
 ) -> None:
     """Check the config and show the first rows, without Ray."""
     from raypack.config import load_config
-    from raypack.job import preview as first
     from raypack.job.prepare import announce, prepare
+    from raypack.pipeline import preview as first
     from raypack.report import terminal
     from raypack.report.decode import segments
 
@@ -79,7 +79,7 @@ def preview(
     made, sampled = first.preview(job, plan, exact=as_json)
     made.origin.log_skipped()
     if as_json:
-        return _print_lines(first.as_stored(made.table, job).slice(0, rows).to_pylist())
+        return _print_lines(made.table.slice(0, rows).to_pylist())
     for number in range(min(rows, len(made.table))):
         row = segments(made.table.slice(number, 1), job.shape, job.tokenizing.tokenizers)
         places = made.origin.locate([segment.example_id for segment in row])

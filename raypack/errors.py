@@ -13,6 +13,10 @@ class InputError(RaypackError):
     """An input file or a record in it."""
 
 
+class MissingInputError(InputError):
+    """An input path that matches no data file."""
+
+
 class DatasetError(RaypackError):
     """A stored dataset, an output folder or a loader state."""
 

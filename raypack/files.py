@@ -53,6 +53,13 @@ def absolute(location: str) -> str:
     return os.path.abspath(os.path.expanduser(location.removeprefix("file://")))
 
 
+def canonical(location: str) -> str:
+    """One spelling for a file or folder, whatever links, credentials or options lead to it."""
+    if is_local(location):
+        return os.path.realpath(absolute(location or "/"))
+    return split_options(redact(location))[0].rstrip("/")
+
+
 def split_options(location: str) -> tuple[str, str]:
     """A location, and its `?name=value` options with their question mark."""
     match = _QUERY.search(location) if is_uri(location) else None

@@ -10,6 +10,12 @@ os.environ |= {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2", "RAY_TRAIN_ENABLE_PRE
 os.environ.pop("RAY_ADDRESS", None)
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"cluster", "nodes"} & set(getattr(item, "fixturenames", ())):
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session")
 def cluster():
     """One Ray for all tests, started as the product starts its own: 2 CPUs and one logical GPU, on loopback.

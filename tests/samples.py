@@ -52,7 +52,8 @@ def ids_job(folder, examples, **settings):
 
 
 def run(settings, **options):
-    return raypack.run(raypack.Config(**settings), **options)
+    """In this process unless the settings say otherwise, even where another test has started the cluster."""
+    return raypack.run(raypack.Config(**{"runner": "local"} | settings), **options)
 
 
 def shard_bytes(folder):

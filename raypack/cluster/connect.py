@@ -14,9 +14,9 @@ from typing import Any
 
 import ray
 from ray._private import ray_constants
-from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
+from raypack.cluster.environment import cluster_address, usable_cpus
 from raypack.errors import ClusterError
 
 _LONGEST_TEMP_PATH = 20  # Ray puts sockets below it, and a socket's path holds about 104 bytes
@@ -27,10 +27,6 @@ _SYSTEM_CONFIG = {
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
 }
-
-
-def in_submitted_job() -> bool:
-    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
 def private_environment(scratch: Path) -> dict[str, str]:
@@ -53,8 +49,10 @@ def private_environment(scratch: Path) -> dict[str, str]:
     }
 
 
-def connect(hidden: bool) -> Callable[[], None]:
-    """Make sure that Ray is there. Returns what undoes this; otherwise it is undone at exit.
+def connect(hidden: bool = False) -> Callable[[], None]:
+    """Join the cluster in RAY_ADDRESS, or start a private Ray on loopback, unless Ray is already initialized.
+
+    Returns a function that undoes this; otherwise it is undone at exit.
 
     A `hidden` Ray serves raypack alone. Any other shows its workers' output, and has the dashboard that Ray Train asks.
     """
@@ -62,11 +60,11 @@ def connect(hidden: bool) -> Callable[[], None]:
         return lambda: None
     undo = contextlib.ExitStack()
     atexit.register(undo.close)
-    if os.environ.get("RAY_ADDRESS", "") in ("", "local"):
-        undo.enter_context(start_private(num_cpus=_usable_cpus(), hidden=hidden))
-    else:
-        _join(os.environ["RAY_ADDRESS"], show_worker_output=not hidden)
+    if address := cluster_address():
+        _join(address, show_worker_output=not hidden)
         undo.callback(ray.shutdown)
+    else:
+        undo.enter_context(start_private(num_cpus=_private_cpus(), hidden=hidden))
     return undo.close
 
 
@@ -99,7 +97,7 @@ def start_private(hidden: bool = True, **options: Any) -> Iterator[None]:
         ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable when it was imported
 
         undo.callback(ray.shutdown)
-        with _environment(daemons_only), _without_onlookers() if hidden else contextlib.nullcontext():
+        with _environment(daemons_only):
             ray.init(
                 address="local",
                 include_dashboard=not hidden,
@@ -113,22 +111,10 @@ def start_private(hidden: bool = True, **options: Any) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _without_onlookers() -> Iterator[None]:
-    """`ray.init` has no option to leave out the API server, autoscaler and log relay, a third of its start-up."""
-    with contextlib.ExitStack() as undo:
-        for name in ("start_api_server", "start_monitor", "start_log_monitor"):
-            if hasattr(Node, name):
-                undo.callback(setattr, Node, name, getattr(Node, name))
-                setattr(Node, name, lambda *_, **__: None)
-        yield
-
-
-def _usable_cpus() -> int:
+def _private_cpus() -> int:
     from ray._private.utils import get_num_cpus
 
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(allowed, int(get_num_cpus(override_docker_cpu_warning=True))))
+    return max(1, min(usable_cpus(), int(get_num_cpus(override_docker_cpu_warning=True))))
 
 
 def _reload_ray_settings() -> None:

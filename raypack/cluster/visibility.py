@@ -1,26 +1,20 @@
 """Every node must see the job's paths: otherwise each writes to its own disk, and the job seems to succeed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raypack import files
-from raypack.cluster.connect import in_submitted_job
-from raypack.errors import ClusterError, ConfigError, RaypackError
-
-SHARED = "a URI such as s3://bucket/folder, or an absolute path that every node mounts"
+from raypack.cluster.environment import SHARED, shared_path
+from raypack.errors import ClusterError, RaypackError
 
 
 def refuse_relative(key: str, location: str) -> None:
-    if in_submitted_job() and not files.is_uri(location) and not location.startswith(("/", "~")):
-        raise ConfigError(
-            f"{key} is the relative path {location}. Under `ray job submit` that is a temporary folder on each node, "
-            f"and the result would be lost. Use {SHARED}."
-        )
+    """Kept for copies of the first release's jobs/launch.py."""
+    shared_path(location, key)
 
 
-def require_on_every_node(checks: dict[str, Callable[[], object]]) -> None:
+def require_on_every_node(checks: Mapping[str, Callable[[], object]]) -> None:
     """Run each check, by the name of what it looks for, on every other node that can take work."""
     here = ray.get_runtime_context().get_node_id()
     nodes = [
@@ -41,7 +35,7 @@ def require_on_every_node(checks: dict[str, Callable[[], object]]) -> None:
             )
 
 
-def _first_unseen(checks: dict[str, Callable[[], object]]) -> str | None:
+def _first_unseen(checks: Mapping[str, Callable[[], object]]) -> str | None:
     for name, check in checks.items():
         try:
             check()

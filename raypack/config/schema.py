@@ -166,6 +166,11 @@ class LayoutConfig(Section):
     pad_side: Literal["right", "left"] = "right"
     pad_multiple: PositiveInt = 1
 
+    @property
+    def concatenates(self) -> bool:
+        """Whether every row is filled by cutting examples where it ends."""
+        return self.mode == "pack" and self.algorithm == "concat"
+
 
 class TransformConfig(Section):
     shift: bool = False
@@ -197,6 +202,7 @@ class Config(Section):
     chunk_mb: Auto | Annotated[PositiveFloat, Field(le=256)] = "auto"
     shuffle: bool = True
     seed: NonNegativeInt = 0
+    runner: Literal["auto", "ray", "local"] = "auto"
     train: dict[str, Any] = {}
 
     def __init__(self, /, **settings: Any) -> None:

@@ -37,11 +37,32 @@ class BadRecord(NamedTuple):
         return f"{self.file}, {self.place}: {self.reason}"
 
 
+Key = tuple[int, int]  # names a chunk: its work item, and its number within that
+
+
+@dataclass(frozen=True)
+class ChunkSet:
+    """Some of a work item's chunks: those listed, and all from `start` on. An archive's number is not known ahead."""
+
+    listed: frozenset[int] = frozenset()
+    start: int | None = 0
+
+    def __contains__(self, number: int) -> bool:
+        return number in self.listed or (self.start is not None and number >= self.start)
+
+    def __bool__(self) -> bool:
+        return bool(self.listed) or self.start is not None
+
+    def __or__(self, other: "ChunkSet") -> "ChunkSet":
+        starts = [start for start in (self.start, other.start) if start is not None]
+        return ChunkSet(self.listed | other.listed, min(starts, default=None))
+
+
 @dataclass
 class Origin:
     """Which chunk this is and what has happened to it so far. Every stage passes it on."""
 
-    key: tuple[int, int] = (0, 0)  # the work item, and the chunk within it
+    key: Key = (0, 0)
     source: str = "input"
     repeat: int = 0  # which pass over the source; 0 is the first
     skip_bad: bool = False
@@ -51,6 +72,8 @@ class Origin:
     label: str = ""  # the chunk's files, in words
     last: bool = True  # of its work item
     stored_bytes: int = 0  # its share of the input, for the progress bar
+    checksum: str | None = None  # of the input that it was read from
+    untyped: bool = False  # its first record is from a format that writes every value as text, as CSV does
     held_out: bool = False  # the part of the chunk that goes to the validation dataset
 
     def locate(self, example_ids: Sequence[int]) -> list[Place]:

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
+from raypack.core.by_name import by_name
+
 IGNORE = -100  # the label of a token that carries no loss
 
 Role = Literal["causal", "encoder", "decoder", "tags"]
@@ -36,7 +38,7 @@ class Field:
     pad_id: int = 0
     start_marker: tuple[int, ...] = ()  # ids put before every example
     end_marker: tuple[int, ...] = ()  # ids that end every example; truncation keeps them
-    special_ids: tuple[int, ...] = ()  # dropout spares these
+    special_ids: tuple[int, ...] = ()  # dropout never replaces these
     unk_id: int | None = None
     eos_id: int | None = None
     shift: bool = False
@@ -46,6 +48,14 @@ class Field:
 
     def column(self, name: str) -> str:
         return self.prefix + name
+
+    def untrained_head(self, example_offsets: Any = 0) -> Any:
+        """How many of a segment's first tokens are never a target, given where it starts in its example.
+
+        Nothing predicts the first token of a causal segment. In other roles, only an example's start marker is no
+        target. Takes and gives a number or an array.
+        """
+        return 1 if self.role == "causal" else len(self.start_marker) * (example_offsets == 0)
 
 
 @dataclass(frozen=True)
@@ -73,9 +83,4 @@ class Shape:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        fields = tuple(Field(**_with_tuples(field)) for field in data["fields"])
-        return cls(**_with_tuples(data | {"fields": fields}))
-
-
-def _with_tuples(data: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in data.items()}
+        return by_name(cls, data, fields=tuple(by_name(Field, field) for field in data["fields"]))

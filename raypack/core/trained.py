@@ -13,20 +13,15 @@ def trained_tokens(field: Field, table: pa.Table) -> Int64Array:
         return np.zeros(table.num_rows, dtype=np.int64)
     rows = Ragged.from_arrow(table[field.column("seq_lengths")])
     lengths = rows.values.astype(np.int64)
-    unscored = np.full(len(lengths), unscored_head(field))
-    if field.role != "causal" and field.column("example_offsets") in table.column_names:
-        unscored *= Ragged.from_arrow(table[field.column("example_offsets")]).values == 0
+    name = field.column("example_offsets")
+    offsets = Ragged.from_arrow(table[name]).values if name in table.column_names else 0
+    untrained = np.broadcast_to(field.untrained_head(offsets), lengths.shape)
     if field.masked or field.role == "tags":
         labels = Ragged.from_arrow(table[field.column("labels" if field.masked else "input_ids")]).values
-        counts = count_after(Ragged(labels != IGNORE, offsets_of(lengths)), unscored)
+        counts = count_after(Ragged(labels != IGNORE, offsets_of(lengths)), untrained)
     else:
-        counts = np.maximum(lengths - unscored, 0)
+        counts = np.maximum(lengths - untrained, 0)
     return Ragged(counts, rows.offsets).sums()
-
-
-def unscored_head(field: Field) -> int:
-    """How many of an example's first tokens are never a target: nothing predicts them, or they were added."""
-    return 1 if field.role == "causal" else len(field.start_marker)
 
 
 def count_after(flags: Ragged, skipped: Int64Array) -> Int64Array:

@@ -1,18 +1,76 @@
-"""The stages. Each takes a chunk in one state and gives it in the next."""
+"""The one list of stages. Each takes a chunk in one state and gives it in the next.
 
-from collections.abc import Iterator
+task ─cut─▶ chunks ─read─▶ records ─tokenize─▶ examples ─bucket─▶ ─pad or pack─▶ rows ─transform─▶ tensors
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 from raypack import layout, read, tokenize
-from raypack.core.chunk import Examples, Records, RowTable
+from raypack.config import TransformConfig
+from raypack.core.chunk import ChunkSet, Examples, Records, RowTable
+from raypack.core.field import Shape
 from raypack.job.prepare import Job
 from raypack.select.holdout import held_out_ids, hold_out
 
+if TYPE_CHECKING:
+    from raypack.transform.tensors import Transform
 
-def cut_work(work: read.Work) -> Iterator[read.Chunk]:
-    label = work.describe()
-    for chunk in read.cut(work):
-        chunk.origin.label, chunk.origin.last, chunk.origin.stored_bytes = label, chunk.last, chunk.stored_bytes
-        yield chunk
+
+@dataclass(frozen=True)
+class Task:
+    """A work item, and which of its chunks to make."""
+
+    work: read.Work
+    chunks: ChunkSet = field(default_factory=ChunkSet)
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    function: Callable[[Any], Iterable[Any]]
+
+    def __call__(self, payload: Any) -> Iterator[Any]:
+        """The function's results, each with the time that it took noted on its origin."""
+        started = time.perf_counter()
+        for result in self.function(payload):
+            if hasattr(result, "origin"):
+                result.origin.seconds[self.name] = time.perf_counter() - started
+            yield result
+            started = time.perf_counter()
+
+
+def stages_of(job: Job, tensors: bool, seed: int | None = None, epoch: int = 0) -> list[Stage]:
+    """From a Task to compact rows or, with `tensors`, to those of one epoch's dropout."""
+    stages = [
+        Stage("cut", cut_chunks),
+        Stage("read", partial(read_chunk, job=job)),
+        Stage("tokenize", partial(tokenize_records, job=job)),
+        Stage("bucket", partial(bucket_examples, job=job)),
+        Stage(job.shape.mode, partial(lay_out_rows, job=job)),
+    ]
+    if tensors:
+        seed = job.config.seed if seed is None else seed
+        stages.append(Stage("transform", ToTensors(job.shape, job.config.transform, seed, epoch)))
+    return stages
+
+
+def split_after(stages: list[Stage], name: str) -> tuple[list[Stage], list[Stage]]:
+    """The stages up to and including the named one, and the rest."""
+    count = [stage.name for stage in stages].index(name) + 1
+    return stages[:count], stages[count:]
+
+
+def cut_chunks(task: Task) -> Iterator[read.Chunk]:
+    chunks = task.chunks
+    for number, chunk in enumerate(read.cut(task.work)):
+        if number in chunks:
+            yield chunk
+        if chunks.start is None and number >= max(chunks.listed):
+            return
 
 
 def read_chunk(chunk: read.Chunk, job: Job) -> list[Records]:
@@ -34,7 +92,24 @@ def lay_out_rows(bucketed: layout.Bucketed, job: Job) -> list[RowTable]:
     return [layout.lay_out(bucketed, job.shape, job.config)]
 
 
-def rows_of(records: Records, job: Job) -> RowTable:
-    """The stages after reading, in this process, without the held-out part."""
-    examples = tokenize_records(records, job)[0]
-    return lay_out_rows(bucket_examples(examples, job)[0], job)[0]
+@dataclass(frozen=True)
+class ToTensors:
+    """The transform stage. It is the only one with a device, which the runner chooses with `on`."""
+
+    shape: Shape
+    settings: TransformConfig
+    seed: int
+    epoch: int
+    device: str = "cpu"
+
+    def on(self, device: str) -> "ToTensors":
+        return replace(self, device=device)
+
+    @cached_property
+    def _transform(self) -> "Transform":
+        from raypack.transform.tensors import Transform  # brings in torch
+
+        return Transform(self.shape, self.seed, self.device)
+
+    def __call__(self, rows: RowTable) -> list[RowTable]:
+        return [RowTable(rows.origin, self._transform.table(rows.table, self.epoch))]

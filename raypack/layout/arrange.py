@@ -11,7 +11,6 @@ from raypack.core.ragged import Int64Array
 from raypack.core.widths import padded
 from raypack.layout.batches import form_batches
 from raypack.layout.segments import Segments
-from raypack.layout.shape import concatenates
 from raypack.packing.bounds import rows_lower_bound
 from raypack.packing.concat import concat
 from raypack.packing.plan import pack
@@ -29,7 +28,7 @@ def arrange(segments: Segments, buckets: Int64Array, shape: Shape, config: Confi
     if shape.mode == "pad":
         rows = np.arange(len(segments))
         bound = rows_lower_bound(segments.lengths(shape), _capacities(shape), config.layout.max_segments)
-    elif concatenates(config):
+    elif config.layout.concatenates:
         segments, buckets, rows, bound = _concat_buckets(segments, buckets, shape, config)
     else:
         rows, bound = _pack_buckets(segments, buckets, shape, config)

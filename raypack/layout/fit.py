@@ -4,15 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from raypack.config.fields import split_obstacle, too_long_key
 from raypack.config.schema import Config
 from raypack.core.account import length_bins
 from raypack.core.chunk import Examples
 from raypack.core.field import Field, Shape
 from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of, positions
-from raypack.core.trained import count_after, unscored_head
+from raypack.core.trained import count_after
 from raypack.errors import InputError
 from raypack.layout.segments import Segments
-from raypack.layout.shape import can_split, concatenates, length_limit, too_long_policy
+from raypack.layout.shape import length_limit
 
 
 def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
@@ -21,7 +22,7 @@ def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
     over = {field: lengths[field] > limits[field] for field in shape.fields}
 
     def under(policy: str) -> list[Field]:
-        return [field for field in shape.fields if too_long_policy(field, config) == policy and over[field].any()]
+        return [field for field in shape.fields if field.too_long == policy and over[field].any()]
 
     def any_over(policy: str) -> BoolArray:
         return np.any([np.zeros(len(examples), dtype=bool), *(over[field] for field in under(policy))], axis=0)
@@ -29,7 +30,7 @@ def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
     too_long = any_over("drop")
     for field in under("fail"):
         if len(failing := np.flatnonzero(over[field] & ~too_long)):
-            raise InputError(_refusal(examples, failing, field, shape, config))
+            raise InputError(_too_long_message(examples, failing, field, shape, config))
     for field in under("truncate"):
         examples = _truncate(examples, field, limits[field])
     untrained = ~too_long & _nothing_to_train(examples, over)
@@ -43,14 +44,13 @@ def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
     for field, before in lengths.items():
         tokens = counts.of(field.name)
         tokens.lengths += length_bins(before)
-        tokens.tokens_in += int(before.sum())
         tokens.tokens_dropped += int(before[~kept].sum())
         tokens.tokens_truncated += int((before - examples.tokens[field.name].lengths)[kept].sum())
 
     if not kept.all():
         examples = examples.take(np.flatnonzero(kept))
     segments = Segments(examples, np.zeros(len(examples), dtype=np.int64))
-    if under("split") and not concatenates(config):
+    if under("split") and not config.layout.concatenates:
         (field,) = shape.fields
         pieces = np.maximum(-(-lengths[field] // limits[field]), 1)
         return segments.cut(np.repeat(np.arange(len(pieces)), pieces), positions(pieces) * limits[field])
@@ -86,7 +86,7 @@ def _nothing_to_train(examples: Examples, cut: dict[Field, BoolArray]) -> BoolAr
         if not field.masked or field.role == "encoder":
             continue
         mask = examples.trained[field.name]
-        trained = count_after(mask, np.full(len(mask), unscored_head(field)))
+        trained = count_after(mask, np.full(len(mask), field.untrained_head()))
         # An end marker that truncation moved up behind half a prompt is no answer to learn from.
         for back in range(1, len(field.end_marker) + 1):
             trained[cut[field]] -= mask.values[mask.offsets[1:][cut[field]] - back]
@@ -94,7 +94,7 @@ def _nothing_to_train(examples: Examples, cut: dict[Field, BoolArray]) -> BoolAr
     return nothing
 
 
-def _refusal(examples: Examples, failing: Int64Array, field: Field, shape: Shape, config: Config) -> str:
+def _too_long_message(examples: Examples, failing: Int64Array, field: Field, shape: Shape, config: Config) -> str:
     lengths = examples.tokens[field.name].lengths[failing]
     (place,) = examples.origin.locate([int(examples.ids[failing[0]])])
     settings = config.fields.get(field.name)
@@ -102,8 +102,8 @@ def _refusal(examples: Examples, failing: Int64Array, field: Field, shape: Shape
     length_key = f"fields.{field.name}.length" if settings and settings.length else "layout.length"
     if limit < field.length:
         length_key = "bucket.max_tokens"
-    policy_key = f"fields.{field.name}.too_long" if settings and settings.too_long else "layout.too_long"
-    options = "split, truncate or drop" if can_split(field, shape) else "truncate or drop"
+    policy_key = too_long_key(config, field.name)
+    options = "truncate or drop" if split_obstacle(config, field.name) else "split, truncate or drop"
     others = f" This chunk has {len(failing)} such records, of up to {lengths.max()}." if len(failing) > 1 else ""
     return (
         f"{place}: field {field.name} is too long: {lengths[0]} tokens, and {length_key} allows {limit}.{others}\n"

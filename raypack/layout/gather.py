@@ -11,7 +11,8 @@ from raypack.layout.arrange import Arrangement
 WORK_BITS, CHUNK_BITS, BATCH_BITS = 24, 18, 21
 
 
-def gather(arrangement: Arrangement, shape: Shape) -> pa.Table:
+def gather(arrangement: Arrangement, shape: Shape, concatenated: bool) -> pa.Table:
+    """`concatenated` rows may end in the middle of any example, whatever its `too_long` policy."""
     order = np.argsort(arrangement.rows, kind="stable")
     rows = offsets_of(np.bincount(arrangement.rows))
     pieces = arrangement.segments.pieces.take(order)
@@ -24,7 +25,7 @@ def gather(arrangement: Arrangement, shape: Shape) -> pa.Table:
             labels = np.where(pieces.trained[field.name].values, tokens.values, np.int32(IGNORE))
             columns[field.column("labels")] = Ragged(labels, cells).to_arrow()
         columns[field.column("seq_lengths")] = Ragged(tokens.lengths.astype(np.int32), rows).to_arrow()
-        if field.too_long == "split":
+        if field.too_long == "split" or concatenated:
             columns[field.column("example_offsets")] = Ragged(arrangement.segments.offsets[order], rows).to_arrow()
     columns["example_ids"] = Ragged(pieces.ids, rows).to_arrow()
     if arrangement.batches is not None:

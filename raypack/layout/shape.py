@@ -1,7 +1,5 @@
 """Decides the layout's `auto` settings once, on the driver, and refuses what cannot work."""
 
-from dataclasses import replace
-
 from raypack.config.schema import BucketConfig, Config
 from raypack.core.field import Field, Shape
 from raypack.core.widths import padded
@@ -14,9 +12,6 @@ NARROWEST_WIDTH = 16
 
 def resolve_shape(config: Config, fields: tuple[Field, ...], values: tuple[str, ...]) -> Shape:
     layout, bucket = config.layout, config.bucket
-    if concatenates(config):
-        # Any example may be cut at a row's end, so the rows need `example_offsets` whatever the policy.
-        fields = tuple(replace(field, too_long="split") for field in fields)
     longest = bucket is not None and layout.mode == "pad"
     shape = Shape(
         fields=fields,
@@ -32,12 +27,8 @@ def resolve_shape(config: Config, fields: tuple[Field, ...], values: tuple[str, 
     if bucket is not None:
         _check_batches(bucket, shape)
     for field in fields:
-        _check_cuts(field, shape, config)
+        _check_truncation(field, shape, config)
     return shape
-
-
-def concatenates(config: Config) -> bool:
-    return config.layout.mode == "pack" and config.layout.algorithm == "concat"
 
 
 def length_limit(field: Field, shape: Shape, config: Config) -> int:
@@ -46,14 +37,6 @@ def length_limit(field: Field, shape: Shape, config: Config) -> int:
     if budget is None or budget >= field.length:
         return field.length
     return budget // shape.pad_multiple * shape.pad_multiple
-
-
-def too_long_policy(field: Field, config: Config) -> str:
-    if not concatenates(config):
-        return field.too_long
-    settings = config.fields.get(field.name)
-    asked = (settings and settings.too_long) or config.layout.too_long
-    return "split" if asked == "auto" else asked
 
 
 def _bucket_widths(config: Config, length: int) -> tuple[int, ...]:
@@ -92,24 +75,10 @@ def _check_batches(bucket: BucketConfig, shape: Shape) -> None:
         )
 
 
-def _check_cuts(field: Field, shape: Shape, config: Config) -> None:
-    if field.too_long == "split" and not can_split(field, shape):
-        key, options = (
-            ("layout.algorithm: concat", "auto, best_fit or first_fit")
-            if concatenates(config)
-            else ("too_long: split", "truncate, drop or fail")
-        )
-        raise ConfigError(
-            f"{key} cannot cut field {field.name}: it needs a single sequence field that is no chat "
-            f"and has no prompt. Use {options}."
-        )
+def _check_truncation(field: Field, shape: Shape, config: Config) -> None:
     limit = length_limit(field, shape, config)
-    if too_long_policy(field, config) == "truncate" and limit <= len(field.end_marker):
+    if field.too_long == "truncate" and limit <= len(field.end_marker):
         raise ConfigError(
             f"field {field.name}: truncating to a length of {limit} would leave only the end marker. "
             "Raise layout.length."
         )
-
-
-def can_split(field: Field, shape: Shape) -> bool:
-    return len(shape.fields) == 1 and not field.masked

@@ -35,7 +35,7 @@ def bucket(examples: Examples, shape: Shape, config: Config) -> Bucketed:
 def lay_out(bucketed: Bucketed, shape: Shape, config: Config) -> RowTable:
     """Pads or packs, forms batches, shuffles, and completes the chunk's account."""
     arrangement = arrange(bucketed.segments, bucketed.buckets, shape, config)
-    table = gather(arrangement, shape)
+    table = gather(arrangement, shape, config.layout.concatenates)
 
     counts, segments = bucketed.origin.counts, arrangement.segments
     counts.segments += len(segments)

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raypack.job.stages import Stage, Task
+from raypack.store.output.receipt import Permit
+
 # The large arrays each take a column as they are, without a copy. Any beyond these go into the pickle.
 _ATTACHMENTS = 16
 _SMALLEST_ATTACHMENT = 2**16
@@ -25,6 +28,17 @@ def wrap(payload: Any) -> pa.Table:
     cells = [pickle.dumps(payload, protocol=5, buffer_callback=stays_inside), *attached]
     cells += [b""] * (len(_COLUMNS) - len(cells))
     return pa.Table.from_arrays([_cell(pa.py_buffer(cell)) for cell in cells], names=_COLUMNS)
+
+
+def apply_stage(stage: Stage, batch: pa.Table, permit: Permit | None) -> Iterator[pa.Table]:
+    """A stage from envelope to envelope. With a permit, the try is counted first."""
+    for payload in unwrap(batch):
+        if permit and isinstance(payload, Task):
+            if payload.work.streamed:  # any other is cut without reading
+                permit.begin(stage.name, (payload.work.index, 0), payload.work.describe())
+        elif permit and not payload.origin.held_out:
+            permit.begin(stage.name, payload.origin.key, payload.origin.label)
+        yield from map(wrap, stage(payload))
 
 
 def as_item(payload: Any) -> dict[str, bytes]:

@@ -7,20 +7,21 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 from ray.data import Dataset
-from ray.data._internal.execution.interfaces import TaskContext
 
 from raypack.cluster.connect import connect
-from raypack.cluster.resources import plan_actors, task_options
+from raypack.cluster.internals import current_data_task
+from raypack.cluster.resources import task_options
 from raypack.cluster.visibility import require_on_every_node
 from raypack.config import Config
 from raypack.core.chunk import Origin, Records, Wanted
 from raypack.core.field import Shape
 from raypack.errors import ConfigError
 from raypack.job.prepare import Job, prepare, resolve_job
-from raypack.pipeline import actors, chain
+from raypack.job.stages import Task, split_after, stages_of
 from raypack.pipeline.envelope import unwrap, wrap
+from raypack.pipeline.ray_runner import chained, from_tasks, map_chunks
 from raypack.pipeline.rectangles import for_ray
-from raypack.pipeline.write import input_checks
+from raypack.pipeline.runner import input_checks
 from raypack.read import records_from_table
 from raypack.read.limits import PLACE_BITS
 
@@ -37,28 +38,23 @@ def dataset(
     """
     if form not in ("tensors", "compact"):
         raise ConfigError(f"form: expected 'tensors' or 'compact'; got {form!r}")
+    tensors = form == "tensors"
     if records is None:
         job, plan = prepare(config)
         connect(hidden=False)
         require_on_every_node(input_checks(plan))
         options = task_options(beside_trainers=True)
-        ds = chain.records(chain.chunks([chain.Task(work) for work in plan.work], options), job, options)
+        ds = from_tasks([Task(work) for work in plan.work], stages_of(job, tensors), options, lazy=True)
         ds.context.target_max_block_size = BLOCK_BYTES
         ds.context.execution_options.preserve_order = True
     else:
         job = resolve_job(config, partial(_sample, records))
         options = task_options(beside_trainers=True)
-        ds = chain.map_chunks(records, _read, fn_args=[job], **options | {"batch_size": None})
+        ds = map_chunks(records, _read, fn_args=[job], **options | {"batch_size": None})
         ds.context.raise_original_map_exception = True
-
-    ds = chain.rows(ds, job, options)
-    if form == "tensors":
-        settings = {"shape": job.shape, "seed": config.seed, "epoch": 0, "device": config.transform.device}
-        pool = plan_actors(config.transform, None if records else len(plan.work))
-        ds = actors.tensors(ds, pool, settings | {"permit": None}, late=not config.transform.wait_for_gpus)
+        ds = chained(ds, split_after(stages_of(job, tensors), "read")[1], options, lazy=True)
     most_segments = config.layout.max_segments or min(field.length for field in job.shape.fields)
-    arguments = [job.shape, most_segments if form == "tensors" else None]
-    return chain.map_chunks(ds, _open, fn_args=arguments, **options)
+    return map_chunks(ds, _open, fn_args=[job.shape, most_segments if tensors else None], **options)
 
 
 def _sample(records: Dataset, wanted: Wanted) -> Iterator[Records]:
@@ -70,13 +66,12 @@ def _read(table: pa.Table, job: Job) -> Iterator[pa.Table]:
     """A block of the user's as a chunk. Its ids follow its task's number, so they sort as the blocks do."""
     if not len(table):
         return
-    task = TaskContext.get_current()
-    assert task is not None
-    block, first = task.kwargs.get("raypack", (0, 0))  # a task may hold several blocks
-    task.kwargs["raypack"] = block + 1, first + len(table)
+    task, notes = current_data_task()
+    block, first = notes.get("raypack", (0, 0))  # a task may hold several blocks
+    notes["raypack"] = block + 1, first + len(table)
     skip = any(source.on_bad_record == "skip" for source in job.config.sources.values())
-    origin = Origin(key=(task.task_idx, block), skip_bad=skip)
-    ids = (task.task_idx << PLACE_BITS) + first + np.arange(len(table))
+    origin = Origin(key=(task, block), skip_bad=skip)
+    ids = (task << PLACE_BITS) + first + np.arange(len(table))
     yield wrap(records_from_table(table, job.wanted, origin, ids))
 
 

@@ -3,14 +3,11 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 import ray.exceptions
-from ray.data import Dataset
 
 from raypack.cluster.connect import connect
 from raypack.errors import ClusterError, RaypackError
-from raypack.pipeline.envelope import unwrap
 
 
 @contextlib.contextmanager
@@ -55,9 +52,3 @@ def own_error(error: BaseException | None) -> RaypackError | None:
         else:
             error = error.__cause__
     return None
-
-
-def results(ds: Dataset) -> Iterator[Any]:
-    """What the last stage gives, as soon as it does."""
-    for batch in ds.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-        yield from unwrap(batch)

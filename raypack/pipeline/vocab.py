@@ -1,4 +1,4 @@
-"""`raypack vocab`: count the input's tokens on Ray, and write the vocabulary files."""
+"""`raypack vocab`: count the input's tokens, and write the vocabulary files."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,18 +6,17 @@ from functools import partial
 from typing import NamedTuple
 
 from raypack import files
-from raypack.cluster.resources import task_options
-from raypack.cluster.visibility import refuse_relative, require_on_every_node
+from raypack.cluster.environment import shared_path
 from raypack.config import Config
+from raypack.config.columns import wanted_columns
 from raypack.core.account import Counts
 from raypack.core.chunk import Origin
 from raypack.job.prepare import plan_input
-from raypack.pipeline import chain
-from raypack.pipeline.session import quiet_ray, results
-from raypack.pipeline.write import input_checks
+from raypack.job.stages import Stage, Task, cut_chunks
+from raypack.pipeline.runner import MEDIUM_RATE, open_runner
 from raypack.read import Chunk, check_bad_share, read
 from raypack.report.progress import progress
-from raypack.tokenize import count_tokens, vocabularies_to_build, wanted_columns, write_vocabulary
+from raypack.tokenize import count_tokens, vocabularies_to_build, write_vocabulary
 
 
 class Tally(NamedTuple):
@@ -29,16 +28,20 @@ def build_vocabularies(config: Config) -> Iterator[str]:
     """Writes each file, and says what it holds."""
     wanted = vocabularies_to_build(config)
     for path in wanted:
-        refuse_relative("tokenizer.vocab", path)
+        shared_path(path, "tokenizer.vocab")
     plan = plan_input(config)
     work = [item for item in plan.work if item.repeat == 0]
     totals: dict[str, Counter[str]] = {path: Counter() for path in wanted}
     accounts = {name: Counts() for name in config.sources}
-    with quiet_ray(), progress(sum(item.stored_bytes for item in work), 0) as advance:
-        require_on_every_node(input_checks(plan))
-        options = task_options(beside_trainers=False)
-        ds = chain.chunks([chain.Task(item) for item in work], options)
-        for origin, counters in results(chain.stage(ds, "count", partial(_count, config=config), options)):
+    tasks, stages = (
+        [Task(item) for item in work],
+        [Stage("cut", cut_chunks), Stage("count", partial(_count, config=config))],
+    )
+    with (
+        open_runner(config, plan, tasks, MEDIUM_RATE) as runner,
+        progress(sum(item.stored_bytes for item in work), 0) as advance,
+    ):
+        for origin, counters in runner.results(tasks, stages):
             accounts[origin.source].add(origin.counts)
             for path, counter in counters.items():
                 totals[path].update(counter)

@@ -2,35 +2,33 @@
 
 import contextlib
 import logging
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
-import ray.data
-
-from raypack import files
-from raypack.cluster.resources import plan_actors, task_options, total_cpus, warn_if_no_cpu_is_free
-from raypack.cluster.visibility import refuse_relative, require_on_every_node
+from raypack.cluster.environment import shared_path
 from raypack.config import Config
-from raypack.core.chunk import RowTable
+from raypack.core.chunk import ChunkSet, RowTable
 from raypack.core.field import Shape
-from raypack.errors import ConfigError
+from raypack.errors import ConfigError, MissingInputError
+from raypack.job.header import asks_for_the_same_rows, manifest_header, tokenizer_files
 from raypack.job.messages import naming_skipped, nothing_to_write
-from raypack.job.prepare import InputPlan, Job, announce, manifest_header, prepare, saved_files
-from raypack.pipeline import actors, chain
-from raypack.pipeline.session import quiet_ray, results
-from raypack.read import check_bad_share
+from raypack.job.prepare import InputPlan, Job, announce, prepare
+from raypack.job.stages import Stage, Task, stages_of
+from raypack.pipeline import dry_runs
+from raypack.pipeline.runner import Runner, open_runner, speed_of
+from raypack.read import changed_since_listed, check_bad_share
 from raypack.report.progress import progress
-from raypack.store import shard
 from raypack.store.folder import Folder
-from raypack.store.manifest import MANIFEST
-from raypack.store.output.ownership import locked
+from raypack.store.manifest import MANIFEST, StoredDataset, read_manifest
+from raypack.store.output.ownership import locked, other_job
 from raypack.store.output.receipt import Permit, Receipt
 from raypack.store.output.writer import Output, find_faults
+from raypack.store.shard import Shard
 
 log = logging.getLogger(__name__)
 
 VALIDATION_SUFFIX = "-validation"
-QUEUED_TASKS = 256
 MOST_BYTES_CHECKED_BY_DRIVER = 16 * 2**30
 
 
@@ -42,27 +40,33 @@ def run(config: Config, *, overwrite: bool = False) -> dict[str, Any]:
     if isinstance(config, Config):
         if config.output.path is None:
             raise ConfigError("output.path: give the folder or URI to write the dataset to.")
-        refuse_relative("output.path", config.output.path)
-    job, plan = prepare(config)
+        shared_path(config.output.path, "output.path")
+    try:
+        job, plan = prepare(config)
+    except MissingInputError as error:
+        if overwrite or not (manifest := _finished_without_input(config)):
+            raise
+        log.warning("%s\nThe dataset is complete and has these settings, so it is kept as it is.", error)
+        return manifest
     outputs = _outputs(job, plan)
     announce(job, plan)
     with contextlib.ExitStack() as held:
         for output in outputs:
             held.enter_context(locked(output.folder))
-            output.survey(overwrite, _find_faults)
-            output.spare(file.location for file in plan.inputs.files)
+            output.scan(overwrite, partial(_find_faults, config))
         manifests = [output.untouched_manifest() for output in outputs]
         if manifests[0] and all(manifests):
             log.info("%s is complete, and its shards match their checksums.", outputs[0].folder)
             return manifests[0]
-        if done := outputs[0].chunks_done:
-            log.info("Resuming: %s finished chunks are kept.", f"{done:,}")
-        if tasks := _tasks(plan, outputs):
-            with quiet_ray():
-                _write(job, plan, tasks, outputs)
-        else:
-            for output in outputs:
-                output.claim()
+
+        tasks = [Task(work, chunks) for work in plan.work if (chunks := _missing(outputs, work.index))]
+        unconfirmed = set().union(*(output.unconfirmed for output in outputs))
+        expected = tasks + dry_runs.kept_chunks(plan, outputs, unconfirmed)
+        runner = cache(lambda: held.enter_context(open_runner(config, plan, expected, speed_of(job))))
+        if dry_runs.first_other_input(runner, job, plan, outputs, unconfirmed):
+            raise other_job(outputs[0].folder, ["inputs"], {}, {})
+        _write(runner, job, plan, tasks, outputs)
+        dry_runs.require_unchanged(runner, job, plan, outputs, set(changed_since_listed(plan.inputs.files)))
         if not outputs[0].was_finished:
             _check_result(config, outputs)
         # The main manifest is the very last write.
@@ -71,68 +75,51 @@ def run(config: Config, *, overwrite: bool = False) -> dict[str, Any]:
 
 def _outputs(job: Job, plan: InputPlan) -> list[Output]:
     assert job.config.output.path
-    folder, header, saved = Folder(job.config.output.path), manifest_header(job, plan), saved_files(job, plan)
+    folder, header, saved = Folder(job.config.output.path), manifest_header(job, plan), tokenizer_files(job)
     sibling = folder.sibling(VALIDATION_SUFFIX)
     if not job.config.output.validation:
         if sibling.read_json(MANIFEST):
             log.warning("%s is from another job: its records are not held out of this one.", sibling)
-        return [Output(folder, header, saved)]
-    return [Output(folder, header | {"validation": str(sibling)}, saved), Output(sibling, header, saved)]
+        return [Output(folder, header, plan.inputs, saved)]
+    main = Output(folder, header | {"validation": str(sibling)}, plan.inputs, saved)
+    return [main, Output(sibling, header, plan.inputs, saved)]
 
 
-def _tasks(plan: InputPlan, outputs: list[Output]) -> list[chain.Task]:
-    tasks = []
-    for work in plan.work:
-        missing = [output.missing(work.index) for output in outputs]
-        listed = set().union(*(chunks for chunks, _ in missing))
-        start = min((start for _, start in missing if start is not None), default=None)
-        if listed or start is not None:
-            tasks.append(chain.Task(work, listed, start))
-    return tasks
+def _missing(outputs: list[Output], work: int) -> ChunkSet:
+    return outputs[0].missing(work) | outputs[-1].missing(work)
 
 
-def _write(job: Job, plan: InputPlan, tasks: list[chain.Task], outputs: list[Output]) -> None:
-    config, main, options = job.config, outputs[0], task_options(beside_trainers=False)
-    pool = plan_actors(config.transform, len(tasks)) if config.output.form == "tensors" else None
-    self_contained = not pool and not any(task.work.streamed for task in tasks)
-    if self_contained:
-        options |= {"compute": ray.data.TaskPoolStrategy(size=max(2 * total_cpus(), QUEUED_TASKS))}
-    require_on_every_node(input_checks(plan))
+def _write(runner: Callable[[], Runner], job: Job, plan: InputPlan, tasks: list[Task], outputs: list[Output]) -> None:
+    main = outputs[0]
+    if any(output.to_remove for output in outputs):
+        dry_runs.try_first_chunks(runner(), job, plan)
+    if any(output.to_repair for output in outputs):
+        dry_runs.try_repairs(runner(), job, tasks, outputs)
+    if done := main.chunks_done:
+        log.info("Resuming: %s finished chunks are kept.", f"{done:,}")
+    if tasks:
+        runner()  # a cluster that cannot take the job is refused before the folder is claimed
     for output in outputs:
         output.claim()
-    require_on_every_node({f"output.path {main.folder}": main.permit.check})
-    warn_if_no_cpu_is_free()
-
-    ds = chain.chunks(tasks, options, main.permit)
-    # Ray Data sends the next task up to 0.1 s after one ends. Where tasks leave nothing in the object store, they can
-    # wait in Ray's own queue instead.
-    ds.context.op_resource_reservation_enabled = not self_contained
-    ds = chain.records(ds, job, options, main.permit)
-    ds = chain.rows(ds, job, options)
-    if pool:
-        log.info("Transform actors: %d, %s", pool.count, f"with {pool.gpus:g} GPU each" if pool.gpus else "on the CPU")
-        settings = {"shape": job.shape, "seed": config.seed, "epoch": 0, "device": config.transform.device}
-        ds = actors.tensors(ds, pool, settings | {"permit": main.permit})
-    write = partial(_write_rows, shape=job.shape, permits=[output.permit for output in outputs], fused=not pool)
-    ds = chain.stage(ds, "write", write, options)
-
+    if not tasks:
+        return
+    runner().require_visible({f"output.path {main.folder}": main.permit.check})
+    targets = [
+        (output.permit, {task.work.index: output.missing(task.work.index) for task in tasks}) for output in outputs
+    ]
+    stages = stages_of(job, tensors=job.config.output.form == "tensors")
+    stages.append(Stage("write", partial(_write_rows, shape=job.shape, targets=targets)))
     with progress(sum(work.stored_bytes for work in plan.work), main.stored_bytes) as advance:
-        for receipt in results(ds):
+        for receipt in runner().results(tasks, stages, main.permit):
             outputs[receipt.held_out].record(receipt)
             advance(receipt.stored_bytes, sum(field.tokens_written for field in receipt.counts.fields.values()))
 
 
-def _write_rows(rows: RowTable, shape: Shape, permits: list[Permit], fused: bool) -> list[Receipt]:
-    permit = permits[rows.origin.held_out]
-    if not fused:
-        permit.begin("write", rows.origin.key, rows.origin.label)
-    return [permit.write(rows, shape)]
-
-
-def input_checks(plan: InputPlan) -> dict[str, Any]:
-    """For each source, a read of one file that another node may lack."""
-    locations = {file.source: file.location for file in plan.inputs.files}
-    return {f"the input {files.redact(path)}": partial(files.read_bytes, path, 0, 0) for path in locations.values()}
+def _write_rows(rows: RowTable, shape: Shape, targets: list[tuple[Permit, dict[int, ChunkSet]]]) -> list[Receipt]:
+    """A chunk that only one side of a validation split lacks leaves the other side's shard alone."""
+    permit, missing = targets[rows.origin.held_out]
+    work, chunk = rows.origin.key
+    return [permit.write(rows, shape)] if chunk in missing[work] else []
 
 
 def _check_result(config: Config, outputs: list[Output]) -> None:
@@ -146,9 +133,27 @@ def _check_result(config: Config, outputs: list[Output]) -> None:
         log.warning("No record was held out, so %s is empty. Raise output.validation.", outputs[1].folder)
 
 
-def _find_faults(folder: Folder, shards: list[shard.Shard]) -> list[str | None]:
-    if sum(entry.bytes for entry in shards) <= MOST_BYTES_CHECKED_BY_DRIVER:
+def _finished_without_input(config: Config) -> dict[str, Any] | None:
+    """The manifest, if this config's dataset is whole although its input has been removed since."""
+    main = Folder(str(config.output.path))
+    manifests = []
+    for folder in [main, main.sibling(VALIDATION_SUFFIX)] if config.output.validation else [main]:
+        manifest = read_manifest(folder)
+        if not manifest or not asks_for_the_same_rows(config, manifest.get("config", {})):
+            return None
+        if any(_find_faults(config, folder, StoredDataset(folder.location).shards)):
+            return None
+        manifests.append(manifest)
+    return manifests[0]
+
+
+def _find_faults(config: Config, folder: Folder, shards: list[Shard]) -> list[str | None]:
+    if config.runner == "local" or sum(entry.bytes for entry in shards) <= MOST_BYTES_CHECKED_BY_DRIVER:
         return find_faults(folder, shards)
+    import ray
+
+    from raypack.pipeline.session import quiet_ray
+
     with quiet_ray():
         check = ray.remote(find_faults)
         parts = ray.get([check.remote(folder, shards[start : start + 16]) for start in range(0, len(shards), 16)])

@@ -3,7 +3,7 @@
 from raypack.read.chunks.cutting import Chunk, cut
 from raypack.read.chunks.places import locate
 from raypack.read.chunks.plan import Work, chunk_bytes, plan_work
-from raypack.read.find.listing import list_inputs
+from raypack.read.find.listing import changed_since_listed, list_inputs
 from raypack.read.inputs import InputFile, Inputs
 from raypack.read.reading import check_bad_share, read, records_from_table
 
@@ -12,6 +12,7 @@ __all__ = [
     "InputFile",
     "Inputs",
     "Work",
+    "changed_since_listed",
     "check_bad_share",
     "chunk_bytes",
     "cut",

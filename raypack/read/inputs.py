@@ -1,6 +1,7 @@
 """The listed input: which files, of which format, and the slots that number them in example ids."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import xxhash
 
 from raypack import files
+from raypack.core.by_name import by_name
 
 FORMATS = {
     "jsonl": "jsonl",
@@ -28,6 +30,7 @@ FORMATS = {
 COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
 TYPED_FORMATS = ("parquet", "arrow")
 LINE_FORMATS = ("jsonl", "json", "lines")
+UNTYPED_FORMATS = ("csv", "tsv", "lines")  # every value is written as text, so "12" may be a number
 
 
 def kind_of(name: str) -> tuple[str | None, str | None]:
@@ -49,6 +52,7 @@ class InputFile(NamedTuple):
     format: str
     compression: str | None = None
     column: str | None = None  # which column it holds, among line-aligned files
+    ctime: int = 0  # of a local file; unlike mtime, a copy cannot bring it along
 
     @property
     def name(self) -> str:
@@ -59,12 +63,21 @@ class InputFile(NamedTuple):
         """Its size when unpacked, at the ratios usual for prose."""
         return self.size * (3 if self.compression else 2 if self.format == "parquet" else 1)
 
+    def looks_like(self, other: "InputFile") -> bool:
+        """Whether the place, size and times show that both listings are of the same bytes."""
+        same_ctime = self.ctime == other.ctime or not (self.ctime and other.ctime)
+        return (
+            (self.name, self.size, self.mtime) == (other.name, other.size, other.mtime)
+            and self.mtime != 0
+            and same_ctime
+        )
+
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"location": self.name}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        return cls(**{key: data[key] for key in cls._fields if key in data})
+        return by_name(cls, data)
 
     def __repr__(self) -> str:
         return f"InputFile({self.name!r}, {self.size} bytes, {self.format})"
@@ -108,10 +121,16 @@ class Inputs:
 
     @cached_property
     def fingerprint(self) -> str:
-        digest = xxhash.xxh3_128()
-        for file in self.files:
-            digest.update(ascii((file.source, file.name, *file[2:])).encode())
-        return digest.hexdigest()
+        """A hash of the files' order, sizes and formats, which decide the chunks. Workers checksum the content."""
+        return _hashed((file.source, file.size, file.format, file.compression, file.column) for file in self.files)
+
+    @cached_property
+    def stamp(self) -> str:
+        """The same with the files' paths and times. Version 1 stored this as the input's fingerprint."""
+        return _hashed(
+            (file.source, file.name, file.size, file.mtime, file.format, file.compression, file.column)
+            for file in self.files
+        )
 
     def to_json(self) -> dict[str, Any]:
         """All that `locate` needs, without credentials."""
@@ -123,5 +142,12 @@ class Inputs:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        sources = [InputSource(**source | {"columns": tuple(source["columns"])}) for source in data["sources"]]
+        sources = [by_name(InputSource, source) for source in data["sources"]]
         return cls([InputFile.from_json(file) for file in data["files"]], sources, list(data["passed_over"]))
+
+
+def _hashed(entries: Iterable[tuple[Any, ...]]) -> str:
+    digest = xxhash.xxh3_128()
+    for entry in entries:
+        digest.update(ascii(entry).encode())
+    return digest.hexdigest()

@@ -1,33 +1,33 @@
 """A chunk as records: parsed, sampled and counted."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from raypack.config.schema import SourceConfig
 from raypack.core.account import Counts
+from raypack.core.checksums import hash_array
 from raypack.core.chunk import Column, Origin, Place, Records, Wanted
 from raypack.core.ragged import BoolArray, Int64Array
-from raypack.core.randomness import GOLDEN
 from raypack.errors import InputError
 from raypack.read.chunks.cutting import Chunk
 from raypack.read.chunks.fragments import Fragment, fragments_of
 from raypack.read.chunks.places import LineMap, name_of
-from raypack.read.chunks.plan import Extent, Pass
+from raypack.read.chunks.plan import Extent
 from raypack.read.formats.columns import Parsed, joined, missing_column, strings, their_name
 from raypack.read.formats.csv_records import parse_csv
 from raypack.read.formats.json_records import keys_in, parse_json
 from raypack.read.formats.tables import parse_table
 from raypack.read.formats.text_records import text_column, unreadable
-from raypack.read.inputs import FileSet, InputSource
+from raypack.read.inputs import UNTYPED_FORMATS, FileSet, InputSource
 from raypack.read.limits import MIB, PLACE_BITS, PLACE_MASK
+from raypack.select.sampling import sampled
 
 LARGE_INPUT_RECORDS = 1000
 SEARCH_BYTES = 64 * MIB  # how far into a JSON file a key is sought before it counts as a wrong name
-
-_SILVER = 0x6A09E667F3BCC909  # the fraction of the square root of 2, in 64 bits
 
 
 def read(chunk: Chunk, wanted: Wanted) -> Records:
@@ -46,10 +46,13 @@ def read(chunk: Chunk, wanted: Wanted) -> Records:
     damage: list[int] = []
     culprits: dict[int, str] = {}
     known: set[tuple[int, str]] = set()
-    count = 0
+    count, hasher = 0, xxhash.xxh3_64(bytes([origin.last]))
     for fragment in fragments:
         slot = reading.first_slot + fragment.number
         parsed = _parse(fragment, theirs)
+        _hash_content(hasher, fragment, parsed)
+        if not count:
+            origin.untyped = fragment.file_set[0].format in UNTYPED_FORMATS
         for name in theirs:
             if name in parsed.lacking and (slot, name) not in known:
                 _require_key(fragment.file_set, reading.source, name, fragment)
@@ -74,17 +77,20 @@ def read(chunk: Chunk, wanted: Wanted) -> Records:
     ids = np.concatenate(id_parts)
     if not origin.cut_file:
         origin.line_map = LineMap.of(ids, np.concatenate(line_parts))
-    chosen = _chosen(ids, reading)
+    chosen = sampled((ids >> PLACE_BITS) - reading.first_slot, ids & PLACE_MASK, reading.share, reading.sample_key)
+    origin.checksum = hasher.hexdigest()
     chosen[damage] = True  # damage may hide many records, so no sample passes it by
     columns = {name: joined(parts.pop(name), how == "text") for name, how in theirs.items()}
     records = Records(origin, ids, {ours: columns[name] for ours, name in names.items()})
-    return _settle(records, chosen, faults, culprits)
+    return _count_and_filter(records, chosen, faults, culprits)
 
 
 def records_from_table(table: pa.Table, wanted: Wanted, origin: Origin, ids: Int64Array) -> Records:
     """A table of a user's own Dataset, under the same rules as a Parquet file."""
     parsed = parse_table(table, wanted, "The dataset")
-    return _settle(Records(origin, np.asarray(ids), parsed.columns), np.ones(len(table), bool), parsed.faults, {})
+    return _count_and_filter(
+        Records(origin, np.asarray(ids), parsed.columns), np.ones(len(table), bool), parsed.faults, {}
+    )
 
 
 def check_bad_share(counts: Counts, source: SourceConfig, name: str = "input") -> None:
@@ -135,6 +141,17 @@ def _parse(fragment: Fragment, wanted: Wanted) -> Parsed:
     return parsed
 
 
+def _hash_content(hasher: Any, fragment: Fragment, parsed: Parsed) -> None:
+    """Text by its bytes, which is cheapest. A table by the columns that are read, since the others are skipped."""
+    hasher.update(np.ascontiguousarray(fragment.places))
+    hasher.update(ascii(fragment.dialect and fragment.dialect.header).encode())
+    for text in fragment.texts:
+        hasher.update(text.data)
+    for _, column in sorted(parsed.columns.items()) if fragment.table else ():
+        if isinstance(column, pa.Array):
+            hash_array(hasher, column)
+
+
 def _require_key(file_set: FileSet, source: InputSource, name: str, lacking: Fragment) -> None:
     """Tell records that lack a key from a wrong name, by the file's start, which no chunk size changes."""
     searched = 0
@@ -147,17 +164,7 @@ def _require_key(file_set: FileSet, source: InputSource, name: str, lacking: Fra
     raise missing_column(file_set[0].name, name, keys_in(lacking.texts[0]))
 
 
-def _chosen(ids: Int64Array, reading: Pass) -> BoolArray:
-    """Steps of an irrational size round a circle fall evenly, so any stretch of records gives nearly its share."""
-    if reading.share == 1:
-        return np.ones(len(ids), bool)
-    places = (ids & PLACE_MASK).astype(np.uint64)
-    numbers = ((ids >> PLACE_BITS) - reading.first_slot).astype(np.uint64)
-    turns = places * np.uint64(GOLDEN) + numbers * np.uint64(_SILVER) + np.uint64(reading.sample_key)
-    return turns < np.uint64(int(reading.share * 2**64))
-
-
-def _settle(records: Records, chosen: BoolArray, faults: dict[int, str], culprits: dict[int, str]) -> Records:
+def _count_and_filter(records: Records, chosen: BoolArray, faults: dict[int, str], culprits: dict[int, str]) -> Records:
     origin = records.origin
     if origin.repeat:
         origin.counts.records_repeated += int(chosen.sum())

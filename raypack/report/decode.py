@@ -49,7 +49,7 @@ def _passages(
     ids = cells[field.column("input_ids")][start:stop]
     labels = cells[field.column("labels")][start:stop] if field.masked else ids
     trained = (np.array(labels) != IGNORE) & (field.role != "encoder")
-    trained[: 1 if field.role == "causal" else 0 if offset else len(field.start_marker)] = False
+    trained[: field.untrained_head(offset)] = False
     tokenizer = tokenizers.get(field.tokenizer or "")
     readable = tokenizer is not None and field.role != "tags" and all(0 <= id_ < tokenizer.vocab_size for id_ in ids)
 

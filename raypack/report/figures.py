@@ -13,6 +13,16 @@ class Bar(NamedTuple):
     examples: int
 
 
+class Estimate(NamedTuple):
+    """How a layout would do on a sample."""
+
+    length: int
+    layout: str
+    padding: float  # the share of cells
+    truncated: float  # the share of tokens
+    split: float  # the share of records
+
+
 def size(count: float) -> str:
     """
     >>> size(1_234_567)

@@ -8,9 +8,9 @@ from rich.text import Text
 from raypack.core.account import Counts
 from raypack.core.chunk import Place
 from raypack.core.field import Shape
-from raypack.job.preview import Estimate
 from raypack.report import figures
 from raypack.report.decode import Passage, Segment
+from raypack.report.figures import Estimate
 from raypack.report.printable import printable
 from raypack.store.manifest import BAD_RECORDS, StoredDataset
 

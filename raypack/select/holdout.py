@@ -31,10 +31,13 @@ def hold_out(examples: Examples, ids: Int64Array) -> list[Examples]:
     origin = examples.origin
     if origin.repeat:  # held out in the first pass, and never repeated
         origin.counts.records_repeated -= len(held)
+        for name, tokens in held.tokens.items():
+            origin.counts.of(name).tokens_in -= len(tokens.values)
         held = held.take(np.zeros(0, np.int64))
     origin.counts.records_held_out += len(held)
+    own = Counts(records_read=len(held))
     for name, tokens in held.tokens.items():
-        origin.counts.of(name).tokens_in += len(tokens.values)
+        own.of(name).tokens_in = len(tokens.values)
         origin.counts.of(name).tokens_held_out += len(tokens.values)
-    apart = replace(origin, held_out=True, counts=Counts(records_read=len(held)), bad=[], seconds={}, stored_bytes=0)
+    apart = replace(origin, held_out=True, counts=own, bad=[], seconds={}, stored_bytes=0)
     return [kept, replace(held, origin=apart)]

@@ -41,6 +41,12 @@ class Folder:
 
         return self._do("list", "", listing)
 
+    def links(self) -> set[str]:
+        """The names in the folder itself that are symbolic links to anything but a file."""
+        if not files.is_local(self.location) or not os.path.isdir(self.location):
+            return set()
+        return {entry.name for entry in os.scandir(self.location) if entry.is_symlink() and not entry.is_file()}
+
     def read(self, name: str, start: int = 0, size: int | None = None) -> pa.Buffer:
         return self._do("read", name, lambda *_: files.read_bytes(files.join(self.location, name), start, size))
 
@@ -67,6 +73,8 @@ class Folder:
         """Remove a file, and the subfolder that this leaves empty."""
 
         def delete(filesystem: pafs.FileSystem, path: str) -> None:
+            if filesystem.type_name == "local" and os.path.islink(path):
+                return os.unlink(path)
             filesystem.delete_file(path)
             if "/" in name and filesystem.type_name == "local":
                 with contextlib.suppress(OSError):

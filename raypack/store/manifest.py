@@ -10,6 +10,7 @@ import pyarrow as pa
 import xxhash
 
 from raypack.core.account import Counts
+from raypack.core.by_name import by_name
 from raypack.core.field import Shape
 from raypack.core.ragged import offsets_of
 from raypack.errors import DatasetError
@@ -57,7 +58,7 @@ class StoredDataset:
         try:
             self.shape = Shape.from_json(manifest["shape"])
             self.counts = Counts.from_json(manifest["counts"])
-            self.shards = [Shard(**entry) for entry in manifest["shards"]]
+            self.shards = [by_name(Shard, entry) for entry in manifest["shards"]]
             if not all(NAME.fullmatch(shard.path) for shard in self.shards):
                 raise KeyError("shards.path")
         except (KeyError, TypeError, ValueError) as error:
@@ -67,8 +68,10 @@ class StoredDataset:
 
     @cached_property
     def identity(self) -> str:
-        """The same for every copy of these rows, wherever it lies."""
-        return xxhash.xxh3_128_hexdigest(" ".join(shard.checksum for shard in self.shards).encode())
+        """The same for every copy of these rows, wherever it lies, and after any repair."""
+        return xxhash.xxh3_128_hexdigest(
+            " ".join(shard.rows_checksum or shard.checksum for shard in self.shards).encode()
+        )
 
     @cached_property
     def tokenizers(self) -> dict[str, "Tokenizer"]:

@@ -1,7 +1,7 @@
 """The values of a token column, straight from its Parquet pages.
 
 Arrow spends most of its time on such a column in working out, for every token, its row and whether it is null. A
-reader that knows the rows' lengths needs neither. This reads only the pages that `write_shard` makes, and gives up on
+reader that knows the rows' lengths needs neither. This reads only the pages that `encode_shard` makes, and gives up on
 anything else, damage included: Arrow then reads the column, or says what is wrong with it.
 """
 
@@ -47,7 +47,7 @@ def _pages(data: memoryview, most_bytes: int) -> Iterator[npt.NDArray[np.uint8]]
         intact = zlib.crc32(data[start:stop]) == header[_CRC] % 2**32
         expected = (header[_TYPE], details[_ENCODING]) == _EXPECTED
         if not (intact and expected and stop > start and 0 <= size <= most_bytes):
-            raise ValueError("not a page that write_shard makes")
+            raise ValueError("not a page that encode_shard makes")
         body = data[start + levels : stop]
         if size and details.get(_IS_COMPRESSED, True):
             body = _LZ4.decompress(body, size)
@@ -71,7 +71,7 @@ def _struct(data: memoryview, at: int) -> tuple[dict[int, Any], int]:
         step, kind = divmod(tag, 16)
         number, at = number + step, at + 1
         if not step or kind not in (_TRUE, _FALSE, _INT32, _STRUCT):
-            raise ValueError("not a page header that write_shard makes")
+            raise ValueError("not a page header that encode_shard makes")
         if kind == _STRUCT:
             fields[number], at = _struct(data, at)
         elif kind == _INT32:

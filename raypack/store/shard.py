@@ -6,8 +6,9 @@ A *unit* is what the Loader deals out whole: a row or, when bucketed, a batch.
 import base64
 import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from raypack import files
+from raypack.core.checksums import table_checksum
 from raypack.core.chunk import RowTable
 from raypack.core.compact import compact
 from raypack.core.field import Shape
@@ -47,12 +49,19 @@ class Shard:
     units_per_group: int  # in every row group but the last
     footer_bytes: int
     footer_checksum: str
+    rows_checksum: str | None = None  # of the values, however they are encoded; the first release kept none
 
     @property
     def key(self) -> tuple[int, int]:
         match = NAME.fullmatch(self.path)
         assert match, self.path
         return int(match[1]), int(match[2])
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def has_the_rows_of(self, earlier: "Shard") -> bool:
+        return self.checksum == earlier.checksum or (self.rows_checksum or "") == earlier.rows_checksum
 
     @property
     def groups(self) -> int:
@@ -98,7 +107,7 @@ def take_units(table: pa.Table, offsets: Int64Array, units: Int64Array) -> pa.Ta
     return pa.Table.from_arrays(columns, schema=table.schema)
 
 
-def write_shard(folder: Folder, rows: RowTable, shape: Shape) -> Shard:
+def encode_shard(rows: RowTable, shape: Shape) -> tuple[Shard, pa.Buffer]:
     table = rows.table.combine_chunks().replace_schema_metadata()
     offsets = unit_offsets(table)
     units = len(offsets) - 1
@@ -128,9 +137,9 @@ def write_shard(folder: Folder, rows: RowTable, shape: Shape) -> Shard:
     footer_bytes = int.from_bytes(data[-8:-4].to_pybytes(), "little") + 8
     work, chunk = rows.origin.key
     name = f"part-{work:08}-{chunk:06}-{'validation' if rows.origin.held_out else 'train'}.parquet"
-    folder.write(name, data)
     footer = checksum(data[-footer_bytes:])
-    return Shard(name, len(table), len(data), checksum(data), units, per_group, footer_bytes, footer)
+    entry = name, len(table), len(data), checksum(data), units, per_group, footer_bytes, footer
+    return Shard(*entry, table_checksum(table)), data
 
 
 def checksum(data: pa.Buffer) -> str:

@@ -2,7 +2,6 @@
 
 from raypack.tokenize.build import count_tokens, vocabularies_to_build, write_vocabulary
 from raypack.tokenize.examples import tokenize
-from raypack.tokenize.fields.text import wanted_columns
 from raypack.tokenize.load import load_tokenizer
 from raypack.tokenize.resolve import Tokenizing, resolve_fields
 from raypack.tokenize.tokenizer import Tokenizer
@@ -15,6 +14,5 @@ __all__ = [
     "resolve_fields",
     "tokenize",
     "vocabularies_to_build",
-    "wanted_columns",
     "write_vocabulary",
 ]

@@ -20,7 +20,7 @@ from raypack.tokenize.tokenizer import Tokenizer
 
 
 def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
-    """Counts the records that it drops (`empty`, `bad_record`) and the unknown tokens."""
+    """Counts the tokens that it makes, the unknown ones, and the records that it drops (`empty`, `bad_record`)."""
     origin = records.origin
     problems: Problems = {}
     tokens, trained = {}, {}
@@ -44,6 +44,7 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
         trained = {name: _select(mask, kept) for name, mask in trained.items()}
         values = {name: column.take(kept) for name, column in values.items()}
     for field in tokenizing.fields:
+        origin.counts.of(field.name).tokens_in += len(tokens[field.name].values)
         unknown_id = tokenizing.tokenizers[field.tokenizer].unknown_id if field.tokenizer else None
         if unknown_id is not None and field.kind != "tokens":
             markers = (field.start_marker + field.end_marker).count(unknown_id) * len(kept)

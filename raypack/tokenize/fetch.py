@@ -1,9 +1,9 @@
 """Finds a tokenizer's files: in a folder, beside a tokenizer.json, or on the hub."""
 
-import contextlib
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from raypack import files
 from raypack.errors import ConfigError
@@ -45,51 +45,33 @@ def fetch(name: str, revision: str | None, key: str) -> dict[str, bytes]:
 
 
 def _from_hub(name: str, revision: str | None, key: str) -> dict[str, bytes]:
-    """The cache is trusted without asking the hub, so a rerun is quick and gets the same tokenizer."""
-    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils import tqdm
 
-    cached = {file: try_to_load_from_cache(name, file, revision=revision) for file in (DEFINITION, *COMPANIONS)}
-    paths = {file: Path(path) for file, path in cached.items() if isinstance(path, str)}
-    was_cached = DEFINITION in paths
-    for file in (file for file, path in cached.items() if path is None):
-        path, status = _download(name, file, revision)
-        if path:
-            paths[file] = path
-        elif status == 404 and DEFINITION in paths:
-            _note_absence(paths[DEFINITION].parent, file)
-        elif was_cached:
-            break  # offline: like transformers, make do with the cache
-        else:
-            raise _refusal(name, file, revision, status, key)
-    if DEFINITION not in paths:
-        raise _refusal(name, DEFINITION, revision, 404, key)
-    return {file: paths[file].read_bytes() for file in cached if file in paths}
+    class NoBar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
 
-
-def _download(name: str, file: str, revision: str | None) -> tuple[Path | None, int | None]:
-    """The file, or else the HTTP status if the hub answered."""
-    from huggingface_hub import hf_hub_download
-
+    wanted = [DEFINITION, *COMPANIONS]
+    # Stay with the cached commit, so that a rerun is quick and gets the same tokenizer.
+    cached = try_to_load_from_cache(name, DEFINITION, revision=revision)
+    commit = Path(cached).parent.name if isinstance(cached, str) else revision
     try:
-        return Path(hf_hub_download(name, file, revision=revision)), None
+        folder = Path(snapshot_download(name, revision=commit, allow_patterns=wanted, tqdm_class=NoBar))
     except (OSError, ValueError) as error:
         responses = [getattr(failure, "response", None) for failure in (error, error.__cause__)]
-        return None, next((response.status_code for response in responses if response is not None), None)
+        status = next((response.status_code for response in responses if response is not None), None)
+        raise _hub_error(name, revision, status, key) from None
+    if not (folder / DEFINITION).exists():
+        raise _hub_error(name, revision, 404, key)
+    return {file: (folder / file).read_bytes() for file in wanted if (folder / file).exists()}
 
 
-def _refusal(name: str, file: str, revision: str | None, status: int | None, key: str) -> ConfigError:
+def _hub_error(name: str, revision: str | None, status: int | None, key: str) -> ConfigError:
     at = f" at revision {revision}" if revision else ""
     if status is None:
         problem = "the hub could not be reached. Check the spelling and the connection"
     else:
-        problem = f"the hub gave no {file} for it{at} (HTTP {status}). Check the spelling"
+        problem = f"the hub gave no {DEFINITION} for it{at} (HTTP {status}). Check the spelling"
         problem += "; a gated or private model needs `hf auth login`" if status in (401, 403) else ""
     return ConfigError(f"{key}: {name} is not a local path, and {problem}. A name is {_KINDS}.")
-
-
-def _note_absence(snapshot: Path, file: str) -> None:
-    """The hub's client keeps this note itself, but only if the server names the commit, which mirrors may not."""
-    note = snapshot.parent.parent / ".no_exist" / snapshot.name / file
-    with contextlib.suppress(OSError):  # the cache may be read-only
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.touch()

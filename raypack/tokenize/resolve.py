@@ -6,18 +6,16 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from raypack.config.columns import parse_template
+from raypack.config.fields import field_dropout, field_shift, too_long_policy
 from raypack.config.schema import Config, FieldConfig, TokenizerConfig
 from raypack.core.chunk import Records
 from raypack.core.field import SEQUENCE_COLUMNS, SHARED_COLUMNS, Field, TooLong
 from raypack.errors import ConfigError
 from raypack.tokenize.chat.render import check_chat_field
-from raypack.tokenize.fields.text import parse_template
 from raypack.tokenize.fields.values import infer_type
 from raypack.tokenize.load import load_tokenizer
 from raypack.tokenize.tokenizer import Tokenizer
-
-_ALL_TEXT_FORMATS = ("csv", "tsv", "lines")
-_ALL_TEXT_FILE = re.compile(r"\.(csv|tsv|tab|txt|text)(\.\w+)?($|\?)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Tokenizing:
 def resolve_fields(config: Config, sample: Callable[[], list[Records]]) -> Tokenizing:
     """`sample` reads the first chunk of each source. It is called only to learn the type of a value field."""
     sequences = {name: field for name, field in config.fields.items() if field.kind != "value"}
-    policies = {name: _too_long(name, config, len(sequences)) for name in sequences}
+    policies = {name: too_long_policy(config, name) for name in sequences}
     _check_names(config, list(sequences))
     keys, tokenizers = _load_tokenizers(config, sequences)
     fields = []
@@ -84,8 +82,7 @@ def _resolve(
     if field.role == "encoder" and (field.prompt is not None or field.shift):
         setting = "shift" if field.shift else "prompt"
         raise ConfigError(f"fields.{name}.{setting}: an encoder field has no labels. Remove it, or change the role.")
-    clean = field.role in ("encoder", "tags")
-    dropout = field.dropout if field.dropout is not None else 0.0 if clean else transform.dropout
+    dropout = field_dropout(field.role, field.dropout, transform.dropout)
     special_ids = {*start, *end, *roles.values(), *(tokenizer.special_tokens.values() if tokenizer else ())}
     return Field(
         name=name,
@@ -101,7 +98,7 @@ def _resolve(
         special_ids=tuple(sorted(special_ids)),
         unk_id=roles.get("unk"),
         eos_id=roles.get("eos"),
-        shift=field.shift if field.shift is not None else transform.shift and not clean,
+        shift=field_shift(field.role, field.shift, transform.shift),
         dropout=dropout,
         dropout_id=dropout_id(name, transform.dropout_token, tokenizer) if dropout else None,
         tokenizer=key,
@@ -143,27 +140,6 @@ def dropout_id(name: str, token: int | str, tokenizer: Tokenizer | None) -> int:
     return unk
 
 
-def _too_long(name: str, config: Config, sequence_fields: int) -> TooLong:
-    field, layout = config.fields[name], config.layout
-    own = field.too_long not in (None, "auto")
-    asked = field.too_long or layout.too_long
-    obstacle = None
-    if sequence_fields > 1:
-        obstacle = "an example of several sequence fields"
-    elif field.kind == "chat" or field.prompt is not None:
-        obstacle = "a chat" if field.kind == "chat" else "an example with a prompt"
-    where = f"fields.{name}.too_long" if own else "layout.too_long"
-    if asked == "split" and obstacle:
-        raise ConfigError(f"{where}: {obstacle} cannot be split. Use truncate, drop or fail.")
-    if layout.mode == "pack" and layout.algorithm == "concat":
-        if obstacle:
-            raise ConfigError(f"layout.algorithm: concat cuts examples, and {obstacle} cannot be split. Use auto.")
-        return "split" if asked == "auto" else asked
-    if asked != "auto":
-        return asked
-    return "split" if layout.mode == "pack" and field.kind == "text" and not obstacle else "fail"
-
-
 def _check_names(config: Config, sequences: list[str]) -> None:
     owners = dict.fromkeys(SHARED_COLUMNS, "every dataset")
     for name, field in sorted(config.fields.items(), key=lambda entry: entry[1].kind == "value"):
@@ -180,16 +156,8 @@ def _check_names(config: Config, sequences: list[str]) -> None:
 def _value_types(config: Config, sample: Callable[[], list[Records]]) -> dict[str, pa.DataType]:
     values = {name: field for name, field in config.fields.items() if field.kind == "value"}
     # A given dtype is an element type, so only the data tells a vector from a scalar.
-    chunks = [(records, _is_all_text(records, config)) for records in sample() if len(records.ids)] if values else []
+    chunks = [(records, records.origin.untyped) for records in sample() if len(records.ids)] if values else []
     return {
         name: infer_type(name, field.dtype, [(records.columns[field.column or name], text) for records, text in chunks])
         for name, field in values.items()
     }
-
-
-def _is_all_text(records: Records, config: Config) -> bool:
-    """Whether the format has no numbers, so that "12" may be one. In JSON it is a string, and stays one."""
-    source = config.sources.get(records.origin.source)
-    if source and (source.aligned or source.format != "auto"):
-        return bool(source.aligned) or source.format in _ALL_TEXT_FORMATS
-    return any(_ALL_TEXT_FILE.search(place.file) for place in records.origin.locate(records.ids[:1].tolist()))

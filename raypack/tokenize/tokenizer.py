@@ -13,6 +13,8 @@ import numpy.typing as npt
 import pyarrow as pa
 import xxhash
 
+from raypack.core.by_name import by_name
+from raypack.core.checksums import hashed_settings
 from raypack.core.ragged import Ragged
 from raypack.tokenize.engines.engine import Codec, Engine, Specials, spellings
 from raypack.tokenize.engines.giga import Giga
@@ -29,6 +31,9 @@ DEFINITIONS = {
 }
 SLICE_BYTES = 1 << 20  # small enough that a slice's ids are still in the CPU's cache for the next step
 MOST_LIVE_ENGINES = 12
+# Always in the fingerprint. Never add to these: a later setting enters it only when it is not at its default.
+_FIRST_SETTINGS = {"vocab_size", "special_text", "split", "roles", "special_tokens", "added_tokens", "start_marker"}
+_FIRST_SETTINGS |= {"end_marker", "unknown_id", "byte_level", "chat_templates", "template_tokens"}
 
 _live: OrderedDict[tuple[str, str, Specials], Engine] = OrderedDict()
 
@@ -58,8 +63,10 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of all that shapes the ids, which the name and the engine do not."""
-        settings = {key: value for key, value in self._settings().items() if key not in ("name", "engine")}
+        """A hash of everything that decides the ids. The name and the engine do not."""
+        defaults = type(self)(name="", engine="", files={}, vocab_size=0)._settings()
+        settings = hashed_settings(self._settings(), defaults, _FIRST_SETTINGS)
+        settings = {key: value for key, value in settings.items() if key not in ("name", "engine")}
         digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
         digest.update(self.files[DEFINITIONS[self.engine]])
         return digest.hexdigest()
@@ -70,13 +77,7 @@ class Tokenizer:
 
     @classmethod
     def restore(cls, description: Mapping[str, Any], files: Mapping[str, bytes]) -> Self:
-        known = {entry.name for entry in fields(cls)} - {"files"}
-        settings: dict[str, Any] = {
-            key: tuple(value) if isinstance(value, list) else value
-            for key, value in description.items()
-            if key in known
-        }
-        return cls(files={name: bytes(data) for name, data in files.items()}, **settings)
+        return by_name(cls, description, files={name: bytes(data) for name, data in files.items()})
 
     def _settings(self) -> dict[str, Any]:
         return {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.name != "files"}
@@ -131,7 +132,7 @@ class Tokenizer:
         return Vocabulary(definition, self.split or "whitespace", self.roles, spelled)
 
     def adopt(self, reference: Reference) -> None:
-        """Spares loading again a reference that was built for `special_text`."""
+        """Reuses an already loaded reference engine, which must have been built for `special_text`."""
         self._keep((self.fingerprint, "tokenizers", self.special_text), reference)
 
     @staticmethod

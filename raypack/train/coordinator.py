@@ -8,14 +8,17 @@ import numpy as np
 import pyarrow as pa
 import ray
 
-from raypack.cluster.resources import on_working_nodes, plan_actors, task_options
+from raypack.cluster.internals import block_references
+from raypack.cluster.resources import on_working_nodes, task_options
 from raypack.core import randomness
 from raypack.core.account import Counts
+from raypack.core.chunk import ChunkSet
 from raypack.core.field import Shape
 from raypack.core.ragged import Int64Array
 from raypack.job.prepare import Job
-from raypack.pipeline import actors, chain
+from raypack.job.stages import Task, stages_of
 from raypack.pipeline.envelope import unwrap
+from raypack.pipeline.ray_runner import from_tasks
 from raypack.pipeline.session import plain_errors
 from raypack.read import Work, check_bad_share
 from raypack.store.shard import as_compact, take_units, unit_counts, unit_offsets
@@ -95,25 +98,22 @@ class Coordinator:
         order = randomness.permutation(randomness.key("work", self._seed, epoch), count) if self._shuffle else None
         work = [self._work[index] for index in (np.arange(count) if order is None else order)]
         place = {item.index: number for number, item in enumerate(work)}
-        tasks = [chain.Task(work[start[0]], start=start[1]), *map(chain.Task, work[start[0] + 1 :])]
+        tasks = [Task(work[start[0]], ChunkSet(start=start[1])), *map(Task, work[start[0] + 1 :])]
 
-        options, transform = task_options(beside_trainers=True), job.config.transform
-        ds = chain.rows(chain.records(chain.chunks(tasks, options), job, options), job, options)
-        if job.config.output.form == "tensors" or transform.device == "cuda" or transform.actors != "auto":
-            settings = {"shape": job.shape, "seed": self._seed, "epoch": epoch, "device": transform.device}
-            ds = actors.tensors(ds, plan_actors(transform, len(tasks)), settings | {"permit": None})
+        transform = job.config.transform
+        on_actors = job.config.output.form == "tensors" or transform.device == "cuda" or transform.actors != "auto"
+        ds = from_tasks(tasks, stages_of(job, on_actors, self._seed, epoch), task_options(beside_trainers=True))
         ds.context.execution_options.preserve_order = True
 
         accounts = {name: Counts() for name in job.config.sources}
-        for bundle in ds.iter_internal_ref_bundles():
-            for block in bundle.block_refs:
-                if described := ray.get(describe.options(**small_task()).remote(block, job.shape)):
-                    origin, counts = described
-                    accounts[origin.source].add(origin.counts)
-                    origin.log_skipped()
-                    here = place[origin.key[0]]
-                    after = (here + 1, 0) if origin.last else (here, origin.key[1] + 1)
-                    if after[0] == count and start == (0, 0):  # a part of the input says little about the whole
-                        for name, source in job.config.sources.items():
-                            check_bad_share(accounts[name], source, name)
-                    yield ChunkRef(block, counts, origin.counts, after)
+        for block in block_references(ds):
+            if described := ray.get(describe.options(**small_task()).remote(block, job.shape)):
+                origin, counts = described
+                accounts[origin.source].add(origin.counts)
+                origin.log_skipped()
+                here = place[origin.key[0]]
+                after = (here + 1, 0) if origin.last else (here, origin.key[1] + 1)
+                if after[0] == count and start == (0, 0):  # a part of the input says little about the whole
+                    for name, source in job.config.sources.items():
+                        check_bad_share(accounts[name], source, name)
+                yield ChunkRef(block, counts, origin.counts, after)

@@ -12,7 +12,7 @@ import torch
 from raypack.config import Config
 from raypack.errors import ConfigError, DatasetError
 from raypack.train.batches import Batcher, StepInfo
-from raypack.train.overrides import reshape
+from raypack.train.overrides import checked_overrides, reshape
 from raypack.train.prefetch import prefetched
 from raypack.train.ranks import current_world, default_device
 from raypack.train.step import Dealing
@@ -55,16 +55,19 @@ class Loader:
         if not 0 <= self.dp_rank < self.dp_size:
             raise ConfigError(f"dp_rank must be from 0 to dp_size - 1; got {self.dp_rank} of {self.dp_size}.")
         opened = source if isinstance(source, Config) else StoredSource(source)
-        config = opened if isinstance(opened, Config) else opened.config
-        self._bucketed = config.bucket is not None
+        settings = opened.model_dump() if isinstance(opened, Config) else opened.settings
+        self._bucketed = settings["bucket"] is not None
         slots = _slots(self._bucketed, global_batch_size, batches_per_step, micro_batch_size, self.dp_size)
         first, stop = (rank * slots // self.dp_size for rank in (self.dp_rank, self.dp_rank + 1))
-        self._dealing = Dealing(slots, first, stop, config.seed if seed is None else int(seed), shuffle=not evaluate)
+        self._dealing = Dealing(
+            slots, first, stop, settings["seed"] if seed is None else int(seed), shuffle=not evaluate
+        )
         # Every rank gets as many units as the fullest, in the same micro-batches.
         most = -(-slots // self.dp_size)
         self._edges = [*range(0, most, 1 if self._bucketed else micro_batch_size or most), most]
 
-        shaping = partial(reshape, overrides=transform or {}, evaluate=evaluate)
+        overrides = checked_overrides(transform)
+        shaping = partial(reshape, overrides=overrides, evaluate=evaluate)
         self._source: StoredSource | StreamSource
         if isinstance(opened, Config):
             from raypack.train import stream  # brings in Ray
@@ -73,13 +76,13 @@ class Loader:
             shape = self._source.shape
         else:
             self._source = opened
-            shape = shaping(opened.shape, config, lambda: opened.tokenizers)
+            shape = shaping(opened.shape, settings, lambda: opened.tokenizers)
         self.device = default_device() if device is None else torch.device(device)
         if self.device.type == "cuda" and self.device.index is None and torch.cuda.is_available():
             self.device = torch.device("cuda", torch.cuda.current_device())  # the prefetch thread has its own default
         on_device = Transform(shape, self._dealing.seed, self.device)
         self._batcher = Batcher(on_device, self._dealing, self._edges, self.dp_size)
-        self._redraw = any(key.startswith("dropout") for key in transform or {}) and isinstance(opened, StoredSource)
+        self._redraw = any(key.startswith("dropout") for key in overrides) and isinstance(opened, StoredSource)
         self._drop_last = drop_last
         if drop_last and self._source.units is not None and self._source.units < slots:
             raise ConfigError(f"drop_last would drop everything: a step takes {slots} of {self._source.units}.")
@@ -98,6 +101,11 @@ class Loader:
     def counts(self) -> dict[str, Any]:
         """The account, as in a manifest. From raw text, of the chunks that this epoch has reached."""
         return self._source.counts.to_json()
+
+    @property
+    def vocab_size(self) -> int | None:
+        """Of the data's tokenizer, or of the largest if it has several. None for ids that came without one."""
+        return self._source.vocab_size
 
     def __len__(self) -> int:
         """The batches that a whole epoch gives each rank."""

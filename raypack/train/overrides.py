@@ -1,38 +1,54 @@
-"""The Loader's `transform` and `evaluate` arguments, applied to the saved settings."""
+"""The Loader's `transform` and `evaluate` arguments, applied to a job's settings."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from pydantic import ValidationError
+
 from raypack.config import Config, TransformConfig
+from raypack.config.fields import field_dropout, field_shift
+from raypack.config.messages import explain
+from raypack.config.schema import Section
 from raypack.core.field import Shape
+from raypack.errors import ConfigError
 from raypack.tokenize import Tokenizer
 from raypack.tokenize.resolve import dropout_id
 
 
+class _Overrides(Section):
+    transform: TransformConfig
+
+
+def checked_overrides(transform: Mapping[str, Any] | TransformConfig | None) -> dict[str, Any]:
+    """The keys of the YAML's `transform` that were given."""
+    try:
+        return _Overrides.model_validate({"transform": transform}).transform.model_dump(exclude_unset=True)
+    except ValidationError as error:
+        raise ConfigError(explain(error, Config)) from None
+
+
 def reshape(
     shape: Shape,
-    config: Config,
+    settings: Mapping[str, Any],
     tokenizers: Callable[[], Mapping[str, Tokenizer]],
-    overrides: Mapping[str, Any] | TransformConfig,
+    overrides: Mapping[str, Any],
     evaluate: bool,
 ) -> Shape:
-    """Overrides are keys of the YAML's `transform`. They win over a field's own setting, but spare clean fields."""
-    given = overrides.model_dump(exclude_unset=True) if isinstance(overrides, TransformConfig) else dict(overrides)
-    settings = config.model_dump()
-    transform = Config(**settings | {"transform": settings["transform"] | given}).transform
+    """`settings` is the job's config as a manifest stores it. It may be any release's, so it is read by name."""
     fields = []
     for field in shape.fields:
-        own = config.fields[field.name]
-        clean = field.role in ("encoder", "tags")
-        if "shift" in given and (own.shift or not clean):
-            field = replace(field, shift=transform.shift)
-        if "dropout" in given and (field.dropout or not (clean or own.dropout == 0)):
-            field = replace(field, dropout=transform.dropout)
+        own = settings["fields"][field.name]
+        if "shift" in overrides:
+            field = replace(field, shift=field_shift(field.role, own.get("shift"), overrides["shift"], forced=True))
+        if "dropout" in overrides:
+            rate = field_dropout(field.role, own.get("dropout"), overrides["dropout"], forced=True)
+            field = replace(field, dropout=rate)
         if evaluate:
             field = replace(field, dropout=0.0)
-        if field.dropout and (field.dropout_id is None or "dropout_token" in given):
+        if field.dropout and (field.dropout_id is None or "dropout_token" in overrides):
+            token = overrides.get("dropout_token", settings["transform"]["dropout_token"])
             tokenizer = tokenizers()[field.tokenizer] if field.tokenizer else None
-            field = replace(field, dropout_id=dropout_id(field.name, transform.dropout_token, tokenizer))
+            field = replace(field, dropout_id=dropout_id(field.name, token, tokenizer))
         fields.append(field)
-    return replace(shape, fields=tuple(fields), dropout_unit=transform.dropout_unit)
+    return replace(shape, fields=tuple(fields), dropout_unit=overrides.get("dropout_unit", shape.dropout_unit))

@@ -34,15 +34,10 @@ def current_world() -> World:
 def in_job_directory() -> contextlib.AbstractContextManager[None]:
     """Ray Train moves its workers to a scratch folder, but a relative path means what it meant to the driver."""
     if ray_train_world():
-        import ray
+        from raypack.cluster.internals import driver_directory
 
-        context = ray.get_runtime_context()
-        if context.runtime_env.get("working_dir"):
-            places = [place for place in sys.path if "working_dir_files" in place][:1]  # this node's copy
-        else:
-            places = context.worker.core_worker.get_job_config().py_driver_sys_path[-1:]
-        if places and os.path.isdir(places[0]):
-            return contextlib.chdir(places[0])
+        if (directory := driver_directory()) and os.path.isdir(directory):
+            return contextlib.chdir(directory)
     return contextlib.nullcontext()
 
 

@@ -11,7 +11,6 @@ from weakref import WeakValueDictionary
 import numpy as np
 import pyarrow as pa
 
-from raypack.config import Config
 from raypack.core import randomness
 from raypack.core.compact import length_columns
 from raypack.core.ragged import Int64Array, Ragged, offsets_of
@@ -113,12 +112,16 @@ class StoredSource:
         if not dataset.shards:
             raise DatasetError(f"{dataset.folder} has no rows.")
         self.shape, self.identity, self.counts = dataset.shape, dataset.identity, dataset.counts
-        self.config = Config(**dataset.manifest["config"])
+        self.settings = dataset.manifest["config"]
         self.units: int | None = sum(shard.units for shard in dataset.shards)
 
     @property
     def tokenizers(self) -> dict[str, Tokenizer]:
         return self._dataset.tokenizers
+
+    @property
+    def vocab_size(self) -> int | None:
+        return max((entry["vocab_size"] for entry in self._dataset.manifest["tokenizers"].values()), default=None)
 
     def blocks(self, epoch: int, cursor: dict[str, int], dealing: Dealing) -> Iterator[Block]:
         # Decoding takes as long as making tensors, and little of either holds the GIL.

@@ -18,13 +18,15 @@ from raypack.cluster.visibility import require_on_every_node
 from raypack.config import Config
 from raypack.core import randomness
 from raypack.core.account import Counts
+from raypack.core.checksums import digest
 from raypack.core.field import Shape
 from raypack.core.ragged import BoolArray, Int64Array, offsets_of
 from raypack.errors import DatasetError, RaypackError
+from raypack.job.fingerprint import PLAN_VERSION, fingerprint_parts
 from raypack.job.messages import nothing_to_write
-from raypack.job.prepare import PLAN_VERSION, digest, fingerprint_parts, prepare
+from raypack.job.prepare import prepare
+from raypack.pipeline.runner import input_checks
 from raypack.pipeline.session import plain_errors
-from raypack.pipeline.write import input_checks
 from raypack.store.shard import take_units
 from raypack.tokenize import Tokenizing
 from raypack.train.coordinator import Coordinator, Start, Window, share, small_task
@@ -55,7 +57,7 @@ class StreamSource:
             opened = broadcast_from_rank_zero(opened)
         if isinstance(opened, RaypackError):
             raise opened
-        self._coordinator, self.shape, self.identity, self._work_items = opened
+        self._coordinator, self.shape, self.identity, self._work_items, self.vocab_size = opened
         self._recent: dict[tuple[int, Start], Window] = {}
         self._accounts: tuple[int, dict[Start, Counts]] = 0, {}
 
@@ -134,7 +136,13 @@ def _open(config: Config, dealing: Dealing, reshape: Callable[..., Shape], consu
         job, plan = prepare(config)
     require_on_every_node(input_checks(plan))
     tokenizing: Tokenizing = job.tokenizing
-    job = replace(job, shape=reshape(job.shape, config, lambda: tokenizing.tokenizers))
+    job = replace(job, shape=reshape(job.shape, config.model_dump(), lambda: tokenizing.tokenizers))
     actor = Coordinator.options(**small_task())  # type: ignore[attr-defined]
     coordinator = actor.remote(job, plan.work, dealing.seed, dealing.shuffle, consumers)
-    return coordinator, job.shape, digest(fingerprint_parts(job, plan)), len(plan.work)
+    return (
+        coordinator,
+        job.shape,
+        digest(fingerprint_parts(job, plan) | {"inputs": plan.inputs.stamp}),
+        len(plan.work),
+        max((tokenizer.vocab_size for tokenizer in tokenizing.tokenizers.values()), default=None),
+    )

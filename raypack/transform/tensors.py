@@ -217,9 +217,7 @@ def _tokens(compact: _Lists, name: str, cut: Cut, runs: Runs) -> npt.NDArray[np.
 def _untrained_cells(field: Field, compact: _Lists, runs: Runs) -> Int64Array:
     """The cells at the head of each segment that nothing predicts."""
     lengths = runs.seq_lengths.values
-    if field.role == "causal":
-        return runs.starts[lengths > 0]
-    heads = np.minimum(lengths, len(field.start_marker)) * (_example_offsets(field, compact) == 0)
+    heads = np.minimum(lengths, field.untrained_head(_example_offsets(field, compact)))
     return np.repeat(runs.starts, heads) + positions(heads)
 
 

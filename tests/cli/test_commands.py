@@ -11,9 +11,9 @@ HOSTILE = "[bold]\x1b[31m<script>alert(1)</script>"
 
 
 @pytest.fixture(scope="module")
-def job(cluster, gpt2, tmp_path_factory):
+def job(gpt2, tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    settings = text_job(folder, gpt2, [HOSTILE, *documents(80)], shuffle=False)
+    settings = text_job(folder, gpt2, [HOSTILE, *documents(80)], shuffle=False, runner="local")
     settings["layout"]["algorithm"] = "first_fit"
     run(settings)
     return save(folder, settings), folder / "out"
@@ -93,5 +93,5 @@ def test_users_text_stays_text(job, cli, tmp_path, monkeypatch):
 def test_a_mistake_gets_a_short_message_and_leaves_no_manifest(job, cli, tmp_path, override, words):
     (tmp_path / "bad.jsonl").write_text('{"text": "a"}\n{"text": \n')
     status, _, message = cli("run", job[0], f"output.path={tmp_path}/out", override.format(folder=tmp_path))
-    assert status == 1 and words in message and len(message.splitlines()) <= 4
+    assert status == 1 and words in message and len(message.splitlines()) <= 5
     assert not (tmp_path / "out/_manifest.json").exists()

@@ -13,12 +13,12 @@ CONFIGS = sorted(path.stem for path in ROOT.glob("configs/*.yaml") if path.stem 
 
 
 @pytest.fixture(scope="module")
-def written(cluster, tmp_path_factory):
+def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(ROOT)
         for name in CONFIGS:
-            raypack.run(raypack.load_config(f"configs/{name}.yaml", [f"output.path={folder / name}"]))
+            raypack.run(raypack.load_config(f"configs/{name}.yaml", [f"output.path={folder / name}", "runner=local"]))
     return folder
 
 

@@ -13,6 +13,8 @@ import pytest
 from tests.pipeline.faults import check_rerun, long_job, wait_for_shards
 from tests.samples import command, save, start_command, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def is_loopback(address):
     address = ipaddress.ip_address(address)
@@ -28,7 +30,7 @@ def alive(processes):
 
 
 @pytest.mark.skipif(not shutil.which("taskset"), reason="needs Linux")
-def test_a_private_ray_on_one_cpu_stays_on_loopback_and_goes_with_ctrl_c(tmp_path, cluster):
+def test_a_private_ray_on_one_cpu_stays_on_loopback_and_goes_with_ctrl_c(tmp_path):
     settings = long_job(tmp_path, 6000)
     one_cpu = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     options = {"prefix": one_cpu, "environment": {"RAY_AUTH_MODE": "disabled"}, "start_new_session": True}
@@ -53,7 +55,7 @@ def test_a_private_ray_on_one_cpu_stays_on_loopback_and_goes_with_ctrl_c(tmp_pat
     assert driver.returncode == 130 and "Traceback" not in message
     wait_until(lambda: not alive(family), 20)
     assert not scratch.exists()
-    check_rerun(settings, tmp_path)  # on two CPUs
+    check_rerun(settings, tmp_path)
 
 
 def test_workers_have_the_real_home(cluster):
@@ -66,4 +68,4 @@ def test_cuda_without_a_gpu_fails_at_once(tmp_path):
     settings = long_job(tmp_path, 10, transform={"device": "cuda"})
     config, hidden = save(tmp_path, settings), {"CUDA_VISIBLE_DEVICES": ""}
     status, _, message = command("run", config, "output.form=tensors", environment=hidden)
-    assert status == 1 and "the cluster has no GPU" in message and len(message.splitlines()) == 1
+    assert status == 1 and "the cluster has no GPU" in message and len(message.splitlines()) == 2

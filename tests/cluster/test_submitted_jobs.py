@@ -84,7 +84,7 @@ def test_training_checkpoints_and_goes_on_with_other_workers(nodes, tmp_path, gp
         assert state["optimizer"]["param_groups"][0]["lr"] == 0.01  # a run that started afresh would have the config's
 
 
-def test_two_nodes_write_what_one_does_even_when_one_dies(nodes, cluster, tmp_path):
+def test_two_nodes_write_what_one_does_even_when_one_dies(nodes, tmp_path):
     settings = long_job(tmp_path, 6000)
     job = nodes.start("jobs/preprocess.py", save(tmp_path, settings))
     try:

@@ -1,4 +1,3 @@
-import sys
 from functools import partial
 
 import numpy as np
@@ -7,7 +6,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raypack.compat import rows as reading
 from raypack.compat.rows import joined
 from raypack.compat.texar import padded_batch
 
@@ -56,5 +54,3 @@ def test_rows_of_mixed_kinds_keep_their_values(rows, kinds):
 @pytest.mark.parametrize("number", [2**63 - 1, -(2**63), -1, 2**70])
 def test_the_widest_integers_come_through(number):
     assert joined([[1], [number]]).tolist() == [[1], [number]]
-
-

@@ -5,8 +5,6 @@ import pytest
 
 from tests.samples import id_lists, ids_job, run, text_job
 
-pytestmark = pytest.mark.usefixtures("cluster")
-
 
 def test_a_small_vocabulary_gives_the_documented_bytes(tmp_path, cli):
     (tmp_path / "vocab.txt").write_text("<pad>\na\nb\nc\nd\ne\n")

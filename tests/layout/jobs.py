@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 
 from raypack.config import Config
-from raypack.core.account import Counts
+from raypack.core.account import Counts, TokenCounts
 from raypack.core.chunk import Examples, Origin
 from raypack.core.field import Field
 from raypack.core.ragged import Ragged
@@ -13,14 +13,16 @@ from raypack.layout import bucket, lay_out, resolve_shape
 
 
 def job(*fields, values=(), **settings):
-    config = Config(fields={field.name: {"kind": "tokens"} for field in fields}, **{"shuffle": False} | settings)
+    kinds = {field.name: {"kind": "chat" if field.masked else "tokens"} for field in fields}
+    config = Config(fields=kinds, tokenizer="unused", **{"shuffle": False} | settings)
     return resolve_shape(config, fields, values), config
 
 
 def examples_of(tokens, trained=None, values=None, key=(0, 0)):
     count = len(next(iter(tokens.values())))
+    made = {name: TokenCounts(tokens_in=sum(map(len, lists))) for name, lists in tokens.items()}
     return Examples(
-        Origin(key=key, counts=Counts(records_read=count)),
+        Origin(key=key, counts=Counts(records_read=count, fields=made)),
         np.arange(count, dtype=np.int64),
         {name: Ragged.from_lists(lists) for name, lists in tokens.items()},
         {name: Ragged.from_lists(lists, bool) for name, lists in (trained or {}).items()},

@@ -2,7 +2,7 @@ import pytest
 
 from raypack.core.field import Field
 from raypack.errors import ConfigError
-from tests.layout.jobs import job, pair
+from tests.layout.jobs import job
 
 TEXT = Field("text", 128)
 PAD = {"mode": "pad"}
@@ -35,8 +35,6 @@ def test_auto_settings_are_decided(layout, bucket, widths, pad_to):
         ([TEXT], {"bucket": {"max_tokens": 127}}, "127 is less than one row of 128"),
         ([TEXT], {"bucket": {"max_tokens": 127}, "layout": PAD | {"pad_to": "length"}}, "less than one row"),
         ([TEXT], {"bucket": {"max_tokens": 7}, "layout": PAD | {"pad_multiple": 8}}, "pad_multiple"),
-        ([Field("chat", 8, masked=True, too_long="split")], {}, "split cannot cut field chat"),
-        (pair(8), {"layout": {"algorithm": "concat"}}, "concat cannot cut"),
         ([Field("text", 1, too_long="truncate", end_marker=(2,))], {}, "only the end marker"),
     ],
 )

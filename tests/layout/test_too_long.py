@@ -86,18 +86,18 @@ def test_max_tokens_below_the_length_matters_only_to_an_example_that_exceeds_it(
 @pytest.mark.parametrize(
     ("too_long", "rows", "offsets"),
     [
-        ("auto", [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10]], [[0, 0], [1], [5, 0]]),
+        ("split", [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10]], [[0, 0], [1], [5, 0]]),
         ("truncate", [[0, 1, 2, 3], [4, 5, 6, 9], [10]], [[0, 0], [1, 0], [1]]),
         ("drop", [[0, 1, 2, 9], [10]], [[0, 0], [1]]),
     ],
 )
 def test_concat_applies_the_policy_and_then_cuts_at_row_ends(too_long, rows, offsets):
-    settings = job(Field("text", 4), layout={"algorithm": "concat", "too_long": too_long})
+    settings = job(Field("text", 4, too_long=too_long), layout={"algorithm": "concat"})
     table, _ = run(examples_of({"text": numbered([3, 6, 2])}), *settings)
     assert (table["input_ids"].to_pylist(), table["example_offsets"].to_pylist()) == (rows, offsets)
 
 
 def test_concat_ends_a_row_early_only_at_max_segments():
-    settings = job(Field("text", 4), layout={"algorithm": "concat", "max_segments": 2})
+    settings = job(Field("text", 4, too_long="split"), layout={"algorithm": "concat", "max_segments": 2})
     table, _ = run(examples_of({"text": numbered([1, 1, 1, 5, 1, 4])}), *settings)
     assert table["seq_lengths"].to_pylist() == [[1, 1], [1, 3], [2, 1], [4]]

@@ -8,11 +8,11 @@ from tests.samples import id_lists, ids_job, run, shard_bytes, wait_until
 
 
 def long_job(folder, records=3000, **settings):
-    return ids_job(folder, id_lists(records), **settings)
+    return ids_job(folder, id_lists(records), **{"runner": "ray"} | settings)
 
 
 def unbroken(settings, folder):
-    run(settings | {"output": settings["output"] | {"path": str(folder / "unbroken")}})
+    run(settings | {"runner": "local", "output": settings["output"] | {"path": str(folder / "unbroken")}})
     return shard_bytes(folder / "unbroken")
 
 
@@ -27,7 +27,7 @@ def wait_for_shards(out, job):
     assert job.poll() is None, job.communicate()
 
 
-def check_rerun(settings, folder):
+def check_rerun(settings, folder, runner="local"):
     """The folder is not taken for finished; a rerun keeps the finished chunks, and ends as an unbroken run does."""
     out = folder / "out"
     with pytest.raises(DatasetError, match="unfinished"):
@@ -35,7 +35,7 @@ def check_rerun(settings, folder):
     expected = unbroken(settings, folder)
     kept = finished_shards(out)
     assert 0 < len(kept) < len(expected)
-    run(settings)
+    run(settings | {"runner": runner})
     assert shard_bytes(out) == expected
     assert {path: path.stat().st_mtime_ns for path in kept} == kept
     assert {path.name for path in out.iterdir()} == {path.name for path in (folder / "unbroken").iterdir()}

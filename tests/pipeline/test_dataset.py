@@ -100,4 +100,4 @@ class TestActors:
     def test_cuda_never_falls_back_in_silence(self, tmp_path):
         output = {"path": str(tmp_path / "out"), "form": "tensors"}
         with pytest.raises(ClusterError, match="torch finds no CUDA device"):
-            run(ids_job(tmp_path, EXAMPLES, transform={"device": "cuda"}, output=output))
+            run(ids_job(tmp_path, EXAMPLES, transform={"device": "cuda"}, output=output, runner="ray"))

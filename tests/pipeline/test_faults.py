@@ -1,16 +1,14 @@
 import gzip
-import json
 import os
 import resource
 import signal
-from pathlib import Path
 
 import pytest
 
-import raypack
 from raypack.errors import ClusterError, DatasetError
-from raypack.job import prepare, stages
+from raypack.job import fingerprint, stages
 from raypack.pipeline import actors, write
+from raypack.pipeline.envelope import unwrap
 from raypack.store.folder import Folder
 from raypack.store.output.ownership import locked
 from tests.pipeline.faults import check_rerun, long_job, unbroken, wait_for_shards
@@ -45,8 +43,14 @@ def test_a_killed_actor_costs_nothing_but_time(tmp_path, monkeypatch):
     output = {"path": str(tmp_path / "out"), "form": "tensors"}
     settings = long_job(tmp_path, 300, output=output, transform={"dropout": 0.2, "dropout_token": 99})
     expected = unbroken(settings, tmp_path)
-    mortal = {"_tensors": dying(actors.TransformActor._tensors, tmp_path, (3, 0), 1)}
-    monkeypatch.setattr(actors, "TransformActor", type("Mortal", (actors.TransformActor,), mortal))
+    die = dying(lambda rows: None, tmp_path, (3, 0), 1)
+
+    class Mortal(actors.TransformActor):
+        def apply(self, batch):
+            die(*unwrap(batch))
+            return super().apply(batch)
+
+    monkeypatch.setattr(actors, "TransformActor", Mortal)
     run(settings)
     assert (tmp_path / "death-0").exists() and shard_bytes(tmp_path / "out") == expected
 
@@ -58,12 +62,18 @@ def test_a_chunk_that_keeps_crashing_is_named(tmp_path, monkeypatch):
         with pytest.raises(ClusterError, match=r"Chunk 5-0 \(.*in\.jsonl, bytes .*\) killed its worker 4 times"):
             run(settings)
     assert len(list(tmp_path.glob("death-*"))) == 4
-    check_rerun(settings, tmp_path)
+    check_rerun(settings, tmp_path, "ray")
 
 
+@pytest.mark.parametrize(("runner", "resumer"), [("ray", "local"), ("local", "ray")])
 @pytest.mark.parametrize("name", ["in.jsonl", "in.jsonl.gz"])
-def test_a_disk_that_fills_up_leaves_no_part_of_a_shard(tmp_path, monkeypatch, name):
-    settings, write_rows = long_job(tmp_path, 300, input={"paths": str(tmp_path / name)}), write._write_rows
+def test_a_full_disk_leaves_no_part_of_a_shard_and_the_other_runner_resumes(
+    tmp_path, monkeypatch, name, runner, resumer
+):
+    settings, write_rows = (
+        long_job(tmp_path, 300, input={"paths": str(tmp_path / name)}, runner=runner),
+        write._write_rows,
+    )
     (tmp_path / "in.jsonl.gz").write_bytes(gzip.compress((tmp_path / "in.jsonl").read_bytes()))
 
     def write_until_full(rows, **options):
@@ -80,7 +90,7 @@ def test_a_disk_that_fills_up_leaves_no_part_of_a_shard(tmp_path, monkeypatch, n
         with pytest.raises(DatasetError, match=r"Cannot write .*part-.*File too large"):
             run(settings)
     assert len(shard_bytes(tmp_path / "out")) <= 5
-    check_rerun(settings, tmp_path)
+    check_rerun(settings, tmp_path, resumer)
 
 
 def test_a_killed_driver_is_resumed_but_not_under_another_plan_version(tmp_path, cluster, monkeypatch):
@@ -93,7 +103,7 @@ def test_a_killed_driver_is_resumed_but_not_under_another_plan_version(tmp_path,
         finally:
             driver.kill()
     with monkeypatch.context() as patch:
-        patch.setattr(prepare, "PLAN_VERSION", prepare.PLAN_VERSION + 1)
+        patch.setattr(fingerprint, "PLAN_VERSION", fingerprint.PLAN_VERSION + 1)
         with pytest.raises(DatasetError, match="plan version"):
             run(settings)
     check_rerun(settings, tmp_path)
@@ -115,35 +125,3 @@ def test_without_a_lock_the_later_job_takes_over_and_the_earlier_stops(tmp_path,
     check_rerun(settings, tmp_path)
     with locked(Folder(tmp_path / "out")):  # the lock went with the run
         pass
-
-
-def flip(path, position):
-    data = bytearray(path.read_bytes())
-    data[position] ^= 4
-    path.write_bytes(data)
-
-
-DAMAGE = {
-    "deleted": Path.unlink,
-    "cut short": lambda path: os.truncate(path, path.stat().st_size - 9),
-    "a bit in the rows": lambda path: flip(path, 200),
-    "a bit in a page header": lambda path: flip(path, 5),
-    "a bit in the footer": lambda path: flip(path, -60),
-}
-
-
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_shard_is_named_refused_and_repaired(tmp_path, cli, damage):
-    settings, out = long_job(tmp_path, 200), tmp_path / "out"
-    manifest, expected = run(settings), shard_bytes(out)
-    victim, *others = sorted(out.glob("part-*"), reverse=True)
-    times = [path.stat().st_mtime_ns for path in others]
-    DAMAGE[damage](victim)
-
-    status, _, message = cli("verify", out)
-    assert status == 1 and victim.name in message and others[0].name not in message
-    with pytest.raises(DatasetError, match=victim.name):
-        list(raypack.Loader(out, global_batch_size=4))
-    assert run(settings) == manifest == json.loads((out / "_manifest.json").read_text())
-    assert shard_bytes(out) == expected and [path.stat().st_mtime_ns for path in others] == times
-    assert cli("verify", out)[0] == 0

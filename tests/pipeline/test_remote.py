@@ -9,10 +9,8 @@ from raypack.store.folder import Folder
 from tests.samples import id_lists, ids_job, run, save, shard_bytes
 from tests.train.steps import global_steps, ranks
 
-pytestmark = pytest.mark.usefixtures("cluster")
 
-
-def test_a_job_from_s3_to_s3_equals_a_local_one_and_shows_no_credential(tmp_path, s3_options, cli):
+def test_a_job_from_s3_to_s3_equals_a_local_one_and_shows_no_credential(tmp_path, s3_options, cli, cluster):
     def uri(key):
         return f"s3://someone:hunter2@jobs/{key}{s3_options}"
 

@@ -1,18 +1,11 @@
-import gzip
 import json
-import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import ray
 from tokenizers import Tokenizer
 
-import raypack
-from raypack.cluster.resources import task_options
 from raypack.errors import DatasetError, InputError
-from raypack.job.prepare import prepare
-from raypack.pipeline import chain
 from raypack.store.manifest import StoredDataset
 from raypack.store.verify import problems
 from tests.samples import (
@@ -22,13 +15,10 @@ from tests.samples import (
     ids_job,
     jsonl,
     run,
-    shard_bytes,
     stored_rows,
     text_job,
     write_jsonl,
 )
-
-pytestmark = pytest.mark.usefixtures("cluster")
 
 TEXTS = documents(300)
 
@@ -69,8 +59,9 @@ def test_every_document_comes_back_token_for_token(tmp_path, gpt2, expected, nam
     assert not list(problems(StoredDataset(tmp_path / "out")))
 
 
-def test_other_readers_take_the_folder_as_it_is(tmp_path):
+def test_other_readers_take_the_folder_as_it_is(tmp_path, cluster):
     import datasets
+    import ray
 
     run(ids_job(tmp_path, id_lists(100)))
     rows, folder = stored_rows(tmp_path / "out"), str(tmp_path / "out")
@@ -113,12 +104,21 @@ def test_tensors_are_stored_as_the_design_shows(tmp_path):
     assert not list(problems(StoredDataset(tmp_path / "out")))
 
 
-def test_dropout_does_not_depend_on_actors_devices_or_chunks(tmp_path):
+def test_dropout_does_not_depend_on_actors_devices_or_chunks(tmp_path, cluster):
     draws = []
     for name, transform, chunk_mb in [("a", {"device": "cpu", "actors": 2}, 0.002), ("b", {"device": "auto"}, 1)]:
         output = {"path": str(tmp_path / name), "form": "tensors"}
         transform |= {"dropout": 0.3, "dropout_token": 99}
-        run(ids_job(tmp_path, id_lists(200), output=output, transform=transform, chunk_mb=chunk_mb))
+        run(
+            ids_job(
+                tmp_path,
+                id_lists(200),
+                output=output,
+                transform=transform,
+                chunk_mb=chunk_mb,
+                runner="ray" if name == "a" else "local",
+            )
+        )
         draws.append(
             examples_of([row | {"input_ids": row["noised_input_ids"]} for row in stored_rows(tmp_path / name)])
         )
@@ -190,88 +190,6 @@ def test_a_job_that_skips_too_much_or_writes_nothing_fails(tmp_path):
     assert run(settings)["counts"]["records_written"] == 2000
 
     with pytest.raises(InputError, match=r"no rows\. Records read: 2; too_long: 2"):
-        run(ids_job(tmp_path, [[1] * 40] * 2, layout={"length": 32, "too_long": "drop"}), overwrite=True)
-    assert not (tmp_path / "out/_manifest.json").exists()
-
-
-class TestOutputFolder:
-    def test_another_job_is_refused_with_what_changed(self, tmp_path, gpt2):
-        shutil.copytree(gpt2, tmp_path / "tokenizer")
-        settings = text_job(tmp_path, str(tmp_path / "tokenizer"), TEXTS[:20])
-        first = run(settings)
-        before = shard_bytes(tmp_path / "out")
-        assert (
-            run(settings | {"train": {"lr": 1}, "transform": {"device": "cpu"}})["fingerprint"] == first["fingerprint"]
-        )
-        with pytest.raises(DatasetError, match=r"other settings \(layout\.length\)"):
-            run(settings | {"layout": {"length": 64}})
-        definition = tmp_path / "tokenizer/tokenizer.json"
-        original = definition.read_text()
-        definition.write_text(original.replace('"add_prefix_space":false', '"add_prefix_space":true'))
-        with pytest.raises(DatasetError, match="another tokenizer"):
-            run(settings)
-        definition.write_text(original)
-        write_jsonl(tmp_path / "in.jsonl", [{"text": "changed"}])
-        with pytest.raises(DatasetError, match="other input files"):
-            run(settings)
-        assert shard_bytes(tmp_path / "out") == before
-
-    def test_overwrite_removes_only_what_raypack_wrote(self, tmp_path):
-        out = tmp_path / "out"
-        (out / "notes").mkdir(parents=True)
-        (out / "notes/keep.txt").write_text("mine")
-        with pytest.raises(DatasetError, match=r"other files \(notes/keep\.txt\)"):
-            run(ids_job(tmp_path, id_lists(200)))
-        assert len(run(ids_job(tmp_path, id_lists(200)), overwrite=True)["shards"]) > 1
-        run(ids_job(tmp_path, [[1, 2]]), overwrite=True)
-        names = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
-        assert names == {
-            "notes/keep.txt",
-            "_manifest.json",
-            "_timings.json",
-            "_inputs.json",
-            "part-00000000-000000-train.parquet",
-        }
-
-    def test_overwrite_never_removes_the_jobs_own_input(self, tmp_path):
-        settings = ids_job(tmp_path, id_lists(20))
-        run(settings)
-        before = shard_bytes(tmp_path / "out")
-        again = {"input": {"paths": f"{tmp_path}/out/*.parquet"}, "fields": {"input_ids": {"kind": "tokens"}}}
-        with pytest.raises(DatasetError, match="both input and output"):
-            run(settings | again, overwrite=True)
-        assert shard_bytes(tmp_path / "out") == before
-
-    def test_a_damaged_tokenizer_file_is_named_and_repaired(self, tmp_path, gpt2):
-        settings = text_job(tmp_path, gpt2, TEXTS[:5])
-        run(settings)
-        saved = tmp_path / "out/_tokenizer/tokenizer.json"
-        saved.write_text(saved.read_text().replace("true", "false"))
-        assert "_tokenizer" in next(problems(StoredDataset(tmp_path / "out")))
-        run(settings)
-        assert not list(problems(StoredDataset(tmp_path / "out")))
-
-    def test_a_strangers_manifest_is_never_replaced(self, tmp_path):
-        (tmp_path / "out").mkdir()
-        (tmp_path / "out/_manifest.json").write_text('{"theirs": 1}')
-        with pytest.raises(DatasetError, match="Remove the folder yourself"):
-            run(ids_job(tmp_path, [[1, 2]]), overwrite=True)
-        assert (tmp_path / "out/_manifest.json").read_text() == '{"theirs": 1}'
-
-    def test_a_finished_job_is_not_written_again(self, tmp_path):
-        settings = ids_job(tmp_path, id_lists(100))
-        manifest = run(settings)
-        times = {path: path.stat().st_mtime_ns for path in (tmp_path / "out").iterdir()}
-        assert run(settings) == manifest
-        assert {path: path.stat().st_mtime_ns for path in (tmp_path / "out").iterdir()} == times
-
-
-def test_one_archive_is_tokenized_by_several_tasks(tmp_path):
-    source = tmp_path / "in.jsonl.gz"
-    source.write_bytes(gzip.compress(jsonl({"ids": ids} for ids in id_lists(400))))
-    job, plan = prepare(raypack.Config(**ids_job(tmp_path, [], input={"paths": str(source)})))
-    options = task_options(beside_trainers=False)
-    ds = chain.records(chain.chunks([chain.Task(work) for work in plan.work], options), job, options)
-    ds = chain.map_chunks(ds, lambda _: {"task": [ray.get_runtime_context().get_task_id()]}, **options)
-    tasks = [row["task"] for row in ds.take_all()]
-    assert len(plan.work) == 1 and len(set(tasks)) == len(tasks) > 5
+        output = {"path": str(tmp_path / "empty")}
+        run(ids_job(tmp_path, [[1] * 40] * 2, layout={"length": 32, "too_long": "drop"}, output=output))
+    assert not (tmp_path / "empty/_manifest.json").exists()

@@ -91,19 +91,20 @@ def test_a_folder_saved_by_datasets(tmp_path):
         read_all(tmp_path / "both")
 
 
-def test_the_fingerprint_follows_location_size_and_time(write, tmp_path):
-    def fingerprint():
-        return list_inputs(config_of(tmp_path)).fingerprint
+def test_the_stamp_follows_location_size_and_time_and_the_fingerprint_only_size(write, tmp_path):
+    def look():
+        inputs = list_inputs(config_of(tmp_path))
+        return inputs.stamp, inputs.fingerprint
 
     os.utime(path := write("a.txt", "a"), (1, 1))
-    seen = [fingerprint()]
-    assert fingerprint() == seen[0]
+    seen = [look()]
+    assert look() == seen[0]
     os.utime(path, (2, 2))
-    seen.append(fingerprint())
+    seen.append(look())
     os.utime(write("a.txt", "ab"), (2, 2))
-    seen.append(fingerprint())
+    seen.append(look())
     os.rename(path, tmp_path / "b.txt")
-    assert len({*seen, fingerprint()}) == 4
+    assert [len(set(kind)) for kind in zip(*seen, look(), strict=True)] == [4, 2]
 
 
 def test_inputs_survive_json(write):

@@ -36,7 +36,7 @@ def test_cutting_plain_work_opens_no_file(write):
     path = write("a.txt", "line\n" * 1000)
     work = work_of(config_of(path, chunk_mb=0.001))
     os.remove(path)
-    chunks = [(chunk.origin.key, chunk.last) for item in work for chunk in cut(item)]
+    chunks = [(chunk.origin.key, chunk.origin.last) for item in work for chunk in cut(item)]
     assert chunks == [((index, 0), True) for index in range(5)]
 
 
@@ -44,8 +44,10 @@ def test_streamed_chunks_are_numbered_and_share_the_stored_bytes(write):
     path = write("a.txt.gz", gzip.compress(b"fifteen letters\n" * 64 * 5 + b"a short tail"))
     (work,) = work_of(config_of(path, chunk_mb=1 / 1024))
     chunks = list(cut(work))
-    assert [(chunk.origin.key, chunk.last) for chunk in chunks] == [((0, number), number == 4) for number in range(5)]
-    assert sum(chunk.stored_bytes for chunk in chunks) == work.stored_bytes == os.path.getsize(path)
+    assert [(chunk.origin.key, chunk.origin.last) for chunk in chunks] == [
+        ((0, number), number == 4) for number in range(5)
+    ]
+    assert sum(chunk.origin.stored_bytes for chunk in chunks) == work.stored_bytes == os.path.getsize(path)
 
 
 def test_a_repeat_of_two_and_a_half(write):

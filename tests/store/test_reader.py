@@ -12,7 +12,7 @@ from raypack.store import pages
 from raypack.store.folder import Folder
 from raypack.store.manifest import StoredDataset
 from raypack.store.reader import ShardReader
-from raypack.store.shard import write_shard
+from raypack.store.shard import encode_shard
 from tests.transform.rows import INTS, compact_table, one_field
 
 RANDOM = np.random.default_rng(0)
@@ -28,7 +28,9 @@ COLUMNS = {
 
 
 def written(folder, table):
-    return ShardReader(Folder(folder), write_shard(Folder(folder), RowTable(Origin(), table), SHAPE))
+    shard, data = encode_shard(RowTable(Origin(), table), SHAPE)
+    Folder(folder).write(shard.path, data)
+    return ShardReader(Folder(folder), shard)
 
 
 def column_chunk(rows, **options):

@@ -1,6 +1,7 @@
 """Datasets, unfinished jobs, states and scripts of the first release."""
 
 import json
+import runpy
 
 import pytest
 
@@ -38,9 +39,40 @@ def test_a_rerun_leaves_a_finished_dataset_as_it_is(name, tmp_path):
 
 
 def test_an_unfinished_job_keeps_its_chunks_and_ends_with_the_same_counts(tmp_path, cli):
-    config = copy_of("unfinished", tmp_path)
+    config = copy_of("unfinished", tmp_path, "runner=local")
     kept = {path: path.stat().st_mtime_ns for path in tmp_path.glob("unfinished/part-*")}
     manifest = raypack.run(config)
     assert manifest["counts"] == EXPECTED["unfinished"]["counts"] and len(manifest["shards"]) > len(kept) == 2
     assert {path: path.stat().st_mtime_ns for path in kept} == kept
     assert cli("verify", tmp_path / "unfinished")[0] == 0
+
+
+def test_keys_of_a_later_release_are_ignored_and_kept(tmp_path, cli):
+    def extended(value, path=""):
+        if isinstance(value, list):
+            return [extended(item, path) for item in value]
+        if not isinstance(value, dict):
+            return value
+        by_name = path.endswith(
+            ("fields", "tokenizers", "sources", "dropped", "lengths", "_tokens", "roles", "templates")
+        )
+        later = {} if by_name and "shape" not in path else {"later": [1]}
+        return {key: extended(item, f"{path}.{key}") for key, item in value.items()} | later
+
+    config, folder = copy_of("chats", tmp_path), tmp_path / "chats"
+    manifest = extended(json.loads((folder / "_manifest.json").read_text()))
+    (folder / "_manifest.json").write_text(json.dumps(manifest))
+    (folder / "_inputs.json").write_text(json.dumps(extended(json.loads((folder / "_inputs.json").read_text()))))
+    assert cli("verify", folder)[0] == cli("inspect", folder, "--row", 0, "--html", tmp_path / "page.html")[0] == 0
+    assert_resumes(folder, "chats")
+    assert raypack.Loader(folder, global_batch_size=2, transform={"dropout": 0.5}).vocab_size == 27
+    assert raypack.run(config) == manifest
+
+
+def test_a_copy_of_the_first_launch_script_still_builds_its_trainer(cluster, tmp_path):
+    script = runpy.run_path(str(KEPT / "launch.py"))
+    config = config_of("split", f"output.path={tmp_path}/out")
+    assert script["_trainer"](config, print, script["Training"]).run_config.storage_path == f"{tmp_path}/out-runs"
+    assert (tmp_path / "out/_manifest.json").exists()
+    error = raypack.RaypackError("mine")
+    assert script["own_error"](error) is error

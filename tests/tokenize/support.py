@@ -7,9 +7,10 @@ import pyarrow as pa
 import pytest
 import tokenizers
 
+from raypack.config.columns import wanted_columns
 from raypack.config.schema import Config, TokenizerConfig
 from raypack.core.chunk import Origin, Records
-from raypack.tokenize import load_tokenizer, resolve_fields, tokenize, wanted_columns
+from raypack.tokenize import load_tokenizer, resolve_fields, tokenize
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,7 +49,9 @@ def records_of(config, columns, skip_bad=False):
         name: pa.array(columns[name], pa.large_string()) if how == "text" else columns.get(name, [None] * count)
         for name, how in wanted_columns(config).items()
     }
-    return Records(Origin(skip_bad=skip_bad), np.arange(count), handed)
+    return Records(
+        Origin(skip_bad=skip_bad, untyped=bool(config.input) and config.input.format == "csv"), np.arange(count), handed
+    )
 
 
 class Stage:

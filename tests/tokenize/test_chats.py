@@ -5,7 +5,8 @@ import pytest
 
 from raypack.config import Config
 from raypack.errors import ConfigError, InputError
-from raypack.job.prepare import manifest_header, prepare
+from raypack.job.header import manifest_header
+from raypack.job.prepare import prepare
 from raypack.tokenize.chat import render as chats
 from raypack.tokenize.chat.template import ChatTemplate
 from tests.tokenize.support import GPT2, SMOL, T5, Stage, loaded, needs_transformers, reference_ids

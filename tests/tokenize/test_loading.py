@@ -37,7 +37,6 @@ def test_special_tokens_are_found_even_where_the_files_do_not_name_them(name, ro
 def test_a_cached_tokenizer_loads_without_the_network(monkeypatch):
     expected = loaded(T5)
     tried = []
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *args, **kwargs: tried.append(args))
     monkeypatch.setattr(socket.socket, "connect", lambda *args: tried.append(args))
     assert load_tokenizer(TokenizerConfig(name=T5)) == expected
     assert tried == []
@@ -88,7 +87,7 @@ def test_a_name_that_the_hub_lacks_is_named(monkeypatch):
     def download(*args, **kwargs):
         raise LocalEntryNotFoundError("offline")
 
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     with pytest.raises(ConfigError, match=r"tokenizer\.name: nobody/nothing is not a local path"):
         Stage(tokenizer="nobody/nothing")
 

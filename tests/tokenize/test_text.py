@@ -2,11 +2,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from raypack.config.columns import wanted_columns
 from raypack.config.schema import Config
 from raypack.core.chunk import Origin, Records
 from raypack.core.ragged import Ragged
 from raypack.errors import InputError
-from raypack.tokenize import tokenize, tokenizer, wanted_columns
+from raypack.tokenize import tokenize, tokenizer
 from raypack.tokenize.fields.markers import collect
 from tests.tokenize.support import BERT, GPT2, ROBERTA, SMOL, T5, Stage, reference_ids
 

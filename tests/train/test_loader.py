@@ -21,7 +21,7 @@ NOISE = {"dropout": 0.3, "dropout_token": 99}
 
 
 @pytest.fixture(scope="module")
-def write(cluster, tmp_path_factory):
+def write(tmp_path_factory):
     def write(examples, form="compact", **settings):
         folder = tmp_path_factory.mktemp("data")
         run(ids_job(folder, examples, output={"path": str(folder / "out"), "form": form}, **settings))
@@ -183,7 +183,7 @@ def test_batches_do_not_depend_on_how_many_are_made_at_once(request, monkeypatch
     torch.testing.assert_close(batches(), expected, atol=0, rtol=0)
 
 
-def test_wide_values_stay_with_their_rows_when_many_lanes_share_a_row_group(cluster, tmp_path):
+def test_wide_values_stay_with_their_rows_when_many_lanes_share_a_row_group(tmp_path):
     # A copy of the row group for each lane would pass the 2 GB that an Arrow string array can hold.
     records = [{"ids": [number, 1], "note": f"{number:4096}"} for number in range(1024)]
     source = {"paths": write_jsonl(tmp_path / "notes.jsonl", records)}

@@ -14,19 +14,18 @@ class Chunk:
     origin: FileOrigin
     reading: Pass
     content: Extent | list[Fragment]  # what `read` is to fetch for itself, or what `cut` found
-    last: bool
-    stored_bytes: int
 
 
 def cut(work: Work) -> Iterator[Chunk]:
     """At least one chunk, and always the same ones."""
     reading, extent = work.reading, work.extent
 
-    def origin(number: int) -> FileOrigin:
-        return FileOrigin((work.index, number), work.source, work.repeat, reading.skip_bad)
+    def origin(number: int, last: bool, stored_bytes: int) -> FileOrigin:
+        place = (work.index, number), work.source, work.repeat, reading.skip_bad
+        return FileOrigin(*place, label=work.describe(), last=last, stored_bytes=stored_bytes)
 
     if not work.streamed:
-        yield Chunk(origin(0), reading, extent, True, work.stored_bytes)
+        yield Chunk(origin(0, True, work.stored_bytes), reading, extent)
         return
     stored = [file for file_set in extent.file_sets for file in file_set]
     ratio = sum(file.size for file in stored) / max(sum(file.estimated_bytes for file in stored), 1)
@@ -34,24 +33,24 @@ def cut(work: Work) -> Iterator[Chunk]:
     for number, (fragments, last) in enumerate(_gathered(work)):
         share = left if last else min(round(sum(fragment.size for fragment in fragments) * ratio), left)
         left -= share
-        yield Chunk(origin(number), reading, fragments, last, share)
+        yield Chunk(origin(number, last, share), reading, fragments)
 
 
 def _gathered(work: Work) -> Iterator[tuple[list[Fragment], bool]]:
     size = work.reading.chunk_bytes
     full: list[Fragment] = []
-    spare: list[Fragment] = []  # what follows a full chunk; it joins that chunk if the input ends soon
-    full_bytes = spare_bytes = 0
+    extra: list[Fragment] = []  # what follows a full chunk; it joins that chunk if the input ends soon
+    full_bytes = extra_bytes = 0
     for fragment in fragments_of(work.extent, work.reading.source, min(max(size // 4, 1), MIB)):
         if full_bytes < size:
             full.append(fragment)
             full_bytes += fragment.size
         else:
-            spare.append(fragment)
-            spare_bytes += fragment.size
+            extra.append(fragment)
+            extra_bytes += fragment.size
         if fragment.has_fault and not work.reading.skip_bad:
             break  # the job stops at this chunk, and the rest of a huge line would take long to pass
-        if spare and full_bytes + spare_bytes > most_bytes(size):
+        if extra and full_bytes + extra_bytes > most_bytes(size):
             yield full, False
-            full, full_bytes, spare, spare_bytes = spare, spare_bytes, [], 0
-    yield full + spare, True
+            full, full_bytes, extra, extra_bytes = extra, extra_bytes, [], 0
+    yield full + extra, True

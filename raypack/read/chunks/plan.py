@@ -67,6 +67,10 @@ class Work(NamedTuple):
         """Whether its chunks are found only by reading. If not, it is one chunk and `cut` does no I/O."""
         return self.extent.streamed
 
+    @property
+    def files(self) -> list[InputFile]:
+        return [file for file_set in self.extent.file_sets for file in file_set]
+
     def describe(self) -> str:
         file_sets, part = self.extent.file_sets, self.extent.part
         words = " + ".join(file.name for file in file_sets[0])

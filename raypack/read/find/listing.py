@@ -1,13 +1,16 @@
 """From a config to the list of its input files. Runs on the driver and opens no data file."""
 
 import os
-import re
 from collections import Counter
+from collections.abc import Iterable
+from functools import cache
 
 from raypack import files
-from raypack.config.schema import Config, PromptTemplate, SourceConfig
-from raypack.errors import ConfigError, InputError
-from raypack.read.find.search import Search, identity
+from raypack.config.columns import wanted_columns
+from raypack.config.schema import Config, SourceConfig
+from raypack.errors import ConfigError, InputError, MissingInputError
+from raypack.read.find.search import Search
+from raypack.read.find.walk import Entry, local_entry, look_up, remote_entries
 from raypack.read.formats.columns import their_name
 from raypack.read.inputs import TYPED_FORMATS, InputFile, Inputs, InputSource, kind_of
 from raypack.read.limits import MAX_SLOTS, PLACE_MASK
@@ -19,13 +22,13 @@ _FORMAT_ADVICE = "Set input.format to jsonl, json, parquet, arrow, csv, tsv, lin
 def list_inputs(config: Config) -> Inputs:
     if not config.sources:
         raise ConfigError("input: the job needs one, such as input.paths: corpus/*.jsonl")
-    output = identity(config.output.path) if config.output.path else None
+    output = files.canonical(config.output.path) if config.output.path else None
     outputs = () if not output else (output, f"{output}-validation") if config.output.validation else (output,)
     listed: list[InputFile] = []
     sources, passed_over = [], set()
     for name, source in config.sources.items():
         _check(name, source)
-        columns = tuple(sorted({their_name(column, source.rename) for column in _named_columns(config)}))
+        columns = tuple(sorted({their_name(column, source.rename) for column in wanted_columns(config)}))
         sources.append(InputSource(name, source.repeat, source.encoding, columns))
         found: dict[tuple[str | None, str], InputFile] = {}
         for column, paths in source.aligned.items() if source.aligned else [(None, source.paths or [])]:
@@ -45,6 +48,28 @@ def list_inputs(config: Config) -> Inputs:
     return inputs
 
 
+def changed_since_listed(listed: Iterable[InputFile]) -> list[InputFile]:
+    """The files that are still there, with another size or time. A remote folder is listed once for all its files."""
+
+    @cache
+    def remote_folder(folder: str, options: str) -> dict[str, Entry]:
+        return {entry.path: entry for entry in remote_entries(folder, options)}
+
+    def has_changed(file: InputFile) -> bool:
+        path, options = files.split_options(file.location)
+        try:
+            now = (
+                local_entry(path) if files.is_local(path) else remote_folder(path.rpartition("/")[0], options).get(path)
+            )
+        except OSError:  # permission to read a file need not include listing its folder
+            now = look_up(path, options)
+        if now is None or now.size < 0:
+            return False
+        return not file.looks_like(file._replace(size=now.size, mtime=now.mtime, ctime=now.ctime))
+
+    return list(filter(has_changed, listed))
+
+
 def _check(name: str, source: SourceConfig) -> None:
     if source.encoding != "auto":
         try:
@@ -57,19 +82,6 @@ def _check(name: str, source: SourceConfig) -> None:
         raise ConfigError(f"{name}.format: aligned files are read as lines, not as {source.format}.")
     if twice := [ours for ours, count in Counter(source.rename.values()).items() if count > 1]:
         raise ConfigError(f"{name}.rename: two columns are both renamed to {twice[0]}.")
-
-
-def _named_columns(config: Config) -> set[str]:
-    names: set[str | None] = set()
-    for name, field in config.fields.items():
-        names |= {field.tools, None if field.template else field.column or name}
-        templates = field.template or ""
-        if isinstance(field.prompt, PromptTemplate):
-            templates += field.prompt.template
-        else:
-            names.add(field.prompt)
-        names.update(re.findall(r"\{([^{}]+)\}", templates))
-    return {name for name in names if name}
 
 
 def _expand(
@@ -95,14 +107,16 @@ def _expand(
             raise InputError(f"{files.redact(entry.path)}: its name does not tell its format. {_FORMAT_ADVICE}")
         if problem := _unreadable(entry.size, format, compression):
             raise InputError(f"{files.redact(entry.path)} {problem}")
-        listed.append(InputFile(name, entry.path + options, entry.size, entry.mtime, format, compression, column))
+        listed.append(
+            InputFile(name, entry.path + options, entry.size, entry.mtime, format, compression, column, entry.ctime)
+        )
     if not listed:
         key = f"{name}.aligned.{column}" if column else f"{name}.paths"
         if not search.passed_over:
-            raise InputError(f"{key}: no file matches {files.redact(location)}. Check the path.")
+            raise MissingInputError(f"{key}: no file matches {files.redact(location)}. Check the path.")
         some = ", ".join(os.path.basename(path.rstrip("/")) for path in sorted(search.passed_over)[:5])
         advice = _FORMAT_ADVICE if unknown else "Name such a file in full to read it."
-        raise InputError(f"{key}: {files.redact(location)} has no data file, only such as {some}. {advice}")
+        raise MissingInputError(f"{key}: {files.redact(location)} has no data file, only such as {some}. {advice}")
     return listed, search.passed_over
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,7 +50,13 @@ def locked(folder: Folder) -> Iterator[None]:
 
 
 def is_temporary(name: str) -> bool:
-    return name.rpartition("/")[2].startswith(TEMPORARY_PREFIX)
+    """Whether it is a file that raypack was writing, in the folder or in one of its own subfolders."""
+    folder, _, base = name.rpartition("/")
+    return base.startswith(TEMPORARY_PREFIX) and (not folder or is_own_subfolder(folder))
+
+
+def is_own_subfolder(name: str) -> bool:
+    return name == PROGRESS or bool(re.fullmatch(r"_tokenizer(-[^/]*)?", name))
 
 
 def is_reserved(name: str) -> bool:
@@ -73,10 +80,10 @@ def own_files(names: list[str], earlier: dict[str, Any] | None) -> list[str]:
     return [name for name in names if is_temporary(name) or is_reserved(name) or name in listed]
 
 
-def other_job(folder: Folder, earlier: dict[str, Any], header: dict[str, Any]) -> DatasetError:
-    before, now = earlier.get("fingerprint_parts", {}), header["fingerprint_parts"]
-    changes = [words for part, words in _CHANGES.items() if before.get(part) != now[part]]
-    if before.get("settings") != now["settings"] and (keys := _changed_keys(earlier.get("config"), header["config"])):
+def other_job(folder: Folder, differing: list[str], earlier: dict[str, Any], header: dict[str, Any]) -> DatasetError:
+    """`differing` names the parts of the fingerprint."""
+    changes = [words for part, words in _CHANGES.items() if part in differing]
+    if "settings" in differing and (keys := _changed_keys(earlier.get("config"), header["config"])):
         changes[-1] += f" ({', '.join(keys[:4])})"
     return DatasetError(
         f"{folder} holds the output of another job, made with {' and '.join(changes) or 'another fingerprint'}.\n"
@@ -87,4 +94,9 @@ def other_job(folder: Folder, earlier: dict[str, Any], header: dict[str, Any]) -
 def _changed_keys(before: Any, now: Any, path: str = "") -> list[str]:
     if not (isinstance(before, dict) and isinstance(now, dict)):
         return [path] if before != now else []
-    return [found for key in now for found in _changed_keys(before.get(key), now[key], f"{path}.{key}".lstrip("."))]
+    return [
+        found
+        for key in now
+        if key in before
+        for found in _changed_keys(before[key], now[key], f"{path}.{key}".lstrip("."))
+    ]

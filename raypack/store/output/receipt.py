@@ -1,16 +1,19 @@
 """What a worker leaves in an unfinished folder: a shard, then a receipt that says the chunk is done."""
 
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
+import pyarrow as pa
+
 from raypack.core.account import Counts
-from raypack.core.chunk import BadRecord, RowTable
+from raypack.core.by_name import by_name
+from raypack.core.chunk import BadRecord, Key, RowTable
 from raypack.core.field import Shape
 from raypack.errors import ClusterError, DatasetError
 from raypack.store.folder import Folder
 from raypack.store.manifest import CLAIM
-from raypack.store.shard import Shard, write_shard
+from raypack.store.shard import Shard, encode_shard
 
 PROGRESS = "_progress"
 MOST_TRIES = 4
@@ -18,7 +21,7 @@ MOST_TRIES = 4
 
 @dataclass
 class Receipt:
-    key: tuple[int, int]
+    key: Key
     last: bool
     source: str
     held_out: bool
@@ -27,19 +30,19 @@ class Receipt:
     bad: list[BadRecord]
     seconds: dict[str, float]
     shard: Shard | None  # none where the chunk gave no rows
+    input_checksum: str | None = None  # the first release kept none
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"counts": self.counts.to_json(), "shard": self.shard and asdict(self.shard)}
+        return vars(self) | {"counts": self.counts.to_json(), "shard": self.shard and self.shard.to_json()}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         parts: dict[str, Any] = {
-            "key": tuple(data["key"]),
             "counts": Counts.from_json(data["counts"]),
             "bad": [BadRecord(*record) for record in data["bad"]],
-            "shard": data["shard"] and Shard(**data["shard"]),
+            "shard": data["shard"] and by_name(Shard, data["shard"]),
         }
-        return cls(**data | parts)
+        return by_name(cls, data, **parts)
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Permit:
         if claim.get("run") != self.run:
             raise DatasetError(f"Another run has taken over {self.folder}. This one stopped, and the other goes on.")
 
-    def begin(self, stage: str, key: tuple[int, int], label: str) -> None:
+    def begin(self, stage: str, key: Key, label: str) -> None:
         """Count a try at a chunk. Ray repeats a task whose process died, but cannot say which chunk it held."""
         self.check()
         name = f"{PROGRESS}/{key[0]}-{key[1]}.{stage}.tries"
@@ -74,22 +77,21 @@ class Permit:
 
     def write(self, rows: RowTable, shape: Shape) -> Receipt:
         self.check()
-        origin, started = rows.origin, time.perf_counter()
-        shard = write_shard(self.folder, rows, shape) if len(rows.table) else None
-        seconds = origin.seconds | {"write": time.perf_counter() - started}
-        receipt = Receipt(
-            origin.key,
-            origin.last,
-            origin.source,
-            origin.held_out,
-            origin.stored_bytes,
-            origin.counts,
-            origin.bad,
-            seconds,
-            shard,
-        )
-        self.folder.write_json(f"{PROGRESS}/{origin.key[0]}-{origin.key[1]}.json", receipt.to_json())
+        started = time.perf_counter()
+        receipt, data = encoded(rows, shape)
+        if receipt.shard:
+            self.folder.write(receipt.shard.path, data)
+        receipt.seconds["write"] = time.perf_counter() - started
+        self.folder.write_json(f"{PROGRESS}/{receipt.key[0]}-{receipt.key[1]}.json", receipt.to_json())
         return receipt
+
+
+def encoded(rows: RowTable, shape: Shape) -> tuple[Receipt, pa.Buffer | None]:
+    """A chunk's receipt and its shard's bytes, with nothing written."""
+    origin = rows.origin
+    shard, data = encode_shard(rows, shape) if len(rows.table) else (None, None)
+    about = origin.key, origin.last, origin.source, origin.held_out, origin.stored_bytes, origin.counts, origin.bad
+    return Receipt(*about, dict(origin.seconds), shard, origin.checksum), data
 
 
 def read_receipt(folder: Folder, name: str) -> Receipt | None:

@@ -6,24 +6,32 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from raypack import files
 from raypack.core.account import Counts
-from raypack.core.chunk import BadRecord
+from raypack.core.checksums import digest
+from raypack.core.chunk import BadRecord, ChunkSet, Key
 from raypack.errors import DatasetError
-from raypack.read.find.search import identity
+from raypack.read import InputFile, Inputs
 from raypack.store.folder import Folder
-from raypack.store.manifest import BAD_RECORDS, CLAIM, FORMAT_VERSION, MANIFEST, TIMINGS, read_manifest
+from raypack.store.manifest import (
+    BAD_RECORDS,
+    CLAIM,
+    FORMAT_VERSION,
+    INPUTS,
+    MANIFEST,
+    TIMINGS,
+    StoredDataset,
+    read_manifest,
+)
 from raypack.store.output import ownership
 from raypack.store.output.receipt import PROGRESS, Permit, Receipt, read_receipt
 from raypack.store.shard import NAME, Shard, damaged, fault, size_fault
 
 log = logging.getLogger(__name__)
 
-Key = tuple[int, int]
 FindFaults = Callable[[Folder, list[Shard]], Iterable[str | None]]
 
 THREADS = 8
@@ -36,47 +44,77 @@ def find_faults(folder: Folder, shards: list[Shard]) -> list[str | None]:
 
 
 class Output:
-    """`header` is the manifest without its shards and counts, and `saved` the small files to keep beside it."""
+    """`header` is the manifest without its shards and counts, and `tokenizer_files` are kept beside it."""
 
-    def __init__(self, folder: Folder, header: dict[str, Any], saved: dict[str, bytes]) -> None:
-        self.folder, self.header, self.saved = folder, header, saved
+    def __init__(
+        self, folder: Folder, header: dict[str, Any], inputs: Inputs, tokenizer_files: dict[str, bytes]
+    ) -> None:
+        self.folder, self.header, self._inputs, self._tokenizer_files = folder, header, inputs, tokenizer_files
         self.permit = Permit(folder, uuid.uuid4().hex)
         self.sources: dict[str, Counts] = defaultdict(Counts)
         self.stored_bytes = 0
+        self.to_remove: list[str] = []  # an earlier job's files
+        self.to_repair: set[Key] = set()
+        self.unconfirmed: set[InputFile] = set()  # inputs of kept chunks that have another path or time than they had
+        self.shards: dict[Key, Shard] = {}
+        self.input_checksums: dict[Key, str | None] = {}
         self._manifest: dict[str, Any] | None = None  # of this job, when it had finished before
-        self._doomed: list[str] = []
-        self._to_repair: set[Key] = set()
-        self._shards: dict[Key, Shard] = {}
+        self._links: set[str] = set()
         self._done: dict[int, set[int]] = defaultdict(set)
         self._chunk_counts: dict[int, int] = {}
         self._bad: dict[Key, list[BadRecord]] = {}
         self._seconds: Counter[str] = Counter()
 
-    def survey(self, overwrite: bool, find_faults: FindFaults = find_faults) -> None:
+    def scan(self, overwrite: bool, find_faults: FindFaults = find_faults) -> None:
         """Refuse the folder, or learn which chunks it holds. Changes nothing."""
-        names = sorted(self.folder.sizes())
+        # What lies behind a link is not in the folder, so it is never raypack's to remove or replace.
+        links = self.folder.links()
+        names = [name for name in sorted(self.folder.sizes()) if name.partition("/")[0] not in links]
+        self._links = set(filter(ownership.is_own_subfolder, links))
+        names += sorted(links - self._links)
         manifest, claim = read_manifest(self.folder), self.folder.read_json(CLAIM)
         earlier = next((found for found in (manifest, claim) if found and "fingerprint_parts" in found), None)
         own = ownership.own_files(names, earlier)
         receipts = [name for name in own if name.startswith(f"{PROGRESS}/") and name.endswith(".json")]
-        if overwrite or earlier is None or not (manifest or receipts):
-            self._check_others(sorted(set(names) - set(own)), allowed=overwrite or earlier is not None)
-            self._doomed = own
-        elif earlier["fingerprint"] != self.header["fingerprint"]:
-            raise ownership.other_job(self.folder, earlier, self.header)
-        elif manifest:
-            self._manifest = manifest
-            shards = [Shard(**entry) for entry in manifest["shards"]]
-            self._shards = {shard.key: shard for shard in shards}
-            for shard, problem in zip(shards, find_faults(self.folder, shards), strict=True):
-                if problem:
-                    log.warning("Repairing %s, which %s.", self.folder.name(shard.path), problem)
-                    self._to_repair.add(shard.key)
-        else:
-            self._resume(receipts, find_faults)
+        if overwrite or earlier is None or not (manifest or receipts or self._links):
+            self._check_others(sorted(set(names) - set(own)), overwrite or earlier is not None)
+            self.to_remove = own + sorted(self._links if overwrite else ())
+            self._refuse_to_remove_inputs()
+            return
+        self._compare(earlier)
+        if not manifest:
+            return self._resume(receipts, find_faults)
+        self._manifest, shards = manifest, StoredDataset(self.folder.location).shards
+        self.shards = {shard.key: shard for shard in shards}
+        for work, checksums in enumerate(manifest.get("input_checksums", [])):
+            self.input_checksums |= {(work, chunk): checksum for chunk, checksum in enumerate(checksums)}
+        for shard, problem in zip(shards, find_faults(self.folder, shards), strict=True):
+            if problem:
+                log.warning("Repairing %s, which %s.", self.folder.name(shard.path), problem)
+                self.to_repair.add(shard.key)
+
+    def _compare(self, earlier: dict[str, Any]) -> None:
+        """Refuse another job's output, and note the inputs whose content has yet to be compared."""
+        before, now, listed = earlier["fingerprint_parts"], self.header["fingerprint_parts"], self._earlier_inputs()
+        as_stamped = before.get("inputs") == self._inputs.stamp  # the first release's fingerprint of an input
+        same_inputs = as_stamped or now["inputs"] in (before.get("inputs"), listed and listed.fingerprint)
+        differing = [part for part in now if (not same_inputs if part == "inputs" else before.get(part) != now[part])]
+        if differing or earlier.get("fingerprint") is None:
+            raise ownership.other_job(self.folder, differing, earlier, self.header)
+        if listed and listed.fingerprint == now["inputs"]:
+            pairs = zip(self._inputs.files, listed.files, strict=True)
+            self.unconfirmed = {file for file, then in pairs if not file.looks_like(then)}
+        elif not as_stamped:
+            self.unconfirmed = set(self._inputs.files)
+
+    def _earlier_inputs(self) -> Inputs | None:
+        try:
+            return Inputs.from_json(self.folder.read_json(INPUTS) or {})
+        except (KeyError, TypeError):
+            return None
 
     def _check_others(self, others: list[str], allowed: bool) -> None:
-        if in_the_way := [name for name in others if ownership.is_reserved(name) or name in self.saved]:
+        if in_the_way := [name for name in others if ownership.is_reserved(name) or name in self._tokenizer_files]:
             raise DatasetError(
                 f"{self.folder} holds {in_the_way[0]}, and no readable manifest or claim shows that raypack wrote it. "
                 "Remove the folder yourself, or change output.path."
@@ -100,17 +138,22 @@ class Output:
                 if receipt.shard not in broken:
                     self.record(receipt)
 
-    def spare(self, inputs: Iterable[str]) -> None:
-        """Refuse to start afresh where that would remove one of the job's own inputs."""
-        names = set(self._doomed)
-        for location in inputs:
-            parent, _, name = files.split_options(location)[0].rpartition("/")
-            if name in names and identity(parent) == identity(self.folder.location):
+    def _refuse_to_remove_inputs(self) -> None:
+        removed = {files.canonical(files.join(self.folder.location, name)): name for name in self.to_remove}
+        for file in self._inputs.files if removed else ():
+            link = next(
+                (name for name in self._links if file.location.startswith(f"{self.folder.location}/{name}/")), None
+            )
+            if name := link or removed.get(files.canonical(file.location)):
                 raise DatasetError(f"{self.folder.name(name)} is both input and output. Choose another output.path.")
 
     @property
     def was_finished(self) -> bool:
         return self._manifest is not None
+
+    @property
+    def has_chunks(self) -> bool:
+        return self.was_finished or self.chunks_done > 0
 
     @property
     def chunks_done(self) -> int:
@@ -123,34 +166,65 @@ class Output:
             total.add(counts)
         return total
 
-    def missing(self, work: int) -> tuple[set[int], int | None]:
-        """A work item's chunks that remain: those in the set, and all from that number on (None: no more)."""
+    def done(self, work: int) -> ChunkSet:
+        """A work item's chunks that the folder holds, or held before they were damaged."""
+        if self._manifest is not None or (work in self._chunk_counts and not self.missing(work)):
+            return ChunkSet()
+        return ChunkSet(frozenset(self._done.get(work, ())), None)
+
+    def missing(self, work: int) -> ChunkSet:
+        """A work item's chunks that remain to be written."""
         if self._manifest is not None:
-            return {chunk for index, chunk in self._to_repair if index == work}, None
+            return ChunkSet(frozenset(chunk for index, chunk in self.to_repair if index == work), None)
         done = self._done.get(work, set())
         end = max(done, default=-1) + 1
-        return set(range(end)) - done, None if work in self._chunk_counts else end
+        return ChunkSet(frozenset(range(end)) - done, None if work in self._chunk_counts else end)
+
+    def has_the_rows_of(self, receipt: Receipt) -> bool:
+        """Whether a chunk that was made again is what the folder holds, or held."""
+        earlier, shard = self.shards.get(receipt.key), receipt.shard
+        return shard.has_the_rows_of(earlier) if shard and earlier else shard is earlier
 
     def claim(self) -> None:
+        if linked := sorted(self._links - set(self.to_remove)):
+            raise DatasetError(
+                f"{self.folder.name(linked[0])} is a symbolic link, and raypack writes nothing outside its folder. "
+                "Put a copy of what it points to in its place, or pass --overwrite."
+            )
         # The manifest goes first and the claim last, so that a crash here leaves a folder known to be unfinished.
-        if self._doomed:
+        if self.to_remove:
             earlier = read_manifest(self.folder)
-            if earlier and MANIFEST in self._doomed:
+            if earlier and MANIFEST in self.to_remove:
                 self.folder.write_json(CLAIM, {key: earlier.get(key) for key in self.header} | {"fingerprint": None})
-            for name in sorted(set(self._doomed) - {CLAIM}, key=lambda name: name != MANIFEST):
+            for name in sorted(set(self.to_remove) - {CLAIM}, key=lambda name: name != MANIFEST):
                 self.folder.remove(name)
         self.folder.write_json(CLAIM, self.header | {"run": self.permit.run})
-        for name, data in self.saved.items():
+        self.folder.write(INPUTS, json.dumps(self._inputs.to_json()).encode())
+        for name, data in self._tokenizer_files.items():
             self.folder.write(name, data)
+
+    def require_same_rows(self, receipt: Receipt) -> None:
+        """For a chunk that was made again to repair its shard."""
+        if self.has_the_rows_of(receipt):
+            return
+        earlier = self.shards[receipt.key]
+        what = "rows" if earlier.rows_checksum else "bytes, and the manifest has no checksum of the rows alone"
+        raise DatasetError(
+            f"Cannot repair {self.folder.name(earlier.path)}: the same input now gives other {what}. Copy the shard "
+            "from a backup, or run the job with the releases of raypack, pyarrow and HiGHS that wrote it. --overwrite "
+            "writes a new dataset, on which saved Loader states may not resume."
+        )
 
     def record(self, receipt: Receipt) -> None:
         work, chunk = receipt.key
+        if self._manifest is not None:
+            return self._record_repair(receipt)
         if receipt.shard:
-            self._shards[receipt.key] = receipt.shard
-        self._to_repair.discard(receipt.key)
+            self.shards[receipt.key] = receipt.shard
         if chunk in self._done[work]:
             return
         self._done[work].add(chunk)
+        self.input_checksums[receipt.key] = receipt.input_checksum
         if receipt.last:
             self._chunk_counts[work] = chunk + 1
         if receipt.bad:
@@ -159,21 +233,31 @@ class Output:
         self.stored_bytes += receipt.stored_bytes
         self._seconds.update(receipt.seconds)
 
+    def _record_repair(self, receipt: Receipt) -> None:
+        self.require_same_rows(receipt)
+        if receipt.shard and self.shards[receipt.key].checksum != receipt.shard.checksum:
+            self.shards[receipt.key] = receipt.shard
+        self.to_repair.discard(receipt.key)
+
     def bad_records(self) -> list[BadRecord]:
         return [record for key in sorted(self._bad) for record in self._bad[key]]
 
     def finish(self, work_items: int) -> dict[str, Any]:
         self.permit.check()
-        if unfinished := [work for work in range(work_items) if self.missing(work) != (set(), None)]:
+        if unfinished := [work for work in range(work_items) if self.missing(work)]:
             raise DatasetError(
                 f"{len(unfinished):,} parts of the input did not reach {self.folder}. Run the job again."
             )
         sizes = self.folder.sizes()
-        shards = [self._shards[key] for key in sorted(self._shards)]
+        shards = [self.shards[key] for key in sorted(self.shards)]
         for shard in shards:
             if problem := size_fault(shard, sizes.get(shard.path)):
                 raise damaged(self.folder, shard, problem)
-        manifest = (self._manifest or self._new_manifest()) | {"shards": [asdict(shard) for shard in shards]}
+        if self._manifest is None:
+            manifest = self._new_manifest(work_items) | {"shards": [shard.to_json() for shard in shards]}
+        else:  # a later release may have added keys to an entry
+            entries = zip(self._manifest["shards"], shards, strict=True)
+            manifest = self._manifest | {"shards": [entry | shard.to_json() for entry, shard in entries]}
         listed = {shard.path for shard in shards}
         for name in sizes:
             if ownership.is_temporary(name) or (NAME.fullmatch(name) and name not in listed and not self._manifest):
@@ -185,13 +269,13 @@ class Output:
 
     def untouched_manifest(self) -> dict[str, Any] | None:
         """The manifest, where the folder is this job's finished dataset and needs no write at all."""
-        if self._manifest is None or self._to_repair:
+        if self._manifest is None or self.to_repair or self.unconfirmed or not self._earlier_inputs():
             return None
         sizes = self.folder.sizes()
-        intact = all(name in sizes and self.folder.read(name) == data for name, data in self.saved.items())
+        intact = all(name in sizes and self.folder.read(name) == data for name, data in self._tokenizer_files.items())
         return self._manifest if intact and CLAIM not in sizes else None
 
-    def _new_manifest(self) -> dict[str, Any]:
+    def _new_manifest(self, work_items: int) -> dict[str, Any]:
         counts, bad = self.counts, [record._asdict() for record in self.bad_records()]
         if problems := counts.imbalances():
             raise AssertionError(f"The account does not balance: {'; '.join(problems)}")
@@ -200,8 +284,15 @@ class Output:
         # Apart from the manifest, which is then the same after every run.
         self.folder.write_json(TIMINGS, {stage: round(seconds, 3) for stage, seconds in self._seconds.items()})
         sources = {name: self.sources[name].to_json() for name in self.header["sources"]}
-        return {
-            "format_version": FORMAT_VERSION,
-            "counts": counts.to_json() | {"sources": sources},
-            "bad_records": bad[:LISTED_BAD_RECORDS],
-        } | self.header
+        checksums = [
+            [self.input_checksums[work, chunk] for chunk in sorted(self._done[work])] for work in range(work_items)
+        ]
+        return (
+            {
+                "format_version": FORMAT_VERSION,
+                "counts": counts.to_json() | {"sources": sources},
+                "bad_records": bad[:LISTED_BAD_RECORDS],
+            }
+            | self.header
+            | {"fingerprint": digest([self.header["fingerprint"], checksums]), "input_checksums": checksums}
+        )

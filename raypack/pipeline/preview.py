@@ -1,6 +1,5 @@
 """The first chunk through the job's stages, in this process."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,9 +12,11 @@ from raypack.config import BucketConfig, LayoutConfig
 from raypack.core.account import Counts
 from raypack.core.chunk import BadRecord, Examples, Origin, Records, RowTable
 from raypack.errors import InputError
-from raypack.job import stages
 from raypack.job.messages import naming_skipped, nothing_to_write
 from raypack.job.prepare import InputPlan, Job
+from raypack.job.stages import Task, split_after, stages_of, tokenize_records
+from raypack.pipeline.local_runner import in_process
+from raypack.report.figures import Estimate
 
 SAMPLE_BYTES = 2 * 2**20  # about a second of the slowest engine
 COMPARED_ROWS_A_BATCH = 8
@@ -26,40 +27,19 @@ class Preview(NamedTuple):
     sampled: bool  # only the chunk's first records were laid out
 
 
-class Estimate(NamedTuple):
-    length: int
-    layout: str
-    padding: float  # the share of cells
-    truncated: float  # the share of tokens
-    split: float  # the share of records
-
-
 def preview(job: Job, plan: InputPlan, exact: bool) -> Preview:
-    """The first chunk that gives rows. If `exact`, all of it, so that the rows are those that would be stored."""
+    """The first chunk that gives rows. If `exact`, all of it, as it would be stored."""
+    reading, rest = split_after(stages_of(job, tensors=exact and job.config.output.form == "tensors"), "read")
     total, skipped = Counts(), list[BadRecord]()
-    for records in _chunks(job, plan):
+    for records in in_process(map(Task, plan.work), reading):
         sample = records if exact else _head(records)
-        rows = stages.rows_of(sample, job)
+        rows = next(in_process([sample], rest))  # a held-out part would come second
         if len(rows.table):
             return Preview(rows, len(sample.ids) < len(records.ids))
         total.add(rows.origin.counts)
         skipped += rows.origin.bad
     with naming_skipped(skipped):
         raise nothing_to_write(total)
-
-
-def as_stored(compact: pa.Table, job: Job) -> pa.Table:
-    if job.config.output.form == "compact":
-        return compact
-    from raypack.transform.tensors import Transform  # brings in torch
-
-    return Transform(job.shape, job.config.seed).table(compact)
-
-
-def _chunks(job: Job, plan: InputPlan) -> Iterator[Records]:
-    for work in plan.work:
-        for chunk in stages.cut_work(work):
-            yield from stages.read_chunk(chunk, job)
 
 
 def _head(records: Records) -> Records:
@@ -76,7 +56,8 @@ def _head(records: Records) -> Records:
 
 def compare(job: Job, plan: InputPlan) -> tuple[int, list[Estimate]]:
     """The number of records sampled, and how each layout does on them at lengths around the job's own."""
-    samples = (stages.tokenize_records(_head(records), job)[0] for records in _chunks(job, plan))
+    reading = split_after(stages_of(job, tensors=False), "read")[0]
+    samples = (tokenize_records(_head(records), job)[0] for records in in_process(map(Task, plan.work), reading))
     examples = next((sample for sample in samples if len(sample)), None)
     if examples is None:
         raise InputError("The input gives no examples to compare layouts on.")
@@ -107,6 +88,7 @@ def _estimate(examples: Examples, job: Job, length: int, kind: str) -> Estimate:
         length,
         kind,
         total["tokens_padding"] / max(total["tokens_padding"] + total["tokens_written"], 1),
-        (total["tokens_truncated"] + total["tokens_dropped"]) / max(total["tokens_in"], 1),
+        (total["tokens_truncated"] + total["tokens_dropped"])
+        / max(sum(len(tokens.values) for tokens in examples.tokens.values()), 1),
         counts.records_split / len(examples),
     )

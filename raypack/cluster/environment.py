@@ -1,0 +1,32 @@
+"""What can be known of the cluster without importing Ray."""
+
+import os
+
+from raypack import files
+from raypack.errors import ConfigError
+
+SHARED = "a URI such as s3://bucket/folder, or an absolute path that every node mounts"
+
+
+def cluster_address() -> str | None:
+    address = os.environ.get("RAY_ADDRESS", "")
+    return None if address in ("", "local") else address
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def shared_path(location: str | os.PathLike[str], key: str = "The path") -> str:
+    """A path or URI to write to, in a form that means the same on every worker. `key` names it in the error.
+
+    Under `ray job submit` a relative path is refused: it is in a temporary folder, so the result would be lost.
+    """
+    location = os.fspath(location)
+    submitted = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    if submitted and not files.is_uri(location) and not location.startswith(("/", "~")):
+        raise ConfigError(
+            f"{key} is the relative path {location}. Under `ray job submit` that is a temporary folder on each node, "
+            f"and the result would be lost. Use {SHARED}."
+        )
+    return files.absolute(location)

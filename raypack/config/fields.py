@@ -1,0 +1,49 @@
+"""What holds for one field, from its own keys and the job's."""
+
+from raypack.config.schema import Config
+from raypack.core.field import TooLong
+from raypack.errors import ConfigError
+
+_NOISELESS_ROLES = ("encoder", "tags")
+
+
+def too_long_policy(config: Config, name: str) -> TooLong:
+    field = config.fields[name]
+    asked, obstacle = field.too_long or config.layout.too_long, split_obstacle(config, name)
+    if asked == "split" and obstacle:
+        raise ConfigError(f"{too_long_key(config, name)}: {obstacle} cannot be split. Use truncate, drop or fail.")
+    if config.layout.concatenates and obstacle:
+        raise ConfigError(f"layout.algorithm: concat cuts examples, and {obstacle} cannot be split. Use auto.")
+    if asked != "auto":
+        return asked
+    packed_text = config.layout.mode == "pack" and field.kind == "text" and not obstacle
+    return "split" if packed_text or config.layout.concatenates else "fail"
+
+
+def too_long_key(config: Config, name: str) -> str:
+    """The key that sets a field's policy, for messages."""
+    return f"fields.{name}.too_long" if config.fields[name].too_long else "layout.too_long"
+
+
+def split_obstacle(config: Config, name: str) -> str | None:
+    """Why a field's examples cannot be cut into pieces, if they cannot."""
+    field = config.fields[name]
+    if sum(other.kind != "value" for other in config.fields.values()) > 1:
+        return "an example of several sequence fields"
+    if field.kind == "chat":
+        return "a chat"
+    return None if field.prompt is None else "an example with a prompt"
+
+
+def field_shift(role: str, own: bool | None, job: bool, forced: bool = False) -> bool:
+    """A `forced` setting, as the Loader's, wins over the field's own. It never turns on an encoder's or tags'."""
+    if own is not None and not forced:
+        return own
+    return job and (bool(own) or role not in _NOISELESS_ROLES)
+
+
+def field_dropout(role: str, own: float | None, job: float, forced: bool = False) -> float:
+    """A `forced` rate, as the Loader's, replaces the field's own unless that is 0."""
+    if own is not None:
+        return job if forced and own else own
+    return 0.0 if role in _NOISELESS_ROLES else job

@@ -1,0 +1,101 @@
+"""Chunks that are made without being written, to see whether it is safe to change the output folder."""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from raypack.core.account import Counts
+from raypack.core.chunk import BadRecord, ChunkSet, Key, Records, RowTable
+from raypack.core.field import Shape
+from raypack.errors import InputError
+from raypack.job.messages import naming_skipped, nothing_to_write
+from raypack.job.prepare import InputPlan, Job
+from raypack.job.stages import Stage, Task, split_after, stages_of
+from raypack.pipeline.runner import Runner
+from raypack.read import InputFile, Work, check_bad_share
+from raypack.store.output.receipt import Receipt, encoded
+from raypack.store.output.writer import Output
+
+log = logging.getLogger(__name__)
+
+
+def try_first_chunks(runner: Runner, job: Job, plan: InputPlan) -> None:
+    """Fail as the job would on each source's first chunk, or because no chunk gives a row."""
+    firsts = [Task(work, ChunkSet(frozenset([0]), None)) for work in plan.first_work]
+    receipts = [receipt for receipt in _remade(runner, job, firsts) if not receipt.held_out]
+    for receipt in receipts:
+        if receipt.last and sum(work.source == receipt.source for work in plan.work) == 1:  # the whole source
+            with naming_skipped(receipt.bad):
+                check_bad_share(receipt.counts, job.config.sources[receipt.source], receipt.source)
+    if any(receipt.shard for receipt in receipts):
+        return
+    total, skipped = Counts(), list[BadRecord]()
+    for receipt in _remade(runner, job, list(map(Task, plan.work))):
+        if not receipt.held_out:
+            if receipt.shard:
+                return
+            total.add(receipt.counts)
+            skipped += receipt.bad
+    with naming_skipped(skipped):
+        raise nothing_to_write(total)
+
+
+def try_repairs(runner: Runner, job: Job, tasks: list[Task], outputs: list[Output]) -> None:
+    """Fail unless every damaged shard would come back with the rows that it had."""
+    damaged = {work for output in outputs for work, _ in output.to_repair}
+    for receipt in _remade(runner, job, [task for task in tasks if task.work.index in damaged]):
+        if receipt.key in outputs[receipt.held_out].to_repair:
+            outputs[receipt.held_out].require_same_rows(receipt)
+
+
+def kept_chunks(plan: InputPlan, outputs: list[Output], inputs: set[InputFile]) -> list[Task]:
+    """The finished chunks that were read from any of these files."""
+    touched = [work for work in plan.work if not inputs.isdisjoint(work.files)] if inputs else []
+    tasks = [Task(work, outputs[0].done(work.index) | outputs[-1].done(work.index)) for work in touched]
+    return [task for task in tasks if task.chunks]
+
+
+def first_other_input(
+    runner: Callable[[], Runner], job: Job, plan: InputPlan, outputs: list[Output], inputs: set[InputFile]
+) -> Work | None:
+    """Reads the finished chunks of these files again, and gives the first work item whose content is not as it was."""
+    if not (tasks := kept_chunks(plan, outputs, inputs)):
+        return None
+    log.info("Comparing %s input files that have another path or time with what was read.", f"{len(inputs):,}")
+    works = {task.work.index for task in tasks}
+    if all(output.input_checksums and all(output.input_checksums.values()) for output in outputs if output.has_chunks):
+        reading = split_after(stages_of(job, tensors=False), "read")[0]
+        for key, checksum in runner().results(tasks, [*reading, Stage("compare", _input_checksum)]):
+            if any(key[1] in output.done(key[0]) and output.input_checksums.get(key) != checksum for output in outputs):
+                return plan.work[key[0]]
+        return None
+    # The first release kept no checksums of its input, so the rows have to tell.
+    unseen = {(side, key) for side, output in enumerate(outputs) for key in output.shards if key[0] in works}
+    for receipt in _remade(runner(), job, tasks):
+        output, (work, chunk) = outputs[receipt.held_out], receipt.key
+        if chunk in output.done(work) and not output.has_the_rows_of(receipt):
+            return plan.work[work]
+        unseen.discard((receipt.held_out, receipt.key))
+    return plan.work[min(unseen)[1][0]] if unseen else None
+
+
+def require_unchanged(
+    runner: Callable[[], Runner], job: Job, plan: InputPlan, outputs: list[Output], touched: set[InputFile]
+) -> None:
+    """Fail if files that were written to during the job no longer hold what it read."""
+    if work := first_other_input(runner, job, plan, outputs, touched):
+        name = next(file.name for file in work.files if file in touched)
+        raise InputError(f"{name} changed while the job ran. When the file is complete, run it with --overwrite.")
+
+
+def _remade(runner: Runner, job: Job, tasks: list[Task]) -> Iterator[Receipt]:
+    stages = stages_of(job, tensors=job.config.output.form == "tensors")
+    return runner.results(tasks, [*stages, Stage("encode", partial(_receipt, shape=job.shape))])
+
+
+def _receipt(rows: RowTable, shape: Shape) -> list[Receipt]:
+    return [encoded(rows, shape)[0]]
+
+
+def _input_checksum(records: Records) -> list[tuple[Key, str | None]]:
+    return [(records.origin.key, records.origin.checksum)]

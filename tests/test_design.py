@@ -1,0 +1,24 @@
+import ast
+from collections import Counter
+
+import raypack
+from tests.samples import ROOT
+
+
+def nodes(paths, *kinds):
+    return [node for path in paths for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kinds)]
+
+
+def test_no_two_classes_share_a_name():
+    own = [path for path in ROOT.glob("raypack/**/*.py") if "compat" not in path.parts]  # those have others' names
+    names = Counter(node.name for node in nodes(own, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_scripts_that_users_copy_use_only_public_names():
+    scripts = list(ROOT.glob("jobs/*.py"))
+    used = {f"raypack.{node.attr}" for node in nodes(scripts, ast.Attribute) if ast.unparse(node.value) == "raypack"}
+    used |= {alias.name for node in nodes(scripts, ast.Import) for alias in node.names}
+    used |= {f"{node.module}.{alias.name}" for node in nodes(scripts, ast.ImportFrom) for alias in node.names}
+    own = {name.removeprefix("raypack.") for name in used if name.startswith("raypack.")}
+    assert "Loader" in own and own <= set(raypack.__all__)
