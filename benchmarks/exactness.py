@@ -1,4 +1,4 @@
-"""On a real corpus: every document comes back token for token, and one CPU writes the same bytes as two.
+"""On a real corpus: every document comes back token for token, and both runners write the same bytes, on any CPUs.
 
 python benchmarks/exactness.py CORPUS
 """
@@ -32,11 +32,13 @@ def main(corpus: Path) -> None:
         scratch = Path(temporary)
         tokenizer = tokenizer_folder("openai-community/gpt2", scratch)
         shards = []
-        for count in (1, 2):
-            out = scratch / f"on-{count}"
-            raypack_run({"input": {"paths": str(corpus)}, "tokenizer": str(tokenizer)}, out, ",".join(cpus[:count]))
+        for runner, count in (("ray", 1), ("ray", 2), ("local", 2)):
+            out = scratch / f"{runner}-{count}"
+            settings = {"input": {"paths": str(corpus)}, "tokenizer": str(tokenizer), "runner": runner}
+            raypack_run(settings, out, ",".join(cpus[:count]))
             shards.append({path.name: path.read_bytes() for path in out.glob("part-*")})
-        print(f"{len(shards[0])} shards; the same bytes on 1 and 2 CPUs: {shards[0] == shards[1]}", flush=True)
+        alike = shards[0] == shards[1] == shards[2]
+        print(f"{len(shards[0])} shards; the same bytes on Ray with 1 and 2 CPUs, and in process: {alike}", flush=True)
 
         reference = Tokenizer.from_file(str(tokenizer / "tokenizer.json"))
         reference.encode_special_tokens = True
@@ -49,7 +51,7 @@ def main(corpus: Path) -> None:
         ]
         same = sum(np.array_equal(ours, theirs) for ours, theirs in zip(stored_documents(out), expected, strict=True))
         print(f"{same:,} of {len(expected):,} documents equal the ids from tokenizers")
-    sys.exit(same != len(expected) or shards[0] != shards[1])
+    sys.exit(same != len(expected) or not alike)
 
 
 if __name__ == "__main__":

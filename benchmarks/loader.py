@@ -1,108 +1,76 @@
-"""The Loader against Ray Data with a hand-written collate, and how soon a resumed Loader gives its first batch.
+"""The Loader's tokens a second, beside the first release's and other loaders that make the same tensors.
 
-python benchmarks/loader.py DATASET
+python benchmarks/loader.py CORPUS [--peers NAME...]
 
-DATASET is a folder that `raypack run` wrote from one packed text field.
+CORPUS is a folder of JSON Lines files with a `text` key. Run it in a clone, whose history has the first release. The
+peers need `pip install --group peers`.
 """
 
+import argparse
+import json
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Iterable
-from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import psutil
-import ray.data
-import torch
+import pyarrow.parquet as pq
+from peers.loaders import LOADERS
+from processes import PEERS, measure, tokenizer_folder, warm
 
-import raypack
-from raypack.cluster.connect import start_private
-from raypack.store.manifest import StoredDataset
-
-ROWS = 64
-EPOCHS = 3
+FIRST_RELEASE = "4656403"
 
 
-def collate(rows: dict[str, Any], length: int, pad_id: int) -> dict[str, torch.Tensor]:
-    """The Loader's four token tensors, as one would write them with NumPy."""
-    shape = len(rows["input_ids"]), length
-    input_ids, labels = np.full(shape, pad_id, np.int64), np.full(shape, -100, np.int64)
-    segment_ids, position_ids, counting = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.arange(length)
-    for row, (ids, lengths) in enumerate(zip(rows["input_ids"], rows["seq_lengths"], strict=True)):
-        input_ids[row, : len(ids)] = labels[row, : len(ids)] = ids
-        start = 0
-        for number, size in enumerate(lengths.tolist(), 1):
-            segment_ids[row, start : start + size] = number
-            position_ids[row, start : start + size] = counting[:size]
-            labels[row, start] = -100
-            start += size
-        position_ids[row, start:] = counting[: length - start]
-    arrays = {"input_ids": input_ids, "labels": labels, "segment_ids": segment_ids, "position_ids": position_ids}
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+def rates(name: str, dataset: Path, environment: dict[str, str]) -> dict[str, float]:
+    warm(dataset)
+    with tempfile.TemporaryDirectory() as scratch:
+        done = measure(sys.executable, PEERS / "loaders.py", name, dataset, scratch, environment=environment)
+    return json.loads(done.output.rpartition("rates: ")[2].splitlines()[0]) | {"MB": done.driver_mb}
 
 
-def seconds(batches: Iterable[Any]) -> float:
+def whole_read_seconds(dataset: Path) -> float:
     started = time.perf_counter()
-    for _ in batches:
-        pass
+    for shard in dataset.glob("part-*"):
+        pq.read_table(shard)
     return time.perf_counter() - started
 
 
-def epoch_seconds(batches: Iterable[Any]) -> float:
-    return statistics.median(seconds(batches) for _ in range(EPOCHS))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("--peers", nargs="*", choices=list(LOADERS)[1:], default=list(LOADERS)[1:])
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        archive = subprocess.run(["git", "archive", FIRST_RELEASE, "raypack"], check=True, capture_output=True).stdout
+        subprocess.run(["tar", "-x", "-C", scratch], input=archive, check=True)
+        released, old, new = {"PYTHONPATH": temporary}, scratch / "format-1", scratch / "format-2"
+        tokenizer = str(tokenizer_folder("openai-community/gpt2", scratch))
+        (scratch / "job.yaml").write_text(
+            json.dumps({"input": {"paths": str(arguments.corpus)}, "tokenizer": tokenizer})
+        )
+        for out, environment in ((old, released), (new, {})):
+            # -P keeps the working directory, which holds today's raypack, off the path.
+            line = sys.executable, "-P", "-m", "raypack", "run", scratch / "job.yaml", f"output.path={out}"
+            measure(*line, environment=environment)
 
+        before, after = (sum(shard.stat().st_size for shard in out.glob("part-*")) for out in (old, new))
+        print(f"Files: {after / 1e6:.0f} MB, {after / before:.3f}x the first release's")
+        reads = [[whole_read_seconds(out) for out in (old, new)] for _ in range(5)]
+        first, second = (statistics.median(seconds) for seconds in zip(*reads, strict=True))
+        print(f"pyarrow reads them whole in {second:.2f} s: {second / first:.2f}x as long", flush=True)
 
-def first_batch_seconds(folder: Path, state: dict[str, Any]) -> float:
-    started = time.perf_counter()
-    loader = raypack.Loader(folder, global_batch_size=ROWS, device="cpu")
-    loader.load_state_dict(state)
-    batches = iter(loader)
-    next(batches)
-    return time.perf_counter() - started
-
-
-def main(folder: Path) -> None:
-    torch.set_num_threads(1)  # as in a Ray Train worker with one CPU
-    dataset = StoredDataset(folder)
-    (field,) = dataset.shape.fields
-    tokens = dataset.counts.of(field.name).tokens_written
-    by_hand = partial(collate, length=field.length, pad_id=field.pad_id)
-    first = next(dataset.groups(dataset.shards[0])).slice(0, 8)
-    expected = by_hand({name: first[name].to_numpy() for name in ("input_ids", "seq_lengths")})
-    batch = next(iter(raypack.Loader(folder, global_batch_size=len(first), evaluate=True, device="cpu")))
-    assert all(torch.equal(batch[name], expected[name]) for name in expected), "the two make different tensors"
-
-    own = {}
-    for rows in (8, ROWS):
-        before = psutil.Process().memory_info().rss
-        own[rows] = tokens / epoch_seconds(raypack.Loader(folder, global_batch_size=rows, device="cpu"))
-        grown = (psutil.Process().memory_info().rss - before) / 1e6
-        print(f"Loader, {rows} rows: {own[rows] / 1e6:.1f} M tokens/s; memory grew {grown:.0f} MB", flush=True)
-    quarter = raypack.Loader(folder, global_batch_size=4 * ROWS, dp_rank=1, dp_size=4, device="cpu")
-    print(f"Loader, one rank of 4, {ROWS} rows each: {tokens / 4 / epoch_seconds(quarter) / 1e6:.1f} M tokens/s")
-
-    loader = raypack.Loader(folder, global_batch_size=ROWS, device="cpu")
-    states = {"start": loader.state_dict()}
-    seconds(islice(loader, len(loader) * 9 // 10))
-    states["90%"] = loader.state_dict()
-    waits = {
-        name: statistics.median(first_batch_seconds(folder, state) for _ in range(7)) for name, state in states.items()
-    }
-    print(f"First batch: {waits['start']:.3f} s at the start, {waits['90%']:.3f} s at 90%", end=": ")
-    print(f"{waits['90%'] / waits['start']:.2f}x", flush=True)
-
-    with start_private():
-        ray.data.DataContext.get_current().enable_progress_bars = False
-        rows_on_ray = ray.data.read_parquet(str(folder), columns=["input_ids", "seq_lengths"])
-        seconds(rows_on_ray.limit(20_000).iter_batches())  # starts the workers
-        for rows in own:
-            theirs = tokens / epoch_seconds(rows_on_ray.iter_torch_batches(batch_size=rows, collate_fn=by_hand))
-            print(f"Ray Data, {rows} rows: {theirs / 1e6:.1f} M tokens/s; the Loader is {own[rows] / theirs:.1f}x")
+        reference = rates("raypack", old, released)
+        runs = [("The Loader", "raypack", new), ("The Loader, format 1", "raypack", old)]
+        runs += [(name, name, new) for name in arguments.peers]
+        for title, name, dataset in [("The first release", "", old), *runs]:
+            own = rates(name, dataset, {}) if name else reference
+            cells = [
+                f"{size} rows: {own[size] / 1e6:5.1f} M/s, {own[size] / reference[size]:.2f}x" for size in ("8", "64")
+            ]
+            print(f"{title:<22}", *cells, f"peak {own['MB']:.0f} MB", sep="   ", flush=True)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1])) if len(sys.argv) == 2 else sys.exit(__doc__)
+    main()

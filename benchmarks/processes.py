@@ -57,7 +57,7 @@ def peer(script: str, *arguments: object) -> Measured:
 
 
 def raypack_run(settings: dict[str, Any], folder: Path, cpus: str | None = None) -> Measured:
-    """`raypack run` on a private Ray, into `folder`."""
+    """`raypack run` without a cluster, into `folder`."""
     config = folder.with_suffix(".yaml")
     config.write_text(json.dumps(settings | {"output": {"path": str(folder)}}))
     pinned = ["taskset", "-c", cpus] if cpus else []
@@ -80,5 +80,5 @@ def cores() -> int:
 
 def warm(corpus: Path) -> None:
     """Into the page cache, so that the first contestant does not pay for the disk."""
-    for path in corpus.iterdir():
+    for path in filter(Path.is_file, corpus.iterdir()):
         path.read_bytes()

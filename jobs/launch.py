@@ -3,11 +3,13 @@
 import math
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
 import ray.cloudpickle
 import ray.train
+import yaml
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 from ray.train.torch import TorchTrainer
 
@@ -31,16 +33,17 @@ class Training(BaseModel):
 
 
 T = TypeVar("T", bound=Training)
-Data = str | raypack.Config  # what a Loader takes
+Job = raypack.Config | raypack.Mixture
+Data = str | Job  # what a Loader takes
 
 
 def launch(loop: Callable[[Data, T], None], settings_type: type[T]) -> None:
-    """Run `loop(data, settings)` on each trainer, for the config named on the command line."""
+    """Run `loop(data, settings)` on each trainer, for the config or mixture named on the command line."""
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
-        sys.exit(f"Usage: python {sys.argv[0]} CONFIG [KEY=VALUE]...")
+        sys.exit(f"Usage: python {sys.argv[0]} CONFIG_OR_MIXTURE [KEY=VALUE]...")
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # other nodes cannot import this folder
     try:
-        result = _trainer(raypack.load_config(sys.argv[1], sys.argv[2:]), loop, settings_type).fit()
+        result = _trainer(_load(sys.argv[1], sys.argv[2:]), loop, settings_type).fit()
     except RaypackError as error:
         sys.exit(f"Error: {error}")
     except ray.train.WorkerGroupError as error:
@@ -57,7 +60,15 @@ def vocab_size(loader: raypack.Loader) -> int:
     return loader.vocab_size
 
 
-def _trainer(config: raypack.Config, loop: Callable[[Data, T], None], settings_type: type[T]) -> TorchTrainer:
+def _load(path: str, overrides: list[str]) -> Job:
+    try:
+        is_mixture = "sources" in yaml.safe_load(Path(path).read_bytes())
+    except (OSError, TypeError, yaml.YAMLError):
+        is_mixture = False  # load_config says what is wrong
+    return (raypack.load_mixture if is_mixture else raypack.load_config)(path, overrides)
+
+
+def _trainer(config: Job, loop: Callable[[Data, T], None], settings_type: type[T]) -> TorchTrainer:
     try:
         settings = settings_type(**config.train)
     except ValidationError as error:
@@ -68,7 +79,7 @@ def _trainer(config: raypack.Config, loop: Callable[[Data, T], None], settings_t
     scaling = ray.train.ScalingConfig(
         num_workers=settings.workers, use_gpu=settings.use_gpu, resources_per_worker=_resources(settings)
     )
-    data = config if settings.stream else _written(config)  # before the trainers take the CPUs
+    data = config if settings.stream or isinstance(config, raypack.Mixture) else _written(config)
     run_config = ray.train.RunConfig(
         name=settings.name,
         storage_path=storage,
@@ -78,17 +89,17 @@ def _trainer(config: raypack.Config, loop: Callable[[Data, T], None], settings_t
     return TorchTrainer(lambda: loop(data, settings), scaling_config=scaling, run_config=run_config)
 
 
-def _storage_path(config: raypack.Config, settings: Training) -> str:
+def _storage_path(config: Job, settings: Training) -> str:
     if settings.storage_path:
         return raypack.shared_path(settings.storage_path, "train.storage_path")
-    if config.output.path is None:
+    if isinstance(config, raypack.Mixture) or config.output.path is None:
         raise RaypackError("train.storage_path: give the folder or URI for checkpoints.")
     path, mark, options = raypack.shared_path(config.output.path, "output.path").partition("?")
     return f"{path.rstrip('/')}-runs{mark}{options}"
 
 
 def _written(config: raypack.Config) -> str:
-    """The dataset's path. A finished dataset is only checked, and needs no input."""
+    """Writes the dataset before the trainers take the CPUs. A finished one is only checked, and needs no input."""
     if config.input or config.output.path is None:
         raypack.run(config)
     return raypack.shared_path(str(config.output.path), "output.path")

@@ -1,6 +1,7 @@
 """Train a small causal language model with Ray Train. Run it again to go on from the last checkpoint.
 
 python jobs/train.py configs/pretrain.yaml [train.workers=3] [train.stream=true]
+python jobs/train.py configs/mixture.yaml
 """
 
 import contextlib
@@ -12,14 +13,14 @@ import ray.train
 import torch
 from launch import Data, Training, launch, vocab_size
 from ray.train.torch import get_device, prepare_model
-from transformers import LlamaConfig, LlamaForCausalLM
 
 import raypack
 
 
 class Settings(Training):
-    global_batch_size: int = 8
+    global_batch_size: int | dict[int, int] = 8  # or a size from each step on
     micro_batch_size: int | None = None
+    balance: bool = False
     checkpoint_every: int = 100  # steps
     model: dict[str, Any] = {}  # noqa: RUF012 (LlamaConfig's arguments)
 
@@ -28,8 +29,13 @@ SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "n
 
 
 def train_loop(data: Data, settings: Settings) -> None:
+    from transformers import LlamaConfig, LlamaForCausalLM  # only the workers need it
+
     loader = raypack.Loader(
-        data, global_batch_size=settings.global_batch_size, micro_batch_size=settings.micro_batch_size
+        data,
+        global_batch_size=settings.global_batch_size,
+        micro_batch_size=settings.micro_batch_size,
+        balance=settings.balance,
     )
     torch.manual_seed(0)
     bare: Any = LlamaForCausalLM(LlamaConfig.from_dict({**SMALL, "vocab_size": vocab_size(loader), **settings.model}))

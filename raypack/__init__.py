@@ -6,21 +6,25 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from raypack.cluster.connect import connect
     from raypack.cluster.environment import shared_path
-    from raypack.config import Config, load_config
+    from raypack.config import Config, Mixture, load_config, load_mixture
     from raypack.errors import RaypackError
     from raypack.integrations.model_inputs import model_inputs
     from raypack.packing import plan_packing
     from raypack.pipeline.lazy import dataset
     from raypack.pipeline.write import run
-    from raypack.train import Loader
+    from raypack.train.loader import Loader
+    from raypack.train.lookup import locate
 
 __all__ = [
     "Config",
     "Loader",
+    "Mixture",
     "RaypackError",
     "connect",
     "dataset",
     "load_config",
+    "load_mixture",
+    "locate",
     "model_inputs",
     "plan_packing",
     "run",
@@ -29,11 +33,14 @@ __all__ = [
 
 _HOMES = {
     "Config": "config",
-    "Loader": "train",
+    "Loader": "train.loader",
+    "Mixture": "config",
     "RaypackError": "errors",
     "connect": "cluster.connect",
     "dataset": "pipeline.lazy",
     "load_config": "config",
+    "load_mixture": "config",
+    "locate": "train.lookup",
     "model_inputs": "integrations.model_inputs",
     "plan_packing": "packing",
     "run": "pipeline",

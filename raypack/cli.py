@@ -91,29 +91,75 @@ def preview(
 
 @app.command()
 def inspect(
-    directory: Directory,
+    data: Annotated[
+        str, typer.Argument(metavar="DIR_OR_MIXTURE", help="A dataset's folder, or a mixture's YAML file.")
+    ],
     row: Annotated[int | None, typer.Option(help="Show this row, decoded, with its source records.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="The manifest, or the row, as JSON.")] = False,
+    state: Annotated[Path | None, typer.Option(metavar="FILE", help="A Loader's state: list a step's records.")] = None,
+    step: Annotated[int | None, typer.Option(help="With --state: this step of its epoch, not the next.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="The manifest, plan, row or records as JSON.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.")] = None,
 ) -> None:
-    """Show a dataset's account, efficiency and lengths, or one row."""
+    """Show a dataset's account or one row, a mixture's plan, or the records of a training step."""
+    from raypack.train.sources import as_mixture
+
+    if step is not None and state is None:
+        raise ConfigError("--step needs --state FILE: a step's rows follow from the run's seed and batch size.")
+    if state is not None:
+        if row is not None or html:
+            raise ConfigError("--state lists a step's records, and goes with neither --row nor --html.")
+        return _inspect_step(data, state, step, as_json)
+    if as_mixture(data) is None:
+        return _inspect_dataset(data, row, as_json, html)
+    if row is not None:
+        raise ConfigError("--row needs one dataset's folder. For a mixture's rows, give --state FILE.")
+    _inspect_mixture(data, as_json, html)
+
+
+def _inspect_step(data: str, state_file: Path, step: int | None, as_json: bool) -> None:
+    from raypack.report import terminal
+    from raypack.train.lookup import read_state, step_records
+
+    state = read_state(state_file)
+    step, records = step_records(data, state, step)
+    _print_lines(records) if as_json else terminal.show_step(state["epoch"], step, records)
+
+
+def _inspect_mixture(path: str, as_json: bool, html: Path | None) -> None:
+    from raypack.files import redact
+    from raypack.report import terminal
+    from raypack.train.recipe import describe_plan
+    from raypack.train.sources import Sources
+
+    plan = describe_plan(Sources.without_transform(path))
+    if html:
+        from raypack.report.page import render_plan
+
+        _write_page(html, render_plan(redact(path), plan))
+    print(json.dumps(plan, indent=1)) if as_json else terminal.show_plan(redact(path), plan)
+
+
+def _write_page(path: Path, page: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"--html: cannot write {path}: {error.strerror}.") from None
+    logging.getLogger("raypack").info("Wrote %s", path)
+
+
+def _inspect_dataset(directory: str, row: int | None, as_json: bool, html: Path | None) -> None:
+    from raypack.core.compact import as_compact
     from raypack.read import Inputs, locate
     from raypack.report import figures, terminal
     from raypack.report.decode import segments
-    from raypack.store.manifest import INPUTS, StoredDataset
-    from raypack.store.shard import as_compact
+    from raypack.store.manifest import INPUTS, StoredDataset, read_manifest
 
     dataset = StoredDataset(directory)
     if html:
         from raypack.report.page import render_page
 
-        page = render_page(dataset)
-        try:
-            html.parent.mkdir(parents=True, exist_ok=True)
-            html.write_text(page, encoding="utf-8")
-        except OSError as error:
-            raise ConfigError(f"--html: cannot write {html}: {error.strerror}.") from None
-        logging.getLogger("raypack").info("Wrote %s", html)
+        _write_page(html, render_page(dataset))
     if row is not None:
         stored = dataset.row(row)
         decoded = segments(as_compact(stored, dataset.shape), dataset.shape, dataset.tokenizers)
@@ -125,7 +171,12 @@ def inspect(
         terminal.show_row(row, decoded, places, dataset.shape, None)
         terminal.say(terminal.LEGEND)
     elif as_json:
-        print(json.dumps(dataset.manifest | {"fill": figures.fill(*dataset.counts.fields.values())}, indent=1))
+        print(
+            json.dumps(
+                (read_manifest(dataset.folder) or {}) | {"fill": figures.fill(*dataset.counts.fields.values())},
+                indent=1,
+            )
+        )
     else:
         terminal.show_summary(dataset)
         terminal.show_details(dataset)

@@ -6,9 +6,10 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, urlencode
 
 import pyarrow as pa
@@ -19,6 +20,7 @@ from raypack.errors import ConfigError
 T = TypeVar("T")
 
 ATTEMPTS = 5
+REQUESTS_AT_ONCE = 32
 FIRST_WAIT_SECONDS = 0.2
 TEMPORARY_PREFIX = ".raypack-"
 
@@ -162,6 +164,26 @@ def read_bytes(location: str, start: int = 0, size: int | None = None) -> pa.Buf
             return file.read_buffer(size)
 
     return retrying(read)
+
+
+def open_sized(filesystem: pafs.FileSystem, path: str, size: int | None) -> pa.NativeFile:
+    """Opens a file. Told its size, an object store need not be asked for it."""
+    if size is None or filesystem.type_name not in _OBJECT_STORES:
+        return filesystem.open_input_file(path)
+    import pyarrow.dataset  # the only part of pyarrow that takes a size
+
+    return pyarrow.dataset.ParquetFileFormat().make_fragment(path, filesystem, file_size=size).open()
+
+
+def side_by_side(location: str, read: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+    """As `map`. Behind a URI, where the cost is latency, all the reads start now, several at a time."""
+    return map(read, items) if is_local(location) else _pool(os.getpid()).map(read, items)
+
+
+@lru_cache(maxsize=1)
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(REQUESTS_AT_ONCE, "raypack-read")
 
 
 def write_whole(filesystem: pafs.FileSystem, path: str, data: bytes | pa.Buffer) -> None:

@@ -8,6 +8,7 @@ import sys
 import time
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import pyarrow.parquet as pq
 import yaml
@@ -54,6 +55,12 @@ def ids_job(folder, examples, **settings):
 def run(settings, **options):
     """In this process unless the settings say otherwise, even where another test has started the cluster."""
     return raypack.run(raypack.Config(**{"runner": "local"} | settings), **options)
+
+
+def run_as_format_1(settings):
+    """The bytes that the first release wrote."""
+    with mock.patch("raypack.store.output.writer.FORMAT_VERSION", 1):
+        return run(settings)
 
 
 def shard_bytes(folder):

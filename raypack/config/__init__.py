@@ -1,6 +1,7 @@
 """A job's settings: their schema, and how YAML becomes them."""
 
-from raypack.config.load import load_config
+from raypack.config.load import load_config, load_mixture
+from raypack.config.mixture import Mixture
 from raypack.config.schema import (
     BucketConfig,
     Config,
@@ -19,6 +20,7 @@ __all__ = [
     "Config",
     "FieldConfig",
     "LayoutConfig",
+    "Mixture",
     "OutputConfig",
     "PromptTemplate",
     "SourceConfig",
@@ -26,4 +28,5 @@ __all__ = [
     "TokenizerConfig",
     "TransformConfig",
     "load_config",
+    "load_mixture",
 ]

@@ -1,16 +1,20 @@
-"""A YAML file and dotted overrides to a Config."""
+"""A YAML file and dotted overrides to a Config or a Mixture."""
 
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
-from raypack.config.schema import Config
+from raypack import files
+from raypack.config.mixture import Mixture
+from raypack.config.schema import Config, TopLevel
 from raypack.errors import ConfigError
 from raypack.files import redact
+
+T = TypeVar("T", bound=TopLevel)
 
 MOST_BYTES = 16 * 2**20
 MOST_VALUES = 1_000_000  # after aliases are expanded
@@ -46,20 +50,38 @@ for _tag, _pattern in {
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
     """The job in a YAML file, after overrides such as `layout.length=4096`."""
+    return _load(Config, path, overrides)
+
+
+def load_mixture(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Mixture:
+    """The mixture in a YAML file, after overrides such as `weights.code=5`."""
+    return _load(Mixture, path, overrides)
+
+
+def _load(kind: type[T], path: str | os.PathLike[str], overrides: Iterable[str]) -> T:
     try:
-        with Path(path).open("rb") as file:
-            text = file.read(MOST_BYTES + 1)
+        if files.is_uri(os.fspath(path)):
+            text = files.read_bytes(os.fspath(path), 0, MOST_BYTES + 1).to_pybytes()
+        else:
+            with Path(path).open("rb") as file:  # it may be a pipe
+                text = file.read(MOST_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+        raise ConfigError(f"Cannot read the config {redact(str(path))}: {error.strerror or 'read failed'}.") from None
+    path = redact(str(path))
     if len(text) > MOST_BYTES:
         raise ConfigError(f"{path} is over {MOST_BYTES >> 20} MB, too large for a config.")
     settings = _parse(text, str(path))
     if not isinstance(settings, dict):
-        raise ConfigError(f"{path} must hold keys such as input, tokenizer and output.")
+        keys = "sources and weights" if kind is Mixture else "input, tokenizer and output"
+        raise ConfigError(f"{path} must hold keys such as {keys}.")
+    if kind is Config and "sources" in settings and "input" not in settings:
+        raise ConfigError(f"{path} is a mixture, not a job. Give it to raypack.Loader or `raypack inspect`.")
+    if kind is Mixture and "input" in settings and "sources" not in settings:
+        raise ConfigError(f"{path} is a job, not a mixture. Name its output.path, or pass raypack.load_config(path).")
     for override in [overrides] if isinstance(overrides, str) else overrides:
         _override(settings, override)
     try:
-        return Config(**settings)
+        return kind(**settings)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 
@@ -117,6 +139,8 @@ def _override(settings: dict[str, Any], override: str) -> None:
         inner = holder[slot] if isinstance(holder, list) else holder.get(slot)
         if key == "tokenizer" and isinstance(inner, str):
             inner = {"name": inner}
+        elif keys[:depth] == ["sources"] and isinstance(inner, str):
+            inner = {"path": inner}
         elif inner is None:
             inner = {}
         elif not isinstance(inner, dict | list):

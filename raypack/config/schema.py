@@ -1,7 +1,7 @@
 """Every YAML key, with its type and default. docs/configuration.md describes them."""
 
 import os
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -189,7 +189,24 @@ class OutputConfig(Section):
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
 
-class Config(Section):
+class TopLevel(Section):
+    """What a whole YAML file holds. A mistake in it is a ConfigError that names the key."""
+
+    train: dict[str, Any] = {}
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise ConfigError(explain(error, type(self))) from None
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _empty_train(cls, train: Any) -> Any:
+        return {} if train is None else train
+
+
+class Config(TopLevel):
     """A job. Takes the YAML's keys as keyword arguments, with dicts for its sections."""
 
     input: SourceConfig | Annotated[list[SourceConfig], Field(min_length=1)] | None = None
@@ -203,18 +220,10 @@ class Config(Section):
     shuffle: bool = True
     seed: NonNegativeInt = 0
     runner: Literal["auto", "ray", "local"] = "auto"
-    train: dict[str, Any] = {}
 
-    def __init__(self, /, **settings: Any) -> None:
-        try:
-            super().__init__(**settings)
-        except ValidationError as error:
-            raise ConfigError(explain(error, Config)) from None
+    if TYPE_CHECKING:  # sections may be given as dicts
 
-    @field_validator("train", mode="before")
-    @classmethod
-    def _empty_train(cls, train: Any) -> Any:
-        return {} if train is None else train
+        def __init__(self, /, **settings: Any) -> None: ...
 
     @model_validator(mode="after")
     def _whole(self) -> Self:

@@ -74,6 +74,7 @@ class Origin:
     stored_bytes: int = 0  # its share of the input, for the progress bar
     checksum: str | None = None  # of the input that it was read from
     untyped: bool = False  # its first record is from a format that writes every value as text, as CSV does
+    note: Any = None  # from whoever cut the chunk to whoever takes its rows
     held_out: bool = False  # the part of the chunk that goes to the validation dataset
 
     def locate(self, example_ids: Sequence[int]) -> list[Place]:

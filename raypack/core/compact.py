@@ -22,6 +22,11 @@ def derived_columns(shape: Shape) -> set[str]:
     return labels | {field.column(name) for field in shape.fields for name in _DERIVED}
 
 
+def as_compact(table: pa.Table, shape: Shape) -> pa.Table:
+    """Stored rows of either form, without padding."""
+    return compact(table, shape) if shape.fields[0].column("position_ids") in table.column_names else table
+
+
 def compact(tensors: pa.Table, shape: Shape) -> pa.Table:
     """The rows without padding or the columns that follow from the others. Compact rows come back as they are.
 

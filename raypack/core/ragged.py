@@ -9,8 +9,6 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from raypack.core.compiled import compiled
-
 Int64Array = npt.NDArray[np.int64]
 BoolArray = npt.NDArray[np.bool_]
 
@@ -102,16 +100,6 @@ class Ragged:
         taken = pa.Array.from_buffers(pa.large_binary(), len(self), buffers).take(indices)
         return Ragged(np.frombuffer(taken.buffers()[2], dtype=self.values.dtype, count=offsets[-1]), offsets)
 
-    def copy_to(self, indices: Int64Array, target: "Ragged", places: Int64Array) -> None:
-        """Write the chosen sequences over those at `places` in the target, which must be as long.
-
-        >>> target = Ragged.from_lists([[0], [0], [0, 0]])
-        >>> Ragged.from_lists([[5, 6], [7]]).copy_to(np.array([0, 1]), target, np.array([2, 0]))
-        >>> target.tolist()
-        [[7], [0], [5, 6]]
-        """
-        compiled(_copy)(self.values, self.offsets, indices, target.values, target.offsets, places)
-
     def sums(self) -> Int64Array:
         """Each sequence's total.
 
@@ -139,20 +127,3 @@ class Ragged:
 
     def tolist(self) -> list[list[Any]]:
         return [self[index].tolist() for index in range(len(self))]
-
-
-def _copy(
-    values: npt.NDArray[Any],
-    offsets: Int64Array,
-    indices: Int64Array,
-    target: npt.NDArray[Any],
-    target_offsets: Int64Array,
-    places: Int64Array,
-) -> None:
-    for number, index in enumerate(indices):
-        source = values[offsets[index] : offsets[index + 1]]
-        copy = target[target_offsets[places[number]] : target_offsets[places[number] + 1]]
-        if len(copy) != len(source):
-            raise ValueError("the sequences differ in length")
-        for at in range(len(copy)):
-            copy[at] = source[at]

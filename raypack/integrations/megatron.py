@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from raypack import files
 from raypack.core.field import Field
@@ -74,7 +73,7 @@ def _only_field(dataset: StoredDataset) -> Field:
 
 def _documents(dataset: StoredDataset, shard: Shard) -> tuple[np.ndarray, Int64Array]:
     """A shard's tokens and its documents' lengths. The pieces of a document are always in one shard."""
-    table = pa.concat_tables(dataset.groups(shard))
+    table = dataset.compact_rows(shard)
     ids = Ragged.from_arrow(table["example_ids"]).values
     split = "example_offsets" in table.column_names
     order = np.lexsort((Ragged.from_arrow(table["example_offsets"]).values if split else ids, ids))

@@ -1,4 +1,4 @@
-"""An epoch's order over a written dataset, from the manifest's numbers alone.
+"""Format 1's order. It is frozen: stored states depend on it.
 
 Shards are shuffled, then the row groups within each window of shards, then the units within each row group. That one
 sequence is cut into as many *lanes* as a step has slots, and a step takes the next unit from every lane. So a rank,
@@ -14,7 +14,7 @@ from raypack.core.ragged import Int64Array, offsets_of, positions
 from raypack.store.shard import Shard
 
 WINDOW_SHARDS = 64
-# Every rank reads a shard's footer when any lane enters it. With more lanes, each stays for more row groups.
+# Every rank reads a shard's footer when any lane enters it. With more lanes, each stays in a shard for longer.
 LANES_PER_STAY = 64
 
 
@@ -27,15 +27,23 @@ def lane_starts(units: int, lanes: int) -> Int64Array:
     return offsets_of(units // lanes + (np.arange(lanes) < units % lanes))
 
 
-class Order:
+class LaneOrder:
     def __init__(self, shards: Sequence[Shard], key: int | None, lanes: int) -> None:
         """Without a key, the order is the stored one."""
         self.key, self._stay = key, -(-lanes // LANES_PER_STAY)
         self._units = np.array([shard.units for shard in shards], dtype=np.int64)
         self._per_group = np.array([shard.units_per_group for shard in shards], dtype=np.int64)
+        self._unit_starts = offsets_of(self._units)
         self._shards = self._permutation(len(shards), "shards")
         self._window_starts = offsets_of(self._units[self._shards])[:-1:WINDOW_SHARDS]
         self._latest: tuple[int, tuple[Int64Array, Int64Array, Int64Array]] | None = None
+
+    def units_from(self, position: int) -> Iterator[int]:
+        """The units' numbers in the dataset, in order from a position on."""
+        for shard, group, skip in self.groups_from(position):
+            first = group * int(self._per_group[shard])
+            order = self.within(shard, group, min(int(self._per_group[shard]), int(self._units[shard]) - first))
+            yield from (order[skip:] + self._unit_starts[shard] + first).tolist()
 
     def within(self, shard: int, group: int, units: int) -> Int64Array:
         """The order of a row group's units."""

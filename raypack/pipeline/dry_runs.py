@@ -19,10 +19,10 @@ from raypack.store.output.writer import Output
 log = logging.getLogger(__name__)
 
 
-def try_first_chunks(runner: Runner, job: Job, plan: InputPlan) -> None:
+def try_first_chunks(runner: Runner, job: Job, plan: InputPlan, outputs: list[Output]) -> None:
     """Fail as the job would on each source's first chunk, or because no chunk gives a row."""
     firsts = [Task(work, ChunkSet(frozenset([0]), None)) for work in plan.first_work]
-    receipts = [receipt for receipt in _remade(runner, job, firsts) if not receipt.held_out]
+    receipts = [receipt for receipt in _remade(runner, job, firsts, outputs) if not receipt.held_out]
     for receipt in receipts:
         if receipt.last and sum(work.source == receipt.source for work in plan.work) == 1:  # the whole source
             with naming_skipped(receipt.bad):
@@ -30,7 +30,7 @@ def try_first_chunks(runner: Runner, job: Job, plan: InputPlan) -> None:
     if any(receipt.shard for receipt in receipts):
         return
     total, skipped = Counts(), list[BadRecord]()
-    for receipt in _remade(runner, job, list(map(Task, plan.work))):
+    for receipt in _remade(runner, job, list(map(Task, plan.work)), outputs):
         if not receipt.held_out:
             if receipt.shard:
                 return
@@ -43,7 +43,7 @@ def try_first_chunks(runner: Runner, job: Job, plan: InputPlan) -> None:
 def try_repairs(runner: Runner, job: Job, tasks: list[Task], outputs: list[Output]) -> None:
     """Fail unless every damaged shard would come back with the rows that it had."""
     damaged = {work for output in outputs for work, _ in output.to_repair}
-    for receipt in _remade(runner, job, [task for task in tasks if task.work.index in damaged]):
+    for receipt in _remade(runner, job, [task for task in tasks if task.work.index in damaged], outputs):
         if receipt.key in outputs[receipt.held_out].to_repair:
             outputs[receipt.held_out].require_same_rows(receipt)
 
@@ -71,7 +71,7 @@ def first_other_input(
         return None
     # The first release kept no checksums of its input, so the rows have to tell.
     unseen = {(side, key) for side, output in enumerate(outputs) for key in output.shards if key[0] in works}
-    for receipt in _remade(runner(), job, tasks):
+    for receipt in _remade(runner(), job, tasks, outputs):
         output, (work, chunk) = outputs[receipt.held_out], receipt.key
         if chunk in output.done(work) and not output.has_the_rows_of(receipt):
             return plan.work[work]
@@ -88,13 +88,14 @@ def require_unchanged(
         raise InputError(f"{name} changed while the job ran. When the file is complete, run it with --overwrite.")
 
 
-def _remade(runner: Runner, job: Job, tasks: list[Task]) -> Iterator[Receipt]:
+def _remade(runner: Runner, job: Job, tasks: list[Task], outputs: list[Output]) -> Iterator[Receipt]:
+    formats = [output.permit.format_version for output in outputs]
     stages = stages_of(job, tensors=job.config.output.form == "tensors")
-    return runner.results(tasks, [*stages, Stage("encode", partial(_receipt, shape=job.shape))])
+    return runner.results(tasks, [*stages, Stage("encode", partial(_receipt, shape=job.shape, formats=formats))])
 
 
-def _receipt(rows: RowTable, shape: Shape) -> list[Receipt]:
-    return [encoded(rows, shape)[0]]
+def _receipt(rows: RowTable, shape: Shape, formats: list[int]) -> list[Receipt]:
+    return [encoded(rows, shape, formats[rows.origin.held_out])[0]]
 
 
 def _input_checksum(records: Records) -> list[tuple[Key, str | None]]:

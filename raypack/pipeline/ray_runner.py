@@ -6,7 +6,7 @@ Stages that ask for the same resources fuse into one task, so a chunk of a plain
 import inspect
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -50,6 +50,18 @@ def from_tasks(
     tasks: list[Task], stages: list[Stage], options: Options, permit: Permit | None = None, lazy: bool = False
 ) -> Dataset:
     """A Dataset of what the last stage gives, in envelopes. `lazy` is as in `chained`."""
+    return from_items(tasks, stages, options, _has_archives(tasks), permit, lazy)
+
+
+def from_items(
+    tasks: Sequence[Any],
+    stages: list[Stage],
+    options: Options,
+    cut_apart: bool,
+    permit: Permit | None = None,
+    lazy: bool = False,
+) -> Dataset:
+    """The same for any input of the first stage. With `cut_apart`, that stage gives many chunks for each."""
     # Unlike from_arrow, this needs no free CPU.
     ds = ray.data.from_items([as_item(task) for task in tasks], override_num_blocks=len(tasks))
     # Ray warns when the task limit exceeds the cluster, which is harmless here.
@@ -59,12 +71,14 @@ def from_tasks(
     ds.context.enable_progress_bars = ds.context.print_on_execution_start = False
 
     cut, cut_options = stages[0], options
-    if _has_archives(tasks):
+    if cut_apart:
         # Other resources keep Ray from fusing this with the rest, which would leave one large archive to one
         # process. It reserves no CPU, or on one core it would starve the stages that it feeds.
         pool = ray.data.TaskPoolStrategy(size=max(1, -(-resources.total_cpus() // 2)))
         cut_options = options | {"num_cpus": 0, "compute": pool, "memory": 1}
-    return chained(_as_tasks(ds, cut, cut_options, permit), stages[1:], options, permit, lazy, len(tasks))
+    return chained(
+        _as_tasks(ds, cut, cut_options, permit), stages[1:], options, permit, lazy, None if cut_apart else len(tasks)
+    )
 
 
 def chained(

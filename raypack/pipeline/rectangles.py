@@ -9,7 +9,7 @@ from ray.data.extensions import ArrowVariableShapedTensorArray
 
 from raypack.core.field import Shape
 from raypack.core.ragged import Ragged, positions
-from raypack.store.shard import unit_offsets
+from raypack.core.units import unit_offsets
 
 SLICE_ROWS = 256
 

@@ -92,7 +92,7 @@ def _missing(outputs: list[Output], work: int) -> ChunkSet:
 def _write(runner: Callable[[], Runner], job: Job, plan: InputPlan, tasks: list[Task], outputs: list[Output]) -> None:
     main = outputs[0]
     if any(output.to_remove for output in outputs):
-        dry_runs.try_first_chunks(runner(), job, plan)
+        dry_runs.try_first_chunks(runner(), job, plan, outputs)
     if any(output.to_repair for output in outputs):
         dry_runs.try_repairs(runner(), job, tasks, outputs)
     if done := main.chunks_done:

@@ -10,6 +10,7 @@ import xxhash
 
 from raypack import files
 from raypack.core.by_name import by_name
+from raypack.read.limits import PLACE_BITS
 
 FORMATS = {
     "jsonl": "jsonl",
@@ -112,6 +113,13 @@ class Inputs:
         for file in self.files:
             columns[file.source].setdefault(file.column, []).append(file)
         return {name: list(zip(*lists.values(), strict=True)) for name, lists in columns.items()}
+
+    def source_of(self, example_id: int) -> str | None:
+        slot = example_id >> PLACE_BITS
+        for source in self.sources:
+            if (slot := slot - len(self.file_sets[source.name]) * source.passes) < 0:
+                return source.name
+        return None
 
     @cached_property
     def estimated_bytes(self) -> int:

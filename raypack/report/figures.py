@@ -35,6 +35,14 @@ def size(count: float) -> str:
     return f"{count:.1f} TB"
 
 
+def percent(share: float) -> str:
+    """
+    >>> percent(0.6), percent(0.0003)
+    ('60.0%', '0.03%')
+    """
+    return f"{100 * share:.2g}%" if 0 < share < 0.01 else f"{share:.1%}"
+
+
 def fill(*fields: TokenCounts) -> float:
     written = sum(tokens.tokens_written for tokens in fields)
     return written / max(written + sum(tokens.tokens_padding for tokens in fields), 1)
@@ -76,7 +84,7 @@ def rows_in_words(dataset: StoredDataset) -> str:
 
 def form_in_words(dataset: StoredDataset) -> str:
     noised = any(field.dropout for field in dataset.shape.fields)
-    if dataset.manifest["config"]["output"]["form"] == "tensors":
+    if dataset.header["config"]["output"]["form"] == "tensors":
         return "tensors: padded and labelled as stored" + (", with one draw of dropout" if noised else "")
     return "compact: the Loader pads and labels rows as it reads" + (
         ", with fresh dropout each epoch" if noised else ""

@@ -1,7 +1,6 @@
-"""A dataset as one HTML page that loads nothing and runs no script."""
+"""A dataset, or a mixture's plan, as one HTML page that loads nothing and runs no script."""
 
 import math
-from importlib.resources import files
 from typing import Any
 
 import jinja2
@@ -22,12 +21,21 @@ FILL_SHARDS = 32
 FILL_BANDS = {"100%": 1.0, "99 to 100%": 0.99, "90 to 99%": 0.9, "50 to 90%": 0.5, "under 50%": 0.0}
 
 
+def _template(name: str) -> jinja2.Template:
+    loader = jinja2.PackageLoader("raypack", "report")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"number": "{:,}".format, "percent": figures.percent, "printable": printable}
+    return environment.get_template(name)
+
+
+def render_plan(name: str, plan: dict[str, Any]) -> str:
+    """A mixture's plan, as `describe_plan` gives it."""
+    return _template("mixture.html").render(name=name, plan=plan)
+
+
 def render_page(dataset: StoredDataset) -> str:
     shape, counts = dataset.shape, dataset.counts
     rows = [segments(row, shape, dataset.tokenizers) for row in dataset.sample(PICTURED_ROWS)]
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"number": "{:,}".format, "printable": printable}
-    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     fields = [
         {
             "field": field,
@@ -38,10 +46,11 @@ def render_page(dataset: StoredDataset) -> str:
         }
         for field in shape.fields
     ]
-    return template.render(
+    return _template("page.html").render(
         name=str(dataset.folder),
-        manifest=dataset.manifest,
+        manifest=dataset.header,
         counts=counts,
+        shards=len(dataset.shards),
         stored=figures.size(sum(shard.bytes for shard in dataset.shards)),
         fill=figures.fill(*counts.fields.values()),
         rows_in_words=figures.rows_in_words(dataset),
@@ -87,7 +96,7 @@ def _fill_bands(dataset: StoredDataset) -> dict[str, int]:
     """Rows by how full they are, in the first row group of shards from all over the dataset."""
     bands, shape = dict.fromkeys(FILL_BANDS, 0), dataset.shape
     for shard in dataset.shards[:: max(1, len(dataset.shards) // FILL_SHARDS)]:
-        table = next(dataset.groups(shard))
+        table = dataset.compact_rows(shard, 0)
         used = sum(Ragged.from_arrow(table[field.column("seq_lengths")]).sums() for field in shape.fields)
         for share in np.divide(used, sum(row_widths(shape, field, table) for field in shape.fields)):
             bands[next(band for band, least in FILL_BANDS.items() if share >= least)] += 1

@@ -1,6 +1,8 @@
 """Summaries and decoded rows for the terminal. Everything is printed as plain text, never as markup."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -42,7 +44,7 @@ def show_account(counts: Counts) -> None:
 
 
 def show_summary(dataset: StoredDataset) -> None:
-    manifest, shards = dataset.manifest, dataset.shards
+    manifest, shards = dataset.header, dataset.shards
     stored = figures.size(sum(shard.bytes for shard in shards))
     say(Text(printable(str(dataset.folder)), "bold"), f": {len(shards):,} shard{'s' * (len(shards) != 1)}, {stored}")
     show_account(dataset.counts)
@@ -57,7 +59,7 @@ def show_summary(dataset: StoredDataset) -> None:
 
 
 def show_details(dataset: StoredDataset) -> None:
-    sources = dataset.manifest["counts"]["sources"]
+    sources = dataset.header["counts"]["sources"]
     if len(sources) > 1:
         say("")
         for name, counts in sources.items():
@@ -110,3 +112,26 @@ def show_estimates(records: int, estimates: list[Estimate]) -> None:
     say(Text(f"{'length':>8}  {'layout':<7}{'padding':>9}{'tokens cut':>12}{'records split':>15}", "bold"))
     for row in estimates:
         say(f"{row.length:>8,}  {row.layout:<7}{row.padding:>9.1%}{row.truncated:>12.1%}{row.split:>15.1%}")
+
+
+def show_plan(name: str, plan: dict[str, Any]) -> None:
+    """A mixture's plan, as `describe_plan` gives it."""
+    units = next(f"{plan[unit]:,} {unit}" for unit in ("rows", "batches") if unit in plan)
+    say(Text(printable(name), "bold"), f": an epoch of {plan['tokens']:,} tokens in {units}")
+    width = max(len(printable(source)) for source in [*plan["sources"], "source"])
+    parts = [(f"Stage {n}, from {stage['from_tokens']:,} tokens", stage) for n, stage in enumerate(plan["stages"], 1)]
+    for title, part in [*parts, ("The whole epoch", plan)] if parts[1:] else [("", plan)]:
+        say(Text(f"\n{title}" if title else "", "bold"))
+        say(Text(f"  {'source':<{width}}{'tokens':>18}{'trained':>18}{'share':>9}{'passes':>9}", "dim"))
+        for source, entry in part["sources"].items():
+            numbers = f"{entry['tokens']:>18,}{entry['trained_tokens']:>18,}{figures.percent(entry['share']):>9}"
+            say(f"  {printable(source):<{width}}{numbers}{entry['passes']:>9.3g}")
+    say(Text(f"\nShares are of {plan['weigh'].replace('_', ' ')}."))
+
+
+def show_step(epoch: int, step: int, records: list[dict[str, Any]]) -> None:
+    say(Text(f"Epoch {epoch}, step {step:,}", "bold"))
+    for row, own in groupby(records, key=lambda record: record["row"]):
+        say(Text(f"  Row {row}", "bold"))
+        for record in own:
+            say("    {source}: {file}, {place}".format(**record))

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -50,8 +50,17 @@ class Folder:
     def read(self, name: str, start: int = 0, size: int | None = None) -> pa.Buffer:
         return self._do("read", name, lambda *_: files.read_bytes(files.join(self.location, name), start, size))
 
-    def open(self, name: str) -> pa.NativeFile:
-        return self._do("read", name, lambda filesystem, path: filesystem.open_input_file(path))
+    def open(self, name: str, size: int | None = None) -> pa.NativeFile:
+        return self._do("read", name, lambda filesystem, path: files.open_sized(filesystem, path, size))
+
+    def read_ranges(self, name: str, size: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        """Parts of a file of known size, each by its start and length."""
+
+        def read(filesystem: pafs.FileSystem, path: str) -> list[bytes]:
+            with files.open_sized(filesystem, path, size) as file:
+                return [file.read_at(length, start) for start, length in ranges]
+
+        return self._do("read", name, read)
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """The object in a file, or None where the file is missing or holds something else."""

@@ -1,27 +1,29 @@
 """A finished dataset, opened through its manifest."""
 
+import json
 import os
-from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import xxhash
 
 from raypack.core.account import Counts
-from raypack.core.by_name import by_name
+from raypack.core.compact import as_compact
 from raypack.core.field import Shape
 from raypack.core.ragged import offsets_of
 from raypack.errors import DatasetError
-from raypack.store.folder import Folder
+from raypack.store.folder import Folder, MissingFileError
 from raypack.store.reader import ShardReader
-from raypack.store.shard import NAME, Shard, as_compact, damaged, size_fault
+from raypack.store.shard import NAME, Shard, damaged, size_fault
 
 if TYPE_CHECKING:
     from raypack.tokenize import Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_FOR_EACH_CHUNK = ("shards", "input_checksums")
 
 # Readers of Parquet folders pass over names that start with an underscore.
 MANIFEST = "_manifest.json"
@@ -38,33 +40,47 @@ def tokenizer_file(key: str, name: str) -> str:
 def read_manifest(folder: Folder) -> dict[str, Any] | None:
     """The folder's manifest, or None where raypack wrote none."""
     manifest = folder.read_json(MANIFEST)
-    if manifest is None or not isinstance(manifest.get("format_version"), int):
-        return None
-    if manifest["format_version"] > FORMAT_VERSION:
+    return manifest if manifest and is_known_format(folder, manifest.get("format_version")) else None
+
+
+def is_known_format(folder: Folder, version: Any) -> bool:
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise DatasetError(
-            f"{folder} has format_version {manifest['format_version']}, and this raypack reads up to "
-            f"{FORMAT_VERSION}. Upgrade raypack."
+            f"{folder} has format_version {version}, and this raypack reads up to {FORMAT_VERSION}. Upgrade raypack."
         )
-    return manifest
+    return isinstance(version, int)
 
 
 class StoredDataset:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.folder = folder = Folder(location)
-        manifest = read_manifest(folder)
-        if manifest is None:
-            raise DatasetError(_why_no_manifest(folder))
-        self.manifest = manifest
+        # Key by key: as dicts, the entries of a hundred thousand shards would take several times the memory.
         try:
-            self.shape = Shape.from_json(manifest["shape"])
-            self.counts = Counts.from_json(manifest["counts"])
-            self.shards = [by_name(Shard, entry) for entry in manifest["shards"]]
+            parts = msgspec.json.decode(folder.read(MANIFEST), type=dict[str, msgspec.Raw])
+        except (MissingFileError, msgspec.DecodeError):
+            parts = {}
+        self.header = {key: json.loads(bytes(part)) for key, part in parts.items() if key not in _FOR_EACH_CHUNK}
+        if not is_known_format(folder, self.header.get("format_version")):
+            raise DatasetError(_why_no_manifest(folder))
+        try:
+            self.shape = Shape.from_json(self.header["shape"])
+            self.counts = Counts.from_json(self.header["counts"])
+            self.shards = msgspec.json.decode(parts["shards"], type=list[Shard])
             if not all(NAME.fullmatch(shard.path) for shard in self.shards):
                 raise KeyError("shards.path")
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, msgspec.DecodeError) as error:
             raise DatasetError(
                 f"{folder.name(MANIFEST)} is damaged at {error}. Run the job with --overwrite."
             ) from None
+
+    @property
+    def format_version(self) -> int:
+        return self.header["format_version"]
+
+    @cached_property
+    def source_counts(self) -> dict[str, Counts]:
+        """By the name of each input source. Their shards follow each other in this order."""
+        return {name: Counts.from_json(self.header["counts"]["sources"][name]) for name in self.header["sources"]}
 
     @cached_property
     def identity(self) -> str:
@@ -81,7 +97,7 @@ class StoredDataset:
             key: Tokenizer.restore(
                 entry, {name: self.folder.read(tokenizer_file(key, name)).to_pybytes() for name in entry["files"]}
             )
-            for key, entry in self.manifest["tokenizers"].items()
+            for key, entry in self.header["tokenizers"].items()
         }
 
     def require_shards(self) -> None:
@@ -91,11 +107,9 @@ class StoredDataset:
             if fault := size_fault(shard, sizes.get(shard.path)):
                 raise damaged(self.folder, shard, fault)
 
-    def groups(self, shard: Shard) -> Iterator[pa.Table]:
-        """A shard's rows in compact form, a row group at a time."""
-        reader = ShardReader(self.folder, shard)
-        for group in range(shard.groups):
-            yield as_compact(reader.read(group), self.shape)
+    def compact_rows(self, shard: Shard, group: int | None = None) -> pa.Table:
+        """A shard's rows in compact form, or those of one row group."""
+        return as_compact(ShardReader(self.folder, shard).read(group), self.shape)
 
     def row(self, number: int) -> pa.Table:
         """One row as it is stored, by its number in the whole dataset."""
@@ -104,7 +118,7 @@ class StoredDataset:
             raise DatasetError(f"There is no row {number}: {self.folder} has {starts[-1]:,} rows, numbered from 0.")
         index = np.searchsorted(starts, number, side="right") - 1
         reader = ShardReader(self.folder, self.shards[index])
-        group_starts = starts[index] + offsets_of(reader.group_rows())
+        group_starts = starts[index] + reader.group_offsets
         group = int(np.searchsorted(group_starts, number, side="right") - 1)
         return reader.read(group).slice(number - group_starts[group], 1)
 

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from raypack.core.field import Field, Shape
+from raypack.core.checksums import table_checksum
+from raypack.core.field import Field
 from raypack.core.ragged import Ragged, offsets_of
+from raypack.core.units import TOKENS, measure_units
 from raypack.errors import DatasetError
 from raypack.store.manifest import INPUTS, StoredDataset
 from raypack.store.output.ownership import tokenizer_files
 from raypack.store.output.writer import find_faults
-from raypack.store.reader import ShardReader
-from raypack.store.shard import NAME, Shard, unit_counts
+from raypack.store.shard import NAME
+from raypack.store.source import Source
 
 
 def problems(dataset: StoredDataset) -> Iterator[str]:
@@ -21,27 +23,29 @@ def problems(dataset: StoredDataset) -> Iterator[str]:
     folder, counts = dataset.folder, dataset.counts
     yield from (f"the account does not balance: {problem}" for problem in counts.imbalances())
     names = set(folder.sizes())
-    yield from (f"{name} is missing" for name in sorted({INPUTS, *tokenizer_files(dataset.manifest)} - names))
+    yield from (f"{name} is missing" for name in sorted({INPUTS, *tokenizer_files(dataset.header)} - names))
     if INPUTS in names and folder.read_json(INPUTS) is None:
         yield f"{INPUTS} cannot be read"
-    if tokenizer_files(dataset.manifest) <= names:
+    if tokenizer_files(dataset.header) <= names:
         for key, tokenizer in dataset.tokenizers.items():
-            if tokenizer.fingerprint != dataset.manifest["tokenizers"][key]["fingerprint"]:
+            if tokenizer.fingerprint != dataset.header["tokenizers"][key]["fingerprint"]:
                 yield f"the files in _{key}/ are not those that were saved"
     stray = set(filter(NAME.fullmatch, names)) - {shard.path for shard in dataset.shards}
     yield from (f"{name} is not in the manifest, and other readers would take its rows" for name in sorted(stray))
 
     found: Counter[str] = Counter()
     whole = True
-    for shard, fault in zip(dataset.shards, find_faults(folder, dataset.shards), strict=True):
-        for problem in [fault] if fault else _check_rows(dataset, shard, found):
+    source = Source(dataset) if dataset.shards else None
+    for number, (shard, fault) in enumerate(zip(dataset.shards, find_faults(folder, dataset.shards), strict=True)):
+        assert source is not None
+        for problem in [fault] if fault else _check_rows(source, number, found):
             whole = False
             yield f"{shard.path} {problem}"
     if not whole:
         return
     expected = {"rows": counts.rows, "records": counts.records_written}
     expected |= {f"tokens of field {name}": tokens.tokens_written for name, tokens in counts.fields.items()}
-    totals = dataset.manifest["counts"]
+    totals = dataset.header["counts"]
     for key, value in counts.to_json().items():
         if key.startswith("tokens_") and totals.get(key, value) != value:
             yield f"the manifest's {key} is {totals[key]:,}, but its fields add up to {value:,}"
@@ -50,10 +54,10 @@ def problems(dataset: StoredDataset) -> Iterator[str]:
             yield f"the manifest counts {count:,} {what}, but the shards hold {found[what]:,}"
 
 
-def _check_rows(dataset: StoredDataset, shard: Shard, found: Counter[str]) -> Iterator[str]:
-    shape = dataset.shape
+def _check_rows(source: Source, number: int, found: Counter[str]) -> Iterator[str]:
+    dataset, shape, shard = source.dataset, source.shape, source.shards[number]
     try:
-        table = pa.concat_tables(dataset.groups(shard)).combine_chunks()
+        table = dataset.compact_rows(shard).combine_chunks()
     except DatasetError as error:
         yield f"cannot be read: {error}"
         return
@@ -63,7 +67,7 @@ def _check_rows(dataset: StoredDataset, shard: Shard, found: Counter[str]) -> It
     ids = Ragged.from_arrow(table["example_ids"])
     found["records"] += len(np.unique(ids.values))
     wrong = [problem for field in shape.fields for problem in _check_field(table, field, ids, found)]
-    yield from wrong or _check_footer(table, shape, ShardReader(dataset.folder, shard))
+    yield from wrong or _check_index(table, source, number)
 
 
 def _check_field(table: pa.Table, field: Field, ids: Ragged, found: Counter[str]) -> Iterator[str]:
@@ -86,6 +90,12 @@ def _check_field(table: pa.Table, field: Field, ids: Ragged, found: Counter[str]
         yield f"repeats an example, or lacks a piece of one, in field {field.name}"
 
 
-def _check_footer(table: pa.Table, shape: Shape, reader: ShardReader) -> Iterator[str]:
-    if not np.array_equal(reader.counts, unit_counts(table, shape)):
-        yield "has a footer whose counts of trained tokens differ from its rows"
+def _check_index(table: pa.Table, source: Source, number: int) -> Iterator[str]:
+    """What the Loader would get, against what other readers do."""
+    units, expected = np.arange(*source.unit_offsets[number : number + 2]), measure_units(table, source.shape)
+    if len(expected) != len(units) or not np.array_equal(source.measure(units, range(expected.shape[1])), expected):
+        yield "has an index whose counts of tokens differ from its rows"
+    elif source.shards[number].tokens not in (None, expected[:, TOKENS].sum()):
+        yield "has another number of tokens than the manifest says"
+    elif table_checksum(source.take(units).select(table.column_names)) != table_checksum(table):
+        yield "has an index that does not lead to its rows"

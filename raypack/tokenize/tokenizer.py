@@ -31,6 +31,9 @@ DEFINITIONS = {
 }
 SLICE_BYTES = 1 << 20  # small enough that a slice's ids are still in the CPU's cache for the next step
 MOST_LIVE_ENGINES = 12
+_SAMPLE = [
+    "Plain Words,  spaces\nand 12345 caf\u00e9 cafe\u0301 \ufb01n 日本語 it's"
+]  # shows normalizers and pre-tokenizers
 # Always in the fingerprint. Never add to these: a later setting enters it only when it is not at its default.
 _FIRST_SETTINGS = {"vocab_size", "special_text", "split", "roles", "special_tokens", "added_tokens", "start_marker"}
 _FIRST_SETTINGS |= {"end_marker", "unknown_id", "byte_level", "chat_templates", "template_tokens"}
@@ -70,6 +73,23 @@ class Tokenizer:
         digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
         digest.update(self.files[DEFINITIONS[self.engine]])
         return digest.hexdigest()
+
+    def gives_the_ids_of(self, other: "Tokenizer") -> bool:
+        """Whether ordinary text gets the same ids from both, and their added tokens agree."""
+
+        def essence(tokenizer: Tokenizer) -> Any:
+            name = DEFINITIONS[tokenizer.engine]
+            if name != "tokenizer.json":
+                return tokenizer.files[name], tokenizer.split
+            spec = json.loads(tokenizer.files[name])
+            # The library has saved merges in two spellings, and has added options to the model.
+            merges = [
+                merge.split(" ") if isinstance(merge, str) else merge for merge in spec["model"].get("merges", [])
+            ]
+            return spec["model"]["vocab"], merges, tokenizer.encode(strings(_SAMPLE)).tolist()
+
+        own, theirs = ({i: token for token, i in (t.special_tokens | t.added_tokens).items()} for t in (self, other))
+        return all(own[i] == theirs[i] for i in own.keys() & theirs.keys()) and essence(self) == essence(other)
 
     def describe(self) -> dict[str, Any]:
         """JSON from which, with the files, `restore` makes this tokenizer again."""

@@ -1,5 +1,1 @@
-"""Batches for trainers, from a written dataset or straight from raw text."""
-
-from raypack.train.loader import Loader
-
-__all__ = ["Loader"]
+"""Batches for trainers, from written datasets or straight from raw text. Only the Loader itself needs torch."""

@@ -9,56 +9,58 @@ import torch
 
 from raypack.core import randomness
 from raypack.core.ragged import Int64Array, offsets_of
-from raypack.train.step import Block, Dealing
+from raypack.core.units import ROWS, TRAINED
+from raypack.order.dealing import Dealing
+from raypack.train.feed import Block, Cursor
 from raypack.transform.batch import Batch, Cut
 from raypack.transform.runs import upload
 from raypack.transform.tensors import Transform
 
 
 class StepInfo(NamedTuple):
-    """Where a batch stands in its epoch."""
+    """Of the step that a batch is part of."""
 
-    units: int  # in its step, on all ranks
-    rows: int  # likewise
-    cursor: dict[str, int] | None  # where the next step starts, if this batch ends one
+    full: bool
+    rows: int  # on all ranks
+    cursor: Cursor | None  # where the next step starts, if this batch ends one
 
 
 class Batcher:
-    def __init__(self, transform: Transform, dealing: Dealing, edges: list[int], ranks: int) -> None:
-        """`edges` cut a rank's slots into micro-batches."""
-        self._transform, self._dealing, self._edges, self._ranks = transform, dealing, np.array(edges), ranks
+    def __init__(self, transform: Transform, dealing: Dealing) -> None:
+        self._transform, self._dealing = transform, dealing
 
-    def batches(self, block: Block, epoch: int, first_step: int) -> Iterator[list[tuple[Batch, StepInfo]]]:
+    def batches(self, block: Block) -> Iterator[list[tuple[Batch, StepInfo]]]:
         """The block's micro-batches, a few at a time."""
-        starts = np.arange(0, len(block.counts), self._dealing.slots)
-        units = np.minimum(self._dealing.slots, len(block.counts) - starts)
-        totals = np.add.reduceat(block.counts, starts, dtype=np.int64)
+        micro_batches = len(self._dealing.micro_edges(block.slots)) - 1
+        starts = np.arange(0, len(block.measures), block.slots)
+        units = np.minimum(block.slots, len(block.measures) - starts)
+        totals = np.add.reduceat(block.measures, starts, dtype=np.int64)
         infos = [
-            StepInfo(count, rows, end)
-            for count, rows, cursor in zip(units.tolist(), totals[:, 0].tolist(), block.cursors, strict=True)
-            for end in chain(repeat(None, len(self._edges) - 2), [cursor])
+            StepInfo(count == block.slots, rows, end)
+            for count, rows, cursor in zip(units.tolist(), totals[:, ROWS].tolist(), block.cursors, strict=True)
+            for end in chain(repeat(None, micro_batches - 1), [cursor])
         ]
-        scalars = self._scalars(totals[:, 1:].repeat(len(self._edges) - 1, axis=0), infos)
+        scalars = self._scalars(totals[:, TRAINED:].repeat(micro_batches, axis=0), infos)
         done = 0
-        for batches in self._transform.batches(block.table, self._cut(block.counts, units, first_step), epoch):
+        for batches in self._transform.batches(block.table, self._cut(block, units), block.cursors[0].epoch):
             part = slice(done, done := done + len(batches))
             for name, column in scalars.items():
                 for batch, value in zip(batches, column[part].unbind(), strict=True):
                     batch[name] = value
             yield list(zip(batches, infos[part], strict=True))
 
-    def _cut(self, counts: Int64Array, units: Int64Array, first_step: int) -> Cut:
-        dealing, edges = self._dealing, self._edges
-        unit_rows = offsets_of(dealing.own_rows(counts))
-        own = np.clip(units, dealing.first, dealing.stop) - dealing.first  # units in each step
+    def _cut(self, block: Block, units: Int64Array) -> Cut:
+        edges, (first, stop) = np.array(self._dealing.micro_edges(block.slots)), self._dealing.own_slots(block.slots)
+        unit_rows = offsets_of(block.measures[self._dealing.owns(block.slots, len(block.measures)), ROWS])
+        own = np.clip(units, first, stop) - first  # units in each step
         rows = unit_rows[offsets_of(np.diff(np.minimum(edges, own[:, None])).ravel())]
         sizes = np.maximum(np.diff(rows), np.tile(np.diff(edges), len(units)))
-        steps = [randomness.key("step", number) >> 1 for number in range(first_step, first_step + len(units))]
+        steps = [randomness.key("step", cursor.step - 1) >> 1 for cursor in block.cursors]
         return Cut(rows, sizes, np.repeat(steps, len(edges) - 1))
 
     def _scalars(self, trained: Int64Array, infos: list[StepInfo]) -> dict[str, torch.Tensor]:
         """Columns with one value for each batch."""
-        numbers = {"num_trained_tokens": trained.sum(axis=1), "dp_size": np.full(len(trained), self._ranks)}
+        numbers = {"num_trained_tokens": trained.sum(axis=1), "dp_size": np.full(len(trained), self._dealing.ranks)}
         if len(fields := self._transform.shape.fields) > 1:
             numbers |= {field.column("num_trained_tokens"): trained[:, index] for index, field in enumerate(fields)}
         uploaded = upload(np.stack(list(numbers.values()), dtype=np.int64), self._transform.device)

@@ -2,50 +2,49 @@
 
 import os
 from collections.abc import Generator, Iterator, Mapping
-from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-from raypack.config import Config
-from raypack.errors import ConfigError, DatasetError
+from raypack.config import Config, Mixture
+from raypack.errors import ConfigError
+from raypack.order.dealing import Dealing
 from raypack.train.batches import Batcher, StepInfo
-from raypack.train.overrides import checked_overrides, reshape
+from raypack.train.feed import Cursor, Feed, Settings, restored, schedule_of
+from raypack.train.overrides import checked_overrides
 from raypack.train.prefetch import prefetched
-from raypack.train.ranks import current_world, default_device
-from raypack.train.step import Dealing
-from raypack.train.stored import StoredSource
+from raypack.train.ranks import current_world, default_device, in_job_directory
+from raypack.train.sources import Sources
+from raypack.train.written import written_feed
 from raypack.transform.batch import Batch
 from raypack.transform.tensors import Transform
 
-if TYPE_CHECKING:
-    from raypack.train.stream import StreamSource
-
-STATE_VERSION = 1
 PREFETCH = 2  # batches, or groups of small ones
 
 
 class Loader:
-    """This rank's batches from a written dataset (a folder or URI), or from a Config's raw text.
+    """This rank's batches from a written dataset (a folder or URI), a Mixture or its YAML file, or a Config's raw text.
 
-    A step is `global_batch_size` rows or, for bucketed data, `batches_per_step` batches (default: one a rank).
-    A `for` loop gives the rest of `epoch` and then moves on to the next. docs/training.md has the details.
+    A step is `global_batch_size` rows or, for bucketed data, `batches_per_step` batches (default: one a rank). Either
+    may be a dict, of a size from each step of the run on. A `for` loop gives the rest of `epoch` and then moves on to
+    the next. docs/training.md has the details.
     """
 
     def __init__(
         self,
-        source: str | os.PathLike[str] | Config,
+        source: str | os.PathLike[str] | Mixture | Config,
         *,
-        global_batch_size: int | None = None,
-        batches_per_step: int | None = None,
+        global_batch_size: int | Mapping[int, int] | None = None,
+        batches_per_step: int | Mapping[int, int] | None = None,
         micro_batch_size: int | None = None,
         seed: int | None = None,
         dp_rank: int | None = None,
         dp_size: int | None = None,
         evaluate: bool = False,
         drop_last: bool = False,
+        balance: bool = False,
         device: str | torch.device | None = None,
         transform: Mapping[str, Any] | None = None,
     ) -> None:
@@ -54,159 +53,161 @@ class Loader:
         self.dp_rank, self.dp_size = current_world() if dp_rank is None or dp_size is None else (dp_rank, dp_size)
         if not 0 <= self.dp_rank < self.dp_size:
             raise ConfigError(f"dp_rank must be from 0 to dp_size - 1; got {self.dp_rank} of {self.dp_size}.")
-        opened = source if isinstance(source, Config) else StoredSource(source)
-        settings = opened.model_dump() if isinstance(opened, Config) else opened.settings
-        self._bucketed = settings["bucket"] is not None
-        slots = _slots(self._bucketed, global_batch_size, batches_per_step, micro_batch_size, self.dp_size)
-        first, stop = (rank * slots // self.dp_size for rank in (self.dp_rank, self.dp_rank + 1))
-        self._dealing = Dealing(
-            slots, first, stop, settings["seed"] if seed is None else int(seed), shuffle=not evaluate
-        )
-        # Every rank gets as many units as the fullest, in the same micro-batches.
-        most = -(-slots // self.dp_size)
-        self._edges = [*range(0, most, 1 if self._bucketed else micro_batch_size or most), most]
-
         overrides = checked_overrides(transform)
-        shaping = partial(reshape, overrides=overrides, evaluate=evaluate)
-        self._source: StoredSource | StreamSource
-        if isinstance(opened, Config):
-            from raypack.train import stream  # brings in Ray
+        with in_job_directory():
+            data = source if isinstance(source, Config) else Sources(source, overrides, evaluate)
+        bucketed = data.bucket is not None if isinstance(data, Config) else data.shape.bucketed
+        size_key, size = _step_size(bucketed, global_batch_size, batches_per_step, micro_batch_size, self.dp_size)
+        dealing = Dealing(self.dp_rank, self.dp_size, 1 if bucketed else micro_batch_size, bool(balance))
+        seed = data.seed if seed is None else int(seed)
+        self._settings = Settings(schedule_of(size_key, size), size_key, seed, bool(evaluate), drop_last, dealing)
 
-            self._source = stream.StreamSource(opened, self._dealing, shaping, alone=dp_size == 1)
-            shape = self._source.shape
+        self._feed: Feed
+        if isinstance(data, Config):
+            from raypack.train.stream.feed import StreamFeed  # brings in Ray
+
+            self._feed = StreamFeed(data, self._settings, overrides, alone=dp_size == 1)
         else:
-            self._source = opened
-            shape = shaping(opened.shape, settings, lambda: opened.tokenizers)
+            self._feed = written_feed(data, self._settings)
+            data.require_shards()
         self.device = default_device() if device is None else torch.device(device)
         if self.device.type == "cuda" and self.device.index is None and torch.cuda.is_available():
             self.device = torch.device("cuda", torch.cuda.current_device())  # the prefetch thread has its own default
-        on_device = Transform(shape, self._dealing.seed, self.device)
-        self._batcher = Batcher(on_device, self._dealing, self._edges, self.dp_size)
-        self._redraw = any(key.startswith("dropout") for key in overrides) and isinstance(opened, StoredSource)
-        self._drop_last = drop_last
-        if drop_last and self._source.units is not None and self._source.units < slots:
-            raise ConfigError(f"drop_last would drop everything: a step takes {slots} of {self._source.units}.")
+        self._batcher = Batcher(Transform(self._feed.shape, seed, self.device), dealing)
 
-        self.epoch = 0
-        self.step = 0  # finished in this epoch
         self.rows_dropped = 0  # by drop_last, on all ranks and in all epochs so far
-        self._cursor = self._source.start
+        self._cursor = self._feed.start(0, None)
         self._generation = 0
+        if drop_last and (steps := self._feed.steps(self._cursor)) and steps[0].stop < steps[0].size:
+            raise ConfigError(f"drop_last would drop everything: a step takes {steps[0].size} of {steps[0].stop}.")
+
+    @property
+    def epoch(self) -> int:
+        return self._cursor.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self.set_epoch(epoch)
+
+    @property
+    def step(self) -> int:
+        """The steps finished in this epoch. Setting it seeks."""
+        return self._cursor.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self.seek(step)
 
     @property
     def micro_batches_per_step(self) -> int:
-        return len(self._edges) - 1
+        """Of the step that comes next, or is under way."""
+        return self._micro_batches(self._settings.schedule.size_at(self._cursor.run_step))
+
+    @property
+    def sources(self) -> list[str]:
+        """What `source_ids` index: a mixture's sources, or else the job's input sources."""
+        return list(self._feed.names)
+
+    @property
+    def seen(self) -> dict[str, dict[str, Any]]:
+        """Each source's rows, tokens and passes in the run's finished steps, on all ranks."""
+        return self._feed.seen(self._cursor)
 
     @property
     def counts(self) -> dict[str, Any]:
         """The account, as in a manifest. From raw text, of the chunks that this epoch has reached."""
-        return self._source.counts.to_json()
+        return self._feed.counts.to_json()
 
     @property
     def vocab_size(self) -> int | None:
         """Of the data's tokenizer, or of the largest if it has several. None for ids that came without one."""
-        return self._source.vocab_size
+        return self._feed.vocab_size
 
     def __len__(self) -> int:
-        """The batches that a whole epoch gives each rank."""
-        if self._source.units is None:
+        """The batches that the whole of this epoch gives each rank."""
+        steps = self._feed.steps(self._cursor)
+        if steps is None:
             raise TypeError("A Loader over raw text has no len(): its rows are not known before they are made.")
-        steps, rest = divmod(self._source.units, self._dealing.slots)
-        return (steps + bool(rest and not self._drop_last)) * self.micro_batches_per_step
+        drop_last = self._settings.drop_last
+        return sum((part.full_steps if drop_last else part.steps) * self._micro_batches(part.size) for part in steps)
 
     def __bool__(self) -> bool:
         return True
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Naming the current one changes nothing, so a resumed loop keeps its place."""
-        if epoch != self.epoch:
-            self._move(int(epoch), 0, self._source.start)
+        if _whole_number("epoch", epoch) != self.epoch:
+            self._move(self._feed.start(int(epoch), self._cursor))
+
+    def seek(self, step: int) -> None:
+        """Go to a step of this epoch, counted from 0, without reading the rows before it."""
+        self._move(self._feed.seek(self._cursor, _whole_number("step", step)))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        units = self._source.units
-        if not self._dealing.shuffle and units is not None and self.step * self._dealing.slots >= units:
-            self._move(self.epoch + 1, 0, self._source.start)  # an evaluation that took exactly len() batches
+        steps = self._feed.steps(self._cursor)
+        if self._settings.evaluate and steps and self.step >= steps[-1].step + steps[-1].steps:
+            self._finish_epoch()  # an evaluation that took exactly len() batches
         self._generation += 1
         generation = self._generation
-        batches = prefetched(self._batches(self.epoch, self.step, self._cursor), PREFETCH)
+        batches = prefetched(self._batches(self._cursor), PREFETCH)
         try:
             for batch, info in chain.from_iterable(batches):
-                if self._drop_last and info.units < self._dealing.slots:
+                if self._settings.drop_last and not info.full:
                     self.rows_dropped += info.rows
                     break
-                if info.cursor is not None:
-                    self.step, self._cursor = self.step + 1, info.cursor
+                self._cursor = info.cursor or self._cursor
                 yield batch
                 if generation != self._generation:
                     raise RuntimeError("The loader was moved, or looped over again, in the middle of this loop.")
         finally:
             batches.close()
-        self._move(self.epoch + 1, 0, self._source.start)
+        self._finish_epoch()
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values, the same on every rank. Within a step's micro-batches, it is that step's start."""
-        place = {"epoch": self.epoch, "step": self.step, "cursor": dict(self._cursor)}
-        return {"format_version": STATE_VERSION, **self._settings(), **place, "rows_dropped": self.rows_dropped}
+        return self._feed.state(self._cursor) | {"rows_dropped": self.rows_dropped}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        version = state.get("format_version") if isinstance(state, Mapping) else None
-        if not isinstance(version, int) or not {"epoch", "step", "cursor"} <= state.keys():
-            raise DatasetError("This is not a Loader's state: pass what state_dict() gave.")
-        if version > STATE_VERSION:
-            raise DatasetError(f"The state has format_version {version}, newer than {STATE_VERSION}. Upgrade raypack.")
-        for key, value in self._settings().items():
-            if state.get(key) != value:
-                raise DatasetError(f"Cannot resume: {_mismatch(key, state.get(key), value)}")
-        self._move(state["epoch"], state["step"], dict(state["cursor"]))
+        self._move(restored(self._feed, state))
         self.rows_dropped = state.get("rows_dropped", 0)
 
-    def _settings(self) -> dict[str, Any]:
-        """All that the sequence of steps depends on, beside the epoch."""
-        return {
-            "source": self._source.kind,
-            "plan_version": self._source.plan_version,
-            "data": self._source.identity,
-            "batches_per_step" if self._bucketed else "global_batch_size": self._dealing.slots,
-            "seed": self._dealing.seed,
-            "evaluate": not self._dealing.shuffle,
-        }
+    def _micro_batches(self, slots: int) -> int:
+        return len(self._settings.dealing.micro_edges(slots)) - 1
 
-    def _move(self, epoch: int, step: int, cursor: dict[str, int]) -> None:
-        self.epoch, self.step, self._cursor = epoch, step, cursor
+    def _finish_epoch(self) -> None:
+        self._move(self._feed.start(self.epoch + 1, self._cursor, finished=True))
+
+    def _move(self, cursor: Cursor) -> None:
+        self._cursor = cursor
         self._generation += 1
 
-    def _batches(self, epoch: int, step: int, cursor: dict[str, int]) -> Generator[list[tuple[Batch, StepInfo]]]:
+    def _batches(self, cursor: Cursor) -> Generator[list[tuple[Batch, StepInfo]]]:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # or pinning memory opens a context on GPU 0
-        for block in self._source.blocks(epoch, cursor, self._dealing):
-            if self._redraw:
-                noised = [name for name in block.table.column_names if name.endswith("noised_input_ids")]
-                block = block._replace(table=block.table.drop_columns(noised))
-            yield from self._batcher.batches(block, epoch, step)
-            step += len(block.cursors)
+        for block in self._feed.blocks(cursor):
+            yield from self._batcher.batches(block)
 
 
-def _slots(bucketed: bool, rows: int | None, batches: int | None, micro: int | None, ranks: int) -> int:
-    for name, value in {"global_batch_size": rows, "batches_per_step": batches, "micro_batch_size": micro}.items():
-        if value is not None and (not isinstance(value, int | np.integer) or value < 1):
-            raise ConfigError(f"{name} must be a whole number above 0; got {value!r}.")
+def _whole_number(name: str, value: Any) -> int:
+    try:
+        if int(value) == value and value >= 0:
+            return int(value)
+    except (TypeError, ValueError):
+        pass
+    raise ConfigError(f"{name} must be a whole number from 0 on; got {value!r}.")
+
+
+def _step_size(bucketed: bool, rows: Any, batches: Any, micro: Any, ranks: int) -> tuple[str, Any]:
+    """The argument that gives a step's size, and its value."""
+    if micro is not None and (not isinstance(micro, int | np.integer) or micro < 1):
+        raise ConfigError(f"micro_batch_size must be a whole number above 0; got {micro!r}.")
     if bucketed:
-        if rows or micro:
+        if rows is not None or micro:
             raise ConfigError(
                 "This data is bucketed, so its batches are already made, each for one device. Give batches_per_step "
                 "in place of global_batch_size and micro_batch_size."
             )
-        return int(batches or ranks)
-    if batches or not rows:
+        return "batches_per_step", ranks if batches is None else batches
+    if batches is not None or rows is None:
         raise ConfigError("Give global_batch_size: the rows in a step, on all ranks. This data is not bucketed.")
-    return int(rows)
-
-
-def _mismatch(key: str, saved: Any, now: Any) -> str:
-    if key == "source":
-        return f"the state is over {saved}, and this loader reads {now}. Their orders differ."
-    if key == "plan_version":
-        return f"the state has plan version {saved}, and this raypack makes other rows from raw text ({now})."
-    if key == "data":
-        return "the state is from other data: the dataset, or the input, tokenizer or settings, differ."
-    return f"the state has {key}={saved}, and this loader has {key}={now}. Use the same."
+    return "global_batch_size", rows

@@ -50,5 +50,6 @@ def prefetched(items: Generator[T, None, None], depth: int) -> Generator[T, None
                 return
             yield item
     finally:
-        atexit.unregister(stop)
-        stop()
+        if not abandoned.is_set():  # else Python is exiting, and this module may be gone
+            atexit.unregister(stop)
+            stop()

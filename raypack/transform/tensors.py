@@ -16,6 +16,7 @@ from raypack.core.randomness import key
 from raypack.core.widths import batch_widths, row_widths
 from raypack.errors import ConfigError, DatasetError
 from raypack.transform.batch import Batch, Cut, SegmentCells, value_columns
+from raypack.transform.columns import NOISE_KEY, SOURCE_ID
 from raypack.transform.objectives import dropout
 from raypack.transform.padding import fill_around
 from raypack.transform.runs import Runs, shift, upload
@@ -129,9 +130,10 @@ class Transform:
                 if name in compact.names:
                     yield name, by_segment.views(compact[name].values, 0)
         yield "example_ids", by_segment.views(compact["example_ids"].values, -1)
-        if "batch_id" in compact.names:
-            ids = upload(fill_around(compact.table["batch_id"].to_numpy(), cut.real, -1), self.device)
-            yield "batch_id", list(ids.split_with_sizes(cut.sizes.tolist()))
+        for stored, name in (("batch_id", "batch_id"), (SOURCE_ID, "source_ids")):
+            if stored in compact.names:
+                ids = upload(fill_around(compact.table[stored].to_numpy(), cut.real, -1), self.device)
+                yield name, list(ids.split_with_sizes(cut.sizes.tolist()))
         for name in self.shape.values:
             yield name, self._values(compact.table[name], cut)
 
@@ -180,13 +182,20 @@ class Transform:
         self, field: Field, compact: _Lists, cut: Cut, runs: Runs, widths: Int64Array, epoch: int
     ) -> Int64Array:
         """The counter that decides each segment's first token. The tokens after it count on from there."""
-        purpose = key("dropout", self.shape.dropout_unit, self.seed, epoch, field.name)
+        salts: Int64Array | int = 0
+        occasion: tuple[int | str, ...] = epoch, field.name
+        if NOISE_KEY in compact.names:
+            salts = compact.table[NOISE_KEY].to_numpy().repeat(compact["example_ids"].lengths)
+            # An unbucketed step loses the same time steps in all its rows, whatever their sources.
+            by_step = self.shape.dropout_unit == "step" and not self.shape.bucketed
+            occasion = (epoch if by_step else "mixture", field.prefix)
+        purpose = key("dropout", self.shape.dropout_unit, self.seed, *occasion)
         if self.shape.dropout_unit == "token":
-            firsts = dropout.first_counters(purpose, compact["example_ids"].values)
+            firsts = dropout.first_counters(purpose, compact["example_ids"].values ^ salts)
             return firsts + _example_offsets(field, compact)
         row_of = np.repeat(np.arange(len(widths)), runs.seq_lengths.lengths)
         if self.shape.bucketed:
-            batches = compact.table["batch_id"].to_numpy().repeat(compact["example_ids"].lengths)
+            batches = compact.table["batch_id"].to_numpy().repeat(compact["example_ids"].lengths) ^ salts
         else:
             batches = cut.steps.repeat(cut.sizes)[row_of]
         return dropout.first_counters(purpose, batches) + runs.starts - offsets_of(widths)[row_of]

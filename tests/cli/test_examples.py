@@ -9,7 +9,7 @@ import transformers
 import raypack
 from tests.samples import ROOT, stored_rows
 
-CONFIGS = sorted(path.stem for path in ROOT.glob("configs/*.yaml") if path.stem != "smiles_vae")
+CONFIGS = sorted(path.stem for path in ROOT.glob("configs/*.yaml") if path.stem not in ("smiles_vae", "mixture"))
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,14 @@
 import gzip
+import lzma
 import os
+import random
 from collections import Counter
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 from raypack.config.schema import Config
 from raypack.read import InputFile, Inputs, chunk_bytes, cut, plan_work
@@ -77,3 +83,23 @@ def test_slots_count_sources_then_passes_then_files(write):
     result = read_all(sources=[first, second | {"repeat": 2}])
     assert (result.text, result.ids) == (list("ababcc"), [slot << 40 for slot in range(6)])
     assert (result.counts.records_dropped, len(result.bad)) == ({"bad_record": 2}, 1)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.jsonl.zst", "a.jsonl.xz", "a.csv", "a.parquet", "a.arrow"])
+def test_a_streamed_chunks_stored_bytes_follow_its_records_however_well_they_compress(name, tmp_path):
+    rng, path = random.Random(0), tmp_path / name
+    texts = [f"{rng.getrandbits(64):020}" + "a" * 180 for _ in range(20_000)]
+    if name.endswith(("parquet", "arrow")):
+        (pq.write_table if name.endswith("parquet") else feather.write_feather)(pa.table({"text": texts}), path)
+    else:
+        data = "\n".join(["text", *texts] if name == "a.csv" else (f'{{"text": "{text}"}}' for text in texts)).encode()
+        path.write_bytes(
+            {".gz": gzip.compress, ".xz": lzma.compress, ".zst": pa.Codec("zstd").compress}.get(path.suffix, bytes)(
+                data
+            )
+        )
+    (work,) = work_of(config_of(path, chunk_mb=0.25))
+    chunks = list(cut(work))
+    stored = np.cumsum([chunk.origin.stored_bytes for chunk in chunks]) / path.stat().st_size
+    records = np.cumsum([sum(len(fragment.places) for fragment in chunk.content) for chunk in chunks]) / len(texts)
+    assert len(chunks) > 8 and stored == pytest.approx(records, abs=0.04)

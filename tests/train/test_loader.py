@@ -1,17 +1,18 @@
 import json
+import random
 import shutil
 import subprocess
 import sys
 import threading
 from collections import Counter
-from itertools import islice
+from itertools import chain, islice
 
 import pytest
 import torch
 
 import raypack
 from raypack.errors import ConfigError, DatasetError
-from raypack.store.reader import ShardReader
+from raypack.store import take
 from tests.samples import id_lists, ids_job, run, stored_rows, write_jsonl
 from tests.train.steps import global_steps, ranks, rows_of, steps_of
 
@@ -32,7 +33,7 @@ def write(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def packed(write):
-    return write(EXAMPLES, transform=NOISE, chunk_mb=0.001)
+    return write(EXAMPLES, transform=NOISE, chunk_mb=0.004)
 
 
 @pytest.fixture(scope="module")
@@ -54,20 +55,6 @@ def test_global_batches_do_not_depend_on_ranks_or_micro_batches(packed, evaluate
     assert global_steps(ranks(packed, 9, **options)) == alone
 
 
-def test_many_lanes_still_give_every_row_once(write):
-    examples = id_lists(9000, longest=4)
-    folder = write(examples, layout=PADDED, chunk_mb=0.08)
-    assert (
-        max(
-            shard["units"] / shard["units_per_group"]
-            for shard in json.loads((folder / "_manifest.json").read_text())["shards"]
-        )
-        > 2
-    )
-    steps = global_steps(ranks(folder, 2, global_batch_size=130))
-    assert sorted(row for step in steps for row in step) == [((n,), tuple(ids)) for n, ids in enumerate(examples)]
-
-
 def test_order_and_dropout_follow_seed_and_epoch(packed):
     (loader,) = ranks(packed, 1, global_batch_size=8)
     first, second = (global_steps([loader], "noised_input_ids") for _ in range(2))
@@ -81,28 +68,16 @@ def test_order_and_dropout_follow_seed_and_epoch(packed):
     assert global_steps(ranks(packed, 1, global_batch_size=8, seed=1), "noised_input_ids")[0] != first[0]
 
 
-def test_a_step_mixes_many_chunks(packed):
-    shard_of = {row["example_ids"][0]: path.name for path in packed.glob("part-*") for row in stored_rows(path)}
-    steps = global_steps(ranks(packed, 1, global_batch_size=8))
-    assert min(len({shard_of[ids[0]] for ids, _ in step}) for step in steps[:-1]) >= 7
-
-
-def test_a_rank_decodes_about_its_share_and_a_resume_nothing_before_it(packed, monkeypatch):
-    decoded = []
-    read = ShardReader.read_apart
-    monkeypatch.setattr(ShardReader, "read_apart", lambda self, *at: decoded.append(self.shard.rows) or read(self, *at))
-    total = len(as_stored(packed))
-    (loader,) = ranks(packed, 4, global_batch_size=4)[1:2]
-    steps = len(list(loader))
-    assert total / 4 - 1 <= sum(decoded) < total / 3
-
-    loader.set_epoch(0)
-    list(islice(loader, steps * 9 // 10))
-    resumed = ranks(packed, 1, global_batch_size=4)[0]
-    resumed.load_state_dict(loader.state_dict())
+@pytest.mark.parametrize("evaluate", [False, True])
+def test_a_rank_reads_only_its_share_and_a_resume_nothing_before_it(write, monkeypatch, evaluate):
+    folder = write([[number] * 8192 for number in range(80)], layout={"length": 8192}, chunk_mb=1)
+    decoded, page_values = [], take.page_values
+    monkeypatch.setattr(take, "page_values", lambda *page: decoded.append(page[2] // 2**15) or page_values(*page))
+    loader = ranks(folder, 4, global_batch_size=4, evaluate=evaluate)[1]
+    assert len(list(loader)) == sum(decoded) == 20
     decoded.clear()
-    list(resumed)
-    assert 0 < sum(decoded) < total / 5
+    loader.seek(18)
+    assert len(list(loader)) == sum(decoded) == 2
 
 
 @pytest.mark.parametrize(("rows", "size", "batch"), [(7, 2, 2), (7, 2, 4), (1, 3, 3)])
@@ -177,14 +152,12 @@ def test_batches_do_not_depend_on_how_many_are_made_at_once(request, monkeypatch
         return [batch for loader in loaders for batch in loader]
 
     expected = batches()
-    for name in ("train.stored.SLOT_TOKENS", "train.stored.BLOCK_TOKENS", "transform.tensors.CPU_BATCH_CELLS"):
+    for name in ("train.blocks.BLOCK_TOKENS", "transform.tensors.CPU_BATCH_CELLS"):
         monkeypatch.setattr(f"raypack.{name}", 1)
-    monkeypatch.setattr("raypack.train.stored._SMALL_TABLE_BYTES", 0)
     torch.testing.assert_close(batches(), expected, atol=0, rtol=0)
 
 
-def test_wide_values_stay_with_their_rows_when_many_lanes_share_a_row_group(tmp_path):
-    # A copy of the row group for each lane would pass the 2 GB that an Arrow string array can hold.
+def test_wide_values_stay_with_their_rows(tmp_path):
     records = [{"ids": [number, 1], "note": f"{number:4096}"} for number in range(1024)]
     source = {"paths": write_jsonl(tmp_path / "notes.jsonl", records)}
     fields = {"ids": {"kind": "tokens"}, "note": {"kind": "value"}}
@@ -194,8 +167,7 @@ def test_wide_values_stay_with_their_rows_when_many_lanes_share_a_row_group(tmp_
 
 
 def test_a_loop_that_is_left_leaves_no_thread(packed, monkeypatch):
-    monkeypatch.setattr("raypack.train.stored.BLOCK_TOKENS", 1)
-    monkeypatch.setattr("raypack.train.stored.SLOT_TOKENS", 1)
+    monkeypatch.setattr("raypack.train.blocks.BLOCK_TOKENS", 1)
     before = set(threading.enumerate())
     for _ in raypack.Loader(packed, global_batch_size=2):
         started = [thread for thread in set(threading.enumerate()) - before if thread.name == "raypack-prefetch"]
@@ -239,14 +211,11 @@ class TestState:
     def test_another_job_is_refused_with_the_reason(self, packed, bucketed):
         state = raypack.Loader(packed, global_batch_size=8).state_dict()
         for loader, changes, words in [
-            (
-                raypack.Loader(packed, global_batch_size=4),
-                {},
-                "global_batch_size=8, and this loader has global_batch_size=4",
-            ),
+            (raypack.Loader(packed, global_batch_size=8, evaluate=True), {}, "evaluate=False"),
+            (raypack.Loader(packed, global_batch_size=8), {"cursor": {}}, "is damaged"),
             (raypack.Loader(packed, global_batch_size=8, seed=1), {}, "seed=0"),
             (raypack.Loader(bucketed), {}, "other data"),
-            (raypack.Loader(packed, global_batch_size=8), {"format_version": 2}, "Upgrade raypack"),
+            (raypack.Loader(packed, global_batch_size=8), {"format_version": 3}, "Upgrade raypack"),
         ]:
             with pytest.raises(DatasetError, match=words):
                 loader.load_state_dict(state | changes)
@@ -266,3 +235,67 @@ def test_ranks_default_to_torchruns(packed, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     own = rows_of(next(iter(raypack.Loader(packed, global_batch_size=8, device="cpu"))))
     assert own == global_steps(ranks(packed, 1, global_batch_size=8))[0][4:6]
+
+
+def test_seeking_or_setting_the_step_serves_that_steps_rows(packed):
+    (loader,) = ranks(packed, 1, global_batch_size=8)
+    states = [loader.state_dict() for _ in chain([0], islice(loader, len(loader)))]
+    loader.seek(0)
+    expected = global_steps([loader], "noised_input_ids")
+    for step in (50, 3, len(expected)):
+        loader.set_epoch(0)
+        loader.step = step
+        assert loader.state_dict() == states[step]
+        assert global_steps([loader], "noised_input_ids") == expected[step:]
+    for step, words in [(len(expected) + 1, f"this epoch has {len(expected)} steps"), (-1, "whole number")]:
+        with pytest.raises(raypack.RaypackError, match=words):
+            loader.seek(step)
+
+
+def test_a_schedule_slices_the_same_order_and_counts_steps_through_the_run(packed):
+    (plain,) = ranks(packed, 1, global_batch_size=7)
+    expected = [[row for step in global_steps([plain]) for row in step] for _ in range(2)]
+    first_epoch = 3 + -(-(len(expected[0]) - 6) // 10)
+    loaders = ranks(packed, 3, global_batch_size={0: 2, 3: 10, first_epoch + 2: 40}, micro_batch_size=2)
+    assert len(loaders[0]) == 3 + 2 * (first_epoch - 3)
+    epochs = [global_steps(loaders) for _ in range(2)]
+    assert [[row for step in epoch for row in step] for epoch in epochs] == expected
+    assert [len(step) for step in epochs[0][:5] + epochs[1][:4]] == [2, 2, 2, 10, 10, 10, 10, 40, 40]
+    (jumped,) = ranks(packed, 1, global_batch_size={"0": 2, "3": 10, str(first_epoch + 2): 40})
+    jumped.set_epoch(2)
+    assert jumped.state_dict() == loaders[0].state_dict()
+    with pytest.raises(ConfigError, match="the first is 0"):
+        raypack.Loader(packed, global_batch_size={5: 8})
+
+
+def test_source_ids_and_seen_follow_a_datasets_own_sources(tmp_path):
+    parts = {"low": id_lists(70, vocabulary=40), "none": [[]], "high": [[50, *ids] for ids in id_lists(30)]}
+    sources = [
+        {"name": name, "paths": write_jsonl(tmp_path / f"{name}.jsonl", [{"ids": ids} for ids in lists])}
+        for name, lists in parts.items()
+    ]
+    run(ids_job(tmp_path, [], input=sources, layout=PADDED))
+    loader, found = raypack.Loader(tmp_path / "out", global_batch_size=8, drop_last=True), Counter()
+    assert loader.sources == list(parts)
+    for batch in loader:
+        assert batch["source_ids"].tolist() == (2 * (batch["input_ids"][:, 0] == 50)).tolist()
+        for source, tokens in zip(batch["source_ids"].tolist(), batch["seq_lengths"][:, 0].tolist(), strict=True):
+            found.update({(loader.sources[source], "rows"): 1, (loader.sources[source], "tokens"): tokens})
+        assert all(loader.seen[name][key] == found[name, key] for name in parts for key in ("rows", "tokens"))
+    assert sum(entry["rows"] for entry in loader.seen.values()) == 96 == 100 - loader.rows_dropped
+    assert loader.seen["high"]["passes"] == found["high", "rows"] / 30
+    assert list(raypack.Loader(tmp_path / "out", global_batch_size=8))[-1]["source_ids"][4:].tolist() == [-1] * 4
+
+
+def test_balance_keeps_a_steps_rows_and_evens_out_the_ranks(write):
+    rng = random.Random(0)
+    examples = [[1] * min(2 + int(rng.lognormvariate(3, 1.3)), 256) for _ in range(6000)]
+    folder, worst = write(examples, layout={"length": 256}, chunk_mb=1), {}
+    for balance in (False, True):
+        steps = list(zip(*map(list, ranks(folder, 8, global_batch_size=32, balance=balance)), strict=True))
+        costs = torch.tensor([[(batch["seq_lengths"] ** 2).sum() for batch in step] for step in steps[:-1]]).double()
+        worst[balance] = (costs.amax(1) / costs.mean(1)).mean()
+    assert worst[True] < 1.08 and worst[False] > 1.3
+    plain = global_steps(ranks(folder, 1, global_batch_size=30))
+    balanced = global_steps(ranks(folder, 7, global_batch_size=30, micro_batch_size=2, balance=True))
+    assert list(map(sorted, balanced)) == list(map(sorted, plain)) and balanced != plain

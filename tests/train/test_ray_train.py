@@ -74,16 +74,18 @@ def joined_steps(folder, name, workers):
 
 def test_a_run_killed_on_two_workers_and_resumed_on_three_equals_an_unbroken_one(tmp_path):
     learner, folders = make_learner(), {}
-    for name, count in {"seven": 7, "one": 1, "main": 400}.items():
+    for name, count in {"seven": 7, "one": 1, "other": 90, "main": 400}.items():
         (tmp_path / name).mkdir()
-        layout = {"length": 32, "mode": "pack" if name == "main" else "pad"}
+        layout = {"length": 32, "mode": "pack" if count > 7 else "pad"}
         settings = ids_job(
             tmp_path / name, id_lists(count), layout=layout, transform={"dropout": 0.2, "dropout_token": 99}
         )
         run(settings)
         folders[name] = settings["output"]["path"]
     # Relative to this process's directory, which is not the workers'.
-    sources = {"written": os.path.relpath(folders["main"]), "raw": raypack.Config(**settings)}
+    written = {name: os.path.relpath(folders[name]) for name in ("main", "other")}
+    mixture = raypack.Mixture(sources=written, weights={"main": 1, "other": 2}, tokens=6000)
+    sources = {"written": written["main"], "mixture": mixture, "raw": raypack.Config(**settings)}
 
     def first():
         rank = ray.train.get_context().get_world_rank()

@@ -49,8 +49,6 @@ def test_lengths_that_would_lead_outside_the_arrays_are_refused():
         Runs(Ragged.from_lists([[9, -7]]), widths=4)
     with pytest.raises(ValueError, match="2 values for segments of 3"):
         Runs(Ragged.from_lists([[3]]), widths=4).spread(np.array([1, 2]), fill=0)
-    with pytest.raises(ValueError, match="differ in length"):
-        Ragged.from_lists([[1]]).copy_to(np.array([0]), Ragged.from_lists([[0, 0]]), np.array([0]))
 
 
 def values_of(values, **layout):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from raypack.core.ragged import offsets_of
 from raypack.read.chunks.fragments import Fragment, fragments_of
 from raypack.read.chunks.places import FileOrigin
 from raypack.read.chunks.plan import Extent, Pass, Work, most_bytes
@@ -27,12 +28,15 @@ def cut(work: Work) -> Iterator[Chunk]:
     if not work.streamed:
         yield Chunk(origin(0, True, work.stored_bytes), reading, extent)
         return
-    stored = [file for file_set in extent.file_sets for file in file_set]
-    ratio = sum(file.size for file in stored) / max(sum(file.estimated_bytes for file in stored), 1)
-    left = work.stored_bytes
+    sizes = [sum(file.size for file in file_set) for file_set in extent.file_sets]
+    before, counted = offsets_of(sizes), 0
     for number, (fragments, last) in enumerate(_gathered(work)):
-        share = left if last else min(round(sum(fragment.size for fragment in fragments) * ratio), left)
-        left -= share
+        reached = work.stored_bytes
+        if not last:
+            file_set = fragments[-1].number - extent.number
+            done = (before[file_set] + fragments[-1].done * sizes[file_set]) / before[-1]
+            reached = max(counted, min(round(done * reached), reached))
+        share, counted = reached - counted, reached
         yield Chunk(origin(number, last, share), reading, fragments)
 
 

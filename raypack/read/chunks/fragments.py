@@ -30,6 +30,7 @@ class Fragment(NamedTuple):
     texts: tuple[Slice, ...] = ()  # one for each file of the set
     table: TableSlice | None = None
     dialect: Dialect | None = None
+    done: float = 0.0  # the share of its file set, or of the chosen part, that is read after it
 
     @property
     def has_fault(self) -> bool:
@@ -48,8 +49,8 @@ def fragments_of(
     """Fragments of about `step` bytes. Parquet columns that cannot hold any of `names` are not read."""
     if extent.file_sets[0][0].column:
         for number, file_set in enumerate(extent.file_sets, extent.number):
-            for texts in aligned_slices(file_set, source.encoding, step):
-                yield Fragment(number, file_set, texts[0].lines - 1, "line", texts)
+            for texts, done in aligned_slices(file_set, source.encoding, step):
+                yield Fragment(number, file_set, texts[0].lines - 1, "line", texts, done=done)
         return
     for number, reader in enumerate(opened([file_set[0] for file_set in extent.file_sets]), extent.number):
         file = reader.file
@@ -58,7 +59,14 @@ def fragments_of(
                 continue
             is_arrow = file.format == "arrow"
             for table in arrow_batches(reader, step) if is_arrow else parquet_batches(reader, step, extent.part, names):
-                yield Fragment(number, (file,), np.arange(table.first, table.first + table.rows), "row", table=table)
+                yield Fragment(
+                    number,
+                    (file,),
+                    np.arange(table.first, table.first + table.rows),
+                    "row",
+                    table=table,
+                    done=table.done,
+                )
         elif extent.part:
             for text, places in range_slices(reader, extent.part.start, extent.part.stop):
                 yield Fragment(number, (file,), places, "block", (text,))
@@ -68,7 +76,7 @@ def fragments_of(
 
 def _text_fragments(number: int, reader: FileReader, source: InputSource, step: int) -> Iterator[Fragment]:
     file = reader.file
-    head, blocks, offset = open_text(reader, source.encoding)
+    head, blocks, offset, progress = open_text(reader, source.encoding)
     unit: PlaceKind = "line"
     dialect = None
     if file.format == "documents":
@@ -82,7 +90,7 @@ def _text_fragments(number: int, reader: FileReader, source: InputSource, step: 
     else:
         unit, found = "item", _counted(slices(blocks, ValueScanner(), step, by_line=False))
     for text, places in found:
-        yield Fragment(number, (file,), places, unit, (text,), dialect=dialect)
+        yield Fragment(number, (file,), places, unit, (text,), dialect=dialect, done=progress.share_before(text.end))
 
 
 def _below_header(found: Iterable[Slice], header_line: int) -> Iterator[Slice]:

@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
+from contextlib import suppress
 from functools import cache
 
 from raypack import files
@@ -10,12 +11,13 @@ from raypack.config.columns import wanted_columns
 from raypack.config.schema import Config, SourceConfig
 from raypack.errors import ConfigError, InputError, MissingInputError
 from raypack.read.find.search import Search
-from raypack.read.find.walk import Entry, local_entry, look_up, remote_entries
+from raypack.read.find.walk import Entry, look_up, remote_entries
 from raypack.read.formats.columns import their_name
 from raypack.read.inputs import TYPED_FORMATS, InputFile, Inputs, InputSource, kind_of
 from raypack.read.limits import MAX_SLOTS, PLACE_MASK
 from raypack.read.reader import cannot_read
 
+_MOST_LOOKED_UP = 32
 _FORMAT_ADVICE = "Set input.format to jsonl, json, parquet, arrow, csv, tsv, lines or documents."
 
 
@@ -48,8 +50,8 @@ def list_inputs(config: Config) -> Inputs:
     return inputs
 
 
-def changed_since_listed(listed: Iterable[InputFile]) -> list[InputFile]:
-    """The files that are still there, with another size or time. A remote folder is listed once for all its files."""
+def changed_since_listed(listed: Collection[InputFile]) -> list[InputFile]:
+    """The files that are still there, with another size or time. For many files, a remote folder is listed once."""
 
     @cache
     def remote_folder(folder: str, options: str) -> dict[str, Entry]:
@@ -57,12 +59,14 @@ def changed_since_listed(listed: Iterable[InputFile]) -> list[InputFile]:
 
     def has_changed(file: InputFile) -> bool:
         path, options = files.split_options(file.location)
+        now = None
+        if len(listed) > _MOST_LOOKED_UP and not files.is_local(path):
+            with suppress(OSError):  # permission to read a file need not include listing its folder
+                now = remote_folder(path.rpartition("/")[0], options).get(path)
         try:
-            now = (
-                local_entry(path) if files.is_local(path) else remote_folder(path.rpartition("/")[0], options).get(path)
-            )
-        except OSError:  # permission to read a file need not include listing its folder
-            now = look_up(path, options)
+            now = now or look_up(path, options)
+        except OSError as error:
+            raise cannot_read(file.location, error) from None
         if now is None or now.size < 0:
             return False
         return not file.looks_like(file._replace(size=now.size, mtime=now.mtime, ctime=now.ctime))

@@ -11,8 +11,8 @@ from raypack.read.inputs import FileSet, InputFile
 from raypack.read.reader import FileReader
 
 
-def aligned_slices(file_set: FileSet, encoding: str, step: int) -> Iterator[tuple[Slice, ...]]:
-    """Slices of the same lines from each file."""
+def aligned_slices(file_set: FileSet, encoding: str, step: int) -> Iterator[tuple[tuple[Slice, ...], float]]:
+    """Slices of the same lines from each file, and the share of the first file that is then read."""
     with ExitStack() as stack:
         texts = [open_text(stack.enter_context(FileReader(file)), encoding) for file in file_set]
         streams = [slices(text.blocks, scan_all_lines, max(step // len(file_set), 1)) for text in texts]
@@ -20,7 +20,8 @@ def aligned_slices(file_set: FileSet, encoding: str, step: int) -> Iterator[tupl
         done = 0
         while len(ready := [text for text in current if text is not None]) == len(file_set):
             lines = min(map(len, ready))
-            yield tuple(text.part(0, lines) for text in ready)
+            parts = tuple(text.part(0, lines) for text in ready)
+            yield parts, texts[0].progress.share_before(parts[0].end)
             if any(text.is_end for text in ready):
                 return
             done += lines

@@ -25,7 +25,7 @@ def unpacked(reader: FileReader) -> Iterator[bytes]:
         if compression is None or reader.file.size == 0:
             yield from iter(lambda: reader.read(_BLOCK), b"")
         elif compression == "gzip":
-            archive = gzip.GzipFile(fileobj=io.BufferedReader(reader, _BLOCK), mode="rb")
+            archive = gzip.GzipFile(fileobj=io.BufferedReader(reader, _read_size(reader)), mode="rb")
             yield from iter(lambda: archive.read1(_BLOCK), b"")
         elif compression == "zstd":
             yield from _zstd(reader)
@@ -37,15 +37,20 @@ def unpacked(reader: FileReader) -> Iterator[bytes]:
         raise Damaged(lfs_fault(reader) or f"the {compression} archive is cut short or damaged ({error})") from None
 
 
+def _read_size(reader: FileReader) -> int:
+    """Small enough that the reader's position tells how much of the archive is decompressed."""
+    return min(max(reader.file.size // 256, 1024), _BLOCK)
+
+
 def _streams(reader: FileReader, start: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor]) -> Iterator[bytes]:
     # `bz2.open` and `lzma.open` take a damaged later stream for trailing junk, and stop in silence.
     data = b""
-    while data or (data := reader.read(_BLOCK)):
+    while data or (data := reader.read(_read_size(reader))):
         if not (data := data.lstrip(b"\0")):
             continue
         stream = start()
         while not stream.eof:
-            if stream.needs_input and not data and not (data := reader.read(_BLOCK)):
+            if stream.needs_input and not data and not (data := reader.read(_read_size(reader))):
                 raise EOFError("it ends too early")
             yield stream.decompress(data, _BLOCK)
             data = b""
@@ -76,7 +81,7 @@ class _Unclosed(io.RawIOBase):
         self._reader = reader
 
     def read(self, size: int = -1) -> bytes:
-        return self._reader.read(size)
+        return self._reader.read(min(size, _read_size(self._reader)))
 
     def readable(self) -> bool:
         return True

@@ -2,9 +2,12 @@
 
 import codecs
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
+
+import numpy as np
 
 from raypack.errors import InputError
 from raypack.read.formats.archives import Damaged, unpacked
@@ -33,14 +36,36 @@ _NOT_TEXT = {
 codecs.register_error("raypack.invalid", lambda error: ("\udcff", getattr(error, "end", 0)))
 
 
+class FileProgress:
+    """How far into the stored file a position in its text lies."""
+
+    def __init__(self, reader: FileReader) -> None:
+        self._reader = reader
+        self._marks = deque([(0, 0)])  # after each block: the bytes of text so far, and the stored bytes read for them
+
+    def noting(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        for block in blocks:
+            self._marks.append((self._marks[-1][0] + len(block), self._reader.tell()))
+            yield block
+
+    def share_before(self, position: int) -> float:
+        """From 0 to 1. Positions must not fall from call to call."""
+        while len(self._marks) > 2 and self._marks[1][0] <= position:
+            self._marks.popleft()
+        text, stored = zip(*islice(self._marks, 2), strict=True)
+        return float(np.interp(position, text, stored)) / max(self._reader.file.size, 1)
+
+
 class Utf8Stream(NamedTuple):
     head: bytes  # the first HEAD_BYTES of `blocks`
     blocks: Iterator[bytes]
     offset: int | None  # where they start in the stored file, if they are its very bytes
+    progress: FileProgress
 
 
 def open_text(reader: FileReader, encoding: str) -> Utf8Stream:
-    head, blocks = _peek(unpacked(reader))
+    progress = FileProgress(reader)
+    head, blocks = _peek(progress.noting(unpacked(reader)))
     for signature, problem in _NOT_TEXT.items():
         if signature.match(head):
             raise InputError(f"{reader.file.name} {problem}")
@@ -56,10 +81,11 @@ def open_text(reader: FileReader, encoding: str) -> Utf8Stream:
             )
     encoding = codecs.lookup(encoding).name
     if encoding in ("utf-8", "utf-8-sig"):
-        return Utf8Stream(head[len(mark) :], blocks, None if reader.file.compression else len(mark))
+        return Utf8Stream(head[len(mark) :], blocks, None if reader.file.compression else len(mark), progress)
     if encoding in ("utf-16", "utf-32"):
         encoding = _unmarked_utf16(head) or "utf-16-le" if encoding == "utf-16" else "utf-32-le"
-    return Utf8Stream(*_peek(_transcoded(blocks, encoding)), None)
+    progress = FileProgress(reader)
+    return Utf8Stream(*_peek(progress.noting(_transcoded(blocks, encoding))), None, progress)
 
 
 def _unmarked_utf16(head: bytes) -> str | None:

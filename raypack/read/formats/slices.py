@@ -30,6 +30,11 @@ class Slice:
     def __len__(self) -> int:
         return len(self.starts)
 
+    @property
+    def end(self) -> int:
+        """Of `data` in the stream."""
+        return self.offset + len(self.data)
+
     def part(self, first: int, stop: int) -> "Slice":
         starts, ends = self.starts[first:stop], self.ends[first:stop]
         low, high = (int(starts[0]), int(ends[-1])) if len(starts) else (0, 0)
@@ -100,7 +105,7 @@ def scan_lines(text: bytes, final: bool, blank: bytes = b" \t\r") -> Scan:
     return Scan(scan.starts[kept], scan.ends[kept], kept, scan.used, scan.newlines)
 
 
-class Feed:
+class ExactReads:
     """Blocks of any size, handed out in exact sizes, so that no cut depends on how a library buffers."""
 
     def __init__(self, blocks: Iterator[bytes]) -> None:
@@ -130,16 +135,16 @@ def slices(
     blocks: Iterator[bytes], scanner: Scanner, step: int, offset: int = 0, line: int = 1, by_line: bool = True
 ) -> Iterator[Slice]:
     """Slices of about `step` bytes. If `by_line`, reading goes on at the line after a record that is too large."""
-    feed, text, limit = Feed(blocks), b"", limits.MAX_RECORD_BYTES
+    reads, text, limit = ExactReads(blocks), b"", limits.MAX_RECORD_BYTES
     while True:
         # Doubling keeps the time linear where one record spans many steps.
         wanted = min(len(text) + max(step, len(text)), limit + 1)
-        text = feed.extend(text, wanted - len(text))
+        text = reads.extend(text, wanted - len(text))
         ended = len(text) < wanted
         try:
-            scan = scanner(text, ended and not feed.damage)
+            scan = scanner(text, ended and not reads.damage)
         except Damaged as damage:
-            yield _fault(feed.damage or str(damage), offset, line, is_end=True)
+            yield _fault(reads.damage or str(damage), offset, line, is_end=True)
             return
         if len(scan.starts):
             yield Slice(np.frombuffer(text, np.uint8, scan.used), scan.starts, scan.ends, scan.lines + line, offset)
@@ -149,12 +154,12 @@ def slices(
             if not by_line:
                 return
             while text and b"\n" not in text:
-                offset, text = offset + len(text), feed.extend(b"", limits.MIB)
+                offset, text = offset + len(text), reads.extend(b"", limits.MIB)
             used = text.find(b"\n") + 1
             text, offset, line = text[used:], offset + used, line + 1
         elif ended and not scan.used:  # a scanner sees the very end once more, so that it can object to it
-            if feed.damage:
-                yield _fault(feed.damage, offset, line, is_end=True)
+            if reads.damage:
+                yield _fault(reads.damage, offset, line, is_end=True)
             return
 
 

@@ -30,6 +30,7 @@ class TableSlice(NamedTuple):
     data: pa.RecordBatch | None = None
     fault: str | None = None
     present: tuple[str, ...] = ()  # the file's columns, where `data` has only some
+    done: float = 0.0  # the share of the file, or of the chosen row groups, that is read after these rows
 
 
 def row_groups(reader: FileReader) -> list[RowGroupSize]:
@@ -64,6 +65,7 @@ def parquet_batches(
     present = tuple(_names(schema))
     groups = groups or range(file.num_row_groups)
     first = sum(file.metadata.row_group(index).num_rows for index in range(groups.start))
+    start, total = first, sum(file.metadata.row_group(index).num_rows for index in groups)
     for index in groups:
         group = file.metadata.row_group(index)
         end = first + group.num_rows
@@ -71,7 +73,7 @@ def parquet_batches(
         try:
             for data in file.iter_batches(rows, [index], columns, use_threads=False) if group.num_rows else ():
                 for part in _even_parts(data, step):
-                    yield TableSlice(first, len(part), part, present=present)
+                    yield TableSlice(first, len(part), part, present=present, done=(first + len(part) - start) / total)
                     first += len(part)
         except _DAMAGE as error:
             yield TableSlice(first, end - first, fault=_damage(f"row group {index} is damaged", error))
@@ -80,17 +82,21 @@ def parquet_batches(
 
 def arrow_batches(reader: FileReader, step: int) -> Iterator[TableSlice]:
     """Either of Arrow's two layouts: `datasets` saves streams, and Feather is the file layout."""
-    first = 0
+    first, done = 0, 0.0
     try:
         if reader.at(0, 6) == b"ARROW1":
             file = pa.ipc.open_file(reader, options=pa.ipc.IpcReadOptions(use_threads=False))
-            batches = map(file.get_batch, range(file.num_record_batches))
+            count = file.num_record_batches
+            batches = ((file.get_batch(number), (number + 1) / count) for number in range(count))
         else:
-            batches = pa.ipc.open_stream(reader, options=pa.ipc.IpcReadOptions(use_threads=False))
-        for data in batches:
+            stream = pa.ipc.open_stream(reader, options=pa.ipc.IpcReadOptions(use_threads=False))
+            batches = ((data, reader.tell() / reader.file.size) for data in stream)
+        for data, done_after in batches:
             _check_offsets(data)
+            end = first + len(data)
             for part in _even_parts(data, step):
-                yield TableSlice(first, len(part), part)
+                done += (done_after - done) * len(part) / (end - first)
+                yield TableSlice(first, len(part), part, done=done)
                 first += len(part)
     except _DAMAGE as error:
         yield TableSlice(first, 1, fault=lfs_fault(reader) or _damage("the file is cut short or is not Arrow", error))

@@ -4,16 +4,15 @@ import time
 from dataclasses import dataclass
 from typing import Any, Self
 
-import pyarrow as pa
-
 from raypack.core.account import Counts
 from raypack.core.by_name import by_name
 from raypack.core.chunk import BadRecord, Key, RowTable
 from raypack.core.field import Shape
 from raypack.errors import ClusterError, DatasetError
+from raypack.store.encoding import encode_shard
 from raypack.store.folder import Folder
 from raypack.store.manifest import CLAIM
-from raypack.store.shard import Shard, encode_shard
+from raypack.store.shard import Shard
 
 PROGRESS = "_progress"
 MOST_TRIES = 4
@@ -51,6 +50,7 @@ class Permit:
 
     folder: Folder
     run: str
+    format_version: int
 
     def check(self) -> None:
         claim = self.folder.read_json(CLAIM)
@@ -78,7 +78,7 @@ class Permit:
     def write(self, rows: RowTable, shape: Shape) -> Receipt:
         self.check()
         started = time.perf_counter()
-        receipt, data = encoded(rows, shape)
+        receipt, data = encoded(rows, shape, self.format_version)
         if receipt.shard:
             self.folder.write(receipt.shard.path, data)
         receipt.seconds["write"] = time.perf_counter() - started
@@ -86,10 +86,10 @@ class Permit:
         return receipt
 
 
-def encoded(rows: RowTable, shape: Shape) -> tuple[Receipt, pa.Buffer | None]:
+def encoded(rows: RowTable, shape: Shape, format_version: int) -> tuple[Receipt, bytes]:
     """A chunk's receipt and its shard's bytes, with nothing written."""
     origin = rows.origin
-    shard, data = encode_shard(rows, shape) if len(rows.table) else (None, None)
+    shard, data = encode_shard(rows, shape, format_version) if len(rows.table) else (None, b"")
     about = origin.key, origin.last, origin.source, origin.held_out, origin.stored_bytes, origin.counts, origin.bad
     return Receipt(*about, dict(origin.seconds), shard, origin.checksum), data
 

@@ -6,6 +6,7 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from raypack.store.manifest import (
     MANIFEST,
     TIMINGS,
     StoredDataset,
+    is_known_format,
     read_manifest,
 )
 from raypack.store.output import ownership
@@ -50,7 +52,7 @@ class Output:
         self, folder: Folder, header: dict[str, Any], inputs: Inputs, tokenizer_files: dict[str, bytes]
     ) -> None:
         self.folder, self.header, self._inputs, self._tokenizer_files = folder, header, inputs, tokenizer_files
-        self.permit = Permit(folder, uuid.uuid4().hex)
+        self.permit = Permit(folder, uuid.uuid4().hex, FORMAT_VERSION)
         self.sources: dict[str, Counts] = defaultdict(Counts)
         self.stored_bytes = 0
         self.to_remove: list[str] = []  # an earlier job's files
@@ -82,6 +84,10 @@ class Output:
             self._refuse_to_remove_inputs()
             return
         self._compare(earlier)
+        # Kept shards decide the format of the rest. The first release's claim names none.
+        version = earlier.get("format_version", 1)
+        if is_known_format(self.folder, version):
+            self.permit = replace(self.permit, format_version=version)
         if not manifest:
             return self._resume(receipts, find_faults)
         self._manifest, shards = manifest, StoredDataset(self.folder.location).shards
@@ -198,7 +204,9 @@ class Output:
                 self.folder.write_json(CLAIM, {key: earlier.get(key) for key in self.header} | {"fingerprint": None})
             for name in sorted(set(self.to_remove) - {CLAIM}, key=lambda name: name != MANIFEST):
                 self.folder.remove(name)
-        self.folder.write_json(CLAIM, self.header | {"run": self.permit.run})
+        self.folder.write_json(
+            CLAIM, self.header | {"run": self.permit.run, "format_version": self.permit.format_version}
+        )
         self.folder.write(INPUTS, json.dumps(self._inputs.to_json()).encode())
         for name, data in self._tokenizer_files.items():
             self.folder.write(name, data)
@@ -289,7 +297,7 @@ class Output:
         ]
         return (
             {
-                "format_version": FORMAT_VERSION,
+                "format_version": self.permit.format_version,
                 "counts": counts.to_json() | {"sources": sources},
                 "bad_records": bad[:LISTED_BAD_RECORDS],
             }

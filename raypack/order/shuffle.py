@@ -1,0 +1,78 @@
+"""One source's endless order: pass after pass, each a new permutation of all its units."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from raypack.core import randomness
+from raypack.core.ragged import Int64Array, offsets_of
+from raypack.order.permutation import permuted
+
+WINDOW_SHARDS = 1024  # at least; a rank holds the indexes of one window's shards
+
+
+class Stretch(NamedTuple):
+    """Positions `start` to `stop` within one window of one pass."""
+
+    shards: Int64Array
+    key: int | None
+    start: int
+    stop: int
+    size: int  # of the window, in units
+
+
+def windows_of(shards: int, key: int) -> list[Int64Array]:
+    """The shards of each window. Of every so many neighbours one goes to each, so all draw evenly from all inputs."""
+    count = max(shards // WINDOW_SHARDS, 1)
+    numbers = np.arange(-(-shards // count) * count).reshape(-1, count)
+    dealt = np.take_along_axis(numbers, np.argsort(randomness.hashed(key, numbers), axis=1), axis=1)
+    return [column[column < shards] for column in dealt.T]
+
+
+class Shuffle:
+    def __init__(self, shard_units: Int64Array, key: int | None) -> None:
+        """Without a key, every pass is in the stored order."""
+        self._shard_units, self._key = shard_units, key
+        self._shard_starts = offsets_of(shard_units)
+        self.size = int(self._shard_starts[-1])
+        self._latest: tuple[int, list[Int64Array], Int64Array] | None = None
+
+    def units(self, start: int, stop: int) -> Int64Array:
+        """The units at these positions. Position `size` is the first of the second pass.
+
+        >>> Shuffle(np.array([2, 1]), None).units(1, 5).tolist()
+        [1, 2, 0, 1]
+        """
+        return np.concatenate([np.zeros(0, np.int64), *map(self.units_of, self.stretches(start, stop))])
+
+    def units_of(self, stretch: Stretch) -> Int64Array:
+        within = np.arange(stretch.start, stretch.stop)
+        if stretch.key is not None:
+            within = permuted(stretch.key, stretch.size, within)
+        starts = offsets_of(self._shard_units[stretch.shards])
+        member = np.searchsorted(starts, within, side="right") - 1
+        return self._shard_starts[stretch.shards[member]] + within - starts[member]
+
+    def stretches(self, start: int, stop: int) -> Iterator[Stretch]:
+        while start < stop:
+            number, position = divmod(start, self.size)
+            windows, starts = self._windows(number)
+            window = int(np.searchsorted(starts, position, side="right")) - 1
+            first, size = position - int(starts[window]), int(starts[window + 1] - starts[window])
+            count = min(size - first, stop - start)
+            key = None if self._key is None else randomness.key(self._key, "units", number, window)
+            yield Stretch(windows[window], key, first, first + count, size)
+            start += count
+
+    def _windows(self, number: int) -> tuple[list[Int64Array], Int64Array]:
+        """A pass's windows, and the position at which each starts."""
+        latest = self._latest
+        if latest is None or latest[0] != number:
+            shards = len(self._shard_units)
+            if self._key is None:
+                windows = np.array_split(np.arange(shards), max(shards // WINDOW_SHARDS, 1))
+            else:
+                windows = windows_of(shards, randomness.key(self._key, "windows", number))
+            latest = self._latest = number, windows, offsets_of([self._shard_units[window].sum() for window in windows])
+        return latest[1:]

@@ -1,0 +1,81 @@
+"""Whether the rows of several datasets can share a batch."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from raypack.core.field import Field, Shape
+from raypack.errors import DatasetError
+from raypack.store.source import Source
+
+log = logging.getLogger(__name__)
+
+# What must be equal for rows to share a batch, each with the key that sets it.
+_SHAPE_KEYS = {"mode": "layout.mode", "bucketed": "bucket", "pad_to": "layout.pad_to", "pad_side": "layout.pad_side"}
+_SHAPE_KEYS |= {
+    "pad_multiple": "layout.pad_multiple",
+    "values": "value fields",
+    "dropout_unit": "transform.dropout_unit",
+}
+_FIELD_KEYS = {"prefix": "field names", "length": "layout.length", "role": "role", "shift": "transform.shift"}
+_FIELD_KEYS |= {"dropout": "transform.dropout"}
+
+
+def common_shape(sources: Mapping[str, Source], shapes: Mapping[str, Shape]) -> Shape:
+    """The first source's shape, with a loss mask if any has one. Refuses sources that differ in more, by name."""
+    (first_name, first), *others = shapes.items()
+    for name, shape in others:
+        if difference := _shape_difference(first, shape) or _value_difference(sources[first_name], sources[name]):
+            raise DatasetError(f"The sources {first_name} and {name} cannot be mixed: they differ in {difference}.")
+    for number in range(len(first.fields)):
+        _require_one_tokenizer(sources, number)
+
+    def common(fields: Sequence[Field]) -> Field:
+        special = {token for field in fields for token in (*field.special_ids, *field.start_marker, *field.end_marker)}
+        return replace(fields[0], masked=any(field.masked for field in fields), special_ids=tuple(sorted(special)))
+
+    if not others:
+        return first
+    return replace(first, fields=tuple(map(common, zip(*(shape.fields for shape in shapes.values()), strict=True))))
+
+
+def _shape_difference(one: Shape, other: Shape) -> str | None:
+    pairs: list[tuple[str, Any, Any]] = [("their number of fields", len(one.fields), len(other.fields))]
+    pairs += [(key, getattr(one, name), getattr(other, name)) for name, key in _SHAPE_KEYS.items()]
+    if one.mode == "pack":
+        pairs.append(("bucket.boundaries", one.bucket_widths, other.bucket_widths))
+    for a, b in zip(one.fields, other.fields, strict=False):
+        pairs += [(key, getattr(a, name), getattr(b, name)) for name, key in _FIELD_KEYS.items()]
+        pairs.append(("transform.dropout_token", a.dropout and a.dropout_id, b.dropout and b.dropout_id))
+        pairs.append(("bos", a.untrained_head(), b.untrained_head()))
+    key, first, second = next((pair for pair in pairs if pair[1] != pair[2]), (None, None, None))
+    remedy = "Give the Loader a transform" if key and key.startswith("transform") else "Write one of them again"
+    return key and f"{key} ({first} and {second}). {remedy} to make them the same"
+
+
+def _value_difference(one: Source, other: Source) -> str | None:
+    for name in one.shape.values:
+        if (first := one.schema.field(name).type) != (second := other.schema.field(name).type):
+            return f"the type of field {name} ({first} and {second}). Write one of them again with its dtype"
+    return None
+
+
+def _require_one_tokenizer(sources: Mapping[str, Source], number: int) -> None:
+    """Of one field. Templates, markers and the pad token may differ, since they change no id's meaning."""
+    keys = {name: source.shape.fields[number].tokenizer for name, source in sources.items()}
+    known = {name: key for name, key in keys.items() if key}
+    if known and (unknown := [name for name in keys if name not in known]):
+        log.warning(
+            "The source %s has ids without a tokenizer, so nothing shows that they are the others'.", unknown[0]
+        )
+    described = {name: sources[name].dataset.header["tokenizers"][key] for name, key in known.items()}
+    first = next(iter(known), "")
+    for name, key in known.items():
+        if described[name]["fingerprint"] != described[first]["fingerprint"] and not (
+            sources[name].tokenizers()[key].gives_the_ids_of(sources[first].tokenizers()[known[first]])
+        ):
+            raise DatasetError(
+                f"The sources {first} and {name} cannot be mixed: they have other tokenizers "
+                f"({described[first]['name']} and {described[name]['name']}). Write one of them again with the other's."
+            )

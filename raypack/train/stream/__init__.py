@@ -1,0 +1,1 @@
+"""Steps straight from raw text, through the job's stages on Ray."""

@@ -1,0 +1,218 @@
+"""Steps straight from raw text, in the order of `order/interleaving.py`.
+
+A cursor names a window of each strand and how much of it is used, so a resume tokenizes those windows again and
+nothing before them.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+
+from raypack.cluster.connect import connect
+from raypack.cluster.visibility import require_on_every_node
+from raypack.config import Config
+from raypack.core.account import Counts
+from raypack.core.checksums import digest
+from raypack.core.field import Shape
+from raypack.errors import DatasetError, RaypackError
+from raypack.job.fingerprint import PLAN_VERSION, fingerprint_parts
+from raypack.job.messages import nothing_to_write
+from raypack.job.prepare import InputPlan, prepare
+from raypack.order.interleaving import WINDOW_CHUNKS, Mark
+from raypack.pipeline.runner import input_checks
+from raypack.pipeline.session import plain_errors
+from raypack.train.blocks import counted
+from raypack.train.feed import RAW, STATE_VERSION, Block, Cursor, Settings, require_same, seen_entries
+from raypack.train.overrides import reshape
+from raypack.train.ranks import in_job_directory, ray_train_world
+from raypack.train.stream.content import InputWatch
+from raypack.train.stream.coordinator import Coordinator, Request, Window, small_task
+from raypack.train.stream.merging import Merger, StrandCursor
+
+log = logging.getLogger(__name__)
+
+
+class Opened(NamedTuple):
+    """What rank 0 tells the others."""
+
+    coordinator: Any
+    shape: Shape
+    vocab_size: int | None
+    identity: str  # of the settings, the tokenizers and the input's sizes
+    stamp: str  # the same with the input's paths and times, which is the first release's identity
+    content: str
+    whole_content: bool
+
+
+class StreamPlace(NamedTuple):
+    interleave: bool = True  # false for a run that began with the first release's order
+    strands: tuple[StrandCursor, ...] = ()  # none at an epoch's start
+    progress: float = 0.0  # the share of the input that this epoch has given
+
+
+class StreamFeed:
+    def __init__(self, config: Config, settings: Settings, overrides: Mapping[str, Any], alone: bool) -> None:
+        """Under Ray Train every worker makes this call, and they share a stream. With `alone`, one has its own."""
+        connect(hidden=False)
+        self._settings, self.names = settings, list(config.sources)
+        self._repeats = [source.repeat for source in config.sources.values()]
+        self._consumer, consumers = (None if alone else ray_train_world()) or (0, 1)
+        self._watched: tuple[InputPlan, InputWatch] | None = None  # on the rank that listed the input
+        opened: Any = None
+        if self._consumer == 0:
+            try:
+                opened = self._open(config, overrides, consumers)
+            except RaypackError as error:
+                opened = error  # the others are waiting to hear
+        if consumers > 1:
+            from ray.train.collective import broadcast_from_rank_zero
+
+            opened = broadcast_from_rank_zero(opened)
+        if isinstance(opened, RaypackError):
+            raise opened
+        self._opened: Opened = opened
+        self.shape, self.vocab_size = opened.shape, opened.vocab_size
+        self._recent: dict[Request, Window] = {}
+        self._accounts: tuple[int, dict[tuple[int, int], Counts]] = 0, {}
+
+    def _open(self, config: Config, overrides: Mapping[str, Any], consumers: int) -> Opened:
+        with in_job_directory():
+            job, plan = prepare(config)
+        require_on_every_node(input_checks(plan))
+        tokenizers, settings, watch = job.tokenizing.tokenizers, self._settings, InputWatch(plan.inputs.files)
+        self._watched = plan, watch
+        job = replace(
+            job, shape=reshape(job.shape, config.model_dump(), lambda: tokenizers, overrides, settings.evaluate)
+        )
+        actor = Coordinator.options(**small_task())  # type: ignore[attr-defined]
+        coordinator = actor.remote(job, plan.work, settings.seed, not settings.evaluate, consumers)
+        vocab_size = max((tokenizer.vocab_size for tokenizer in tokenizers.values()), default=None)
+        parts = fingerprint_parts(job, plan)
+        identities = digest(parts), digest(parts | {"inputs": plan.inputs.stamp})
+        return Opened(coordinator, job.shape, vocab_size, *identities, watch.checksum, watch.whole)
+
+    @property
+    def counts(self) -> Counts:
+        """Of the chunks that the latest epoch has reached in this process."""
+        total = Counts()
+        for counts in list(self._accounts[1].values()):
+            total.add(counts)
+        return total
+
+    def start(self, epoch: int, cursor: Cursor | None, finished: bool = False) -> Cursor:
+        """The rows of an epoch that was not run are not known, so `seen` and the run's steps count only what was."""
+        if cursor is None or not epoch:
+            interleave = cursor is None or cursor.place.interleave
+            return Cursor(epoch, 0, 0, StreamPlace(interleave), np.zeros((len(self.names), 2), np.int64))
+        return Cursor(epoch, 0, cursor.run_step, StreamPlace(cursor.place.interleave), cursor.seen)
+
+    def seek(self, cursor: Cursor, step: int) -> Cursor:
+        if step != cursor.step:
+            raise DatasetError(
+                "A Loader over raw text cannot seek: its rows are not known before they are made. Load a saved state, "
+                "or write the dataset first."
+            )
+        return cursor
+
+    def steps(self, cursor: Cursor) -> None:
+        return None
+
+    def blocks(self, cursor: Cursor) -> Iterator[Block]:
+        settings, place = self._settings, cursor.place
+        merger = Merger(self.shape, self.names, place.strands)
+        marks = tuple(strand.mark for strand in place.strands)
+        request = Request(cursor.epoch, place.interleave, () if set(marks) == {Mark()} else marks)
+        empty, ended, chunks = not place.strands, False, 0
+        while not ended:
+            window = self._window(request)
+            merger.add(window, None if settings.evaluate else (settings.seed, cursor.epoch), request)
+            request, ended = request._replace(marks=window.after), window.horizon == np.inf
+            # Each deal fetches from every open chunk, so it waits until several new ones have come.
+            if (chunks := chunks + len(window.chunks)) < WINDOW_CHUNKS and not ended:
+                continue
+            chunks = 0
+            while True:
+                slots, most = (
+                    settings.schedule.size_at(cursor.run_step),
+                    settings.schedule.steps_until_change(cursor.run_step),
+                )
+                count = min(
+                    merger.ready if ended else merger.ready // slots * slots, most * slots if most else merger.ready
+                )
+                if not count:
+                    break
+                table, measures, sources, strands, progress = merger.deal(count, slots, settings.dealing)
+                places = [StreamPlace(place.interleave, *step) for step in zip(strands, progress, strict=True)]
+                cursors = counted(cursor, places, slots, sources, measures)
+                yield Block(slots, table, measures, cursors)
+                cursor, empty = cursors[-1], False
+        if empty:
+            raise nothing_to_write(self.counts)
+
+    def _window(self, request: Request) -> Window:
+        # Prefetching runs ahead of the cursor, so a loop that is left and entered again needs the windows before.
+        if request not in self._recent:
+            with plain_errors():
+                window = ray.get(self._opened.coordinator.window.remote(request, self._consumer))
+            if self._watched:
+                plan, watch = self._watched
+                watch.check(list({file for chunk in window.chunks for file in plan.work[chunk.key[0]].files}))
+            self._recent = dict([*self._recent.items(), (request, window)][-2:])
+        window = self._recent[request]
+        if self._accounts[0] != request.epoch:
+            self._accounts = request.epoch, {}
+        self._accounts[1].update({chunk.key: chunk.account for chunk in window.chunks})
+        return window
+
+    def seen(self, cursor: Cursor) -> dict[str, dict[str, Any]]:
+        assert cursor.seen is not None
+        passes = [(cursor.epoch + cursor.place.progress) * repeat for repeat in self._repeats]
+        return seen_entries(self.names, cursor.seen, passes)
+
+    def state(self, cursor: Cursor) -> dict[str, Any]:
+        opened, place = self._opened, cursor.place
+        return {
+            "format_version": STATE_VERSION,
+            "source": RAW,
+            "plan_version": PLAN_VERSION,
+            "data": digest([opened.identity, opened.content]),
+            "stamp": opened.stamp,
+            **self._settings.to_json(),
+            "epoch": cursor.epoch,
+            "step": cursor.step,
+            "run_step": cursor.run_step,
+            "seen": self.seen(cursor),
+            "cursor": {
+                "interleave": place.interleave,
+                "strands": [[*strand.mark, *strand[1:]] for strand in place.strands],
+                "progress": place.progress,
+            },
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> Cursor:
+        opened, saved, settings = self._opened, state["cursor"], self._settings.to_json()
+        first_release = state["format_version"] == 1
+        data = opened.stamp if first_release else digest([opened.identity, opened.content])
+        size = settings.pop(self._settings.size_key)
+        require_same(state, {"source": RAW, "plan_version": PLAN_VERSION, "data": data, **settings})
+        if state.get(key := self._settings.size_key) != size:
+            where = f"{state['step']:,}", state["epoch"]
+            log.warning(
+                "Resuming at step %s of epoch %s with changes: %s from %s to %s.", *where, key, state.get(key), size
+            )
+        if first_release:
+            strand = StrandCursor(Mark(saved["work"], saved["chunk"]), saved["used"], saved.get("check"))
+            place = StreamPlace(False, (strand,) if state["step"] else ())
+            return Cursor(state["epoch"], state["step"], state["step"], place, np.zeros((len(self.names), 2), np.int64))
+        if state["stamp"] != opened.stamp and not opened.whole_content:
+            log.warning(
+                "The input has other paths or times than in the state. Its sizes, and samples of it, are the same."
+            )
+        strands = tuple(StrandCursor(Mark(*strand[:3]), *strand[3:]) for strand in saved["strands"])
+        seen = np.array([[state["seen"][name][key] for key in ("rows", "tokens")] for name in self.names], np.int64)
+        place = StreamPlace(saved["interleave"], strands, saved["progress"])
+        return Cursor(state["epoch"], state["step"], state["run_step"], place, seen)

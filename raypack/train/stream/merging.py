@@ -1,0 +1,123 @@
+"""A rank's view of the raw stream: windows go in, and their units come out merged by time."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import ray
+import xxhash
+
+from raypack.core import randomness
+from raypack.core.field import Shape
+from raypack.core.ragged import Int64Array, offsets_of, positions
+from raypack.core.units import COST, ROWS, TRAINED, groups_of, in_order
+from raypack.errors import DatasetError
+from raypack.order.dealing import Dealing
+from raypack.order.interleaving import Mark, unit_times
+from raypack.train.stream.coordinator import ChunkRef, Request, Window, share, small_task
+from raypack.transform.columns import SOURCE_ID
+
+# What is known of a unit that is waiting to be dealt. `used` counts its window's units up to and including it.
+_WAITING = np.dtype([("time", "f8"), *((name, "i8") for name in ("strand", "window", "used", "chunk", "unit"))])
+
+
+class StrandCursor(NamedTuple):
+    mark: Mark  # of a window
+    used: int = 0
+    # Hashes of that window's counts and of its input. Another release of the solver could break ties another way.
+    rows_check: int | None = None
+    input_check: int | None = None
+
+
+class _OpenWindow(NamedTuple):
+    cursor: StrandCursor
+    after: Mark
+    chunks: list[ChunkRef]
+    size: int
+
+
+class Dealt(NamedTuple):
+    table: pa.Table  # this rank's rows
+    measures: Int64Array  # of all units, in the order dealt
+    sources: Int64Array  # likewise
+    strands: list[tuple[StrandCursor, ...]]  # after each step
+    progress: list[float]  # likewise
+
+
+class Merger:
+    def __init__(self, shape: Shape, names: list[str], strands: Sequence[StrandCursor]) -> None:
+        self._shape, self._names = shape, names
+        self._strands = list(strands)  # after the last unit dealt
+        self._windows: dict[int, _OpenWindow] = {}
+        self._count = 0
+        self._waiting = np.zeros(0, _WAITING)
+        self.ready = 0  # units before which no later window can put any
+
+    def add(self, window: Window, shuffle: tuple[int, int] | None, request: Request) -> None:
+        """`shuffle` is the seed and the epoch."""
+        self._strands = self._strands or [StrandCursor(Mark())] * len(window.after)
+        if window.chunks:
+            start = request.marks[window.strand] if request.marks else Mark()
+            # The first release's order has no number of a strand in its key.
+            key = shuffle and randomness.key("window", *shuffle, *start[:2], *[window.strand] * request.interleave)
+            waiting = np.concatenate([self._waiting, self._units(window, start, key)])
+            self._waiting = waiting[np.lexsort((waiting["strand"], waiting["time"]))]
+        self.ready = int(np.searchsorted(self._waiting["time"], window.horizon))
+
+    def _units(self, window: Window, start: Mark, key: int | None) -> np.ndarray:
+        measures = np.concatenate([chunk.measures for chunk in window.chunks])
+        rows_check = xxhash.xxh32_intdigest(np.c_[measures[:, ROWS], measures[:, TRAINED:]].astype("<i8").tobytes())
+        input_check = xxhash.xxh32_intdigest("".join(chunk.input_checksum for chunk in window.chunks).encode())
+        saved = self._strands[window.strand]
+        used = saved.used if saved.mark == start else 0
+        if used and (saved.rows_check not in (None, rows_check) or saved.input_check not in (None, input_check)):
+            raise DatasetError("Cannot resume: the input now gives other rows than when the state was saved.")
+        cursor, count = StrandCursor(start, 0, rows_check, input_check), len(measures)
+        self._windows[self._count] = _OpenWindow(cursor, window.after[window.strand], window.chunks, count)
+
+        sizes = [len(chunk.measures) for chunk in window.chunks]
+        order = np.arange(count) if key is None else randomness.permutation(key, count)
+        units = np.zeros(count, _WAITING)
+        units["time"], units["used"] = unit_times(*window.times, count), np.arange(1, count + 1)
+        units["strand"], units["window"] = window.strand, self._count
+        units["chunk"], units["unit"] = np.arange(len(sizes)).repeat(sizes)[order], positions(sizes)[order]
+        self._count += 1
+        return units[used:]
+
+    def deal(self, count: int, slots: int, dealing: Dealing) -> Dealt:
+        """The next so many units, as steps."""
+        units, self._waiting, self.ready = self._waiting[:count], self._waiting[count:], self.ready - count
+        chunks = [chunk for window in self._windows.values() for chunk in window.chunks]
+        firsts = offsets_of([len(window.chunks) for window in self._windows.values()])
+        chunk_of = firsts[np.searchsorted(list(self._windows), units["window"])] + units["chunk"]
+        measures = np.empty((count, TRAINED + len(self._shape.fields)), np.int64)
+        for number, places in groups_of(chunk_of):
+            measures[places] = chunks[number].measures[units["unit"][places]]
+        sources = np.array([self._names.index(chunk.source) for chunk in chunks])[chunk_of]
+
+        order = dealing.order(slots, measures[:, COST])
+        own = order[dealing.owns(slots, count)]
+        groups = groups_of(chunk_of[own]) or [(int(chunk_of[0]), own)]
+        task = share.options(**small_task())
+        # Rows are picked out where each chunk lies, one chunk at a time: tasks that reserve no CPU would each start
+        # a process.
+        parts = [
+            ray.get(task.remote(chunks[number].block, self._shape, units["unit"][own[at]])) for number, at in groups
+        ]
+        table = in_order(parts, [places for _, places in groups], measures[own, ROWS])
+        table = table.append_column(SOURCE_ID, pa.array(sources[own].repeat(measures[own, ROWS])))
+
+        steps = [units[start : start + slots] for start in range(0, count, slots)]
+        strands, progress = [self._advance(step) for step in steps], [float(step["time"][-1]) for step in steps]
+        open_windows = set(np.unique(self._waiting["window"]).tolist())
+        self._windows = {number: window for number, window in self._windows.items() if number in open_windows}
+        return Dealt(table, measures[order], sources[order], strands, progress)
+
+    def _advance(self, step: np.ndarray) -> tuple[StrandCursor, ...]:
+        for _, strand, number, used, *_ in {unit[1]: unit for unit in step.tolist()}.values():
+            window = self._windows[number]
+            self._strands[strand] = (
+                StrandCursor(window.after) if used == window.size else window.cursor._replace(used=used)
+            )
+        return tuple(self._strands)

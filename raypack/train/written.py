@@ -1,0 +1,11 @@
+"""Which feed reads written data."""
+
+from raypack.train.feed import Settings
+from raypack.train.format_1_feed import Format1Feed
+from raypack.train.mixture_feed import MixtureFeed
+from raypack.train.sources import Sources
+
+
+def written_feed(sources: Sources, settings: Settings) -> Format1Feed | MixtureFeed:
+    alone_in_format_1 = sources.mixture is None and sources.all[0].dataset.format_version == 1
+    return Format1Feed(sources, settings) if alone_in_format_1 else MixtureFeed(sources, settings)
