@@ -20,7 +20,7 @@ from raypack.errors import ConfigError
 T = TypeVar("T")
 
 ATTEMPTS = 5
-REQUESTS_AT_ONCE = 32
+REQUESTS_AT_ONCE = 25  # as many as pyarrow keeps connections to S3
 FIRST_WAIT_SECONDS = 0.2
 TEMPORARY_PREFIX = ".raypack-"
 
@@ -166,13 +166,8 @@ def read_bytes(location: str, start: int = 0, size: int | None = None) -> pa.Buf
     return retrying(read)
 
 
-def open_sized(filesystem: pafs.FileSystem, path: str, size: int | None) -> pa.NativeFile:
-    """Opens a file. Told its size, an object store need not be asked for it."""
-    if size is None or filesystem.type_name not in _OBJECT_STORES:
-        return filesystem.open_input_file(path)
-    import pyarrow.dataset  # the only part of pyarrow that takes a size
-
-    return pyarrow.dataset.ParquetFileFormat().make_fragment(path, filesystem, file_size=size).open()
+def is_object_store(filesystem: pafs.FileSystem) -> bool:
+    return filesystem.type_name in _OBJECT_STORES
 
 
 def side_by_side(location: str, read: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
@@ -188,7 +183,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 def write_whole(filesystem: pafs.FileSystem, path: str, data: bytes | pa.Buffer) -> None:
     """Write a file that appears whole or not at all."""
-    if filesystem.type_name in _OBJECT_STORES:
+    if is_object_store(filesystem):
         with filesystem.open_output_stream(path, compression=None) as file:
             file.write(data)
         return

@@ -36,6 +36,7 @@ class Shuffle:
         self._shard_units, self._key = shard_units, key
         self._shard_starts = offsets_of(shard_units)
         self.size = int(self._shard_starts[-1])
+        self.window_shards = -(-len(shard_units) // max(len(shard_units) // WINDOW_SHARDS, 1))  # at most
         self._latest: tuple[int, list[Int64Array], Int64Array] | None = None
 
     def units(self, start: int, stop: int) -> Int64Array:

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -147,7 +147,7 @@ def _finished_without_input(config: Config) -> dict[str, Any] | None:
     return manifests[0]
 
 
-def _find_faults(config: Config, folder: Folder, shards: list[Shard]) -> list[str | None]:
+def _find_faults(config: Config, folder: Folder, shards: Sequence[Shard]) -> list[str | None]:
     if config.runner == "local" or sum(entry.bytes for entry in shards) <= MOST_BYTES_CHECKED_BY_DRIVER:
         return find_faults(folder, shards)
     import ray

@@ -34,6 +34,10 @@ class Cache(Generic[T]):
                 self._weight -= self._entries.popitem(last=False)[1][1]
         return value
 
+    def discard(self, key: Hashable) -> None:
+        with self._lock:
+            self._weight -= self._entries.pop(key, (None, 0))[1]
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets it empty."""
         return Cache, (self.budget, self._weigh)

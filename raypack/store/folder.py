@@ -11,13 +11,17 @@ import pyarrow.fs as pafs
 
 from raypack import files
 from raypack.errors import DatasetError
+from raypack.store.cache import Cache
 
 T = TypeVar("T")
+
+OPEN_OBJECTS = 8192
 
 
 class Folder:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = files.absolute(os.fspath(location))
+        self._open_objects: Cache[pa.NativeFile] = Cache(OPEN_OBJECTS)
 
     def __str__(self) -> str:
         return files.redact(self.location)
@@ -50,17 +54,33 @@ class Folder:
     def read(self, name: str, start: int = 0, size: int | None = None) -> pa.Buffer:
         return self._do("read", name, lambda *_: files.read_bytes(files.join(self.location, name), start, size))
 
-    def open(self, name: str, size: int | None = None) -> pa.NativeFile:
-        return self._do("read", name, lambda filesystem, path: files.open_sized(filesystem, path, size))
+    def open(self, name: str) -> pa.NativeFile:
+        return self._do("read", name, lambda filesystem, path: filesystem.open_input_file(path))
 
-    def read_ranges(self, name: str, size: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        """Parts of a file of known size, each by its start and length."""
+    def reading(self, name: str, read: Callable[[pa.NativeFile], T]) -> T:
+        """What `read` makes of a file that is read again and again.
 
-        def read(filesystem: pafs.FileSystem, path: str) -> list[bytes]:
-            with files.open_sized(filesystem, path, size) as file:
-                return [file.read_at(length, start) for start, length in ranges]
+        Opening an object costs a request for its size, and an open one costs nothing, so it stays open.
+        """
 
-        return self._do("read", name, read)
+        def attempt(filesystem: pafs.FileSystem, path: str) -> T:
+            if not files.is_object_store(filesystem):
+                with filesystem.open_input_file(path) as file:
+                    return read(file)
+            try:
+                return read(self._open_objects.get(path, filesystem.open_input_file))
+            except OSError as error:
+                self._open_objects.discard(path)
+                if files.is_passing(error):
+                    raise
+                with filesystem.open_input_file(path) as file:  # a repair may have replaced the object
+                    return read(file)
+
+        return self._do("read", name, attempt)
+
+    def read_ranges(self, name: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        """Parts of a file, each by its start and length."""
+        return self.reading(name, lambda file: [file.read_at(length, start) for start, length in ranges])
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """The object in a file, or None where the file is missing or holds something else."""

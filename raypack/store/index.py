@@ -55,9 +55,11 @@ class ShardIndex:
         self.unit_offsets = offsets_of(arrays["rows"]) if "rows" in arrays else None
 
     @classmethod
-    def parse(cls, data: pa.Buffer) -> "ShardIndex":
+    def parse(cls, data: pa.Buffer, with_cost: bool = True) -> "ShardIndex":
         batch = pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False)).read_next_batch()
-        arrays = {name: batch[name].values.to_numpy() for name in batch.schema.names}
+        arrays = {
+            name: batch[name].values.to_numpy().copy() for name in batch.schema.names if with_cost or name != "cost"
+        }
         layout = json.loads(batch.schema.metadata[b"layout"])
         return cls(arrays | {name: arrays[twin] for name, twin in layout["same"].items()}, layout)
 

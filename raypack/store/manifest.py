@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,12 +18,13 @@ from raypack.core.ragged import offsets_of
 from raypack.errors import DatasetError
 from raypack.store.folder import Folder, MissingFileError
 from raypack.store.reader import ShardReader
-from raypack.store.shard import NAME, Shard, damaged, size_fault
+from raypack.store.shard import NAME, Shard, Shards, damaged, size_fault
 
 if TYPE_CHECKING:
     from raypack.tokenize import Tokenizer
 
 FORMAT_VERSION = 2
+MOST_SHARDS_LISTED = 20_000
 _FOR_EACH_CHUNK = ("shards", "input_checksums")
 
 # Readers of Parquet folders pass over names that start with an underscore.
@@ -65,7 +67,8 @@ class StoredDataset:
         try:
             self.shape = Shape.from_json(self.header["shape"])
             self.counts = Counts.from_json(self.header["counts"])
-            self.shards = msgspec.json.decode(parts["shards"], type=list[Shard])
+            entries = msgspec.json.decode(parts["shards"], type=list[msgspec.Raw])
+            self.shards: Sequence[Shard] = Shards(map(msgspec.json.Decoder(Shard).decode, entries))
             if not all(NAME.fullmatch(shard.path) for shard in self.shards):
                 raise KeyError("shards.path")
         except (KeyError, TypeError, ValueError, msgspec.DecodeError) as error:
@@ -85,9 +88,10 @@ class StoredDataset:
     @cached_property
     def identity(self) -> str:
         """The same for every copy of these rows, wherever it lies, and after any repair."""
-        return xxhash.xxh3_128_hexdigest(
-            " ".join(shard.rows_checksum or shard.checksum for shard in self.shards).encode()
-        )
+        hasher = xxhash.xxh3_128()
+        for number, shard in enumerate(self.shards):
+            hasher.update((" " * bool(number) + (shard.rows_checksum or shard.checksum)).encode())
+        return hasher.hexdigest()
 
     @cached_property
     def tokenizers(self) -> dict[str, "Tokenizer"]:
@@ -101,7 +105,9 @@ class StoredDataset:
         }
 
     def require_shards(self) -> None:
-        """Refuse a dataset with a shard that is missing or has another size."""
+        """Refuse a dataset with a shard that is missing or has another size, unless listing it would take long."""
+        if len(self.shards) > MOST_SHARDS_LISTED:
+            return
         sizes = self.folder.sizes()
         for shard in self.shards:
             if fault := size_fault(shard, sizes.get(shard.path)):
@@ -116,7 +122,7 @@ class StoredDataset:
         starts = offsets_of([shard.rows for shard in self.shards])
         if not 0 <= number < starts[-1]:
             raise DatasetError(f"There is no row {number}: {self.folder} has {starts[-1]:,} rows, numbered from 0.")
-        index = np.searchsorted(starts, number, side="right") - 1
+        index = int(np.searchsorted(starts, number, side="right")) - 1
         reader = ShardReader(self.folder, self.shards[index])
         group_starts = starts[index] + reader.group_offsets
         group = int(np.searchsorted(group_starts, number, side="right") - 1)

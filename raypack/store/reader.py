@@ -15,7 +15,7 @@ from raypack.store.shard import Shard, checksum, damaged
 
 
 def read_footer(folder: Folder, shard: Shard) -> pa.Buffer:
-    (footer,) = folder.read_ranges(shard.path, shard.bytes, [(shard.bytes - shard.footer_bytes, shard.footer_bytes)])
+    (footer,) = folder.read_ranges(shard.path, [(shard.bytes - shard.footer_bytes, shard.footer_bytes)])
     if checksum(footer) != shard.footer_checksum:
         raise damaged(folder, shard, "has a footer that does not match its checksum")
     return pa.py_buffer(footer)
@@ -44,18 +44,19 @@ class ShardReader:
         """One row group, or all."""
         groups = range(self.metadata.num_row_groups) if group is None else range(group, group + 1)
 
-        def attempt() -> pa.Table:
-            with self.folder.open(self.shard.path, self.shard.bytes) as file:
-                remote = not files.is_local(self.folder.location)
+        def decode(file: pa.NativeFile) -> pa.Table:
+            remote = not files.is_local(self.folder.location)
+            try:
                 parquet = pq.ParquetFile(
                     file, metadata=self.metadata, page_checksum_verification=True, pre_buffer=remote
                 )
                 return parquet.read_row_groups(groups, columns, use_threads=False)
+            except (OSError, pa.ArrowException) as error:
+                if files.is_passing(error):
+                    raise
+                raise damaged(self.folder, self.shard, f"cannot be decoded ({str(error).splitlines()[0]})") from None
 
-        try:
-            table = files.retrying(attempt)
-        except (OSError, pa.ArrowException) as error:
-            raise damaged(self.folder, self.shard, f"cannot be decoded ({str(error).splitlines()[0]})") from None
+        table = self.folder.reading(self.shard.path, decode)
         if len(table) != self.group_offsets[groups.stop] - self.group_offsets[groups.start]:
             raise damaged(self.folder, self.shard, "has a row group that is cut short")
         return table.replace_schema_metadata()

@@ -1,9 +1,13 @@
 """One Parquet shard's entry in the manifest, and the checks of its bytes."""
 
 import re
-from dataclasses import asdict, dataclass
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, fields
+from operator import attrgetter
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 import xxhash
 
@@ -42,6 +46,28 @@ class Shard:
         return (
             self.rows_checksum == earlier.rows_checksum if earlier.rows_checksum else self.checksum == earlier.checksum
         )
+
+
+class Shards(Sequence[Shard]):
+    """Entries packed into one buffer. As objects, those of a large dataset would take three times the memory."""
+
+    def __init__(self, shards: Iterable[Shard]) -> None:
+        self._packed, self._offsets = bytearray(), array("q", [0])
+        for shard in shards:
+            msgspec.msgpack.Encoder().encode_into(_VALUES(shard), self._packed, -1)
+            self._offsets.append(len(self._packed))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        number = range(len(self))[index]
+        if isinstance(number, range):
+            return Shards(map(self.__getitem__, number))
+        return Shard(*msgspec.msgpack.decode(self._packed[self._offsets[number] : self._offsets[number + 1]]))
+
+
+_VALUES = attrgetter(*(entry.name for entry in fields(Shard)))
 
 
 def checksum(data: pa.Buffer | bytes) -> str:

@@ -1,7 +1,7 @@
 """A written dataset as the Loader sees it: any units by their numbers."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from raypack.store.take import ShardRows, take_pages
 if TYPE_CHECKING:
     from raypack.tokenize import Tokenizer
 
-INDEXES_KEPT = 2200  # more than a window of the shuffle has shards
+INDEXES_KEPT = 128  # unless an order raises the budget to what it works on at a time
 FOOTER_COLUMNS_KEPT = 2**16  # a parsed footer takes about 500 bytes for each column of each row group
 GROUP_BYTES_KEPT = 2**26
 
@@ -49,6 +49,7 @@ class Source:
             self._shard_edges(), mode="clip"
         )  # the first unit of each input source
         self.indexes: Cache[Any] = Cache(INDEXES_KEPT)
+        self.keeps_cost = True  # without it, the indexes take a third less memory
         self.row_groups: Cache[pa.Table] = Cache(GROUP_BYTES_KEPT, _bytes_of)
         self._readers: Cache[ShardReader] = Cache(FOOTER_COLUMNS_KEPT, _columns_of)
 
@@ -139,17 +140,23 @@ class Source:
         groups = groups_of(np.searchsorted(self.unit_offsets, units, side="right") - 1)
         # Only format 1 has to read more for tokens and cost.
         keys = [(number, needs_lengths and self.dataset.format_version == 1) for number, _ in groups]
-        missing = [key for key in keys if key not in self.indexes]
-        fresh = dict(zip(missing, files.side_by_side(self.folder.location, self._load_index, missing), strict=True))
+        missing = dict.fromkeys(key for key in keys if key not in self.indexes)
+        fetched = files.side_by_side(self.folder.location, self._fetch_index, missing)
         for key, (number, places) in zip(keys, groups, strict=True):
-            index = self.indexes.get(key, fresh.pop if key in fresh else self._load_index)
+            # Parsed in this thread: what the pool's threads allocate is slow to be given back.
+            load = partial(self._parse_index, next(fetched) if key in missing else None)
+            index = self.indexes.get(key, load)
             yield number, index, units[places] - self.unit_offsets[number], places
 
-    def _load_index(self, key: tuple[int, bool]) -> Any:
+    def _fetch_index(self, key: tuple[int, bool]) -> Any:
         number, with_lengths = key
         if self.dataset.format_version == 1:
             return _Format1Index(self._reader(number), self.dataset, with_lengths)
-        return ShardIndex.parse(read_footer(self.folder, self.shards[number]))
+        return read_footer(self.folder, self.shards[number])
+
+    def _parse_index(self, fetched: Any, key: tuple[int, bool]) -> Any:
+        fetched = self._fetch_index(key) if fetched is None else fetched  # it was cached a moment ago
+        return fetched if isinstance(fetched, _Format1Index) else ShardIndex.parse(fetched, self.keeps_cost)
 
     def _reader(self, number: int) -> ShardReader:
         return self._readers.get(number, lambda _: ShardReader(self.folder, self.shards[number]))

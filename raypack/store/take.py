@@ -38,7 +38,7 @@ def take_pages(folder: Folder, wanted: Sequence[ShardRows]) -> pa.Table:
         targets.append(Ragged(np.empty(lengths.sum(), f"i{width}"), offsets_of(lengths)))
 
     def fetch(request: tuple[Shard, list[tuple[int, int]]]) -> list[bytes]:
-        return folder.read_ranges(request[0].path, request[0].bytes, request[1])
+        return folder.read_ranges(request[0].path, request[1])
 
     # On a disk a file is opened once for all its ranges. Behind a URI each is a request of its own.
     requests = [

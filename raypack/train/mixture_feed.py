@@ -51,6 +51,8 @@ class MixtureFeed:
             )
             for source in sources.all
         ]
+        for source, shuffle in zip(sources.all, self._shuffles, strict=True):
+            source.indexes.budget, source.keeps_cost = shuffle.window_shards + 64, settings.dealing.balance
 
     @property
     def counts(self) -> Counts:
@@ -121,14 +123,14 @@ class MixtureFeed:
         position = position_of(epoch.steps, step)
         if step < epoch.first_step:
             raise DatasetError(
-                f"Cannot seek to step {step:,}: this run was resumed at step {epoch.first_step:,}, and had another batch "
-                "size or mixture before. Load a state from before the change."
+                f"Cannot seek to step {step:,}: this run was resumed at step {epoch.first_step:,}, and had another "
+                "batch size or mixture before. Load a state from before the change."
             )
         seen = self._seen_at(cursor, epoch.plan.cursors_at(position))
         return Cursor(cursor.epoch, step, cursor.run_step - cursor.step + step, (epoch, position), seen)
 
     def units(self, cursor: Cursor, count: int) -> tuple[Int64Array, Int64Array, Int64Array]:
-        """For so many positions from the cursor on: the source, its unit, and the pass over it."""
+        """For so many positions from the cursor on: the source, its unit and its pass."""
         epoch, position = cursor.place
         sources, cursors = epoch.plan.sources(position, position + count), epoch.plan.cursors_at(position)
         units, passes = np.empty((2, len(sources)), np.int64)

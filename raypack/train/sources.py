@@ -53,6 +53,7 @@ class Sources:
         else:
             self.by_name = _open(self.mixture)
             self.names = list(self.by_name)
+        pa.default_memory_pool().release_unused()  # a large manifest's bytes
         self.all = list(self.by_name.values())
         self._input_offsets = offsets_of([len(source.accounts) for source in self.all])
         shapes = {

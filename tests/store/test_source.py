@@ -98,7 +98,7 @@ def test_the_compiled_loop_is_never_led_outside_the_pages():
         pages.copy_rows(bytes(7), np.array([0]), np.array([2]), Ragged.from_lists([[0, 0]]), np.array([0]))
 
 
-def test_behind_a_uri_no_request_asks_for_a_size(tmp_path, s3_options, caplog):
+def test_behind_a_uri_a_shard_is_asked_for_its_size_once(tmp_path, s3_options, caplog):
     filesystem, bucket = files.open_location(f"s3://key:secret@sizes{s3_options}")
     filesystem.create_dir(bucket)
     run(ids_job(tmp_path, id_lists(300), output={"path": f"s3://key:secret@sizes/out{s3_options}"}))
@@ -108,4 +108,5 @@ def test_behind_a_uri_no_request_asks_for_a_size(tmp_path, s3_options, caplog):
     caplog.clear()
     with caplog.at_level("INFO", "werkzeug"):
         assert source.take(units) == Source(StoredDataset(tmp_path / "out")).take(units)
-    assert "GET /sizes/out/part-" in caplog.text and "HEAD" not in caplog.text
+        source.take(units[:50])
+    assert caplog.text.count("GET /sizes/out/part-") > 2 * caplog.text.count("HEAD /") == 2 * len(source.shards)

@@ -4,7 +4,7 @@ import json
 import logging
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -34,13 +34,13 @@ from raypack.store.shard import NAME, Shard, damaged, fault, size_fault
 
 log = logging.getLogger(__name__)
 
-FindFaults = Callable[[Folder, list[Shard]], Iterable[str | None]]
+FindFaults = Callable[[Folder, Sequence[Shard]], Iterable[str | None]]
 
 THREADS = 8
 LISTED_BAD_RECORDS = 100  # in the manifest; BAD_RECORDS has them all
 
 
-def find_faults(folder: Folder, shards: list[Shard]) -> list[str | None]:
+def find_faults(folder: Folder, shards: Sequence[Shard]) -> list[str | None]:
     with ThreadPoolExecutor(THREADS) as pool:
         return list(pool.map(partial(fault, folder), shards))
 
