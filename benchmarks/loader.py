@@ -7,6 +7,7 @@ peers need `pip install --group peers`.
 """
 
 import argparse
+import contextlib
 import json
 import statistics
 import subprocess
@@ -41,18 +42,18 @@ def main() -> None:
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--peers", nargs="*", choices=list(LOADERS)[1:], default=list(LOADERS)[1:])
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as temporary:
+    corpus = arguments.corpus.resolve()
+    archive = subprocess.run(["git", "archive", FIRST_RELEASE, "raypack"], check=True, capture_output=True).stdout
+    # Python and Ray's workers look in the working directory first, so it must hold neither release.
+    with tempfile.TemporaryDirectory() as temporary, contextlib.chdir(temporary):
         scratch = Path(temporary)
-        archive = subprocess.run(["git", "archive", FIRST_RELEASE, "raypack"], check=True, capture_output=True).stdout
-        subprocess.run(["tar", "-x", "-C", scratch], input=archive, check=True)
-        released, old, new = {"PYTHONPATH": temporary}, scratch / "format-1", scratch / "format-2"
+        (scratch / "released").mkdir()
+        subprocess.run(["tar", "-x", "-C", scratch / "released"], input=archive, check=True)
+        released, old, new = {"PYTHONPATH": f"{scratch}/released"}, scratch / "format-1", scratch / "format-2"
         tokenizer = str(tokenizer_folder("openai-community/gpt2", scratch))
-        (scratch / "job.yaml").write_text(
-            json.dumps({"input": {"paths": str(arguments.corpus)}, "tokenizer": tokenizer})
-        )
+        (scratch / "job.yaml").write_text(json.dumps({"input": {"paths": str(corpus)}, "tokenizer": tokenizer}))
         for out, environment in ((old, released), (new, {})):
-            # -P keeps the working directory, which holds today's raypack, off the path.
-            line = sys.executable, "-P", "-m", "raypack", "run", scratch / "job.yaml", f"output.path={out}"
+            line = sys.executable, "-m", "raypack", "run", scratch / "job.yaml", f"output.path={out}"
             measure(*line, environment=environment)
 
         before, after = (sum(shard.stat().st_size for shard in out.glob("part-*")) for out in (old, new))

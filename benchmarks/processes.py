@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-PEERS = Path(__file__).parent / "peers"
+PEERS = Path(__file__).resolve().parent / "peers"
 
 
 class Measured(NamedTuple):

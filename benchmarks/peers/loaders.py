@@ -5,7 +5,6 @@ the Loader's four token tensors. Each peer first writes the rows in its own form
 """
 
 import json
-import os
 import statistics
 import sys
 import time
@@ -103,7 +102,6 @@ def with_grain(dataset: Path, scratch: Path, threads: int) -> Epoch:
 
 
 def with_litdata(dataset: Path, scratch: Path, workers: int) -> Epoch:
-    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
     import litdata
     from litdata.streaming import Cache
 

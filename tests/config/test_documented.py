@@ -18,6 +18,14 @@ SECTIONS = {
 }
 
 
+def test_the_manual_has_every_key_of_a_mixture():
+    table = (ROOT / "docs/mixtures.md").read_text().split("## Keys")[1].split("\n## ")[0]
+    documented = {
+        key: yaml.safe_load(default.strip(" `")) for key, default in re.findall(r"^\| `(\w+)` \|(.*?)\|", table, re.M)
+    }
+    assert documented == config.Mixture.model_construct(sources=None).model_dump()
+
+
 @pytest.mark.parametrize("heading", SECTIONS)
 def test_the_manual_has_every_key_with_its_default(heading):
     text = (ROOT / "docs/configuration.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
