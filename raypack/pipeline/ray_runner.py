@@ -76,6 +76,7 @@ def from_items(
         # process. It reserves no CPU, or on one core it would starve the stages that it feeds.
         pool = ray.data.TaskPoolStrategy(size=max(1, -(-resources.total_cpus() // 2)))
         cut_options = options | {"num_cpus": 0, "compute": pool, "memory": 1}
+        ds.context.issue_detectors_config.detectors = []  # they would tell the user to raise that byte
     return chained(
         _as_tasks(ds, cut, cut_options, permit), stages[1:], options, permit, lazy, None if cut_apart else len(tasks)
     )

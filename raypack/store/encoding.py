@@ -2,6 +2,7 @@
 
 import base64
 import zlib
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -21,7 +22,7 @@ from raypack.store.shard import Shard, checksum
 # A row group's small columns lie together, and are fetched in one request. Value fields are decoded a group at a time.
 GROUP_TOKENS, GROUP_ROWS, GROUP_VALUE_BYTES = 2**18, 1024, 2**18
 # A row costs the decoding of its page. A smaller page compresses worse, and slows other readers down.
-PAGE_ROWS, LEAST_PAGE_TOKENS, MOST_PAGE_TOKENS = 4, 2**11, 2**13
+PAGE_ROWS, LEAST_PAGE_TOKENS, MOST_PAGE_TOKENS = 4, 2**11, 2**12
 COUNTS_KEY = b"raypack.unit_counts"  # format 1's footer has each unit's rows and trained tokens under it
 
 
@@ -45,11 +46,15 @@ def _format_2(table: pa.Table, shape: Shape, measures: Int64Array, cells: int) -
     most_rows = max(1, min(rows_in(GROUP_TOKENS), GROUP_ROWS, GROUP_VALUE_BYTES * len(table) // value_bytes))
     page_rows = min(max(1, rows_in(LEAST_PAGE_TOKENS), min(PAGE_ROWS, rows_in(MOST_PAGE_TOKENS))), most_rows)
     edges = [*range(0, len(table), most_rows // page_rows * page_rows), len(table)]
-    split = _id_leaves(table) + [
-        name if name == "batch_id" else f"{name}.list.element" for name in paged_columns(table, shape)
-    ]
+    paged = {
+        name if name == "batch_id" else f"{name}.list.element": kind
+        for name, kind in paged_columns(table, shape).items()
+    }
+    split = _id_leaves(table) + list(paged)
+    # A page of a few numbers costs more time to decompress than it saves in space.
+    tiny = [leaf for leaf, kind in paged.items() if page_rows <= PAGE_ROWS and not kind.endswith("cells")]
     # Only the number of rows may end a page.
-    plain = _parquet(table, edges, split, {}, max_rows_per_page=page_rows, data_page_size=2**30)
+    plain = _parquet(table, edges, split, {}, tiny, max_rows_per_page=page_rows, data_page_size=2**30)
     footer, index = _footer_bytes(plain), build_index(plain, table, shape, measures, page_rows)
     data = b"".join([memoryview(plain)[:-footer], index, plain[-footer:]])
     return data, len(index) + footer, {"tokens": int(measures[:, TOKENS].sum()), "rows_checksum": table_checksum(table)}
@@ -65,19 +70,31 @@ def _format_1(table: pa.Table, shape: Shape, measures: Int64Array, cells: int) -
     return data, _footer_bytes(data), {"units_per_group": per_group}
 
 
+def _leaves(schema: pa.Schema) -> list[str]:
+    """The paths of the Parquet columns."""
+    sink = pa.BufferOutputStream()
+    pq.write_metadata(schema, sink)
+    return [column.path for column in pq.read_metadata(pa.BufferReader(sink.getvalue())).schema]
+
+
 def _id_leaves(table: pa.Table) -> list[str]:
     return [f"{field.name}.list.element" for field in table.schema if field.type == IDS]
 
 
 def _parquet(
-    table: pa.Table, edges: list[int], split: list[str], metadata: dict[bytes, bytes], **options: Any
+    table: pa.Table,
+    edges: list[int],
+    split: list[str],
+    metadata: dict[bytes, bytes],
+    uncompressed: Sequence[str] = (),
+    **options: Any,
 ) -> bytes:
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(
         sink,
         table.schema,
         # An id's upper bytes are mostly zero. Set apart, they cost LZ4 less time than the disk would take for them.
-        compression="lz4",
+        compression={leaf: "none" if leaf in uncompressed else "lz4" for leaf in _leaves(table.schema)},
         use_byte_stream_split=list(dict.fromkeys(split)),
         use_dictionary=False,
         write_statistics=False,

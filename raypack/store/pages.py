@@ -11,7 +11,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from raypack.core.compiled import compiled
-from raypack.core.ragged import Int64Array, Ragged
+from raypack.core.ragged import Int64Array, Ragged, offsets_of
 
 # From parquet.thrift: the fields of PageHeader and of DataPageHeaderV2, and the page's type and encoding.
 _TYPE, _COMPRESSED_SIZE, _DATA_PAGE_V2 = 1, 3, 8
@@ -39,12 +39,27 @@ def find_pages(data: bytes, start: int, stop: int) -> Iterator[tuple[int, int, i
         start += size
 
 
-def page_values(page: memoryview, head: int, size: int) -> Any:
-    """A page's `size` bytes of values, as byte planes: every value's lowest byte, then every second, and so on."""
-    return _LZ4.decompress(page[head >> 1 :], size, True) if head & 1 and size else page[head >> 1 :][:size]
+def page_values(
+    data: memoryview, starts: Int64Array, stops: Int64Array, heads: Int64Array, sizes: Int64Array
+) -> tuple[bytes | memoryview, Int64Array]:
+    """The values of the pages at those places in `data`, which decode to `sizes` bytes; and where each page's begin.
+
+    A page's values are byte planes: every value's lowest byte, then every second, and so on.
+    """
+    starts, compressed = starts + (heads >> 1), (heads & 1 > 0) & (sizes > 0)
+    if not compressed.any():  # as with most small pages
+        return data, starts
+    pages = zip(starts.tolist(), stops.tolist(), sizes.tolist(), compressed.tolist(), strict=True)
+    planes = [
+        _LZ4.decompress(data[start:stop], size, True) if packed else data[start : start + size]
+        for start, stop, size, packed in pages
+    ]
+    return b"".join(planes), offsets_of(sizes)[:-1]
 
 
-def copy_rows(planes: bytes, starts: Int64Array, strides: Int64Array, target: Ragged, places: Int64Array) -> None:
+def copy_rows(
+    planes: bytes | memoryview, starts: Int64Array, strides: Int64Array, target: Ragged, places: Int64Array
+) -> None:
     """Fills the rows at `places` of an integer target from byte planes.
 
     A row's lowest bytes begin at its entry in `starts`, and each next plane `strides` further on.

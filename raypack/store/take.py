@@ -73,20 +73,22 @@ class _ShardRead:
         opens = np.append(True, first[1:] - end[:-1] > np.minimum(slack[1:], slack[:-1]))
         range_starts, range_ends = first[opens], end[np.append(opens[1:], True)]
         self.ranges = list(zip(range_starts.tolist(), (range_ends - range_starts).tolist(), strict=True))
-        self._range_of_page = np.searchsorted(range_starts, starts.ravel(), side="right") - 1
-        self._starts = starts.ravel() - range_starts[self._range_of_page]
+        in_range = np.searchsorted(range_starts, starts, side="right") - 1
+        self._starts = starts - range_starts[in_range] + offsets_of(range_ends - range_starts)[in_range]  # once joined
 
     def decode(self, folder: Folder, fetched: Iterator[bytes], targets: list[Ragged]) -> None:
         shard, index, _, places = self.wanted
-        ranges = [memoryview(data) for data in fetched]
-        spots = zip(self._range_of_page.tolist(), self._starts.tolist(), self._sizes.ravel().tolist(), strict=True)
-        pages = [ranges[number][start : start + size] for number, start, size in spots]
-        if not np.array_equal(page_checksums(pages, len(targets)), index.arrays["checksums"][self._pages]):
+        data = memoryview(b"".join(fetched))
+        stops = self._starts + self._sizes
+        spans = zip(self._starts.ravel().tolist(), stops.ravel().tolist(), strict=True)
+        checksums = page_checksums([data[start:stop] for start, stop in spans], len(targets))
+        if not np.array_equal(checksums, index.arrays["checksums"][self._pages]):
             raise damaged(folder, shard, "has a page that does not match its checksum")
         for column, (kind, width) in enumerate(zip(index.columns.values(), index.widths, strict=True)):
             ends = np.cumsum(self.lengths[kind], axis=1)
             values = ends[:, -1]  # in each page
-            own = pages[column :: len(targets)], self._heads[:, column].tolist(), (values * width).tolist()
-            before = (ends - self.lengths[kind])[self.page_of_row, self.row_in_page]
-            starts = offsets_of(values * width)[self.page_of_row] + before
-            copy_rows(b"".join(map(page_values, *own)), starts, values[self.page_of_row], targets[column], places)
+            planes, firsts = page_values(
+                data, self._starts[:, column], stops[:, column], self._heads[:, column], values * width
+            )
+            starts = firsts[self.page_of_row] + (ends - self.lengths[kind])[self.page_of_row, self.row_in_page]
+            copy_rows(planes, starts, values[self.page_of_row], targets[column], places)

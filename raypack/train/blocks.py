@@ -15,7 +15,7 @@ from raypack.train.feed import Cursor
 from raypack.train.sources import Sources
 
 # A block has enough of a rank's tokens to hide Python's cost, and few enough units on all ranks to measure quickly.
-BLOCK_TOKENS, BLOCK_UNITS = 2**22, 2**15
+BLOCK_TOKENS, BLOCK_UNITS = 2**23, 2**15
 VALUES_BLOCK_TOKENS = 2**19  # value fields may be many times the size of their rows' tokens
 MEASURED_AT_ONCE = 2**17
 
