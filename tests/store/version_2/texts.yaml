@@ -1,0 +1,6 @@
+input: {paths: inputs/texts.jsonl}
+tokenizer: {vocab: inputs/vocab.txt}
+layout: {length: 16}
+transform: {dropout: 0.3}
+chunk_mb: 0.002
+output: {path: texts}
