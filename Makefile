@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadgroup
 
 .PHONY: demo test test-quick test-tokenizers-1 lint
 
@@ -10,10 +11,10 @@ demo: $(VENV)/.product
 	$(BIN)/raypack inspect out/pretrain --row 0
 
 test: $(VENV)/.tools
-	$(BIN)/pytest -q
+	$(PYTEST)
 
 test-quick: $(VENV)/.tools
-	$(BIN)/pytest -q -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 # transformers holds tokenizers below 1, so 1.x goes into a folder of its own.
 test-tokenizers-1: $(VENV)/.tools
