@@ -15,8 +15,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"cluster", "nodes"} & set(getattr(item, "fixturenames", ())):
             item.add_marker("slow")
-        if item.get_closest_marker("slow"):  # one process runs them all, so that they share a cluster
-            item.add_marker(pytest.mark.xdist_group("ray"))
+        if item.get_closest_marker("slow"):  # a group stays in one process, so each cluster starts once
+            item.add_marker(pytest.mark.xdist_group("shared" if "cluster" in item.fixturenames else "own"))
 
 
 @pytest.fixture(scope="session")
