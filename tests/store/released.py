@@ -10,6 +10,7 @@ import uuid
 from pathlib import Path
 
 import raypack
+from tests.train.steps import global_steps
 
 KEPT = Path(__file__).parent / "version_1"
 HOME, TIME = Path("/tmp/raypack-version-1"), 1_700_000_000
@@ -40,3 +41,10 @@ def copy_of(name, folder, *overrides):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_resumes(source, expected):
+    loader = raypack.Loader(source, **expected["options"])
+    loader.load_state_dict(expected["state"])
+    for part in ("rest", "next_epoch"):
+        assert json.loads(json.dumps(global_steps([loader], expected["column"]))) == expected[part] != []

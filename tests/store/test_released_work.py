@@ -6,28 +6,19 @@ import runpy
 import pytest
 
 import raypack
-from tests.store.released import EXPECTED, KEPT, config_of, contents, copy_of
-from tests.train.steps import global_steps
+from tests.store.released import EXPECTED, KEPT, assert_resumes, config_of, contents, copy_of
 
 FINISHED = ["chats", "buckets", "tensors", "split"]
-
-
-def assert_resumes(source, name):
-    expected = EXPECTED[name]
-    loader = raypack.Loader(source, **expected["options"])
-    loader.load_state_dict(expected["state"])
-    for part in ("rest", "next_epoch"):
-        assert json.loads(json.dumps(global_steps([loader], expected["column"]))) == expected[part] != []
 
 
 @pytest.mark.parametrize("name", FINISHED)
 def test_a_dataset_verifies_and_its_state_resumes(name, cli):
     assert cli("verify", KEPT / "written" / name)[0] == 0
-    assert_resumes(KEPT / "written" / name, name)
+    assert_resumes(KEPT / "written" / name, EXPECTED[name])
 
 
 def test_a_state_over_raw_text_resumes(cluster):
-    assert_resumes(config_of("raw"), "raw")
+    assert_resumes(config_of("raw"), EXPECTED["raw"])
 
 
 @pytest.mark.parametrize("name", FINISHED)
@@ -64,7 +55,7 @@ def test_keys_of_a_later_release_are_ignored_and_kept(tmp_path, cli):
     (folder / "_manifest.json").write_text(json.dumps(manifest))
     (folder / "_inputs.json").write_text(json.dumps(extended(json.loads((folder / "_inputs.json").read_text()))))
     assert cli("verify", folder)[0] == cli("inspect", folder, "--row", 0, "--html", tmp_path / "page.html")[0] == 0
-    assert_resumes(folder, "chats")
+    assert_resumes(folder, EXPECTED["chats"])
     assert raypack.Loader(folder, global_batch_size=2, transform={"dropout": 0.5}).vocab_size == 27
     assert raypack.run(config) == manifest
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 import raypack
-from tests.store.released import contents
-from tests.train.steps import global_steps
+from tests.store.released import assert_resumes, contents
 
 KEPT = Path(__file__).parent / "version_2"
 EXPECTED = json.loads((KEPT / "expected.json").read_text())
@@ -34,22 +33,14 @@ def test_a_dataset_verifies_and_a_rerun_leaves_it_as_it_is(name, kept, cli):
     assert after == before
 
 
-def assert_resumes(source, name):
-    expected = EXPECTED[name]
-    loader = raypack.Loader(source, **expected["options"])
-    loader.load_state_dict(expected["state"])
-    for part in ("rest", "next_epoch"):
-        assert json.loads(json.dumps(global_steps([loader], expected["column"]))) == expected[part] != []
-
-
 @pytest.mark.parametrize("name", ["chats", "buckets"])
 def test_a_state_over_a_dataset_resumes(name, kept):
-    assert_resumes(name, name)
+    assert_resumes(name, EXPECTED[name])
 
 
 def test_a_state_over_a_mixture_resumes(kept):
-    assert_resumes(raypack.load_mixture("mixture.yaml"), "mixture")
+    assert_resumes(raypack.load_mixture("mixture.yaml"), EXPECTED["mixture"])
 
 
 def test_a_state_over_raw_text_resumes(cluster, kept):
-    assert_resumes(raypack.load_config("raw.yaml"), "raw")
+    assert_resumes(raypack.load_config("raw.yaml"), EXPECTED["raw"])
