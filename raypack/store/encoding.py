@@ -16,7 +16,7 @@ from raypack.core.compact import as_compact
 from raypack.core.field import Shape
 from raypack.core.ragged import Int64Array
 from raypack.core.units import IDS, ROWS, TOKENS, TRAINED, measure_units, unit_offsets
-from raypack.store.index import build_index, paged_columns
+from raypack.store.index import build_index, holds_tokens, leaf_of, paged_columns
 from raypack.store.shard import Shard, checksum
 
 # A row group's small columns lie together, and are fetched in one request. Value fields are decoded a group at a time.
@@ -46,13 +46,10 @@ def _format_2(table: pa.Table, shape: Shape, measures: Int64Array, cells: int) -
     most_rows = max(1, min(rows_in(GROUP_TOKENS), GROUP_ROWS, GROUP_VALUE_BYTES * len(table) // value_bytes))
     page_rows = min(max(1, rows_in(LEAST_PAGE_TOKENS), min(PAGE_ROWS, rows_in(MOST_PAGE_TOKENS))), most_rows)
     edges = [*range(0, len(table), most_rows // page_rows * page_rows), len(table)]
-    paged = {
-        name if name == "batch_id" else f"{name}.list.element": kind
-        for name, kind in paged_columns(table, shape).items()
-    }
+    paged = {leaf_of(name, kind): kind for name, kind in paged_columns(table, shape).items()}
     split = _id_leaves(table) + list(paged)
     # A page of a few numbers costs more time to decompress than it saves in space.
-    tiny = [leaf for leaf, kind in paged.items() if page_rows <= PAGE_ROWS and not kind.endswith("cells")]
+    tiny = [leaf for leaf, kind in paged.items() if page_rows <= PAGE_ROWS and not holds_tokens(kind)]
     # Only the number of rows may end a page.
     plain = _parquet(table, edges, split, {}, tiny, max_rows_per_page=page_rows, data_page_size=2**30)
     footer, index = _footer_bytes(plain), build_index(plain, table, shape, measures, page_rows)

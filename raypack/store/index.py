@@ -42,6 +42,16 @@ def paged_columns(table: pa.Table, shape: Shape) -> dict[str, str]:
     }
 
 
+def leaf_of(name: str, kind: str) -> str:
+    """A paged column's path in the Parquet schema."""
+    return name if kind == _ONE else f"{name}.list.element"
+
+
+def holds_tokens(kind: str) -> bool:
+    """Whether a paged column has a value for each token, and not just for each segment or row."""
+    return kind.endswith("cells")
+
+
 class ShardIndex:
     """Pages are numbered through the shard. Page `p` of every column holds the same rows, from `p * page_rows` on."""
 
@@ -93,7 +103,7 @@ def build_index(data: bytes, table: pa.Table, shape: Shape, measures: Int64Array
     """The index of a Parquet file that holds `table`."""
     metadata, columns = pq.read_metadata(pa.BufferReader(data)), paged_columns(table, shape)
     leaves = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
-    numbers = [leaves.index(name if kind == _ONE else f"{name}.list.element") for name, kind in columns.items()]
+    numbers = [leaves.index(leaf_of(name, kind)) for name, kind in columns.items()]
     found: list[list[tuple[int, int, int]]] = [[] for _ in numbers]
     group_starts = np.zeros((metadata.num_row_groups, len(numbers)), np.int64)
     for group in range(metadata.num_row_groups):

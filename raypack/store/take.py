@@ -10,7 +10,7 @@ import pyarrow as pa
 from raypack import files
 from raypack.core.ragged import Int64Array, Ragged, offsets_of
 from raypack.store.folder import Folder
-from raypack.store.index import ShardIndex, page_checksums
+from raypack.store.index import ShardIndex, holds_tokens, page_checksums
 from raypack.store.pages import copy_rows, page_values
 from raypack.store.shard import Shard, damaged
 
@@ -67,7 +67,7 @@ class _ShardRead:
         starts, self._sizes, self._heads = index.page_places(self._pages)
 
         # Token pages are joined only where they touch, so that a rank never fetches the others' tokens.
-        slack = np.broadcast_to([0 if kind.endswith("cells") else gap for kind in index.columns.values()], starts.shape)
+        slack = np.broadcast_to([0 if holds_tokens(kind) else gap for kind in index.columns.values()], starts.shape)
         order = np.argsort(starts, axis=None)
         first, end, slack = starts.ravel()[order], (starts + self._sizes).ravel()[order], slack.ravel()[order]
         opens = np.append(True, first[1:] - end[:-1] > np.minimum(slack[1:], slack[:-1]))
