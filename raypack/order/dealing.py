@@ -30,6 +30,9 @@ class Dealing:
         most = -(-slots // self.ranks)
         return [*range(0, most, self.micro_batch or most), most]
 
+    def micro_batches(self, slots: int) -> int:
+        return len(self.micro_edges(slots)) - 1
+
     def order(self, slots: int, costs: Int64Array) -> Int64Array:
         """For consecutive steps: which unit goes into each slot.
 

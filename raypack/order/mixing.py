@@ -22,8 +22,10 @@ def integer_weights(weights: Sequence[Fraction]) -> tuple[int, ...]:
     >>> integer_weights([Fraction(1, 2), Fraction(0), Fraction(3, 4)])
     (2, 0, 3)
     """
-    whole = [int(weight * lcm(*(other.denominator for other in weights))) for weight in weights]
-    whole = [weight // gcd(*whole) for weight in whole]
+    denominator = lcm(*(weight.denominator for weight in weights))
+    whole = [int(weight * denominator) for weight in weights]
+    divisor = gcd(*whole)
+    whole = [weight // divisor for weight in whole]
     total = sum(whole)
     return tuple(whole if total <= RESOLUTION else (-(-weight * RESOLUTION // total) for weight in whole))
 

@@ -22,9 +22,13 @@ class Stretch(NamedTuple):
     size: int  # of the window, in units
 
 
+def _window_count(shards: int) -> int:
+    return max(shards // WINDOW_SHARDS, 1)
+
+
 def windows_of(shards: int, key: int) -> list[Int64Array]:
     """The shards of each window. Of every so many neighbours one goes to each, so all draw evenly from all inputs."""
-    count = max(shards // WINDOW_SHARDS, 1)
+    count = _window_count(shards)
     numbers = np.arange(-(-shards // count) * count).reshape(-1, count)
     dealt = np.take_along_axis(numbers, np.argsort(randomness.hashed(key, numbers), axis=1), axis=1)
     return [column[column < shards] for column in dealt.T]
@@ -36,7 +40,7 @@ class Shuffle:
         self._shard_units, self._key = shard_units, key
         self._shard_starts = offsets_of(shard_units)
         self.size = int(self._shard_starts[-1])
-        self.window_shards = -(-len(shard_units) // max(len(shard_units) // WINDOW_SHARDS, 1))  # at most
+        self.window_shards = -(-len(shard_units) // _window_count(len(shard_units)))  # at most
         self._latest: tuple[int, list[Int64Array], Int64Array] | None = None
 
     def units(self, start: int, stop: int) -> Int64Array:
@@ -72,7 +76,7 @@ class Shuffle:
         if latest is None or latest[0] != number:
             shards = len(self._shard_units)
             if self._key is None:
-                windows = np.array_split(np.arange(shards), max(shards // WINDOW_SHARDS, 1))
+                windows = np.array_split(np.arange(shards), _window_count(shards))
             else:
                 windows = windows_of(shards, randomness.key(self._key, "windows", number))
             latest = self._latest = number, windows, offsets_of([self._shard_units[window].sum() for window in windows])

@@ -38,6 +38,11 @@ class EqualSteps(NamedTuple):
         return (self.stop - self.start) // self.size
 
 
+def step_count(steps: Sequence[EqualSteps]) -> int:
+    """Of the epoch, a short last step included."""
+    return steps[-1].step + steps[-1].steps
+
+
 def cut_steps(schedule: Schedule, steps_before: int, step: int, position: int, ends: Sequence[int]) -> list[EqualSteps]:
     """An epoch's steps from one on. No step crosses any of the rising `ends`, of which the last is the epoch's.
 

@@ -31,7 +31,7 @@ class Batcher:
 
     def batches(self, block: Block) -> Iterator[list[tuple[Batch, StepInfo]]]:
         """The block's micro-batches, a few at a time."""
-        micro_batches = len(self._dealing.micro_edges(block.slots)) - 1
+        micro_batches = self._dealing.micro_batches(block.slots)
         starts = np.arange(0, len(block.measures), block.slots)
         units = np.minimum(block.slots, len(block.measures) - starts)
         totals = np.add.reduceat(block.measures, starts, dtype=np.int64)

@@ -12,7 +12,7 @@ from raypack.core.field import Shape
 from raypack.core.ragged import Int64Array
 from raypack.errors import ConfigError, DatasetError
 from raypack.order.dealing import Dealing
-from raypack.order.steps import EqualSteps, Schedule
+from raypack.order.steps import EqualSteps, Schedule, step_count
 
 STATE_VERSION = 2
 WRITTEN, RAW = "a written dataset", "raw text"
@@ -131,7 +131,7 @@ def _mismatch(key: str, saved: Any, now: Any) -> str:
 
 def position_of(steps: Sequence[EqualSteps], step: int) -> int:
     """Where a step starts. The step after the last is the epoch's end."""
-    last = steps[-1].step + steps[-1].steps
+    last = step_count(steps)
     if not 0 <= step <= last:
         raise DatasetError(f"Cannot seek to step {step:,}: this epoch has {last:,} steps.")
     part = next(part for part in reversed(steps) if part.step <= step)

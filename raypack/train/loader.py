@@ -11,6 +11,7 @@ import torch
 from raypack.config import Config, Mixture
 from raypack.errors import ConfigError
 from raypack.order.dealing import Dealing
+from raypack.order.steps import step_count
 from raypack.train.batches import Batcher, StepInfo
 from raypack.train.feed import Cursor, Feed, Settings, restored, schedule_of
 from raypack.train.overrides import checked_overrides
@@ -101,7 +102,7 @@ class Loader:
     @property
     def micro_batches_per_step(self) -> int:
         """Of the step that comes next, or is under way."""
-        return self._micro_batches(self._settings.schedule.size_at(self._cursor.run_step))
+        return self._settings.dealing.micro_batches(self._settings.schedule.size_at(self._cursor.run_step))
 
     @property
     def sources(self) -> list[str]:
@@ -128,8 +129,8 @@ class Loader:
         steps = self._feed.steps(self._cursor)
         if steps is None:
             raise TypeError("A Loader over raw text has no len(): its rows are not known before they are made.")
-        drop_last = self._settings.drop_last
-        return sum((part.full_steps if drop_last else part.steps) * self._micro_batches(part.size) for part in steps)
+        drop_last, dealing = self._settings.drop_last, self._settings.dealing
+        return sum((part.full_steps if drop_last else part.steps) * dealing.micro_batches(part.size) for part in steps)
 
     def __bool__(self) -> bool:
         return True
@@ -145,7 +146,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         steps = self._feed.steps(self._cursor)
-        if self._settings.evaluate and steps and self.step >= steps[-1].step + steps[-1].steps:
+        if self._settings.evaluate and steps and self.step >= step_count(steps):
             self._finish_epoch()  # an evaluation that took exactly len() batches
         self._generation += 1
         generation = self._generation
@@ -170,9 +171,6 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._move(restored(self._feed, state))
         self.rows_dropped = state.get("rows_dropped", 0)
-
-    def _micro_batches(self, slots: int) -> int:
-        return len(self._settings.dealing.micro_edges(slots)) - 1
 
     def _finish_epoch(self) -> None:
         self._move(self._feed.start(self.epoch + 1, self._cursor, finished=True))

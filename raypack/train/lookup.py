@@ -15,6 +15,7 @@ from raypack.core.ragged import Int64Array, Ragged
 from raypack.core.units import ROWS, groups_of
 from raypack.errors import ConfigError, DatasetError
 from raypack.order.dealing import Dealing
+from raypack.order.steps import step_count
 from raypack.read import Inputs, list_inputs
 from raypack.read import locate as locate_in
 from raypack.store.manifest import INPUTS
@@ -78,7 +79,7 @@ def step_records(data: str, state: Mapping[str, Any], step: int | None) -> tuple
     feed = written_feed(sources, Settings(schedule_of(key, state[key]), key, state["seed"], state["evaluate"]))
     cursor = restored(feed, state)
     steps, step = feed.steps(cursor), cursor.step if step is None else step
-    if not 0 <= step < (count := steps[-1].step + steps[-1].steps):
+    if not 0 <= step < (count := step_count(steps)):
         raise DatasetError(f"There is no step {step:,}: epoch {cursor.epoch} has {count:,} steps, numbered from 0.")
     numbers, units, _ = feed.units(feed.seek(cursor, step), position_of(steps, step + 1) - position_of(steps, step))
     table, measures = sources.deal(

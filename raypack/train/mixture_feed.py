@@ -16,7 +16,7 @@ from raypack.core.units import COST, TOKENS, groups_of
 from raypack.errors import DatasetError
 from raypack.order.epoch import Anchor, EpochPlan
 from raypack.order.shuffle import Shuffle
-from raypack.order.steps import EqualSteps, cut_steps
+from raypack.order.steps import EqualSteps, cut_steps, step_count
 from raypack.train.blocks import block_steps, counted, tally
 from raypack.train.feed import STATE_VERSION, WRITTEN, Block, Cursor, Settings, position_of, require_same, seen_entries
 from raypack.train.prefetch import prefetched
@@ -67,10 +67,10 @@ class MixtureFeed:
             if not epoch:
                 return cursor
         before, _ = cursor.place
-        run_step = cursor.run_step if finished else cursor.run_step - cursor.step + self._step_count(before.steps)
+        run_step = cursor.run_step if finished else cursor.run_step - cursor.step + self._steps_given(before.steps)
         plan = EpochPlan(self._recipe, self._anchor(epoch, before.change))
         for skipped in range(epoch - cursor.epoch - 1, 0, -1):
-            steps = self._step_count(self._epoch(plan, run_step).steps)
+            steps = self._steps_given(self._epoch(plan, run_step).steps)
             if self._settings.schedule.steps_until_change(run_step) is None:
                 run_step += skipped * steps
                 break
@@ -103,7 +103,7 @@ class MixtureFeed:
         # An evaluation's steps hold one source each, unless only full ones count.
         ends = [phase.stop for phase in plan.phases] if self._recipe.in_turn and not settings.drop_last else [plan.stop]
         steps = cut_steps(settings.schedule, steps_before, 0, 0, ends)
-        as_scheduled = steps and step <= steps[-1].step + steps[-1].steps and position_of(steps, step) == position
+        as_scheduled = steps and step <= step_count(steps) and position_of(steps, step) == position
         if as_scheduled and not plan.anchor.position:
             return Epoch(plan, steps, 0, change, removed or {})
         size = settings.schedule.size_at(steps_before + step)
@@ -111,9 +111,8 @@ class MixtureFeed:
         steps = [earlier, *cut_steps(settings.schedule, steps_before, step, position, ends)]
         return Epoch(plan, steps, step, change, removed or {})
 
-    def _step_count(self, steps: list[EqualSteps]) -> int:
-        last = steps[-1]
-        return last.step + (last.full_steps if self._settings.drop_last else last.steps)
+    def _steps_given(self, steps: list[EqualSteps]) -> int:
+        return steps[-1].step + steps[-1].full_steps if self._settings.drop_last else step_count(steps)
 
     def steps(self, cursor: Cursor) -> list[EqualSteps]:
         return cursor.place[0].steps
