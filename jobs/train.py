@@ -52,7 +52,7 @@ def train_loop(data: Data, settings: Settings) -> None:
         for batch in loader:
             waits = not batch["last_in_step"] and hasattr(model, "no_sync")
             with model.no_sync() if waits else contextlib.nullcontext():  # type: ignore[operator]
-                part = model(**raypack.model_inputs(batch)).loss
+                part = model(**raypack.model_inputs(batch, model=model)).loss
                 part.backward()
             loss = loss + part.detach()
             if batch["last_in_step"]:

@@ -8,27 +8,33 @@ if TYPE_CHECKING:
     from raypack.cluster.environment import shared_path
     from raypack.config import Config, Mixture, load_config, load_mixture
     from raypack.errors import RaypackError
-    from raypack.integrations.model_inputs import model_inputs
+    from raypack.integrations.collate import collate
+    from raypack.integrations.model_inputs import log_probabilities, model_inputs, step_loss
     from raypack.packing import plan_packing
     from raypack.pipeline.lazy import dataset
     from raypack.pipeline.write import run
     from raypack.train.loader import Loader
     from raypack.train.lookup import locate
+    from raypack.train.rows import Rows
 
 __all__ = [
     "Config",
     "Loader",
     "Mixture",
     "RaypackError",
+    "Rows",
+    "collate",
     "connect",
     "dataset",
     "load_config",
     "load_mixture",
     "locate",
+    "log_probabilities",
     "model_inputs",
     "plan_packing",
     "run",
     "shared_path",
+    "step_loss",
 ]
 
 _HOMES = {
@@ -36,15 +42,19 @@ _HOMES = {
     "Loader": "train.loader",
     "Mixture": "config",
     "RaypackError": "errors",
+    "Rows": "train.rows",
+    "collate": "integrations.collate",
     "connect": "cluster.connect",
     "dataset": "pipeline.lazy",
     "load_config": "config",
     "load_mixture": "config",
     "locate": "train.lookup",
+    "log_probabilities": "integrations.model_inputs",
     "model_inputs": "integrations.model_inputs",
     "plan_packing": "packing",
     "run": "pipeline",
     "shared_path": "cluster.environment",
+    "step_loss": "integrations.model_inputs",
 }
 
 

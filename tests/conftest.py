@@ -7,6 +7,8 @@ import pytest
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # These only make Ray Train start and end sooner.
 os.environ |= {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2", "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or trl reports each trainer that is built
+os.environ["OMP_NUM_THREADS"] = "1"  # beside another test process, torch's threads only wait for each other
 os.environ.pop("RAY_ADDRESS", None)
 
 

@@ -139,6 +139,8 @@ def _override(settings: dict[str, Any], override: str) -> None:
         inner = holder[slot] if isinstance(holder, list) else holder.get(slot)
         if key == "tokenizer" and isinstance(inner, str):
             inner = {"name": inner}
+        elif keys[: depth + 1] == ["input"] and isinstance(inner, str):
+            inner = {"paths": inner}
         elif keys[:depth] == ["sources"] and isinstance(inner, str):
             inner = {"path": inner}
         elif inner is None:

@@ -1,6 +1,7 @@
 """Every YAML key, with its type and default. docs/configuration.md describes them."""
 
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -11,6 +12,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     StrictInt,
     ValidationError,
     field_validator,
@@ -18,6 +20,7 @@ from pydantic import (
 )
 
 from raypack.config.messages import explain
+from raypack.config.tokenizer_objects import is_tokenizer, saved_files
 from raypack.errors import ConfigError
 
 Auto = Literal["auto"]
@@ -53,7 +56,7 @@ class SourceConfig(Section):
 
     @model_validator(mode="after")
     def _one_way_in(self) -> Self:
-        if (self.paths is None) == (self.aligned is None):
+        if self.paths is not None and self.aligned is not None:
             raise ValueError("give either paths or aligned")
         return self
 
@@ -83,10 +86,22 @@ class TokenizerConfig(Section):
     min_count: PositiveInt = 1
     max_size: PositiveInt | None = None
 
-    @model_validator(mode="before")
+    _files: dict[str, bytes] | None = PrivateAttr(None)
+
+    @model_validator(mode="wrap")
     @classmethod
-    def _name_alone(cls, data: Any) -> Any:
-        return {"name": data} if isinstance(data, str | os.PathLike) else data
+    def _name_or_object(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        data = {"name": data} if isinstance(data, str | os.PathLike) or is_tokenizer(data) else data
+        if not isinstance(data, dict) or not is_tokenizer(given := data.get("name")):
+            return validate(data)
+        config = validate(data | {"name": f"<{type(given).__name__} object>"})
+        config._files = saved_files(given)
+        return config
+
+    @property
+    def given_files(self) -> dict[str, bytes] | None:
+        """Those of a tokenizer that was given as an object, as it was then."""
+        return self._files
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -224,6 +239,12 @@ class Config(TopLevel):
     if TYPE_CHECKING:  # sections may be given as dicts
 
         def __init__(self, /, **settings: Any) -> None: ...
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _paths_alone(cls, given: Any) -> Any:
+        paths = given if isinstance(given, list) and given else [given]
+        return {"paths": given} if all(isinstance(path, str | os.PathLike) for path in paths) else given
 
     @model_validator(mode="after")
     def _whole(self) -> Self:

@@ -4,40 +4,127 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from raypack.core.field import IGNORE, Field, Shape
+from raypack.core.ragged import Int64Array
 from raypack.errors import ConfigError
+from raypack.integrations.accumulation import check_own_loss, checked_accumulation
+from raypack.integrations.causal import Arrangement, Form, causal_arguments
 from raypack.integrations.step_labels import StepLabels
+from raypack.integrations.trial import needs_of, unwrapped
+from raypack.transform.batch import Batch
+
+Names = str | Sequence[str] | None
+RoleBeside = Literal["decoder", "tags"] | None
 
 
 def model_inputs(
     batch: Mapping[str, Any],
-    field: str | Sequence[str] | None = None,
+    field: Names = None,
     *,
-    role: Literal["decoder", "tags"] | None = None,
+    model: Any = None,
+    accumulation: int | None = None,
+    role: RoleBeside = None,
     decoder_start_id: int | None = None,
 ) -> dict[str, Any]:
     """The arguments for `model(**inputs)`: for a causal field, an encoder with its decoder or tags, or those named.
 
-    The loss, summed over micro-batches and averaged over ranks, is the mean over the step's trained tokens.
+    Given the `model`, they are in the form that it needs, and one that would let examples leak is refused.
+    The loss, summed over micro-batches and averaged over ranks, is the mean over the step's trained tokens. Where a
+    framework divides each loss by its accumulation steps, give that number as `accumulation`.
     `role` says what stands beside an encoder where a plain dict's columns cannot. `decoder_start_id` is the token
     that the model's decoder starts from, for the cases in docs/transform.md.
     """
-    fields = _fields(batch)
-    chosen = _choose(fields, field)
-    if len(chosen) == 1:
-        (only,) = chosen
-        return _causal(only) if only.has("labels") else _encoder(only)
-    source, target = sorted(chosen, key=lambda columns: columns.has("labels"))
-    inputs = _encoder(source)
-    if (role or _role_beside(source, target)) == "tags":
-        inputs |= _tags(source, target)
-    else:
-        inputs |= _decoder(target, decoder_start_id)
-    divisor = target.divisor(inputs["labels"])
-    return inputs | {"labels": StepLabels.of(inputs["labels"], divisor), "num_items_in_batch": divisor}
+    task = ModelTask(batch, field, role)
+    inputs = task.arguments(model, decoder_start_id)
+    if task.target is None:
+        return inputs
+    scale = checked_accumulation(batch, model, accumulation)
+    divisor = task.target.divisor(inputs["labels"], scale)
+    if task.source is not None:
+        return inputs | {"labels": StepLabels.of(inputs["labels"], divisor), "num_items_in_batch": divisor}
+    if model is not None:
+        needs = needs_of(model, task.target.arrangement)
+        check_own_loss(needs, type(unwrapped(model)).__name__, batch, _number(batch, "dp_size") or 1, scale)
+        if not needs.takes_count:
+            return inputs
+    return inputs | {"num_items_in_batch": divisor}
+
+
+def step_loss(
+    model: Any,
+    batch: Mapping[str, Any],
+    field: Names = None,
+    *,
+    accumulation: int | None = None,
+    role: RoleBeside = None,
+) -> Tensor:
+    """Runs the model, and gives the batch's share of its step's mean loss. The arguments are `model_inputs`'.
+
+    The model's own mean, with any router loss, is weighted by the batch's trained tokens, so it suits every model.
+    """
+    task = ModelTask(batch, field, role)
+    if task.target is None:
+        raise ConfigError("step_loss needs a field with labels, and this one is an encoder's.")
+    inputs = task.arguments(model)
+    divisor = task.target.divisor(inputs["labels"], checked_accumulation(batch, model, accumulation))
+    loss = model(**inputs).loss.float()
+    own = (inputs["labels"] != IGNORE).sum().to(loss.device)
+    return torch.where(own > 0, loss, 0) * (own / divisor)  # the mean over no tokens is NaN
+
+
+def log_probabilities(model: Any, batch: Mapping[str, Any], field: str | None = None) -> Tensor:
+    """Each example's sum over its trained tokens in a causal field, in the order of `example_ids`, without filler."""
+    task = ModelTask(batch, field)
+    if task.source or not task.target:
+        raise ConfigError("log_probabilities needs one causal field. Name it.")
+    inputs = task.arguments(model)
+    del inputs["labels"]
+    inputs.pop("shift_labels", None)
+    segments, labels = task.target["segment_ids"], task.target["labels"]
+    logits = model(**inputs).logits.reshape(*labels.shape, -1)
+    targets = labels.masked_fill(task.target["position_ids"] == 0, IGNORE).roll(-1, 1)
+    losses = cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none").view_as(labels)
+    real = torch.as_tensor(batch["example_ids"]).flatten(end_dim=-2) >= 0
+    return losses.new_zeros(len(real), real.shape[1] + 1).scatter_add_(1, segments, -losses)[:, 1:][real]
+
+
+class ModelTask:
+    """The fields that one call of a model takes: an encoder's, one with labels, or both."""
+
+    def __init__(self, batch: Mapping[str, Any], field: Names = None, role: RoleBeside = None) -> None:
+        chosen = _choose(_fields(batch), field)
+        self.source = next((columns for columns in chosen if not columns.has("labels")), None)
+        self.target = next((columns for columns in chosen if columns.has("labels")), None)
+        self._role = role
+
+    def arguments(
+        self, model: Any = None, start_id: int | None = None, form: Form | None = None, own_start: int | None = None
+    ) -> dict[str, Any]:
+        """With plain labels, and nothing that weighs the loss. `form` and `own_start` stand for an absent model."""
+        source, target = self.source, self.target
+        if source is None:
+            assert target is not None
+            return _causal(target, form or (Form() if model is None else needs_of(model, target.arrangement).form))
+        if target is None:
+            return _encoder(source)
+        if (self._role or _role_beside(source, target)) == "tags":
+            return _encoder(source) | _tags(source, target)
+        own_start = own_start if model is None else decoder_start_of(model)
+        return _encoder(source) | _decoder(target, start_id, own_start)
+
+
+def decoder_start_of(model: Any) -> int | None:
+    return getattr(getattr(unwrapped(model), "config", None), "decoder_start_token_id", None)
+
+
+def _number(batch: Mapping[str, Any], name: str) -> Any:
+    noted = batch.noted(name) if isinstance(batch, Batch) else None
+    return torch.as_tensor(batch[name]).item() if noted is None and name in batch else noted
 
 
 @dataclass(frozen=True)
@@ -76,12 +163,29 @@ class _Columns:
         mask = self.mask
         return mask | ~mask.any(dim=1, keepdim=True)
 
-    def divisor(self, labels: Tensor) -> Tensor:
-        """DDP divides the ranks' summed gradients by their number, so each divides by its share of the tokens."""
-        count = self.batch.get(self.prefix + "num_trained_tokens", self.batch.get("num_trained_tokens"))
-        if count is None:
+    @property
+    def run_lengths(self) -> Int64Array | None:
+        """Of the positions, if the host knows them."""
+        return self.batch.noted(self.prefix + "position_ids") if isinstance(self.batch, Batch) else None
+
+    @property
+    def arrangement(self) -> Arrangement:
+        if not self.has("attention_mask"):
+            return "packed"
+        if self.field:
+            return self.batch.shape.pad_side  # type: ignore[attr-defined]
+        return "left" if (self.mask.diff(dim=1) > 0).any() else "right"
+
+    def divisor(self, labels: Tensor, scale: int) -> Tensor | float:
+        """DDP divides the ranks' summed gradients by their number, so each divides by its share of the tokens.
+
+        It is never a float tensor, which FSDP would cast: float16 ends at 65,504.
+        """
+        name = self.prefix + "num_trained_tokens"
+        count = _number(self.batch, name if name in self.batch else "num_trained_tokens")
+        if count is None:  # its own mean, which a framework is right to divide
             return (labels != IGNORE).sum().clamp(min=1)
-        return torch.as_tensor(count).clamp(min=1) / self.batch.get("dp_size", 1)
+        return max(count, 1) / (_number(self.batch, "dp_size") or 1) / scale
 
 
 def _fields(batch: Mapping[str, Any]) -> list[_Columns]:
@@ -117,26 +221,14 @@ def _choose(fields: list[_Columns], wanted: str | Sequence[str] | None) -> list[
     return chosen
 
 
-def _causal(columns: _Columns) -> dict[str, Any]:
-    position_ids = columns["position_ids"]
-    # The model shifts whole rows, so a label on a segment's first token would fall to the segment before it.
-    labels = columns["labels"].masked_fill(position_ids == 0, IGNORE)
-    inputs = {
-        "input_ids": columns.fed_ids,
-        "position_ids": position_ids,
-        "labels": labels,
-        "num_items_in_batch": columns.divisor(labels),
-        # With a cache or an attention_mask, transformers ignores restarting positions and lets segments leak.
-        "use_cache": False,
-    }
-    if columns.has("shift_labels"):
-        inputs["shift_labels"] = columns["shift_labels"].contiguous()
-    if columns.has("attention_mask"):
-        return inputs | {"attention_mask": columns.safe_mask}
-    starts = (position_ids.flatten() == 0).nonzero().flatten()
-    bounds = torch.cat([starts, starts.new_full((1,), position_ids.numel())]).int()
-    longest = int(position_ids.max()) + 1
-    return inputs | {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
+def _causal(columns: _Columns, form: Form) -> dict[str, Any]:
+    mask = columns.safe_mask if columns.has("attention_mask") else None
+    inputs = causal_arguments(
+        form, columns.fed_ids, columns["position_ids"], columns["labels"], mask, columns.run_lengths
+    )
+    if columns.has("shift_labels") and not form.shifted_labels:
+        inputs["shift_labels"] = columns["shift_labels"].contiguous().view_as(inputs["labels"])
+    return inputs
 
 
 def _encoder(columns: _Columns) -> dict[str, Any]:
@@ -145,7 +237,8 @@ def _encoder(columns: _Columns) -> dict[str, Any]:
 
 
 def _tags(source: _Columns, tags: _Columns) -> dict[str, Any]:
-    if not torch.equal(source.mask, tags.mask):
+    own, theirs = source.run_lengths, tags.run_lengths
+    if not (torch.equal(source.mask, tags.mask) if own is None or theirs is None else np.array_equal(own, theirs)):
         raise ConfigError(
             f"Field {tags.name} needs one tag for each token of {source.name}, markers included. "
             "Give both the same length, bos and eos."
@@ -166,7 +259,7 @@ def _role_beside(source: _Columns, target: _Columns) -> str:
     )
 
 
-def _decoder(target: _Columns, start_id: int | None) -> dict[str, Any]:
+def _decoder(target: _Columns, start_id: int | None, own_start: int | None) -> dict[str, Any]:
     # A decoder's first token follows its start token directly, so any padding moves to the right.
     mask = target.mask
     order = (torch.arange(mask.shape[1], device=mask.device) + mask.argmax(dim=1, keepdim=True)) % mask.shape[1]
@@ -179,6 +272,8 @@ def _decoder(target: _Columns, start_id: int | None) -> dict[str, Any]:
         has_bos, hidden = bool(untrained[:, 0].any()), bool(untrained[:, 1:].any())
     # Left alone, the model makes its decoder's input from the labels. That would lose noise and untrained tokens.
     explicit = hidden or target.has("noised_input_ids") or start_id is not None
+    start_id = own_start if start_id is None else start_id
+    explicit |= has_bos and start_id is not None
 
     if has_bos and (start_id is None or start_id == (field.start_marker[0] if field else int(ids[0, 0]))):
         labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE)
@@ -186,7 +281,7 @@ def _decoder(target: _Columns, start_id: int | None) -> dict[str, Any]:
         if start_id is None and field is None:
             raise ConfigError(
                 f"Field {target.name} has dropout and no BOS, so its decoder needs a start token. "
-                "Call model_inputs(batch, decoder_start_id=model.config.decoder_start_token_id)."
+                "Call model_inputs(batch, model=model), or give decoder_start_id."
             )
         start_id = field.pad_id if field and start_id is None else start_id
         ids = torch.nn.functional.pad(ids[:, :-1], (1, 0), value=start_id)

@@ -14,7 +14,9 @@ from raypack.core.field import IGNORE, Field, Shape
 from raypack.core.ragged import Ragged
 from raypack.core.widths import row_widths
 from raypack.errors import ConfigError, DatasetError
+from raypack.integrations.causal import arrangement_of
 from raypack.integrations.model_inputs import model_inputs
+from raypack.integrations.trial import needs_of
 from raypack.transform.tensors import Transform
 
 CELLS_A_CALL = 2048  # a cell's logits take 4 bytes for each token of the vocabulary
@@ -83,9 +85,10 @@ def _compare(model: Any, compact: pa.Table, shape: Shape) -> Losses:
             batch = transform.batch(rows)
             for field in fields:
                 _check_fit(model, field, batch)
-            inputs = model_inputs(batch, [field.name for field in fields])
+            inputs = model_inputs(batch, [field.name for field in fields], model=None if source else model)
             output = model(**inputs)
-            packed.append(_token_losses(output.logits, inputs["labels"], shifted=source is None))
+            shifts = source is None and not needs_of(model, arrangement_of(shape)).form.shifted_labels
+            packed.append(_token_losses(output.logits, inputs["labels"], shifted=shifts))
             reported += float(output.loss) * len(packed[-1])
             alone += _losses_alone(model, rows, source, target)
     tokens = sum(map(len, alone))

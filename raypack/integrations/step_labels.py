@@ -4,6 +4,7 @@ T5, BART and the token classifiers of transformers take a plain mean over the la
 weights ranks and micro-batches wrongly, and is NaN on filler. They have no argument to change it, so the labels do.
 """
 
+import copy
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -19,15 +20,15 @@ _KEEP_DIVISOR = ("to", "view", "reshape", "flatten", "contiguous")
 class StepLabels(Tensor):
     """A tensor of labels, against which a mean cross-entropy is the sum over `divisor`.
 
-    >>> labels = StepLabels.of(torch.tensor([-100, -100]), divisor=torch.tensor(8.0))
+    >>> labels = StepLabels.of(torch.tensor([-100, -100]), divisor=8.0)
     >>> cross_entropy(torch.zeros(2, 5), labels).item()
     0.0
     """
 
-    divisor: Tensor
+    divisor: Tensor | float
 
     @classmethod
-    def of(cls, labels: Tensor, divisor: Tensor) -> "StepLabels":
+    def of(cls, labels: Tensor, divisor: Tensor | float) -> "StepLabels":
         # If torch.compile traces this class it loses the divisor, so it is told to leave the loss outside its graph.
         compiler: Any = sys.modules.get("torch._dynamo.config")
         if hasattr(compiler, "nontraceable_tensor_subclasses"):
@@ -44,11 +45,12 @@ class StepLabels(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if func is cross_entropy and isinstance(args[1], cls) and kwargs.get("reduction", "mean") == "mean":
                 total = func(*args, **kwargs | {"reduction": "sum"})
-                return total / args[1].divisor.to(total.device)
+                divisor = args[1].divisor
+                return total / (divisor.to(total.device) if isinstance(divisor, Tensor) else divisor)
             result = func(*args, **kwargs)
             if getattr(func, "__name__", None) in _KEEP_DIVISOR and isinstance(args[0], cls):
                 return cls.of(result, args[0].divisor)
             return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StepLabels":
-        return self.of(self.clone(), self.divisor.clone())
+        return self.of(self.clone(), copy.deepcopy(self.divisor, memo))

@@ -43,10 +43,10 @@ class InputPlan:
             yield read(next(iter(cut(work))), wanted)
 
 
-def plan_input(config: Config) -> InputPlan:
+def plan_input(config: Config, inputs: Inputs | None = None) -> InputPlan:
     if not config.sources:
         raise ConfigError("input: the job has none. Give input.paths a file, folder, glob or URI.")
-    inputs = list_inputs(config)
+    inputs = inputs or list_inputs(config)
     size = chunk_bytes(config, inputs)
     return InputPlan(inputs, size, plan_work(config, inputs, size))
 
@@ -57,10 +57,10 @@ def resolve_job(config: Config, sample: Callable[[Wanted], Iterator[Records]]) -
     return Job(config, wanted, tokenizing, resolve_shape(config, tokenizing.fields, tuple(tokenizing.value_types)))
 
 
-def prepare(config: Config) -> tuple[Job, InputPlan]:
+def prepare(config: Config, inputs: Inputs | None = None) -> tuple[Job, InputPlan]:
     if not isinstance(config, Config):
         raise ConfigError(f"Expected a Config, from raypack.load_config(path); got {type(config).__name__}.")
-    plan = plan_input(config)
+    plan = plan_input(config, inputs)
     return resolve_job(config, plan.first_records), plan
 
 

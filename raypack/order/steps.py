@@ -56,3 +56,7 @@ def cut_steps(schedule: Schedule, steps_before: int, step: int, position: int, e
             parts.append(EqualSteps(step, position, min(end, position + steps * size) if steps else end, size))
             step, position = step + parts[-1].steps, parts[-1].stop
     return parts
+
+
+def steps_given(steps: Sequence[EqualSteps], drop_last: bool) -> int:
+    return steps[-1].step + steps[-1].full_steps if drop_last else step_count(steps)

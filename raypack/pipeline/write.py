@@ -16,8 +16,9 @@ from raypack.job.messages import naming_skipped, nothing_to_write
 from raypack.job.prepare import InputPlan, Job, announce, prepare
 from raypack.job.stages import Stage, Task, stages_of
 from raypack.pipeline import dry_runs
+from raypack.pipeline.records import as_input
 from raypack.pipeline.runner import Runner, open_runner, speed_of
-from raypack.read import changed_since_listed, check_bad_share
+from raypack.read import Inputs, changed_since_listed, check_bad_share
 from raypack.report.progress import progress
 from raypack.store.folder import Folder
 from raypack.store.manifest import MANIFEST, StoredDataset, read_manifest
@@ -32,17 +33,25 @@ VALIDATION_SUFFIX = "-validation"
 MOST_BYTES_CHECKED_BY_DRIVER = 16 * 2**30
 
 
-def run(config: Config, *, overwrite: bool = False) -> dict[str, Any]:
+def run(config: Config, *, records: Any = None, overwrite: bool = False) -> dict[str, Any]:
     """Write the job's dataset, or finish or repair it, and return its manifest.
 
-    `overwrite` starts afresh, and removes only the files that raypack wrote.
+    `records` take the place of the input's paths: a list of dicts, a `datasets.Dataset`, an Arrow table, a DataFrame
+    or a Ray Dataset. `overwrite` starts afresh, and removes only the files that raypack wrote.
     """
     if isinstance(config, Config):
         if config.output.path is None:
             raise ConfigError("output.path: give the folder or URI to write the dataset to.")
         shared_path(config.output.path, "output.path")
+        if records is not None:
+            with as_input(config, records) as (config, inputs):
+                return _run(config, inputs, overwrite)
+    return _run(config, None, overwrite)
+
+
+def _run(config: Config, inputs: Inputs | None, overwrite: bool) -> dict[str, Any]:
     try:
-        job, plan = prepare(config)
+        job, plan = prepare(config, inputs)
     except MissingInputError as error:
         if overwrite or not (manifest := _finished_without_input(config)):
             raise

@@ -54,10 +54,11 @@ class InputFile(NamedTuple):
     compression: str | None = None
     column: str | None = None  # which column it holds, among line-aligned files
     ctime: int = 0  # of a local file; unlike mtime, a copy cannot bring it along
+    label: str | None = None  # what users call a file that only stands in for their records
 
     @property
     def name(self) -> str:
-        return files.redact(self.location)
+        return self.label or files.redact(self.location)
 
     @property
     def estimated_bytes(self) -> int:
@@ -74,7 +75,7 @@ class InputFile(NamedTuple):
         )
 
     def to_json(self) -> dict[str, Any]:
-        return self._asdict() | {"location": self.name}
+        return {key: value for key, value in self._asdict().items() if key != "label"} | {"location": self.name}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

@@ -31,7 +31,7 @@ def load_tokenizer(config: TokenizerConfig, where: str = "tokenizer", chats: boo
         return _from_vocabulary(config, template, where)
     if config.split != "whitespace" or config.min_count != 1 or config.max_size is not None:
         raise ConfigError(f"{where}: split, min_count and max_size apply to vocab, not to name.")
-    found = fetch(config.name, config.revision, f"{where}.name") | template
+    found = (config.given_files or fetch(config.name, config.revision, f"{where}.name")) | template
     name = files.redact(config.name)
     if "tokenizer.model" in found:
         return _from_sentencepiece(name, found, config, where)

@@ -40,13 +40,21 @@ class Batcher:
             for count, rows, cursor in zip(units.tolist(), totals[:, ROWS].tolist(), block.cursors, strict=True)
             for end in chain(repeat(None, micro_batches - 1), [cursor])
         ]
-        scalars = self._scalars(totals[:, TRAINED:].repeat(micro_batches, axis=0), infos)
+        counts = self._counts(totals[:, TRAINED:].repeat(micro_batches, axis=0))
+        device = self._transform.device
+        scalars = dict(zip(counts, upload(np.stack(list(counts.values()), dtype=np.int64), device), strict=True))
+        # Loops test this one on the host.
+        scalars["last_in_step"] = torch.from_numpy(np.array([info.cursor is not None for info in infos]))
         done = 0
         for batches in self._transform.batches(block.table, self._cut(block, units), block.cursors[0].epoch):
             part = slice(done, done := done + len(batches))
             for name, column in scalars.items():
                 for batch, value in zip(batches, column[part].unbind(), strict=True):
                     batch[name] = value
+            for number, batch in enumerate(batches, part.start):
+                batch.micro_batches = micro_batches
+                for name in counts if device.type != "cpu" else ():
+                    batch.note(name, int(counts[name][number]))
             yield list(zip(batches, infos[part], strict=True))
 
     def _cut(self, block: Block, units: Int64Array) -> Cut:
@@ -58,11 +66,9 @@ class Batcher:
         steps = [randomness.key("step", cursor.step - 1) >> 1 for cursor in block.cursors]
         return Cut(rows, sizes, np.repeat(steps, len(edges) - 1))
 
-    def _scalars(self, trained: Int64Array, infos: list[StepInfo]) -> dict[str, torch.Tensor]:
-        """Columns with one value for each batch."""
+    def _counts(self, trained: Int64Array) -> dict[str, Int64Array]:
+        """Columns with one number for each batch."""
         numbers = {"num_trained_tokens": trained.sum(axis=1), "dp_size": np.full(len(trained), self._dealing.ranks)}
         if len(fields := self._transform.shape.fields) > 1:
             numbers |= {field.column("num_trained_tokens"): trained[:, index] for index, field in enumerate(fields)}
-        uploaded = upload(np.stack(list(numbers.values()), dtype=np.int64), self._transform.device)
-        lasts = torch.from_numpy(np.array([info.cursor is not None for info in infos]))  # loops test it on the host
-        return {**dict(zip(numbers, uploaded, strict=True)), "last_in_step": lasts}
+        return numbers

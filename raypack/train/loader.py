@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Generator, Iterator, Mapping
-from itertools import chain
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -11,12 +11,13 @@ import torch
 from raypack.config import Config, Mixture
 from raypack.errors import ConfigError
 from raypack.order.dealing import Dealing
-from raypack.order.steps import step_count
+from raypack.order.steps import step_count, steps_given
 from raypack.train.batches import Batcher, StepInfo
 from raypack.train.feed import Cursor, Feed, Settings, restored, schedule_of
+from raypack.train.handover import Handover
 from raypack.train.overrides import checked_overrides
 from raypack.train.prefetch import prefetched
-from raypack.train.ranks import current_world, default_device, in_job_directory
+from raypack.train.ranks import Placement, default_device, in_job_directory
 from raypack.train.sources import Sources
 from raypack.train.written import written_feed
 from raypack.transform.batch import Batch
@@ -44,16 +45,16 @@ class Loader:
         dp_rank: int | None = None,
         dp_size: int | None = None,
         evaluate: bool = False,
+        restart: bool = False,
         drop_last: bool = False,
         balance: bool = False,
         device: str | torch.device | None = None,
         transform: Mapping[str, Any] | None = None,
     ) -> None:
-        if (dp_rank is None) != (dp_size is None):
-            raise ConfigError("Give both dp_rank and dp_size, or neither.")
-        self.dp_rank, self.dp_size = current_world() if dp_rank is None or dp_size is None else (dp_rank, dp_size)
-        if not 0 <= self.dp_rank < self.dp_size:
-            raise ConfigError(f"dp_rank must be from 0 to dp_size - 1; got {self.dp_rank} of {self.dp_size}.")
+        self._placement = Placement(dp_rank, dp_size)
+        self.dp_rank, self.dp_size = self._placement.world
+        if restart and not evaluate:
+            raise ConfigError("restart is for evaluate=True. To train on an epoch again, call seek(0).")
         overrides = checked_overrides(transform)
         with in_job_directory():
             data = source if isinstance(source, Config) else Sources(source, overrides, evaluate)
@@ -79,6 +80,12 @@ class Loader:
         self.rows_dropped = 0  # by drop_last, on all ranks and in all epochs so far
         self._cursor = self._feed.start(0, None)
         self._generation = 0
+        self._restart = restart
+        self._handover = Handover(self.device)
+        self._rest: int | None = None  # once this Loader has given an epoch's last batch: the rows that it leaves out
+        self._ended: tuple[Cursor, int] | None = None  # the cursor and rows_dropped where a loop was left after that
+        self._before: Cursor | None = None  # as it was before the running loop's latest batch
+        self._read_ahead = False  # whoever loops holds a batch that it has not trained on
         if drop_last and (steps := self._feed.steps(self._cursor)) and steps[0].stop < steps[0].size:
             raise ConfigError(f"drop_last would drop everything: a step takes {steps[0].size} of {steps[0].stop}.")
 
@@ -135,55 +142,114 @@ class Loader:
     def __bool__(self) -> bool:
         return True
 
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise ConfigError(
+            "A Loader gives whole batches, so loop over it as it is. For Trainer or a DataLoader, pass "
+            "raypack.Rows(path) with raypack.collate."
+        )
+
+    batch_sampler = None  # Lightning reads it wherever there is a sampler
+
+    @property
+    def sampler(self) -> Any:
+        """Lightning calls `sampler.set_epoch` before each of its loops."""
+        return SimpleNamespace(set_epoch=self._start_lightning_loop)
+
+    def _start_lightning_loop(self, epoch: int) -> None:
+        if self._settings.evaluate:
+            self._start_afresh()
+        else:
+            self._read_ahead = self._feed.steps(self._cursor) is None  # Lightning prefetches where there is no len()
+            self.set_epoch(epoch)
+
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Naming the current one changes nothing, so a resumed loop keeps its place."""
-        if _whole_number("epoch", epoch) != self.epoch:
-            self._move(self._feed.start(int(epoch), self._cursor))
+        epoch = _whole_number("epoch", epoch)
+        if self._ended and epoch == self._ended[0].epoch:
+            cursor, self.rows_dropped = self._ended
+            self._move(cursor)
+        elif self._rest is not None and epoch == self.epoch + 1:
+            self._finish_epoch()
+        elif epoch != self.epoch:
+            self._move(self._feed.start(epoch, self._cursor))
+        self._ended = None
 
     def seek(self, step: int) -> None:
         """Go to a step of this epoch, counted from 0, without reading the rows before it."""
-        self._move(self._feed.seek(self._cursor, _whole_number("step", step)))
+        step = _whole_number("step", step)
+        if self._ended:
+            self.set_epoch(self._ended[0].epoch)
+        self._move(self._feed.seek(self._cursor, step))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        self._placement.check()
+        self._ended = None
         steps = self._feed.steps(self._cursor)
-        if self._settings.evaluate and steps and self.step >= step_count(steps):
-            self._finish_epoch()  # an evaluation that took exactly len() batches
+        # A state loaded at an epoch's last step is not moved on here: its empty loop ends that epoch.
+        if self._rest is not None or (self._settings.evaluate and steps and self.step >= step_count(steps)):
+            self._finish_epoch()
+        elif self._restart:
+            self._start_afresh()
+        last = self._last_step()
         self._generation += 1
         generation = self._generation
-        batches = prefetched(self._batches(self._cursor), PREFETCH)
+        groups = prefetched(self._batches(self._cursor), PREFETCH)
+        batches = ((batch, info, made) for group, made in groups for batch, info in group)
         try:
-            for batch, info in chain.from_iterable(batches):
+            for batch, info, made in batches:
                 if self._settings.drop_last and not info.full:
-                    self.rows_dropped += info.rows
+                    self._rest = info.rows
                     break
-                self._cursor = info.cursor or self._cursor
+                self._handover.receive(batch, made)
+                self._before, self._cursor = self._cursor, info.cursor or self._cursor
+                if self._cursor.step == last:
+                    self._rest = sum(left.rows for _, left, _ in batches if left.cursor)
                 yield batch
                 if generation != self._generation:
                     raise RuntimeError("The loader was moved, or looped over again, in the middle of this loop.")
+        except GeneratorExit:
+            if self._rest is not None and generation == self._generation:  # the loop took exactly the epoch's batches
+                ended = self._cursor, self.rows_dropped
+                self._finish_epoch()
+                self._ended = ended
+            raise
         finally:
-            batches.close()
+            groups.close()
         self._finish_epoch()
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values, the same on every rank. Within a step's micro-batches, it is that step's start."""
-        return self._feed.state(self._cursor) | {"rows_dropped": self.rows_dropped}
+        cursor = self._before if self._read_ahead and self._before else self._cursor
+        cursor, dropped = self._ended or (cursor, self.rows_dropped)
+        return self._feed.state(cursor) | {"rows_dropped": dropped}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._move(restored(self._feed, state))
         self.rows_dropped = state.get("rows_dropped", 0)
 
+    def _last_step(self) -> int | None:
+        """The step at which this epoch's batches end, if that is known."""
+        steps = self._feed.steps(self._cursor)
+        return steps_given(steps, self._settings.drop_last) if steps else None
+
+    def _start_afresh(self) -> None:
+        if self._before or self.step:
+            self._move(self._feed.start(self.epoch + 1, self._cursor))
+
     def _finish_epoch(self) -> None:
+        self.rows_dropped += self._rest or 0
         self._move(self._feed.start(self.epoch + 1, self._cursor, finished=True))
 
     def _move(self, cursor: Cursor) -> None:
         self._cursor = cursor
+        self._rest = self._ended = self._before = None
         self._generation += 1
 
-    def _batches(self, cursor: Cursor) -> Generator[list[tuple[Batch, StepInfo]]]:
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)  # or pinning memory opens a context on GPU 0
+    def _batches(self, cursor: Cursor) -> Generator[tuple[list[tuple[Batch, StepInfo]], Any]]:
+        self._handover.enter_thread()
         for block in self._feed.blocks(cursor):
-            yield from self._batcher.batches(block)
+            for group in self._batcher.batches(block):
+                yield group, self._handover.made()
 
 
 def _whole_number(name: str, value: Any) -> int:

@@ -16,7 +16,7 @@ from raypack.core.units import COST, TOKENS, groups_of
 from raypack.errors import DatasetError
 from raypack.order.epoch import Anchor, EpochPlan
 from raypack.order.shuffle import Shuffle
-from raypack.order.steps import EqualSteps, cut_steps, step_count
+from raypack.order.steps import EqualSteps, cut_steps, step_count, steps_given
 from raypack.train.blocks import block_steps, counted, tally
 from raypack.train.feed import STATE_VERSION, WRITTEN, Block, Cursor, Settings, position_of, require_same, seen_entries
 from raypack.train.prefetch import prefetched
@@ -66,11 +66,11 @@ class MixtureFeed:
             cursor = Cursor(0, 0, 0, (first, 0), np.zeros((inputs, 2), np.int64))
             if not epoch:
                 return cursor
-        before, _ = cursor.place
-        run_step = cursor.run_step if finished else cursor.run_step - cursor.step + self._steps_given(before.steps)
+        before, drop_last = cursor.place[0], self._settings.drop_last
+        run_step = cursor.run_step if finished else cursor.run_step - cursor.step + steps_given(before.steps, drop_last)
         plan = EpochPlan(self._recipe, self._anchor(epoch, before.change))
         for skipped in range(epoch - cursor.epoch - 1, 0, -1):
-            steps = self._steps_given(self._epoch(plan, run_step).steps)
+            steps = steps_given(self._epoch(plan, run_step).steps, drop_last)
             if self._settings.schedule.steps_until_change(run_step) is None:
                 run_step += skipped * steps
                 break
@@ -110,9 +110,6 @@ class MixtureFeed:
         earlier = EqualSteps(0, position - step * size, position, size)  # only to be counted
         steps = [earlier, *cut_steps(settings.schedule, steps_before, step, position, ends)]
         return Epoch(plan, steps, step, change, removed or {})
-
-    def _steps_given(self, steps: list[EqualSteps]) -> int:
-        return steps[-1].step + steps[-1].full_steps if self._settings.drop_last else step_count(steps)
 
     def steps(self, cursor: Cursor) -> list[EqualSteps]:
         return cursor.place[0].steps

@@ -1,11 +1,22 @@
 """This process's place among the trainers: under Ray Train, under torchrun, or alone."""
 
 import contextlib
+import logging
 import os
 import sys
 from typing import NamedTuple
 
 import torch
+
+from raypack.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+_TOO_EARLY = (
+    "Build the Loader once the process group is up, which under Lightning is in train_dataloader(), "
+    "or give dp_rank and dp_size."
+)
+_NO_WORKERS = "The Loader prefetches by itself, so set num_workers=0; or use raypack.Rows with raypack.collate."
 
 
 class World(NamedTuple):
@@ -28,7 +39,39 @@ def current_world() -> World:
         return world
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return World(torch.distributed.get_rank(), torch.distributed.get_world_size())
-    return World(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+    size = int(os.environ.get("WORLD_SIZE") or 1)
+    if size > 1 and not os.environ.get("RANK"):
+        raise ConfigError(f"WORLD_SIZE is {size} and RANK is not set, so every process would be rank 0. {_TOO_EARLY}")
+    return World(int(os.environ.get("RANK") or 0), size)
+
+
+class Placement:
+    """A Loader's rank, and the checks that no other process gives the same rows."""
+
+    def __init__(self, rank: int | None, size: int | None) -> None:
+        if (rank is None) != (size is None):
+            raise ConfigError("Give both dp_rank and dp_size, or neither.")
+        self._found = rank is None
+        self._pid = os.getpid()
+        self.world = current_world() if rank is None or size is None else World(rank, size)
+        if not 0 <= self.world.rank < self.world.size:
+            raise ConfigError(f"dp_rank must be from 0 to dp_size - 1; got {self.world.rank} of {self.world.size}.")
+
+    def check(self) -> None:
+        """At the start of a loop."""
+        if self._found and self.world.size == 1 and (size := current_world().size) > 1:
+            raise ConfigError(
+                f"The Loader was built before the {size} ranks started, so each gets all rows. {_TOO_EARLY}"
+            )
+        worker, copied = torch.utils.data.get_worker_info(), self._pid != os.getpid()
+        if worker and worker.num_workers > 1 and (copied or self._found):
+            raise ConfigError(
+                f"Each of the DataLoader's {worker.num_workers} workers would give every row. {_NO_WORKERS}"
+            )
+        if worker and copied:
+            log.warning(
+                "A DataLoader's worker loops over a copy, so the Loader's epoch and state stay. %s", _NO_WORKERS
+            )
 
 
 def in_job_directory() -> contextlib.AbstractContextManager[None]:

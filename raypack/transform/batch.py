@@ -1,5 +1,6 @@
 """A batch, and the columns in it that have an entry for each segment or row instead of each token."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -18,13 +19,34 @@ from raypack.transform.runs import upload
 
 
 class Batch(dict[str, Any]):
-    """A dict of columns that also knows its fields' roles, for `model_inputs`."""
+    """A dict of columns that also knows what `model_inputs` needs of them."""
 
     shape: Shape | None = None
+    micro_batches: int | None = None  # in its step, on each rank
+    _on_host: Mapping[str, tuple[Tensor, Any]] = {}
+
+    def note(self, name: str, value: Any) -> None:
+        """Keep what the host knows of a column on a device: a count, or the lengths of `position_ids`' runs."""
+        self._on_host = {**self._on_host, name: (self[name], value)}
+
+    def noted(self, name: str) -> Any:
+        """None if there is no note, or if the column has been replaced since."""
+        column, value = self._on_host.get(name, (None, None))
+        return value if column is self.get(name) else None
 
     def copy(self) -> "Batch":
         batch = Batch(self)
-        batch.shape = self.shape
+        vars(batch).update(vars(self))
+        return batch
+
+    def to(self, device: str | torch.device, non_blocking: bool = False) -> "Batch":
+        """Lightning and Accelerate call this, and would otherwise rebuild the dict without what it knows."""
+        batch = self.copy()
+        for name, column in self.items():
+            if isinstance(column, Tensor) and name != "last_in_step":
+                batch[name] = column.to(device, non_blocking=non_blocking)
+                if (value := self.noted(name)) is not None:
+                    batch.note(name, value)
         return batch
 
 

@@ -86,6 +86,10 @@ class Runs:
         """The cell after each run, of padding too."""
         return self._offsets[1:]
 
+    def lengths_between(self, rows: Int64Array) -> Ragged:
+        """The runs' lengths, from each of these rows to the next. Each row has a run of padding, however short."""
+        return Ragged(self._lengths, self.seq_lengths.offsets[rows] + rows)
+
     def positions(self) -> Tensor:
         """Each cell's index within its run."""
         return self._by_cell(np.zeros_like(self._lengths), rising=True)

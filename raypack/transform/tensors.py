@@ -113,12 +113,22 @@ class Transform:
         for first, stop in _slices(cells, CPU_BATCH_CELLS if self.device.type == "cpu" else GPU_BATCH_CELLS):
             rows = lists.slice(cut.edges[first], cut.edges[stop])
             batches = [Batch() for _ in range(first, stop)]
-            for name, parts in self._columns(rows, cut.part(first, stop), widths[:, first:stop], epoch):
+            own = cut.part(first, stop), widths[:, first:stop]
+            for name, parts in self._columns(rows, *own, epoch):
                 for batch, part in zip(batches, parts, strict=True):
                     batch[name] = part
             for batch in batches:
                 batch.shape = self.shape
+            if self.device.type != "cpu":
+                self._note_runs(batches, rows, *own)
             yield batches
+
+    def _note_runs(self, batches: list[Batch], compact: _Lists, cut: Cut, widths: Int64Array) -> None:
+        for field, own in zip(self.shape.fields, widths, strict=True):
+            runs = Runs(cut.filled(compact[field.column("seq_lengths")]), own.repeat(cut.sizes), self.shape.pad_side)
+            lengths = runs.lengths_between(offsets_of(cut.sizes))
+            for batch, (start, stop) in zip(batches, pairwise(lengths.offsets.tolist()), strict=True):
+                batch.note(field.column("position_ids"), lengths.values[start:stop])
 
     def _columns(self, compact: _Lists, cut: Cut, widths: Int64Array, epoch: int) -> Iterator[tuple[str, list[Any]]]:
         """Each column, with its part for each batch. `widths` is `[fields, batches]`."""

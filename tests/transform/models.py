@@ -32,3 +32,18 @@ def tiny(name, attention="sdpa"):
         config = transformers.BartConfig(d_model=16, init_std=0.3, decoder_start_token_id=2, **both, **shared)
         model = transformers.BartForConditionalGeneration(config)
     return model.eval()
+
+
+def with_convolution(model):
+    """Mixes in the token before, but not across a change of `seq_idx`, as hybrids do with their kernels."""
+    given = {}
+
+    def convolve(module, arguments, cells):
+        before = torch.nn.functional.pad(cells, (0, 0, 1, -1))
+        if (index := given["seq_idx"]) is not None:
+            before = before * (index == index.roll(1, 1))[..., None]
+        return cells + before
+
+    model.register_forward_pre_hook(lambda _, __, named: given.update(seq_idx=named.get("seq_idx")), with_kwargs=True)
+    model.get_input_embeddings().register_forward_hook(convolve)
+    return model

@@ -9,6 +9,8 @@ import torch
 
 from raypack.errors import ConfigError
 from raypack.integrations.model_inputs import model_inputs
+from raypack.train.handover import Handover
+from raypack.train.prefetch import prefetched
 from raypack.transform import runs
 from raypack.transform.batch import Cut
 from raypack.transform.tensors import Transform
@@ -60,9 +62,29 @@ def test_making_a_batch_never_waits_for_the_gpu():
     transform.batch(table)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        assert transform.batch(table)["labels"].is_cuda
+        assert model_inputs(transform.batch(table))["labels"].is_cuda
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@needs_cuda
+def test_a_trainer_on_its_own_stream_gets_whole_batches():
+    shape, table = packed()
+    transform, handover = Transform(shape, 0, "cuda"), Handover(torch.device("cuda", 0))
+
+    def make():
+        handover.enter_thread()
+        for _ in range(20):
+            torch.cuda._sleep(10**7)
+            yield transform.batch(table), handover.made()
+
+    sums = []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch, made in prefetched(make(), 2):
+            handover.receive(batch, made)
+            sums.append(batch["labels"].sum())
+    torch.cuda.synchronize()
+    assert set(map(int, sums)) == {int(Transform(shape, 0).batch(table)["labels"].sum())}
 
 
 @pytest.mark.parametrize("make", [packed, bucketed])

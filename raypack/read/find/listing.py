@@ -75,6 +75,8 @@ def changed_since_listed(listed: Collection[InputFile]) -> list[InputFile]:
 
 
 def _check(name: str, source: SourceConfig) -> None:
+    if source.paths is None and source.aligned is None:
+        raise ConfigError(f"{name}: give either paths or aligned.")
     if source.encoding != "auto":
         try:
             "a".encode(source.encoding)

@@ -1,0 +1,56 @@
+"""Checks that a step's micro-batches add up to its mean loss, whoever accumulates them."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from raypack.errors import ConfigError
+from raypack.integrations.frameworks import framework_accumulation
+from raypack.integrations.trial import Needs
+
+
+def accumulates(batch: Mapping[str, Any]) -> bool:
+    """Whether the step has other micro-batches. A copy in a plain dict shows that in all but the last."""
+    count = getattr(batch, "micro_batches", None)
+    return count > 1 if count else not batch.get("last_in_step", True)
+
+
+def checked_accumulation(batch: Mapping[str, Any], model: Any, accumulation: int | None) -> int:
+    """What the loss is multiplied by, since a framework will divide it by as much."""
+    count = getattr(batch, "micro_batches", None)
+    if accumulation is not None and (not isinstance(accumulation, int) or accumulation < 1):
+        raise ConfigError(f"accumulation must be a whole number above 0; got {accumulation!r}.")
+    if count and accumulation not in (None, 1, count):
+        raise ConfigError(
+            f"accumulation is {accumulation}, and this step has {count} micro-batches. Set the Loader's "
+            "micro_batch_size, and give its micro_batches_per_step to both the framework and accumulation."
+        )
+    if not torch.is_grad_enabled() or not accumulates(batch) or not (found := framework_accumulation(model)):
+        return accumulation or 1
+    setting, steps = found
+    if count and steps != count:
+        problem = (
+            f"{setting} is {steps}, and a step has {count} micro-batches. Set it to loader.micro_batches_per_step."
+        )
+    elif accumulation is None:
+        problem = (
+            f"The loss is already the micro-batch's share of its step, and {setting} would divide it by {steps} "
+            f"again. Call raypack.step_loss(model, batch, accumulation={steps})."
+        )
+    else:
+        return accumulation
+    if model is not None or accumulation is not None:
+        raise ConfigError(problem)
+    warnings.warn(problem, stacklevel=3)  # a program from before these arguments may make up for it by itself
+    return 1
+
+
+def check_own_loss(needs: Needs, name: str, batch: Mapping[str, Any], ranks: int, accumulation: int) -> None:
+    """Refuses a model whose own loss cannot be weighted for the step through its arguments."""
+    remedy = "Call raypack.step_loss(model, batch) in place of model(**inputs).loss."
+    if not needs.takes_count and (accumulates(batch) or ranks > 1):
+        raise ConfigError(f"{name} ignores num_items_in_batch, so it would weigh a step's batches wrongly. {remedy}")
+    if needs.extra_loss and accumulates(batch) and accumulation == 1:
+        raise ConfigError(f"{name} adds its router's loss in full for each micro-batch of a step. {remedy}")

@@ -1,0 +1,74 @@
+"""Causal rows as a model's arguments, in each of the forms that models take them in."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raypack.core.field import IGNORE, Shape
+from raypack.core.ragged import Int64Array, offsets_of
+from raypack.transform.runs import upload
+
+Arrangement = Literal["packed", "right", "left"]  # packed, or padded on that side
+
+
+def arrangement_of(shape: Shape) -> Arrangement:
+    return "packed" if shape.mode == "pack" else shape.pad_side
+
+
+@dataclass(frozen=True)
+class Form:
+    position_ids: bool = True
+    cu_seq_lens: bool = True  # for flash and linear attention
+    seq_idx: bool = False  # for convolutions and state-space layers
+    flat: bool = False  # all rows as one
+    shifted_labels: bool = False  # the model does not shift them itself
+
+
+# In the order in which they are tried.
+FORMS: dict[Arrangement, tuple[Form, ...]] = {
+    "packed": (
+        Form(),
+        Form(seq_idx=True),
+        Form(seq_idx=True, flat=True),
+        Form(flat=True),
+        Form(cu_seq_lens=False),
+        Form(cu_seq_lens=False, seq_idx=True),
+    ),
+    "right": (Form(position_ids=False),),  # a model's own count is right, wherever it starts
+    "left": (Form(), Form(position_ids=False)),
+}
+
+
+def causal_arguments(
+    form: Form,
+    input_ids: Tensor,
+    position_ids: Tensor,
+    labels: Tensor,
+    attention_mask: Tensor | None,
+    run_lengths: Int64Array | None = None,
+) -> dict[str, Any]:
+    """Rows without a mask are packed. Given the lengths of the positions' runs, nothing is read from the device."""
+    # The model shifts whole rows, so a label on a segment's first token would fall to the segment before it.
+    labels = labels.masked_fill(position_ids == 0, IGNORE)
+    if form.shifted_labels:
+        labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE)
+    cells = {"input_ids": input_ids, "position_ids": position_ids, "labels": labels}
+    if not form.position_ids:
+        del cells["position_ids"]
+    if attention_mask is not None:
+        cells["attention_mask"] = attention_mask
+    elif form.seq_idx:
+        cells["seq_idx"] = ((position_ids == 0).flatten().cumsum(0) - 1).int().view_as(position_ids)
+    # With a cache or an attention_mask, transformers ignores restarting positions and lets segments leak.
+    inputs: dict[str, Any] = {name: rows.reshape(1, -1) if form.flat else rows for name, rows in cells.items()}
+    inputs["use_cache"] = False
+    if attention_mask is None and form.cu_seq_lens:
+        if run_lengths is None:
+            run_lengths = np.diff(np.flatnonzero(position_ids.cpu().numpy() == 0), append=position_ids.numel())
+        bounds = upload(offsets_of(run_lengths[run_lengths > 0]).astype(np.int32), position_ids.device)
+        longest = int(run_lengths.max())
+        inputs |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
+    return inputs

@@ -1,0 +1,145 @@
+"""`raypack.collate`: single rows, as a DataLoader draws them, to a model's arguments."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raypack.core.field import Field, Shape
+from raypack.errors import ConfigError, DatasetError
+from raypack.integrations.causal import Form
+from raypack.integrations.frameworks import callers, module_of
+from raypack.integrations.model_inputs import ModelTask, Names
+from raypack.transform.tensors import Transform
+
+LABEL = "label"  # Trainer's name for a column of classes or scores
+_REMEDY = "Pass raypack.Rows(path) as the dataset."
+
+
+@dataclass(frozen=True)
+class Collation:
+    """What a row's dataset knows, and its collator needs."""
+
+    shape: Shape
+    seed: int = 0
+    epoch: int = 0
+    form: Form | None = None
+    decoder_start_id: int | None = None
+
+
+class Row(Mapping[str, Any]):
+    """A compact row's columns. It is no dict, since Trainer strips those of the keys that a model does not take."""
+
+    def __init__(self, table: pa.Table, collation: Collation) -> None:
+        self.table, self.collation = table, collation
+
+    def __iter__(self) -> Iterator[str]:
+        _refuse_stock_collators()
+        return (name for name in self.table.column_names if not name.startswith("raypack:"))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, name: str) -> Any:
+        _refuse_stock_collators()
+        if name not in self.table.column_names:
+            raise KeyError(name)
+        return self.table[name][0].as_py()
+
+    def __repr__(self) -> str:
+        return f"Row({dict(self)})"
+
+
+def _refuse_stock_collators() -> None:
+    for frame in islice(callers(), 8):
+        module = module_of(frame)
+        if module == "transformers.data.data_collator" or (
+            module.startswith("trl.") and "torch_call" in frame.f_code.co_qualname
+        ):
+            raise ConfigError(
+                "A stock collator would let a row's examples see each other, or lose its loss mask or dropout. "
+                "Pass data_collator=raypack.collate."
+            )
+
+
+def collate(rows: Sequence[Mapping[str, Any]], field: Names = None) -> dict[str, Any]:
+    """The arguments for `model(**inputs)`, from rows of `raypack.Rows` or of `datasets.load_dataset`.
+
+    The loss is the batch's own mean, unless the trainer adds `num_items_in_batch`. `field` is as in `model_inputs`.
+    """
+    if not rows:
+        raise ConfigError("collate needs at least one row.")
+    own = [row for row in rows if isinstance(row, Row)]
+    table, collation = _joined(own) if len(own) == len(rows) else _from_columns(rows, field)
+    batch = _transform(collation.shape, collation.seed).batch(table, collation.epoch)
+    task = ModelTask(batch, field)
+    inputs = task.arguments(form=collation.form, own_start=collation.decoder_start_id)
+    if task.target is None and LABEL in collation.shape.values:
+        inputs["labels"] = batch[LABEL]
+    return inputs
+
+
+@lru_cache(maxsize=8)
+def _transform(shape: Shape, seed: int) -> Transform:
+    """The rows were drawn one by one, so those of buckets are padded to the longest."""
+    return Transform(replace(shape, bucketed=False, pad_to="longest") if shape.bucketed else shape, seed)
+
+
+def _joined(rows: Sequence[Row]) -> tuple[pa.Table, Collation]:
+    first = rows[0]
+    if any(row.collation.shape != first.collation.shape or row.table.schema != first.table.schema for row in rows):
+        raise DatasetError("The rows are from datasets that differ. Give raypack.Rows a Mixture of them.")
+    return pa.concat_tables(row.table for row in rows).combine_chunks(), first.collation
+
+
+def _from_columns(rows: Sequence[Mapping[str, Any]], field: Names) -> tuple[pa.Table, Collation]:
+    """Rows that another library read. Their columns tell neither markers nor dropout."""
+    prefixes = [
+        name.removesuffix("input_ids") for name in rows[0] if name.endswith("input_ids") and "noised_" not in name
+    ]
+    roles: dict[str, Any]
+    if prefixes == [""] or isinstance(field, str):
+        roles = {"" if prefixes == [""] else f"{field}_": "causal"}
+    else:
+        source, target = field or ("source", "target")
+        roles = {f"{source}_": "encoder", f"{target}_": "decoder"}
+    if not roles.keys() <= set(prefixes):
+        raise ConfigError(
+            f"collate needs input_ids, or source_input_ids and target_input_ids, and the rows have "
+            f"{', '.join(rows[0])}. {_REMEDY} Or set remove_unused_columns=False, and name the fields in `field`."
+        )
+    columns: dict[str, Any] = {}
+    for prefix in roles:
+        parts = [_unpadded(row, prefix) for row in rows]
+        columns |= {prefix + name: pa.array([part[name] for part in parts], pa.list_(pa.int32())) for name in parts[0]}
+    segments = [len(part["seq_lengths"]) for part in parts]
+    columns["example_ids"] = pa.array([[0] * count for count in segments], pa.list_(pa.int64()))
+    fields = tuple(
+        Field(prefix[:-1], 2**24, prefix, role=role, masked=role != "encoder" and prefix + "labels" in columns)
+        for prefix, role in roles.items()
+    )
+    return pa.table(columns), Collation(Shape(fields, mode="pack" if max(segments) > 1 else "pad", pad_to="longest"))
+
+
+def _unpadded(row: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    if row.get(prefix + "seq_lengths") is None:
+        raise DatasetError(
+            f"The rows have no {prefix}seq_lengths, which marks where their examples end. Trainer removes it unless "
+            f"remove_unused_columns=False. {_REMEDY}"
+        )
+    cells = {name: np.asarray(row[prefix + name]) for name in ("input_ids", "labels") if prefix + name in row}
+    lengths, size = np.asarray(row[prefix + "seq_lengths"]), len(cells["input_ids"])
+    real = np.asarray(row.get(prefix + "segment_ids", np.ones(size))) > 0
+    if real.sum() != lengths.sum() or any(len(column) != len(real) for column in cells.values()):
+        raise DatasetError(
+            f"A row has {size:,} tokens, and its {prefix}seq_lengths say {lengths.sum():,}. It was cut, as by "
+            f"SFTTrainer's max_length, or is padded and has lost its segment_ids. {_REMEDY}"
+        )
+    if prefix + "noised_input_ids" in row:
+        cells.setdefault("labels", cells["input_ids"])
+        cells["input_ids"] = np.asarray(row[prefix + "noised_input_ids"])
+    return {name: column[real] for name, column in cells.items()} | {"seq_lengths": lengths}

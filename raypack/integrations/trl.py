@@ -1,0 +1,55 @@
+"""What lets SFTTrainer take rows that are already prepared. It accepts only a `datasets.Dataset`."""
+
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+from raypack.core.field import Shape
+from raypack.errors import ConfigError
+from raypack.integrations.frameworks import callers, module_of
+
+log = logging.getLogger(__name__)
+
+
+def _called_by_trl() -> bool:
+    frame = next(frame for frame in callers() if module_of(frame) != __name__)
+    return module_of(frame).startswith("trl.")
+
+
+class PreparedForTrl:
+    """To trl, and to no one else, a Dataset on which its preparation has nothing to do."""
+
+    _shape: Shape
+    format = {"type": None}  # noqa: RUF012
+    column_names = ("input_ids", "labels")
+    cache_files = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return sys.modules["datasets"].Dataset if _called_by_trl() else type(self)
+
+    def map(self, function: Callable[..., Any], fn_kwargs: Any = None, **options: Any) -> Self:
+        if not _called_by_trl() or function.__name__ != "truncate":
+            self._refuse()
+        kept, length = fn_kwargs["sl"], max(field.length for field in self._shape.fields)
+        if len(range(length)[kept]) < length:
+            log.warning("SFTTrainer's max_length is not applied: the rows keep their layout.length of %s.", length)
+        return self
+
+    def filter(self, *arguments: Any, **options: Any) -> Self:
+        """trl drops rows without a trained token, which a job never writes."""
+        return self if _called_by_trl() else self._refuse()
+
+    def shuffle(self, *arguments: Any, **options: Any) -> Self:
+        """Trainer's sampler shuffles."""
+        return self if _called_by_trl() else self._refuse()
+
+    def select_columns(self, *arguments: Any, **options: Any) -> NoReturn:
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise ConfigError(
+            "These rows are already tokenized and laid out, and cannot be changed. Under SFTTrainer, leave "
+            "packing=False and pass data_collator=raypack.collate. To change the rows, change their job."
+        )

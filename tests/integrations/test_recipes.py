@@ -1,0 +1,128 @@
+import copy
+import os
+import socket
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+import raypack
+from tests.integrations import recipes
+from tests.integrations.recipes import RECIPES, loader_steps, mean_loss, plain_loop, run_recipe
+from tests.samples import ROOT
+from tests.transform.models import tiny
+
+pytestmark = [pytest.mark.usefixtures("workplace"), pytest.mark.filterwarnings("ignore")]
+
+
+def assert_same_weights(got, expected):
+    got = got if isinstance(got, dict) else got.state_dict()
+    torch.testing.assert_close(got, expected.state_dict(), atol=1e-4, rtol=0)
+    assert (expected.lm_head.weight - tiny("llama").lm_head.weight).abs().max() > 0.002
+
+
+def trainer_steps(*ranks):
+    """From each rank's batches in two epochs, two to a step."""
+    steps = []
+    for half in (slice(len(ranks[0]) // 2), slice(len(ranks[0]) // 2, None)):
+        for first in range(0, len(ranks[0][half]), 2):
+            steps.append([row for batches in ranks for batch in batches[half][first : first + 2] for row in batch])
+    return steps
+
+
+def test_there_are_six_recipes_of_under_fifteen_lines():
+    assert list(RECIPES) == ["Trainer", "SFTTrainer", "Lightning", "Accelerate", "FlexAttention", "DPO"]
+    assert max(len(code.splitlines()) for code in RECIPES.values()) < 15
+
+
+@pytest.mark.parametrize(("heading", "folder"), [("Trainer", "trainer"), ("SFTTrainer", "sft")])
+def test_trainers_equal_a_plain_loop(heading, folder):
+    model, drawn = run_recipe(heading)
+    steps = trainer_steps(drawn)
+    rows = sorted(recipes.examples_by_row("out/chat"))
+    assert sorted(row for step in steps for row in step) == sorted(rows * 2)
+    expected = plain_loop(steps, mean_loss("out/chat"))
+    assert_same_weights(model, expected)
+    for step in (2, 3):
+        assert_same_weights(run_recipe(heading, f"runs/{folder}/checkpoint-{step}")[0], expected)
+
+
+def test_lightning_equals_a_plain_loop():
+    expected = plain_loop(loader_steps("out/chat", 4), mean_loss("out/chat"))
+    assert_same_weights(run_recipe("Lightning")[0], expected)
+    for step in (2, 3, 4, 6):  # 3 and 6 end an epoch
+        assert_same_weights(run_recipe("Lightning", f"runs/step={step}.ckpt")[0], expected)
+
+
+def test_accelerate_equals_a_plain_loop():
+    def save(names):
+        names["accelerator"].save_state(f"runs/{names['loader'].epoch}-{names['loader'].step}")
+
+    expected = plain_loop(loader_steps("out/chat", 4), mean_loss("out/chat"))
+    assert_same_weights(run_recipe("Accelerate", after_step=save)[0], expected)
+    for checkpoint in ("0-2", "0-3", "1-3"):
+        assert_same_weights(run_recipe("Accelerate", f"runs/{checkpoint}")[0], expected)
+
+
+def dpo_loss(model, step):
+    chosen, rejected = (recipes.examples_by_row("out/preference", f"{name}_") for name in ("chosen", "rejected"))
+
+    def margin(model, good, bad):
+        return recipes.summed_loss(model, *bad) - recipes.summed_loss(model, *good)
+
+    pairs, reference = [pair for row in step for pair in zip(chosen[row], rejected[row], strict=True)], tiny("llama")
+    gains = torch.stack([margin(model, *pair) - margin(reference, *pair).detach() for pair in pairs])
+    return -torch.nn.functional.logsigmoid(0.1 * gains).sum() / 32
+
+
+@pytest.mark.parametrize(("heading", "data"), [("FlexAttention", "out/chat"), ("DPO", "out/preference")])
+def test_the_plain_recipes_equal_a_loop_over_unpacked_examples(heading, data):
+    saved = []
+
+    def save(names):
+        saved.append((copy.deepcopy(names["model"].state_dict()), names["loader"].state_dict()))
+
+    expected = plain_loop(loader_steps(data, 4), dpo_loss if heading == "DPO" else mean_loss(data))
+    assert_same_weights(run_recipe(heading, after_step=save)[0], expected)
+    for weights, state in saved[1:3]:
+        model, loader = tiny("llama"), raypack.Loader(data, global_batch_size=4, micro_batch_size=2)
+        model.load_state_dict(weights)
+        loader.load_state_dict(state)
+        with mock.patch.object(raypack, "Loader", return_value=loader, create=True):
+            assert_same_weights(run_recipe(heading, model=model)[0], expected)
+
+
+def on_two_ranks(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "PYTHONPATH": str(ROOT), "TORCHELASTIC_RUN_ID": "test"}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", *arguments],
+            env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank},
+            stdout=subprocess.DEVNULL,
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [rank.wait(timeout=240) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return [torch.load(f"rank-{rank}.pt") for rank in "01"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("heading", "checkpoint"), [("Trainer", "runs/trainer/checkpoint-1"), ("Lightning", "runs/step=1.ckpt")]
+)
+def test_two_ranks_equal_a_plain_loop(heading, checkpoint):
+    ranks = on_two_ranks(recipes.__name__, heading, checkpoint)
+    steps = trainer_steps(*(drawn for _, drawn, _ in ranks)) if heading == "Trainer" else loader_steps("out/chat", 8)
+    expected = plain_loop(steps, mean_loss("out/chat"))
+    for whole, _, resumed in ranks:
+        assert_same_weights(whole, expected)
+        assert_same_weights(resumed, expected)
