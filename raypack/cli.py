@@ -64,7 +64,8 @@ def preview(
 ) -> None:
     """Check the config and show the first rows, without Ray."""
     from raypack.config import load_config
-    from raypack.job.prepare import announce, prepare
+    from raypack.job.announce import announce
+    from raypack.job.prepare import prepare
     from raypack.pipeline import preview as first
     from raypack.report import terminal
     from raypack.report.decode import segments
@@ -77,14 +78,14 @@ def preview(
             return _print_lines([estimate._asdict() for estimate in estimates])
         return terminal.show_estimates(records, estimates)
     made, sampled = first.preview(job, plan, exact=as_json)
-    made.origin.log_skipped()
+    made.origin.log_findings(set())
     if as_json:
         return _print_lines(made.table.slice(0, rows).to_pylist())
     for number in range(min(rows, len(made.table))):
         row = segments(made.table.slice(number, 1), job.shape, job.tokenizing.tokenizers)
         places = made.origin.locate([segment.example_id for segment in row])
         terminal.show_row(number, row, places, job.shape, PREVIEW_CHARACTERS)
-    terminal.say(terminal.LEGEND)
+    terminal.show_legend("special_text" in made.origin.notices)
     terminal.say(f"The {'start of the ' if sampled else ''}first chunk gives {len(made.table):,} rows:")
     terminal.show_account(made.origin.counts)
 
@@ -169,7 +170,7 @@ def _inspect_dataset(directory: str, row: int | None, as_json: bool, html: Path 
             about = [place._asdict() | {"text": segment.texts} for place, segment in zip(places, decoded, strict=True)]
             return _print_lines([stored.to_pylist()[0] | {"segments": about}])
         terminal.show_row(row, decoded, places, dataset.shape, None)
-        terminal.say(terminal.LEGEND)
+        terminal.show_legend("special_text" in dataset.counts.warnings)
     elif as_json:
         print(
             json.dumps(

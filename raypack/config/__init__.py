@@ -4,6 +4,7 @@ from raypack.config.load import load_config, load_mixture
 from raypack.config.mixture import Mixture
 from raypack.config.schema import (
     BucketConfig,
+    CommonStart,
     Config,
     FieldConfig,
     LayoutConfig,
@@ -17,6 +18,7 @@ from raypack.config.schema import (
 
 __all__ = [
     "BucketConfig",
+    "CommonStart",
     "Config",
     "FieldConfig",
     "LayoutConfig",

@@ -2,11 +2,15 @@
 
 import re
 
-from raypack.config.schema import Config, PromptTemplate
+from raypack.config.schema import CommonStart, Config, FieldConfig, PromptTemplate
 from raypack.core.chunk import Wanted
 
 _NAME = r"\w(?:[\w .\-/]*\w)?"
 _PLACEHOLDER = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{({_NAME})\}}")
+_NEARLY_PLACEHOLDER = re.compile(r"\{+\s*(\w+)[^{}]*\}+")
+# Columns that usually belong to a chat, each with the field's key that would read it.
+CHAT_EXTRAS = {"system": "system", "system_prompt": "system", "tools": "tools", "functions": "tools"}
+CHAT_EXTRAS |= {"chat_template_kwargs": "template_args_column"}
 
 
 def parse_template(template: str) -> tuple[list[str], list[str]]:
@@ -26,18 +30,57 @@ def parse_template(template: str) -> tuple[list[str], list[str]]:
     return literals, columns
 
 
-def wanted_columns(config: Config) -> Wanted:
+def templates_of(field: FieldConfig) -> list[str]:
+    prompt = [field.prompt.template] if isinstance(field.prompt, PromptTemplate) else []
+    return prompt + ([] if field.template is None else [field.template])
+
+
+def unfilled(field: FieldConfig) -> dict[str, str]:
+    """What looks like a placeholder in a field's templates and is none, by the column that it may mean.
+
+    >>> unfilled(FieldConfig(template='{"a": {b}} {{ c }} {d.e[0]}'))
+    {'c': '{{ c }}', 'd': '{d.e[0]}'}
+    """
+    literals = [literal for template in templates_of(field) for literal in parse_template(template)[0]]
+    return {match[1]: match[0] for literal in literals for match in _NEARLY_PLACEHOLDER.finditer(literal)}
+
+
+def content_columns(config: Config) -> Wanted:
     """The columns that the fields read, and how a reader should hand each over."""
     wanted: Wanted = {}
     for name, field in config.fields.items():
         own = parse_template(field.template)[1] if field.template is not None else [field.column or name]
-        if isinstance(field.prompt, str):
-            own.append(field.prompt)
+        other = field.prompt.common_with if isinstance(field.prompt, CommonStart) else field.prompt
+        own += [
+            column for column in (other, field.labels, field.loss_mask, field.attention_mask) if isinstance(column, str)
+        ]
         filled = parse_template(field.prompt.template)[1] if isinstance(field.prompt, PromptTemplate) else []
         for column in [*own, *filled]:
             as_text = field.kind == "text" or column not in own
             wanted[column] = "text" if as_text and wanted.get(column, "text") == "text" else "any"
     for field in config.fields.values():
-        if field.tools:
-            wanted[field.tools] = "any" if wanted.get(field.tools, "optional") != "optional" else "optional"
+        for column in filter(None, (field.tools, field.system, field.template_args_column)):
+            wanted[column] = "any" if wanted.get(column, "optional") != "optional" else "optional"
     return wanted
+
+
+def wanted_columns(config: Config) -> Wanted:
+    """Those, and the columns that are looked at only to warn that nothing reads them."""
+    watched: list[str] = []
+    for name, field in config.fields.items():
+        watched += unfilled(field)
+        if field.kind == "chat":
+            watched += [column for column, key in CHAT_EXTRAS.items() if not getattr(field, key)]
+        if field.kind == "tokens" and (field.column or name).endswith("input_ids"):
+            watched += token_extras(name, field)
+    wanted = content_columns(config)
+    return wanted | {column: "watched" for column in watched if column not in wanted}
+
+
+def token_extras(name: str, field: FieldConfig) -> dict[str, str]:
+    """The columns that usually stand beside such ids, each with the key that would read it."""
+    prefix = (field.column or name).removesuffix("input_ids")
+    keys = {} if field.attention_mask else {"attention_mask": "attention_mask"}
+    if not (field.labels or field.loss_mask) and field.role != "encoder":
+        keys |= {"labels": "labels"} | dict.fromkeys(["loss_mask", "completion_mask", "assistant_masks"], "loss_mask")
+    return {prefix + column: key for column, key in keys.items()}

@@ -32,6 +32,8 @@ def split_obstacle(config: Config, name: str) -> str | None:
         return "an example of several sequence fields"
     if field.kind == "chat":
         return "a chat"
+    if field.labels or field.loss_mask:
+        return "an example with a loss mask"
     return None if field.prompt is None else "an example with a prompt"
 
 

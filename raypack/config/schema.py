@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -32,6 +33,11 @@ Location = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
 ]
 Locations = Location | Annotated[list[Location], Field(min_length=1)]
+Tokens = Annotated[
+    tuple[Annotated[str, Field(min_length=1)], ...],
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
+Side = Literal["right", "left"]
 
 
 class Section(BaseModel):
@@ -53,6 +59,10 @@ class SourceConfig(Section):
     max_bad_share: Share = 0.01
     rename: dict[str, str] = {}
     repeat: Annotated[float, Field(gt=0, le=10_000)] = 1.0
+    defaults: dict[str, JsonValue] = {}
+    columns: Annotated[list[str], Field(min_length=1)] | None = None
+    delimiter: Annotated[str, Field(pattern=r"^([\x01-\x09\x0b\x0c\x0e-\x21\x23-\x7e]|\\t)$")] | None = None
+    separator: str | None = None
 
     @model_validator(mode="after")
     def _one_way_in(self) -> Self:
@@ -75,6 +85,11 @@ class TokenizerConfig(Section):
     special_text: Literal["text", "token"] = "text"
     revision: str | None = None
     chat_template: Location | None = None
+    add_tokens: Tokens = ()
+    add_special_tokens: Tokens = ()
+    allow_special: Tokens = ()
+    src_lang: str | None = None
+    tgt_lang: str | None = None
     pad_token: str | None = None
     bos_token: str | None = None
     eos_token: str | None = None
@@ -114,19 +129,32 @@ class PromptTemplate(Section):
     template: str
 
 
+class CommonStart(Section):
+    common_with: str
+
+
 class FieldConfig(Section):
     kind: Literal["text", "chat", "tokens", "value"] = "text"
     role: Literal["causal", "encoder", "decoder", "tags"] = "causal"
     column: str | None = None
     template: str | None = None
-    prompt: str | PromptTemplate | None = None
+    prompt: str | PromptTemplate | CommonStart | None = None
     train_on: Literal["assistant", "last", "all"] = "assistant"
     tools: str | None = None
+    system: str | None = None
+    template_args: dict[str, JsonValue] = {}
+    template_args_column: str | None = None
+    generation_prompt: bool = False
+    stop_tokens: Tokens = ()
+    labels: str | None = None
+    loss_mask: str | None = None
+    attention_mask: str | None = None
     bos: Auto | bool = "auto"
     eos: Auto | bool = "auto"
     tokenizer: TokenizerConfig | None = None
     length: Length | None = None
     too_long: TooLong | None = None
+    truncation_side: Side | None = None
     pad_value: Annotated[int, Field(ge=-(2**31), lt=2**31)] | None = None
     shift: bool | None = None
     dropout: Share | None = None
@@ -136,6 +164,8 @@ class FieldConfig(Section):
     def _keys_suit_the_kind(self) -> Self:
         if self.column is not None and self.template is not None:
             raise ValueError("give either column or template")
+        if self.generation_prompt and self.prompt is not None:
+            raise ValueError("generation_prompt is for a column that holds the whole prompt, so give no prompt")
         for key, info in type(self).model_fields.items():
             kinds = _KINDS_OF_KEY.get(key, ("text", "chat", "tokens"))
             if self.kind not in kinds and getattr(self, key) != info.default:
@@ -148,8 +178,9 @@ _KINDS_OF_KEY = {
     "column": ("text", "chat", "tokens", "value"),
     "template": ("text",),
     "prompt": ("text", "chat"),
-    "train_on": ("chat",),
-    "tools": ("chat",),
+    **dict.fromkeys(["train_on", "tools", "system", "template_args", "template_args_column"], ("chat",)),
+    **dict.fromkeys(["generation_prompt", "stop_tokens"], ("chat",)),
+    **dict.fromkeys(["labels", "loss_mask", "attention_mask"], ("tokens",)),
     "dtype": ("value",),
 }
 
@@ -177,8 +208,9 @@ class LayoutConfig(Section):
     algorithm: Literal["auto", "best_fit", "first_fit", "concat"] = "auto"
     max_segments: PositiveInt | None = None
     too_long: TooLong = "auto"
+    truncation_side: Side = "right"
     pad_to: Literal["auto", "length", "longest"] = "auto"
-    pad_side: Literal["right", "left"] = "right"
+    pad_side: Side = "right"
     pad_multiple: PositiveInt = 1
 
     @property

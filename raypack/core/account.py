@@ -47,6 +47,7 @@ class Counts:
     records_dropped: Counter[str] = field(default_factory=Counter)  # by reason
     records_split: int = 0  # of those written
     records_truncated: int = 0  # of those written
+    warnings: Counter[str] = field(default_factory=Counter)  # records that may not be what was meant, by kind
     segments: int = 0
     rows: int = 0
     rows_lower_bound: int = 0  # no packing of this chunk's segments has fewer rows
@@ -78,7 +79,7 @@ class Counts:
 
     def to_json(self) -> dict[str, Any]:
         """The manifest's `counts`: the totals, and the same equations under `fields` for each field."""
-        own = _plain(self)
+        own = {name: value for name, value in _plain(self).items() if value or name != "warnings"}
         total = TokenCounts()
         for tokens in self.fields.values():
             _add(total, tokens)

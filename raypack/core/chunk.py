@@ -16,7 +16,8 @@ from raypack.errors import InputError
 #   text      a large_string array, null where the record has no value
 #   any       an Arrow array from typed files, else a list of the values as parsed (strings, from CSV and lines)
 #   optional  like any, but a column that is absent is all None and no error
-Wanted = dict[str, Literal["text", "any", "optional"]]
+#   watched   like optional, but into `Records.watched`: no row, checksum or choice depends on it
+Wanted = dict[str, Literal["text", "any", "optional", "watched"]]
 Column: TypeAlias = pa.Array | list[Any]
 
 
@@ -35,6 +36,17 @@ class BadRecord(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}, {self.place}: {self.reason}"
+
+
+class Notice(NamedTuple):
+    """A chunk's first record with a kind of warning. Its place is looked up later: that can mean counting lines."""
+
+    example_id: int
+    message: str
+
+
+def warning_line(place: Place, message: str, records: int) -> str:
+    return f"Warning: {place}{f' and {records - 1:,} more' if records > 1 else ''}: {message}"
 
 
 Key = tuple[int, int]  # names a chunk: its work item, and its number within that
@@ -68,12 +80,14 @@ class Origin:
     skip_bad: bool = False
     counts: Counts = field(default_factory=Counts)
     bad: list[BadRecord] = field(default_factory=list)  # skipped records, listed in the first pass only
+    notices: dict[str, Notice] = field(default_factory=dict)  # by kind
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
     label: str = ""  # the chunk's files, in words
     last: bool = True  # of its work item
     stored_bytes: int = 0  # its share of the input, for the progress bar
     checksum: str | None = None  # of the input that it was read from
     untyped: bool = False  # its first record is from a format that writes every value as text, as CSV does
+    semicolons: bool = False  # it is from a CSV of the kind that has decimal commas
     note: Any = None  # from whoever cut the chunk to whoever takes its rows
     held_out: bool = False  # the part of the chunk that goes to the validation dataset
 
@@ -81,10 +95,21 @@ class Origin:
         """Where records of this chunk came from. Chunks of files override this."""
         return [Place("the dataset", f"example {example_id}") for example_id in example_ids]
 
-    def log_skipped(self) -> None:
-        """For jobs that write no manifest to list them in."""
+    def log_findings(self, said: set[str]) -> None:
+        """For jobs that write no manifest: the skipped records, and the kinds of warning not yet in `said`."""
+        log = logging.getLogger("raypack")
         for record in self.bad:
-            logging.getLogger("raypack").warning("Skipped %s", record)
+            log.warning("Skipped %s", record)
+        for kind in sorted(self.notices.keys() - said):
+            example_id, message = self.notices[kind]
+            log.warning("%s", warning_line(self.locate([example_id])[0], message, self.counts.warnings[kind]))
+            said.add(kind)
+
+    def warn(self, kind: str, records: int, example_id: int, message: str) -> None:
+        """Of records that are kept as they are, and may not be what was meant."""
+        if self.repeat == 0:
+            self.counts.warnings[kind] += records
+            self.notices.setdefault(kind, Notice(example_id, message))
 
     def reject(self, places: Sequence[Place], reasons: Sequence[str]) -> None:
         """Stop at the first bad record or, under `on_bad_record: skip`, count and list each."""
@@ -100,13 +125,18 @@ class Records:
     origin: Origin
     ids: Int64Array
     columns: dict[str, Column]
+    watched: dict[str, Column] = field(default_factory=dict)
 
     def take(self, indices: Int64Array) -> "Records":
-        columns = {
-            name: [column[index] for index in indices.tolist()] if isinstance(column, list) else column.take(indices)
-            for name, column in self.columns.items()
-        }
-        return Records(self.origin, self.ids[indices], columns)
+        def taken(columns: dict[str, Column]) -> dict[str, Column]:
+            return {
+                name: [column[index] for index in indices.tolist()]
+                if isinstance(column, list)
+                else column.take(indices)
+                for name, column in columns.items()
+            }
+
+        return Records(self.origin, self.ids[indices], taken(self.columns), taken(self.watched))
 
 
 @dataclass

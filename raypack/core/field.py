@@ -37,7 +37,9 @@ class Field:
     masked: bool = False  # it has a prompt or is a chat, so compact rows store `labels`
     pad_id: int = 0
     start_marker: tuple[int, ...] = ()  # ids put before every example
+    language_marker: tuple[int, ...] = ()  # ids after those that, unlike them, are trained on
     end_marker: tuple[int, ...] = ()  # ids that end every example; truncation keeps them
+    truncation_side: Literal["right", "left"] = "right"  # which end of an example is cut
     special_ids: tuple[int, ...] = ()  # dropout never replaces these
     unk_id: int | None = None
     eos_id: int | None = None

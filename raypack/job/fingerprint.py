@@ -47,7 +47,7 @@ def fingerprint_parts(job: Job, plan: InputPlan) -> dict[str, Any]:
 
 def _hashed(section: BaseModel, path: str) -> dict[str, Any]:
     """The keys of a section that enter the fingerprint, as JSON values, in the first release's order."""
-    first = _FIRST_KEYS.get(path, "").split()
+    first = [key for key in _FIRST_KEYS.get(path, "").split() if key in type(section).model_fields]
     defaults = {key: info.get_default(call_default_factory=True) for key, info in type(section).model_fields.items()}
     chosen = hashed_settings(dict(section), defaults, first)
     settings = {}

@@ -7,6 +7,7 @@ from raypack import files
 from raypack.config import Config
 from raypack.core.checksums import digest
 from raypack.errors import ConfigError
+from raypack.job.corrections import corrections
 from raypack.job.fingerprint import OPERATIONAL, PLAN_VERSION, fingerprint_parts
 from raypack.job.prepare import InputPlan, Job
 from raypack.store.manifest import tokenizer_file
@@ -27,6 +28,7 @@ def manifest_header(job: Job, plan: InputPlan) -> dict[str, Any]:
         "engine": ", ".join(dict.fromkeys(tokenizer.engine for tokenizer in tokenizers.values())) or None,
         "tokenizers": {key: tokenizer.describe() for key, tokenizer in tokenizers.items()},
         "sources": list(job.config.sources),
+        "corrections": corrections(job),
     }
 
 

@@ -1,6 +1,5 @@
 """What the driver resolves once: the input's chunks, the tokenizers and the rows' shape."""
 
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -12,8 +11,6 @@ from raypack.errors import ConfigError
 from raypack.layout import resolve_shape
 from raypack.read import Inputs, Work, chunk_bytes, cut, list_inputs, plan_work, read
 from raypack.tokenize import Tokenizing, resolve_fields
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -62,11 +59,3 @@ def prepare(config: Config, inputs: Inputs | None = None) -> tuple[Job, InputPla
         raise ConfigError(f"Expected a Config, from raypack.load_config(path); got {type(config).__name__}.")
     plan = plan_input(config, inputs)
     return resolve_job(config, plan.first_records), plan
-
-
-def announce(job: Job, plan: InputPlan) -> None:
-    if passed := plan.inputs.passed_over:
-        more = f" and {len(passed) - 3:,} more" if len(passed) > 3 else ""
-        log.info("Passed over as not data: %s%s", ", ".join(passed[:3]), more)
-    for key, tokenizer in job.tokenizing.tokenizers.items():
-        log.info("Engine for the %s: %s", key, tokenizer.engine)

@@ -33,7 +33,7 @@ def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
             raise InputError(_too_long_message(examples, failing, field, shape, config))
     for field in under("truncate"):
         examples = _truncate(examples, field, limits[field])
-    untrained = ~too_long & _nothing_to_train(examples, over)
+    untrained = ~too_long & _nothing_to_train(examples, shape)
     kept = ~(too_long | untrained)
 
     counts = examples.origin.counts
@@ -58,12 +58,16 @@ def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
 
 
 def _truncate(examples: Examples, field: Field, limit: int) -> Examples:
-    def shorten(sequences: dict[str, Ragged]) -> dict[str, Ragged]:
-        if field.name not in sequences:
-            return sequences
-        return sequences | {field.name: head_and_tail(sequences[field.name], limit, len(field.end_marker))}
-
-    return replace(examples, tokens=shorten(examples.tokens), trained=shorten(examples.trained))
+    """Markers stay. An answer that has lost its end did not end there, so its end marker is not trained on."""
+    left = field.truncation_side == "left"
+    tail = limit - len(field.start_marker + field.language_marker) if left else len(field.end_marker)
+    tokens = examples.tokens[field.name]
+    trained = dict(examples.trained)
+    if field.name in trained:
+        mask = trained[field.name] = head_and_tail(trained[field.name], limit, tail)
+        if not left:
+            mask.values[mask.offsets[1:][tokens.lengths > limit, None] - 1 - np.arange(tail)] = False
+    return replace(examples, tokens=examples.tokens | {field.name: head_and_tail(tokens, limit, tail)}, trained=trained)
 
 
 def head_and_tail(sequences: Ragged, limit: int, tail: int) -> Ragged:
@@ -80,17 +84,12 @@ def head_and_tail(sequences: Ragged, limit: int, tail: int) -> Ragged:
     return Ragged(kept.values, offsets_of(np.minimum(sequences.lengths, limit)))
 
 
-def _nothing_to_train(examples: Examples, cut: dict[Field, BoolArray]) -> BoolArray:
+def _nothing_to_train(examples: Examples, shape: Shape) -> BoolArray:
     nothing = np.zeros(len(examples), dtype=bool)
-    for field in cut:
-        if not field.masked or field.role == "encoder":
-            continue
-        mask = examples.trained[field.name]
-        trained = count_after(mask, np.full(len(mask), field.untrained_head()))
-        # An end marker that truncation moved up behind half a prompt is no answer to learn from.
-        for back in range(1, len(field.end_marker) + 1):
-            trained[cut[field]] -= mask.values[mask.offsets[1:][cut[field]] - back]
-        nothing |= trained <= 0
+    for field in shape.fields:
+        if field.masked and field.role != "encoder":
+            mask = examples.trained[field.name]
+            nothing |= count_after(mask, np.full(len(mask), field.untrained_head())) <= 0
     return nothing
 
 

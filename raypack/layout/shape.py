@@ -77,8 +77,9 @@ def _check_batches(bucket: BucketConfig, shape: Shape) -> None:
 
 def _check_truncation(field: Field, shape: Shape, config: Config) -> None:
     limit = length_limit(field, shape, config)
-    if field.too_long == "truncate" and limit <= len(field.end_marker):
+    if field.too_long == "truncate" and limit <= len(
+        field.start_marker if field.truncation_side == "left" else field.end_marker
+    ):
         raise ConfigError(
-            f"field {field.name}: truncating to a length of {limit} would leave only the end marker. "
-            "Raise layout.length."
+            f"field {field.name}: truncating to a length of {limit} would leave only a marker. Raise layout.length."
         )

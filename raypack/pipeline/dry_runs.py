@@ -62,7 +62,6 @@ def first_other_input(
     if not (tasks := kept_chunks(plan, outputs, inputs)):
         return None
     log.info("Comparing %s input files that have another path or time with what was read.", f"{len(inputs):,}")
-    works = {task.work.index for task in tasks}
     if all(output.input_checksums and all(output.input_checksums.values()) for output in outputs if output.has_chunks):
         reading = split_after(stages_of(job, tensors=False), "read")[0]
         for key, checksum in runner().results(tasks, [*reading, Stage("compare", _input_checksum)]):
@@ -70,8 +69,16 @@ def first_other_input(
                 return plan.work[key[0]]
         return None
     # The first release kept no checksums of its input, so the rows have to tell.
+    return first_other_rows(runner(), job, plan, outputs, tasks)
+
+
+def first_other_rows(
+    runner: Runner, job: Job, plan: InputPlan, outputs: list[Output], tasks: list[Task]
+) -> Work | None:
+    """Makes finished chunks again, and gives the first work item whose rows are not those that the folder holds."""
+    works = {task.work.index for task in tasks}
     unseen = {(side, key) for side, output in enumerate(outputs) for key in output.shards if key[0] in works}
-    for receipt in _remade(runner(), job, tasks, outputs):
+    for receipt in _remade(runner, job, tasks, outputs) if tasks else ():
         output, (work, chunk) = outputs[receipt.held_out], receipt.key
         if chunk in output.done(work) and not output.has_the_rows_of(receipt):
             return plan.work[work]

@@ -27,6 +27,7 @@ from raypack.read.limits import PLACE_BITS
 
 BLOCK_BYTES = 8 * 2**20  # small enough that chunks leave the cutting stage one by one
 SAMPLE_RECORDS = 1000
+_warned: set[str] = set()  # the kinds that this worker has logged
 
 
 def dataset(
@@ -77,6 +78,6 @@ def _read(table: pa.Table, job: Job) -> Iterator[pa.Table]:
 
 def _open(batch: pa.Table, shape: Shape, most_segments: int | None) -> Iterator[pa.Table]:
     for rows in unwrap(batch):
-        rows.origin.log_skipped()
+        rows.origin.log_findings(_warned)
         if len(rows.table) and not rows.origin.held_out:
             yield from for_ray(rows.table, shape, most_segments)

@@ -11,14 +11,16 @@ from raypack.config import Config
 from raypack.core.chunk import ChunkSet, RowTable
 from raypack.core.field import Shape
 from raypack.errors import ConfigError, MissingInputError
+from raypack.job.announce import announce
 from raypack.job.header import asks_for_the_same_rows, manifest_header, tokenizer_files
 from raypack.job.messages import naming_skipped, nothing_to_write
-from raypack.job.prepare import InputPlan, Job, announce, prepare
+from raypack.job.prepare import InputPlan, Job, prepare
 from raypack.job.stages import Stage, Task, stages_of
 from raypack.pipeline import dry_runs
 from raypack.pipeline.records import as_input
 from raypack.pipeline.runner import Runner, open_runner, speed_of
 from raypack.read import Inputs, changed_since_listed, check_bad_share
+from raypack.report.figures import warning_lines
 from raypack.report.progress import progress
 from raypack.store.folder import Folder
 from raypack.store.manifest import MANIFEST, StoredDataset, read_manifest
@@ -63,6 +65,12 @@ def _run(config: Config, inputs: Inputs | None, overwrite: bool) -> dict[str, An
         for output in outputs:
             held.enter_context(locked(output.folder))
             output.scan(overwrite, partial(_find_faults, config))
+        if outputs[0].predates and outputs[0].was_finished:
+            log.warning(
+                "%s predates a correction of %s, which may change its rows. It is kept; --overwrite makes it anew.",
+                outputs[0].folder,
+                "; ".join(outputs[0].predates),
+            )
         manifests = [output.untouched_manifest() for output in outputs]
         if manifests[0] and all(manifests):
             log.info("%s is complete, and its shards match their checksums.", outputs[0].folder)
@@ -74,12 +82,19 @@ def _run(config: Config, inputs: Inputs | None, overwrite: bool) -> dict[str, An
         runner = cache(lambda: held.enter_context(open_runner(config, plan, expected, speed_of(job))))
         if dry_runs.first_other_input(runner, job, plan, outputs, unconfirmed):
             raise other_job(outputs[0].folder, ["inputs"], {}, {})
+        if any(output.predates and not output.was_finished for output in outputs):
+            kept = dry_runs.kept_chunks(plan, outputs, set(plan.inputs.files))
+            if dry_runs.first_other_rows(runner(), job, plan, outputs, kept):
+                raise outputs[0].predates_error()
         _write(runner, job, plan, tasks, outputs)
         dry_runs.require_unchanged(runner, job, plan, outputs, set(changed_since_listed(plan.inputs.files)))
         if not outputs[0].was_finished:
             _check_result(config, outputs)
         # The main manifest is the very last write.
-        return [output.finish(len(plan.work)) for output in reversed(outputs)][-1]
+        manifest = [output.finish(len(plan.work)) for output in reversed(outputs)][-1]
+    for line in warning_lines(manifest):
+        log.warning("%s", line)
+    return manifest
 
 
 def _outputs(job: Job, plan: InputPlan) -> list[Output]:

@@ -27,11 +27,13 @@ FORMATS = {
     "tab": "tsv",
     "txt": "lines",
     "text": "lines",
+    "smi": "lines",
+    "smiles": "lines",
 }
 COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
 TYPED_FORMATS = ("parquet", "arrow")
 LINE_FORMATS = ("jsonl", "json", "lines")
-UNTYPED_FORMATS = ("csv", "tsv", "lines")  # every value is written as text, so "12" may be a number
+UNTYPED_FORMATS = ("csv", "tsv", "lines", "separated")  # every value is written as text, so "12" may be a number
 
 
 def kind_of(name: str) -> tuple[str | None, str | None]:
@@ -95,6 +97,9 @@ class InputSource(NamedTuple):
     repeat: float = 1.0
     encoding: str = "auto"
     columns: tuple[str, ...] = ()  # that the job names, as the files spell them; they tell a CSV header from a title
+    header: tuple[str, ...] = ()  # of tables that have none
+    delimiter: str | None = None
+    separator: str | None = None  # the line between documents; blank for any blank line
 
     @property
     def passes(self) -> int:
@@ -144,7 +149,10 @@ class Inputs:
     def to_json(self) -> dict[str, Any]:
         """All that `locate` needs, without credentials."""
         return {
-            "sources": [source._asdict() | {"columns": list(source.columns)} for source in self.sources],
+            "sources": [
+                source._asdict() | {"columns": list(source.columns), "header": list(source.header)}
+                for source in self.sources
+            ],
             "files": [file.to_json() for file in self.files],
             "passed_over": self.passed_over,
         }

@@ -1,7 +1,7 @@
 """A chunk as records: parsed, sampled and counted."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -33,7 +33,8 @@ SEARCH_BYTES = 64 * MIB  # how far into a JSON file a key is sought before it co
 def read(chunk: Chunk, wanted: Wanted) -> Records:
     """The chunk's good records. It adds to `chunk.origin`, so a chunk is read once."""
     origin, reading = chunk.origin, chunk.reading
-    names, theirs = _as_theirs(wanted, reading.rename)
+    names, theirs = _as_theirs(wanted, reading.rename, reading.defaults)
+    hashed = {names[ours] for ours, how in wanted.items() if how != "watched"}
     fragments: Iterable[Fragment]
     if isinstance(chunk.content, Extent):
         fragments = fragments_of(chunk.content, reading.source, MIB, list(theirs))
@@ -50,9 +51,10 @@ def read(chunk: Chunk, wanted: Wanted) -> Records:
     for fragment in fragments:
         slot = reading.first_slot + fragment.number
         parsed = _parse(fragment, theirs)
-        _hash_content(hasher, fragment, parsed)
+        _hash_content(hasher, fragment, [parsed.columns[name] for name in sorted(hashed)])
         if not count:
             origin.untyped = fragment.file_set[0].format in UNTYPED_FORMATS
+        origin.semicolons |= bool(fragment.dialect and fragment.dialect.delimiter == b";")
         for name in theirs:
             if name in parsed.lacking and (slot, name) not in known:
                 _require_key(fragment.file_set, reading.source, name, fragment)
@@ -81,16 +83,25 @@ def read(chunk: Chunk, wanted: Wanted) -> Records:
     origin.checksum = hasher.hexdigest()
     chosen[damage] = True  # damage may hide many records, so no sample passes it by
     columns = {name: joined(parts.pop(name), how == "text") for name, how in theirs.items()}
-    records = Records(origin, ids, {ours: columns[name] for ours, name in names.items()})
+    records = _records(origin, ids, {ours: columns[name] for ours, name in names.items()}, wanted, reading.defaults)
     return _count_and_filter(records, chosen, faults, culprits)
 
 
 def records_from_table(table: pa.Table, wanted: Wanted, origin: Origin, ids: Int64Array) -> Records:
     """A table of a user's own Dataset, under the same rules as a Parquet file."""
-    parsed = parse_table(table, wanted, "The dataset")
-    return _count_and_filter(
-        Records(origin, np.asarray(ids), parsed.columns), np.ones(len(table), bool), parsed.faults, {}
-    )
+    parsed = parse_table(table, _as_theirs(wanted, {}, {})[1], "The dataset")
+    records = _records(origin, np.asarray(ids), parsed.columns, wanted, {})
+    return _count_and_filter(records, np.ones(len(table), bool), parsed.faults, {})
+
+
+def _records(
+    origin: Origin, ids: Int64Array, columns: dict[str, Column], wanted: Wanted, defaults: dict[str, Any]
+) -> Records:
+    for name in defaults.keys() & columns.keys():
+        values = columns[name] if isinstance(columns[name], list) else columns[name].to_pylist()  # type: ignore[union-attr]
+        columns[name] = [defaults[name] if value is None else value for value in values]
+    watched = {name: columns.pop(name) for name, how in wanted.items() if how == "watched"}
+    return Records(origin, ids, columns, watched)
 
 
 def check_bad_share(counts: Counts, source: SourceConfig, name: str = "input") -> None:
@@ -104,9 +115,10 @@ def check_bad_share(counts: Counts, source: SourceConfig, name: str = "input") -
         )
 
 
-def _as_theirs(wanted: Wanted, rename: dict[str, str]) -> tuple[dict[str, str], Wanted]:
+def _as_theirs(wanted: Wanted, rename: dict[str, str], defaults: dict[str, Any]) -> tuple[dict[str, str], Wanted]:
+    wanted = {ours: "optional" if how == "watched" or ours in defaults else how for ours, how in wanted.items()}
     names = {ours: their_name(ours, rename) for ours in wanted}
-    strictness: list[Literal["text", "any", "optional"]] = ["optional", "any", "text"]
+    strictness: list[str] = ["optional", "any", "text"]
     return names, {
         names[ours]: wanted[ours] for ours in sorted(wanted, key=lambda ours: strictness.index(wanted[ours]))
     }
@@ -133,7 +145,7 @@ def _parse(fragment: Fragment, wanted: Wanted) -> Parsed:
         parsed.culprits = dict.fromkeys(faults, member.name) | parsed.culprits if faults else parsed.culprits
     for name, how in wanted.items():
         if name in texts:
-            parsed.columns[name] = text_column(texts[name], parsed.faults, file.format == "documents", how == "text")
+            parsed.columns[name] = text_column(texts[name], parsed.faults, file, how == "text")
         elif how == "optional":
             parsed.columns[name] = [None] * len(fragment.places)
         else:
@@ -141,13 +153,13 @@ def _parse(fragment: Fragment, wanted: Wanted) -> Parsed:
     return parsed
 
 
-def _hash_content(hasher: Any, fragment: Fragment, parsed: Parsed) -> None:
+def _hash_content(hasher: Any, fragment: Fragment, columns: list[Column]) -> None:
     """Text by its bytes, which is cheapest. A table by the columns that are read, since the others are skipped."""
     hasher.update(np.ascontiguousarray(fragment.places))
     hasher.update(ascii(fragment.dialect and fragment.dialect.header).encode())
     for text in fragment.texts:
         hasher.update(text.data)
-    for _, column in sorted(parsed.columns.items()) if fragment.table else ():
+    for column in columns if fragment.table else ():
         if isinstance(column, pa.Array):
             hash_array(hasher, column)
 

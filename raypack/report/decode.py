@@ -1,7 +1,7 @@
 """A row as text: its segments, and within each the passages of trained and untrained tokens."""
 
 from collections.abc import Mapping
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +10,14 @@ import pyarrow as pa
 from raypack.core.field import IGNORE, Field, Shape
 from raypack.core.ragged import offsets_of
 from raypack.tokenize import Tokenizer
+from raypack.tokenize.engines.engine import any_of
 
 
 class Passage(NamedTuple):
     text: str
     tokens: int
     trained: bool
+    shown: str  # the text, in which what only spells a special token differs from that token
 
 
 class Segment(NamedTuple):
@@ -59,8 +61,21 @@ def _passages(
     # A passage decoded alone would lose the space before it, so each is cut from the whole text.
     edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
     text, cuts = decode(len(ids)), [len(decode(edge)) for edge in edges]
+    shown = _shown(text, ids, tokenizer) if tokenizer and readable else list(text)
     return [
-        Passage(text[begin:end], stop - start, bool(trained[start]))
+        Passage(text[begin:end], stop - start, bool(trained[start]), "".join(shown[begin:end]))
         for (start, stop), (begin, end) in zip(pairwise(edges), pairwise(cuts), strict=True)
         if stop > start
     ]
+
+
+def _shown(text: str, ids: list[int], tokenizer: Tokenizer) -> list[str]:
+    """Each character, with a dot inside both ends of what only spells a special token."""
+    spelling, special = any_of(tokenizer.special_tokens), set(tokenizer.special_tokens.values())
+    runs = groupby(ids, special.__contains__)
+    real = [is_token for is_token, run in runs for _ in spelling.findall(tokenizer.decode(list(run)))]
+    shown = list(text)
+    for match, is_token in zip(spelling.finditer(text), real, strict=False):
+        for place in () if is_token else {match.start(), max(match.end() - 2, match.start())}:
+            shown[place] += "·"
+    return shown

@@ -1,9 +1,11 @@
 """The figures that the terminal and the page both show."""
 
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from raypack.core.account import Counts, TokenCounts
+from raypack.core.chunk import Place, warning_line
 from raypack.store.manifest import StoredDataset
 
 
@@ -56,6 +58,13 @@ def record_account(counts: Counts) -> list[tuple[str, int]]:
     ]
     repeated = [("repeated", counts.records_repeated)] if counts.records_repeated else []
     return [("read", counts.records_read), *repeated, ("written", counts.records_written), *filter(_any, rest)]
+
+
+def warning_lines(manifest: Mapping[str, Any]) -> list[str]:
+    return [
+        warning_line(Place(first["file"], first["place"]), first["message"], manifest["counts"]["warnings"][kind])
+        for kind, first in manifest.get("warnings", {}).items()
+    ]
 
 
 def token_account(tokens: TokenCounts) -> list[tuple[str, int]]:

@@ -57,6 +57,7 @@ def render_page(dataset: StoredDataset) -> str:
         form_in_words=figures.form_in_words(dataset),
         records=figures.record_account(counts),
         fields=fields,
+        warnings=figures.warning_lines(dataset.header),
         fill_bands=_fill_bands(dataset),
         decoded=rows[:DECODED_ROWS],
         seconds=dataset.folder.read_json(TIMINGS) or {},

@@ -17,7 +17,6 @@ from raypack.report.printable import printable
 from raypack.store.manifest import BAD_RECORDS, StoredDataset
 
 BAR_CELLS = 40
-LEGEND = "Trained tokens are ⟦between these marks⟧."
 
 
 def say(*parts: str | Text) -> None:
@@ -33,6 +32,10 @@ def _listed(entries: list[tuple[str, int]]) -> str:
     return ", ".join(f"{count:,} {what}" for what, count in entries)
 
 
+def show_legend(typed: bool) -> None:
+    say("Trained tokens are ⟦between these marks⟧." + " Dots·split text that only spells a special token." * typed)
+
+
 def show_account(counts: Counts) -> None:
     cuts = [("split", counts.records_split), ("truncated", counts.records_truncated)]
     cut = _listed([entry for entry in cuts if entry[1]])
@@ -41,6 +44,8 @@ def show_account(counts: Counts) -> None:
         words = f"{_listed(figures.token_account(tokens))}; {tokens.tokens_trained:,} trained on"
         words += f", {tokens.tokens_unknown:,} unknown" if tokens.tokens_unknown else ""
         _entry("tokens", f"{name}: {words}" if len(counts.fields) > 1 else words)
+    if counts.warnings:
+        _entry("warnings", _listed(list(counts.warnings.items())))
 
 
 def show_summary(dataset: StoredDataset) -> None:
@@ -59,6 +64,8 @@ def show_summary(dataset: StoredDataset) -> None:
 
 
 def show_details(dataset: StoredDataset) -> None:
+    for line in figures.warning_lines(dataset.header):
+        say(line)
     sources = dataset.header["counts"]["sources"]
     if len(sources) > 1:
         say("")
@@ -97,7 +104,7 @@ def show_row(
 
 
 def _marked(passage: Passage, most_characters: int | None) -> Text:
-    text = printable(_shortened(passage.text, most_characters))
+    text = printable(_shortened(passage.shown, most_characters))
     return Text(f"⟦{text}⟧", "green") if passage.trained else Text(text)
 
 

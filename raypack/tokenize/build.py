@@ -7,7 +7,8 @@ from raypack.config.schema import Config, TokenizerConfig
 from raypack.core.chunk import Records
 from raypack.errors import ConfigError, InputError
 from raypack.tokenize.engines.vocabulary import USUAL_NAMES, place_specials, rule_of, split, write_tokens
-from raypack.tokenize.fields.text import Problems, field_text
+from raypack.tokenize.fields.findings import Problems
+from raypack.tokenize.fields.text import field_text
 from raypack.tokenize.resolve import tokenizer_key
 from raypack.tokenize.strings import slices
 from raypack.tokenize.tokenizer import SLICE_BYTES
@@ -32,7 +33,10 @@ def count_tokens(records: Records, config: Config) -> dict[str, Counter[str]]:
     """How often each token occurs in these records, for each vocabulary file."""
     problems: Problems = {}
     users = _users(config)
-    texts = {name: field_text(records, name, config.fields[name], problems)[0] for name, _, _ in users}
+    texts = {
+        name: field_text(records, name, config.fields[name], problems, section.split == "smiles")[0]
+        for name, _, section in users
+    }
     if bad := sorted(problems):
         records.origin.reject(records.origin.locate(records.ids[bad].tolist()), [problems[index] for index in bad])
     counters: dict[str, Counter[str]] = {path: Counter() for _, path, _ in users}

@@ -1,89 +1,83 @@
 """The tokenize stage: records in, examples out."""
 
-from collections.abc import Iterator
-
 import numpy as np
-import pyarrow as pa
 
 from raypack.core.chunk import Examples, Records
 from raypack.core.field import Field
-from raypack.core.ragged import Int64Array, Ragged, offsets_of
-from raypack.tokenize.chat.render import encode_chats
-from raypack.tokenize.fields.ids import read_ids
-from raypack.tokenize.fields.markers import add_markers, collect
-from raypack.tokenize.fields.masks import trained_mask
-from raypack.tokenize.fields.text import Problems, field_text
-from raypack.tokenize.fields.values import read_values
+from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of
+from raypack.tokenize.fields.encode import encode_texts
+from raypack.tokenize.fields.findings import Findings, Problems
+from raypack.tokenize.fields.ids import encode_ids
+from raypack.tokenize.fields.markers import add_markers
+from raypack.tokenize.fields.values import read_values, warn_of_separators
 from raypack.tokenize.resolve import Tokenizing
-from raypack.tokenize.strings import bytes_of
-from raypack.tokenize.tokenizer import Tokenizer
 
 
 def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
     """Counts the tokens that it makes, the unknown ones, and the records that it drops (`empty`, `bad_record`)."""
     origin = records.origin
-    problems: Problems = {}
+    findings = Findings(quiet=tokenizing.quiet)
+    problems = findings.problems
     tokens, trained = {}, {}
     for field in tokenizing.fields:
-        tokens[field.name], mask = _encode_field(records, field, tokenizing, problems)
+        tokens[field.name], mask = _encode_field(records, field, tokenizing, findings)
         if mask is not None:
             trained[field.name] = mask
     values = {}
     for name, kind in tokenizing.value_types.items():
         config = tokenizing.configs[name]
         values[name] = read_values(records.columns[config.column or name], name, kind, config.dtype == "auto", problems)
+        if origin.semicolons and config.dtype == "auto":
+            warn_of_separators(records.columns[config.column or name], name, findings)
     keep = np.logical_and.reduce([ids.lengths > 0 for ids in tokens.values()])
     _check_tags(tokenizing.fields, tokens, keep, problems)
-    if bad := sorted(problems):
-        origin.reject(origin.locate(records.ids[bad].tolist()), [problems[index] for index in bad])
-        keep[bad] = False
+    keep[list(problems)] = False
+    unknown = {
+        field.name: _unknown(tokens[field.name], field, tokenizing, keep, findings) for field in tokenizing.fields
+    }
+    findings.report(records)
     kept = np.flatnonzero(keep)
-    origin.counts.drop("empty", len(keep) - len(kept) - len(bad))
+    origin.counts.drop("empty", len(keep) - len(kept) - len(problems))
     if len(kept) < len(keep):
         tokens = {name: _select(ids, kept) for name, ids in tokens.items()}
         trained = {name: _select(mask, kept) for name, mask in trained.items()}
         values = {name: column.take(kept) for name, column in values.items()}
     for field in tokenizing.fields:
         origin.counts.of(field.name).tokens_in += len(tokens[field.name].values)
-        unknown_id = tokenizing.tokenizers[field.tokenizer].unknown_id if field.tokenizer else None
-        if unknown_id is not None and field.kind != "tokens":
-            markers = (field.start_marker + field.end_marker).count(unknown_id) * len(kept)
-            unknown = int(np.count_nonzero(tokens[field.name].values == unknown_id))
-            origin.counts.of(field.name).tokens_unknown += unknown - markers
+        origin.counts.of(field.name).tokens_unknown += int(unknown[field.name][kept].sum())
     return Examples(origin, records.ids[kept], tokens, trained, values)
 
 
 def _encode_field(
-    records: Records, field: Field, tokenizing: Tokenizing, problems: Problems
+    records: Records, field: Field, tokenizing: Tokenizing, findings: Findings
 ) -> tuple[Ragged, Ragged | None]:
     """A sequence for every record, which is empty where the record gives none."""
     config = tokenizing.configs[field.name]
-    markers = (field.start_marker, field.end_marker)
     if field.tokenizer is None or field.kind == "tokens":
-        ids = read_ids(records.columns[config.column or field.name], field.name, field.role == "tags", problems)
-        return add_markers(ids, None, *markers, may_have_them=True)
+        return encode_ids(records, field, config, findings)
     tokenizer = tokenizing.tokenizers[field.tokenizer]
-    if field.kind == "chat":
-        return add_markers(*encode_chats(records, field.name, config, tokenizer, problems), *markers, True)
-    texts, prompt_bytes = field_text(records, field.name, config, problems)
-    spelled = tokenizer.special_text == "token"
-    if prompt_bytes is None:
-        room = len(bytes_of(texts).values) + len(texts) * len(markers[0] + markers[1])
-        return collect(
-            (add_markers(ids, None, *markers, spelled)[0] for ids in tokenizer.encode_slices(texts)), room
-        ), None
-    parts = [(Ragged.from_lists([]), Ragged.from_lists([], bool)), *_completions(tokenizer, texts, prompt_bytes)]
-    ids, mask = map(Ragged.concat, zip(*parts, strict=True))
-    return add_markers(ids, mask, *markers, spelled)
+    if field.kind == "text":
+        return encode_texts(records, field, config, tokenizer, findings)
+    from raypack.tokenize.chat.encode import encode_chats  # brings in Jinja
+
+    ids, mask = encode_chats(records, field.name, config, tokenizer, findings)
+    return add_markers(ids, mask if field.masked else None, field.start_marker, field.end_marker)
 
 
-def _completions(tokenizer: Tokenizer, texts: pa.Array, prompt_bytes: Int64Array) -> Iterator[tuple[Ragged, Ragged]]:
-    done = 0
-    for ids in tokenizer.encode_slices(texts):
-        part = texts.slice(done, len(ids))
-        spans = np.column_stack([np.arange(len(ids)), prompt_bytes[done : done + len(ids)], bytes_of(part).lengths])
-        yield ids, trained_mask(tokenizer, tokenizer.special_text, part, ids, spans)
-        done += len(ids)
+def _unknown(ids: Ragged, field: Field, tokenizing: Tokenizing, keep: BoolArray, findings: Findings) -> Int64Array:
+    """Each record's unknown tokens. Warns if they are most of the chunk's."""
+    unknown_id = tokenizing.tokenizers[field.tokenizer].unknown_id if field.tokenizer else None
+    if unknown_id is None or field.kind == "tokens":
+        return np.zeros(len(ids), np.int64)
+    markers = field.start_marker + field.language_marker + field.end_marker
+    unknown = (Ragged(ids.values == unknown_id, ids.offsets).sums() - markers.count(unknown_id)) * keep
+    ordinary = (ids.lengths - len(markers)) * keep
+    for index in np.flatnonzero(2 * unknown > ordinary).tolist() if 2 * unknown.sum() > ordinary.sum() else ():
+        words = (
+            "most of its tokens are unknown. Check that the tokenizer, or the vocabulary and its split, suit the text."
+        )
+        findings.warn(field.name, index, "unknown_tokens", words)
+    return unknown
 
 
 def _check_tags(fields: tuple[Field, ...], tokens: dict[str, Ragged], filled: np.ndarray, problems: Problems) -> None:

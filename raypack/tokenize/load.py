@@ -9,10 +9,18 @@ import msgspec
 from raypack import files
 from raypack.config.schema import TokenizerConfig
 from raypack.errors import ConfigError
+from raypack.tokenize.amend import add_own_tokens, allow_special, content, follow_settings, language_markers
 from raypack.tokenize.engines.reference import Reference
 from raypack.tokenize.engines.sentence_piece import SentencePiece
-from raypack.tokenize.engines.vocabulary import USUAL_NAMES, place_specials, read_tokens, rule_of, write_tokens
-from raypack.tokenize.fetch import fetch, read
+from raypack.tokenize.engines.vocabulary import (
+    USUAL_NAMES,
+    place_specials,
+    read_tokens,
+    rule_of,
+    words_of_file,
+    write_tokens,
+)
+from raypack.tokenize.fetch import GENERATION, TOOL_TEMPLATE, fetch, read
 from raypack.tokenize.probe import with_engine
 from raypack.tokenize.tokenizer import Tokenizer
 
@@ -25,13 +33,15 @@ _DEFAULT_NAMES = USUAL_NAMES | {
 
 
 def load_tokenizer(config: TokenizerConfig, where: str = "tokenizer", chats: bool = True) -> Tokenizer:
-    """`where` is the section's key, for messages. With `chats`, the engine must also suit rendered chats."""
+    """`where` is the section's key, for messages. With `chats`, the engine must also suit templates' special tokens."""
     template = _template_file(config, where)
     if config.name is None:
         return _from_vocabulary(config, template, where)
     if config.split != "whitespace" or config.min_count != 1 or config.max_size is not None:
         raise ConfigError(f"{where}: split, min_count and max_size apply to vocab, not to name.")
-    found = (config.given_files or fetch(config.name, config.revision, f"{where}.name")) | template
+    found = (config.given_files or fetch(config.name, config.revision, f"{where}.name", chats)) | template
+    if template:
+        found.pop(TOOL_TEMPLATE, None)
     name = files.redact(config.name)
     if "tokenizer.model" in found:
         return _from_sentencepiece(name, found, config, where)
@@ -39,25 +49,34 @@ def load_tokenizer(config: TokenizerConfig, where: str = "tokenizer", chats: boo
 
 
 def _from_definition(name: str, found: dict[str, bytes], config: TokenizerConfig, where: str, chats: bool) -> Tokenizer:
+    found = dict(found)
     try:
         spec = msgspec.json.decode(found["tokenizer.json"])
-        reference = Reference(found["tokenizer.json"], config.special_text)
         settings = _json(found, "special_tokens_map.json") | _json(found, "tokenizer_config.json")
-        model_settings = _json(found, "config.json")
+        model_settings, stop_ids = _json(found, "config.json"), _json(found, GENERATION).get("eos_token_id")
+        amended = follow_settings(spec, settings)
+        changed = add_own_tokens(spec, config) or amended or config.allow_special
+        allow_special(spec, config, where)
+        if changed:
+            found["tokenizer.json"] = msgspec.json.encode(spec)
+        reference = Reference(found["tokenizer.json"], config.special_text)
+    except ConfigError:
+        raise
     except Exception as error:  # tokenizers raises no narrower class
         raise ConfigError(f"{where}.name: {name} is not a readable tokenizer: {str(error)[:200]}") from None
+    found.pop(GENERATION, None)
     vocabulary = reference.vocabulary()
     added = {token["content"]: token["special"] for token in spec.get("added_tokens") or []}
     special = {token: vocabulary[token] for token, is_special in added.items() if is_special and token in vocabulary}
     named = {
         key: token
         for key, value in settings.items()
-        if key.endswith("_token") and isinstance(token := _content(value), str)
+        if key.endswith("_token") and isinstance(token := content(value), str)
     }
-    roles = {}
+    roles, marked = {}, [*special, *config.allow_special]
     for role, usual in _DEFAULT_NAMES.items():
         stated = model_settings.get(f"{role}_token_id")
-        guesses = [token for token in special if special[token] == stated] + [t for t in usual if t in special]
+        guesses = [token for token in marked if vocabulary[token] == stated] + [t for t in usual if t in marked]
         token = named.get(f"{role}_token") if f"{role}_token" in settings else next(iter(guesses), None)
         if token in vocabulary:
             roles[role] = vocabulary[token]
@@ -66,7 +85,12 @@ def _from_definition(name: str, found: dict[str, bytes], config: TokenizerConfig
     unknown_id = model.get("unk_id", vocabulary.get(model.get("unk_token") or ""))
     roles = ({} if unknown_id is None else {"unk": unknown_id}) | roles
     roles = _with_overrides(roles, vocabulary, config, where)
-    start_marker, end_marker = reference.markers()
+    own_markers, languages = (
+        reference.markers(),
+        language_markers(settings, config, vocabulary, roles.get("eos"), where),
+    )
+    start_marker, end_marker = languages[0] if languages else own_markers
+    stops = [stop_ids] if isinstance(stop_ids, int) else stop_ids or []
     tokenizer = Tokenizer(
         name=name,
         engine="tokenizers",
@@ -82,6 +106,14 @@ def _from_definition(name: str, found: dict[str, bytes], config: TokenizerConfig
         byte_level=byte_level,
         chat_templates=_templates(found, settings, where),
         template_tokens=named | _role_names(roles, vocabulary),
+        stop_tokens=tuple(
+            sorted(token for token, token_id in vocabulary.items() if token_id in (*stops, roles.get("eos")))
+        )
+        if stops
+        else (),
+        target_start=languages[1][0] if languages else None,
+        target_end=languages[1][1] if languages else None,
+        amended=amended or languages is not None,
     )
     tokenizer.adopt(reference)
     if config.engine == "auto" and "merges" not in model:
@@ -118,7 +150,8 @@ def _from_vocabulary(config: TokenizerConfig, template: dict[str, bytes], where:
     if data is None:
         raise ConfigError(f"{where}.vocab: {name} was not found. `raypack vocab CONFIG` builds it from the input.")
     try:
-        words = read_tokens(data)
+        plain = read_tokens(data)
+        words = words_of_file(plain, data, name, rule_of(config, where))
     except UnicodeDecodeError as error:
         raise ConfigError(f"{name}, line {data[: error.start].count(10) + 1}: a vocabulary must be UTF-8.") from None
     lines: dict[str, int] = {}
@@ -142,12 +175,16 @@ def _from_vocabulary(config: TokenizerConfig, template: dict[str, bytes], where:
         unknown_id=roles["unk"],
         chat_templates=_templates(template, {}, where),
         template_tokens={f"{role}_token": tokens[token_id] for role, token_id in roles.items()},
+        amended=words != plain,
     )
 
 
 def _refuse_engine(config: TokenizerConfig, where: str, kind: str) -> None:
     if config.engine != "auto":
         raise ConfigError(f"{where}.engine: {config.engine} cannot run {kind}. Set it to auto.")
+    for key in ("add_tokens", "add_special_tokens", "allow_special", "src_lang", "tgt_lang"):
+        if getattr(config, key):
+            raise ConfigError(f"{where}.{key} needs a tokenizer.json, and this is {kind}.")
 
 
 def _with_overrides(
@@ -185,7 +222,8 @@ def _template_file(config: TokenizerConfig, where: str) -> dict[str, bytes]:
 def _templates(found: Mapping[str, bytes], settings: Mapping[str, Any], where: str) -> dict[str, str]:
     if TEMPLATE in found:
         try:
-            return {"default": found[TEMPLATE].decode("utf-8-sig")}
+            names = {"default": TEMPLATE, "tool_use": TOOL_TEMPLATE}
+            return {key: found[name].decode("utf-8-sig") for key, name in names.items() if name in found}
         except UnicodeDecodeError:
             raise ConfigError(f"{where}.chat_template: a template must be UTF-8.") from None
     stated = settings.get("chat_template") or []
@@ -196,7 +234,3 @@ def _templates(found: Mapping[str, bytes], settings: Mapping[str, Any], where: s
 
 def _json(found: Mapping[str, bytes], name: str) -> dict[str, Any]:
     return dict(json.loads(found.get(name, b"{}")))  # config.json may hold Infinity, which msgspec refuses
-
-
-def _content(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token

@@ -46,7 +46,7 @@ def _objection(fast: Tokenizer, reference: Tokenizer, chats: bool) -> str | None
     added = added[:: len(added) // MOST_ADDED_TOKENS + 1]
     texts = [*AWKWARD, *(f"{token}a {token} b{token}{token}\n {token}" for token in added)]
     modes: list[Specials] = [reference.special_text]
-    if chats and reference.chat_templates and reference.special_text != "token":
+    if chats and reference.special_text != "token":
         modes.append("token")
     for specials in modes:
         try:

@@ -1,21 +1,23 @@
 """Decides every `auto` of the config's fields, and refuses what cannot work."""
 
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import pyarrow as pa
 
-from raypack.config.columns import parse_template
+from raypack.config.columns import parse_template, templates_of
 from raypack.config.fields import field_dropout, field_shift, too_long_policy
 from raypack.config.schema import Config, FieldConfig, TokenizerConfig
 from raypack.core.chunk import Records
 from raypack.core.field import SEQUENCE_COLUMNS, SHARED_COLUMNS, Field, TooLong
 from raypack.errors import ConfigError
-from raypack.tokenize.chat.render import check_chat_field
 from raypack.tokenize.fields.values import infer_type
 from raypack.tokenize.load import load_tokenizer
 from raypack.tokenize.tokenizer import Tokenizer
+
+log = logging.getLogger("raypack")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Tokenizing:
     value_types: dict[str, pa.DataType]
     tokenizers: dict[str, Tokenizer]  # by the name of the folder that each is saved in
     configs: dict[str, FieldConfig]  # of every field: where its content comes from
+    quiet: frozenset[tuple[str, str]] = frozenset()  # the fields and kinds of warning that the config says are meant
 
 
 def resolve_fields(config: Config, sample: Callable[[], list[Records]]) -> Tokenizing:
@@ -40,10 +43,14 @@ def resolve_fields(config: Config, sample: Callable[[], list[Records]]) -> Token
         if field.template is not None and not parse_template(field.template)[1]:
             raise ConfigError(f"fields.{name}.template names no column. Put one in braces, such as {{text}}.")
         if field.kind == "chat" and tokenizer:
+            from raypack.tokenize.chat.encode import check_chat_field  # brings in Jinja
+
             check_chat_field(name, field, tokenizer, tokenizer_key(name, field))
         prefix = f"{name}_" if len(sequences) > 1 else ""
         fields.append(_resolve(name, config, prefix, policies[name], keys.get(name), tokenizer))
-    return Tokenizing(tuple(fields), _value_types(config, sample), tokenizers, dict(config.fields))
+    sections = {name: field.tokenizer or config.tokenizer for name, field in sequences.items()}
+    quiet = {(name, "special_text") for name, own in sections.items() if own and "special_text" in own.model_fields_set}
+    return Tokenizing(tuple(fields), _value_types(config, sample), tokenizers, dict(config.fields), frozenset(quiet))
 
 
 def tokenizer_key(name: str, field: FieldConfig) -> str:
@@ -64,7 +71,7 @@ def _load_tokenizers(config: Config, sequences: dict[str, FieldConfig]) -> tuple
         elif config.tokenizer and (field.kind, field.role) != ("tokens", "tags"):  # tags are not that tokenizer's ids
             keys[name] = "tokenizer"
             sections["tokenizer"] = (config.tokenizer, "tokenizer")
-    chats = {keys[name] for name, field in sequences.items() if field.kind == "chat"}
+    chats = {keys[name] for name, field in sequences.items() if field.kind == "chat" or templates_of(field)}
     return keys, {key: load_tokenizer(*section, chats=key in chats) for key, section in sections.items()}
 
 
@@ -75,30 +82,43 @@ def _resolve(
     assert field.kind != "value"
     roles = tokenizer.roles if tokenizer else {}
     start, end = _marker(name, field, tokenizer, "bos"), _marker(name, field, tokenizer, "eos")
+    language: tuple[int, ...] = ()
+    if tokenizer and tokenizer.target_end is not None and (field.kind, field.role) == ("text", "decoder"):
+        if not tokenizer.target_end:
+            log.warning(
+                "Field %s is marked with the source's language. Set %s.tgt_lang.", name, tokenizer_key(name, field)
+            )
+        language = (tokenizer.target_start or ()) if tokenizer.target_end and start else start
+        start, end = (), end and (tokenizer.target_end or end)
+    role = "encoder" if field.generation_prompt else field.role
     length = field.length or config.layout.length
-    if too_long != "split" and field.kind == "text" and length <= len(start) + len(end):
+    if too_long != "split" and field.kind == "text" and length <= len(start + language + end):
         where = f"fields.{name}.length" if field.length else "layout.length"
         raise ConfigError(f"{where}: {length} leaves no room beside field {name}'s start and end markers. Raise it.")
-    if field.role == "encoder" and (field.prompt is not None or field.shift):
-        setting = "shift" if field.shift else "prompt"
+    labelling = [key for key in ("shift", "prompt", "labels", "loss_mask") if getattr(field, key)]
+    if role == "encoder" and (setting := next(iter(labelling), None)):
         raise ConfigError(f"fields.{name}.{setting}: an encoder field has no labels. Remove it, or change the role.")
-    dropout = field_dropout(field.role, field.dropout, transform.dropout)
-    special_ids = {*start, *end, *roles.values(), *(tokenizer.special_tokens.values() if tokenizer else ())}
+    dropout = field_dropout(role, field.dropout, transform.dropout)
+    special_ids = {*start, *language, *end, *roles.values(), *(tokenizer.special_tokens.values() if tokenizer else ())}
     return Field(
         name=name,
         length=length,
         prefix=prefix,
         kind=field.kind,
-        role=field.role,
+        role=role,
         too_long=too_long,
-        masked=field.prompt is not None or field.kind == "chat",
+        masked=field.prompt is not None
+        or bool(field.labels or field.loss_mask)
+        or (field.kind == "chat" and not field.generation_prompt),
         pad_id=field.pad_value if field.pad_value is not None else roles.get("pad", roles.get("eos", 0)),
         start_marker=start,
+        language_marker=language,
         end_marker=end,
+        truncation_side=field.truncation_side or config.layout.truncation_side,
         special_ids=tuple(sorted(special_ids)),
         unk_id=roles.get("unk"),
         eos_id=roles.get("eos"),
-        shift=field_shift(field.role, field.shift, transform.shift),
+        shift=field_shift(role, field.shift, transform.shift),
         dropout=dropout,
         dropout_id=dropout_id(name, transform.dropout_token, tokenizer) if dropout else None,
         tokenizer=key,

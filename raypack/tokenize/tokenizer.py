@@ -37,6 +37,8 @@ _SAMPLE = [
 # Always in the fingerprint. Never add to these: a later setting enters it only when it is not at its default.
 _FIRST_SETTINGS = {"vocab_size", "special_text", "split", "roles", "special_tokens", "added_tokens", "start_marker"}
 _FIRST_SETTINGS |= {"end_marker", "unknown_id", "byte_level", "chat_templates", "template_tokens"}
+# Stop tokens only confirm where a template ends a turn, and what was amended shows in the rest.
+_UNHASHED = ("name", "engine", "stop_tokens", "amended")
 
 _live: OrderedDict[tuple[str, str, Specials], Engine] = OrderedDict()
 
@@ -60,6 +62,11 @@ class Tokenizer:
     byte_level: bool = False  # its tokens spell out the text's bytes as they are
     chat_templates: dict[str, str] = field(default_factory=dict)  # "default", and perhaps "tool_use"
     template_tokens: dict[str, str] = field(default_factory=dict)  # a template's variables, such as bos_token
+    stop_tokens: tuple[str, ...] = ()  # as generation_config.json has them
+    # A decoder's markers, where markers name a text's language. Both are empty if no target language is set.
+    target_start: tuple[int, ...] | None = None
+    target_end: tuple[int, ...] | None = None
+    amended: bool = False  # the files beside its definition changed its ids
 
     def __repr__(self) -> str:
         return f"Tokenizer({self.name!r}, engine={self.engine!r})"
@@ -69,7 +76,7 @@ class Tokenizer:
         """A hash of everything that decides the ids. The name and the engine do not."""
         defaults = type(self)(name="", engine="", files={}, vocab_size=0)._settings()
         settings = hashed_settings(self._settings(), defaults, _FIRST_SETTINGS)
-        settings = {key: value for key, value in settings.items() if key not in ("name", "engine")}
+        settings = {key: value for key, value in settings.items() if key not in _UNHASHED}
         digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
         digest.update(self.files[DEFINITIONS[self.engine]])
         return digest.hexdigest()

@@ -22,7 +22,7 @@ def job(gpt2, tmp_path_factory):
 def test_run_prints_a_short_summary(job, cli, tmp_path):
     status, out, err = cli("run", job[0], f"output.path={tmp_path}/out")
     assert status == 0 and "81 read, 81 written" in out and "compact" in out
-    assert "gigatoken" in err and "100% of the input" in err and len((out + err).splitlines()) < 12
+    assert "gigatoken" in err and "100% of the input" in err and len((out + err).splitlines()) < 13
 
 
 def test_preview_gives_the_rows_that_are_stored(job, cli):

@@ -34,11 +34,11 @@ def test_the_manual_has_every_key_with_its_default(heading):
         for keys, default in re.findall(r"^\| (`.*?) \|(.*?)\|", text, re.MULTILINE)
         for key in re.findall(r"`(\w+)`", keys)
     }
-    defaults = SECTIONS[heading].model_construct().model_dump(exclude_defaults=False)
+    defaults = SECTIONS[heading].model_construct().model_dump(mode="json")
     for section in ("layout", "transform", "output") if heading == "Top level" else ():
         defaults[section] = None  # each has a table of its own
     if "fields" in documented:
         documented["fields"] = {
-            name: config.FieldConfig(**keys).model_dump() for name, keys in documented["fields"].items()
+            name: config.FieldConfig(**keys).model_dump(mode="json") for name, keys in documented["fields"].items()
         }
     assert documented == defaults

@@ -35,7 +35,7 @@ def test_auto_settings_are_decided(layout, bucket, widths, pad_to):
         ([TEXT], {"bucket": {"max_tokens": 127}}, "127 is less than one row of 128"),
         ([TEXT], {"bucket": {"max_tokens": 127}, "layout": PAD | {"pad_to": "length"}}, "less than one row"),
         ([TEXT], {"bucket": {"max_tokens": 7}, "layout": PAD | {"pad_multiple": 8}}, "pad_multiple"),
-        ([Field("text", 1, too_long="truncate", end_marker=(2,))], {}, "only the end marker"),
+        ([Field("text", 1, too_long="truncate", end_marker=(2,))], {}, "only a marker"),
     ],
 )
 def test_what_cannot_work_is_refused(fields, settings, message):

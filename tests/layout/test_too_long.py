@@ -69,11 +69,11 @@ def test_examples_with_nothing_to_train_on_are_dropped():
     examples = examples_of({"text": [ids for ids, _ in cases]}, {"text": [mask for _, mask in cases]})
     field = Field("text", 4, too_long="truncate", masked=True, end_marker=(2,))
     table, counts = run(examples, *job(field, layout=PAD))
-    assert table["labels"].to_pylist() == [[-100, -100, 7, 2], [-100, -100, 2]]
+    assert table["labels"].to_pylist() == [[-100, -100, 7, -100], [-100, -100, 2]]
     assert counts.records_dropped == {"nothing_to_train": 3}
     tokens = counts.of("text")
     assert (counts.records_truncated, tokens.tokens_truncated, tokens.tokens_dropped) == (1, 2, 12)
-    assert tokens.tokens_trained == 3
+    assert tokens.tokens_trained == 2
 
 
 def test_max_tokens_below_the_length_matters_only_to_an_example_that_exceeds_it():

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 import tokenizers
 
-from raypack.config.columns import wanted_columns
+from raypack.config.columns import content_columns
 from raypack.config.schema import Config, TokenizerConfig
 from raypack.core.chunk import Origin, Records
 from raypack.tokenize import load_tokenizer, resolve_fields, tokenize
@@ -47,7 +47,7 @@ def records_of(config, columns, skip_bad=False):
     count = len(next(iter(columns.values())))
     handed = {
         name: pa.array(columns[name], pa.large_string()) if how == "text" else columns.get(name, [None] * count)
-        for name, how in wanted_columns(config).items()
+        for name, how in content_columns(config).items()
     }
     return Records(
         Origin(skip_bad=skip_bad, untyped=bool(config.input) and config.input.format == "csv"), np.arange(count), handed

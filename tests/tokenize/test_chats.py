@@ -7,7 +7,7 @@ from raypack.config import Config
 from raypack.errors import ConfigError, InputError
 from raypack.job.header import manifest_header
 from raypack.job.prepare import prepare
-from raypack.tokenize.chat import render as chats
+from raypack.tokenize.chat import encode as chats
 from raypack.tokenize.chat.template import ChatTemplate
 from tests.tokenize.support import GPT2, SMOL, T5, Stage, loaded, needs_transformers, reference_ids
 from tests.tokenize.templates import CHATML, LLAMA, MISTRAL, REASONING, TAGGED, write_tokenizer
@@ -128,7 +128,7 @@ def test_reasoning_stripped_from_earlier_turns_keeps_the_mask_aligned(stage_for)
 
 def test_a_turn_that_cannot_be_found_is_refused(stage_for):
     stage = stage_for("{{ messages | map(attribute='content') | map('length') | sum }}" + CHATML)
-    with pytest.raises(InputError, match=r"example 0: field chat: cannot tell .* message 2.*\{% generation %\}"):
+    with pytest.raises(InputError, match=r"example 0: field chat: cannot tell .*\{% generation %\}"):
         stage(chat=[chat("a", "b")])
 
 
@@ -152,11 +152,13 @@ def test_a_chat_with_many_eos_is_one_example():
     assert (len(examples), examples.tokens["chat"][0].tolist().count(2)) == (1, 7)
 
 
-def test_a_long_chat_takes_two_renders(monkeypatch):
+@pytest.mark.parametrize(("keys", "renders"), [({}, 1), ({"name": "n"}, 2)])
+def test_a_long_chat_takes_at_most_two_renders(monkeypatch, keys, renders):
     stage, calls, render = smol(), [], ChatTemplate.render
+    stage(chat=[chat(*"cd" * 50)])
     monkeypatch.setattr(ChatTemplate, "render", lambda *args, **kwargs: calls.append(1) or render(*args, **kwargs))
-    assert len(stage.trained(stage(chat=[chat(*"ab" * 50)]), "chat")) == 50
-    assert len(calls) == 2
+    assert len(stage.trained(stage(chat=[[message | keys for message in chat(*"ab" * 50)]]), "chat")) == 50
+    assert len(calls) == renders
 
 
 def test_a_typed_special_token_is_ordinary_text(monkeypatch):

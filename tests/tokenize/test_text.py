@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from raypack.config.columns import wanted_columns
+from raypack.config.columns import content_columns
 from raypack.config.schema import Config
 from raypack.core.chunk import Origin, Records
 from raypack.core.ragged import Ragged
@@ -95,7 +95,7 @@ def test_wanted_columns_say_how_each_is_read():
         "d": {"kind": "tokens"},
     }
     expected = {"x": "text", "y": "any", "p": "text", "b": "any", "z": "text", "d": "any", "tools": "optional"}
-    assert wanted_columns(Config(tokenizer=GPT2, fields=fields)) == expected
+    assert content_columns(Config(tokenizer=GPT2, fields=fields)) == expected
 
 
 def test_one_column_can_be_both_text_and_a_value():

@@ -48,7 +48,8 @@ def test_splitting_rules(rule, text, tokens):
 
 @pytest.mark.parametrize("rule", ["smiles", "chars"])
 def test_text_survives_building_tokenizing_and_decoding(path, rule):
-    texts = ["F/C=C\\F ", "[Na+].[Cl-]", "c1cc%10ccc1<-[Fe]", 'a\r\n"\t\u2028\x85\ufeff\0']
+    texts = ["F/C=C\\F", "[Na+].[Cl-]", "c1cc%10ccc1<-[Fe]", "C ( O ) Cl"]
+    texts += ['a\r\n"\t\u2028\x85\ufeff\0 '] * (rule == "chars")
     stage = build({"text": texts}, tokenizer={"vocab": path, "split": rule})
     examples = stage(text=texts)
     assert [stage.decode("text", ids) for ids in examples.tokens["text"].tolist()] == [f"<bos>{t}<eos>" for t in texts]

@@ -14,7 +14,7 @@ from raypack.read.formats.encoding import open_text
 from raypack.read.formats.json_records import ValueScanner, is_json_lines
 from raypack.read.formats.slices import Slice, scan_lines, slices
 from raypack.read.formats.tables import TableSlice, arrow_batches, parquet_batches
-from raypack.read.formats.text_records import DocumentScanner
+from raypack.read.formats.text_records import DocumentScanner, SeparatedScanner
 from raypack.read.inputs import FileSet, InputSource
 from raypack.read.reader import FileReader, opened
 
@@ -81,8 +81,10 @@ def _text_fragments(number: int, reader: FileReader, source: InputSource, step: 
     dialect = None
     if file.format == "documents":
         unit, found = "document", _counted(slices(blocks, DocumentScanner(), step, by_line=False))
+    elif file.format == "separated":
+        found = _counted(slices(blocks, SeparatedScanner(source.separator or ""), step, by_line=False))
     elif file.format in ("csv", "tsv"):
-        dialect = find_dialect(file.name, head, file.format, source.columns)
+        dialect = find_dialect(file.name, head, file.format, source)
         found = _counted(_below_header(slices(blocks, dialect.scan, step), dialect.header_line))
     elif file.format == "lines" or is_json_lines(head, file.format):
         lines = slices(blocks, scan_lines, step, offset or 0)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from raypack import files
 from raypack.config.schema import Config
@@ -31,6 +31,7 @@ class Pass(NamedTuple):
     skip_bad: bool
     rename: dict[str, str]
     chunk_bytes: int
+    defaults: dict[str, Any]
 
 
 class Extent(NamedTuple):
@@ -121,7 +122,7 @@ def plan_work(
         skip_bad = settings.on_bad_record == "skip"
         for repeat in range(source.passes):
             share = min(source.repeat - repeat, 1.0)
-            reading = Pass(source, repeat, slot, share, key, skip_bad, settings.rename, chunk_bytes)
+            reading = Pass(source, repeat, slot, share, key, skip_bad, settings.rename, chunk_bytes, settings.defaults)
             work += [Work(index, reading, extent) for index, extent in enumerate(extents, len(work))]
             slot += len(file_sets)
     return work

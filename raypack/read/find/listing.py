@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 
 from raypack import files
-from raypack.config.columns import wanted_columns
+from raypack.config.columns import content_columns
 from raypack.config.schema import Config, SourceConfig
 from raypack.errors import ConfigError, InputError, MissingInputError
 from raypack.read.find.search import Search
@@ -30,8 +30,16 @@ def list_inputs(config: Config) -> Inputs:
     sources, passed_over = [], set()
     for name, source in config.sources.items():
         _check(name, source)
-        columns = tuple(sorted({their_name(column, source.rename) for column in wanted_columns(config)}))
-        sources.append(InputSource(name, source.repeat, source.encoding, columns))
+        if unknown := source.defaults.keys() - content_columns(config).keys():
+            raise ConfigError(f"{name}.defaults: no field reads the column {min(unknown)!r}.")
+        columns = tuple(sorted({their_name(column, source.rename) for column in content_columns(config)}))
+        delimiter = source.delimiter and source.delimiter.replace("\\t", "\t")
+        separator = source.separator and ("" if source.separator == "blank_line" else source.separator.strip())
+        sources.append(
+            InputSource(
+                name, source.repeat, source.encoding, columns, tuple(source.columns or ()), delimiter, separator
+            )
+        )
         found: dict[tuple[str | None, str], InputFile] = {}
         for column, paths in source.aligned.items() if source.aligned else [(None, source.paths or [])]:
             for path in [paths] if isinstance(paths, str) else paths:
@@ -86,6 +94,8 @@ def _check(name: str, source: SourceConfig) -> None:
             ) from None
     if source.aligned and source.format not in ("auto", "lines"):
         raise ConfigError(f"{name}.format: aligned files are read as lines, not as {source.format}.")
+    if source.separator and "\n" in source.separator.strip():
+        raise ConfigError(f"{name}.separator is one line, or blank_line.")
     if twice := [ours for ours, count in Counter(source.rename.values()).items() if count > 1]:
         raise ConfigError(f"{name}.rename: two columns are both renamed to {twice[0]}.")
 
@@ -111,6 +121,14 @@ def _expand(
             continue
         if format is None:
             raise InputError(f"{files.redact(entry.path)}: its name does not tell its format. {_FORMAT_ADVICE}")
+        for key, formats in {"columns": ("csv", "tsv"), "delimiter": ("csv", "tsv"), "separator": ("lines",)}.items():
+            if getattr(source, key) is not None and (format not in formats or column):
+                kind = "aligned lines" if column else format
+                raise ConfigError(
+                    f"{name}.{key} is for {' and '.join(formats)}, and {files.redact(entry.path)} is read as "
+                    f"{kind}. See {name}.format."
+                )
+        format = format if source.separator is None else "separated"
         if problem := _unreadable(entry.size, format, compression):
             raise InputError(f"{files.redact(entry.path)} {problem}")
         listed.append(

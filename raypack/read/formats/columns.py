@@ -49,15 +49,15 @@ def splits(name: str) -> list[tuple[str, str]]:
     return [(".".join(parts[:count]), ".".join(parts[count:])) for count in range(len(parts), 0, -1)]
 
 
-def missing_column(where: str, name: str, present: Iterable[str]) -> InputError:
+def missing_column(where: str, name: str, present: Iterable[str], hint: str = "") -> InputError:
     names = list(dict.fromkeys(column[:60] for column in present))
     shown = ", ".join(map(repr, names[:30])) + (f" and {len(names) - 30:,} more" if len(names) > 30 else "")
     by_case = {column.casefold(): column for column in names[:1000]}
     near = difflib.get_close_matches(name.casefold(), by_case, n=1)
     guess = f" Did you mean {by_case[near[0]]!r}?" if near else ""
     return InputError(
-        f"{where} has no column {name!r}. Its columns are: {shown or 'none'}.{guess}\n"
-        "Set the field's column, or input.rename: {theirs: ours}."
+        f"{where} has no column {name!r}. Its columns are: {shown or 'none'}.{guess}{hint}\n"
+        "Set the field's column, or input.rename: {theirs: ours}. If it is optional, give it a value in input.defaults."
     )
 
 

@@ -18,6 +18,7 @@ from raypack.read import limits
 from raypack.read.formats.columns import Parsed, missing_column, strings
 from raypack.read.formats.slices import Scan, Slice, scan_lines, scan_of
 from raypack.read.formats.text_records import unreadable
+from raypack.read.inputs import InputSource
 
 HEADER_WITHIN_ROWS = 50
 
@@ -120,17 +121,20 @@ def _key(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
-def find_dialect(where: str, head: bytes, format: str, columns: Sequence[str]) -> Dialect:
+def find_dialect(where: str, head: bytes, format: str, source: InputSource) -> Dialect:
     """The delimiter and header under which most of the job's columns appear."""
-    keys = set(map(_key, columns))
+    delimiters = (
+        [source.delimiter.encode()]
+        if source.delimiter
+        else sorted(_DELIMITERS, key=lambda mark: format == "tsv" and mark != b"\t")
+    )
+    if source.header:
+        return _without_header(head, delimiters, source.header, format)
+    keys = set(map(_key, source.columns))
     best: tuple[tuple[int, ...], Dialect, list[bytes]] | None = None
-    for delimiter in sorted(_DELIMITERS, key=lambda mark: format == "tsv" and mark != b"\t"):
+    for delimiter in delimiters:
         dialect = Dialect(delimiter, bare_quotes=delimiter == b"\t")
-        scan = dialect.scan(head, True)
-        rows = [
-            head[start:end] for start, end in islice(zip(scan.starts, scan.ends, strict=True), 2 * HEADER_WITHIN_ROWS)
-        ]
-        table = [[value.decode(errors="replace") for value in dialect.values(row) or []] for row in rows]
+        scan, rows, table = _first_rows(dialect, head)
         for index, names in enumerate(table[:HEADER_WITHIN_ROWS]):
             matches = len(keys.intersection(map(_key, names)))
             above = table[index - 1] if index and scan.lines[index] == scan.lines[index - 1] + 1 else []
@@ -156,12 +160,30 @@ def find_dialect(where: str, head: bytes, format: str, columns: Sequence[str]) -
     return replace(dialect, quotes_all=quotes_all, padded=padded and dialect.delimiter + b" " in sample[0])
 
 
+def _first_rows(dialect: Dialect, head: bytes) -> tuple[Scan, list[bytes], list[list[str]]]:
+    scan = dialect.scan(head, True)
+    rows = [head[start:end] for start, end in islice(zip(scan.starts, scan.ends, strict=True), 2 * HEADER_WITHIN_ROWS)]
+    return scan, rows, [[value.decode(errors="replace") for value in dialect.values(row) or []] for row in rows]
+
+
+def _without_header(head: bytes, delimiters: Sequence[bytes], header: tuple[str, ...], format: str) -> Dialect:
+    """The delimiter that gives most rows the named columns. A first row with their names is a header after all."""
+    dialects = [Dialect(mark, mark == b"\t", header) for mark in delimiters]
+    if len(header) == 1:
+        dialects = [Dialect(_NO_DELIMITER, format == "tsv", header)]
+    dialect = max(dialects, key=lambda own: sum(len(row) == len(header) for row in _first_rows(own, head)[2]))
+    scan, _, table = _first_rows(dialect, head)
+    named = table and list(map(_key, table[0])) == list(map(_key, header))
+    return replace(dialect, header_line=int(scan.lines[0]) + 1) if named else dialect
+
+
 def parse_csv(text: Slice, dialect: Dialect, wanted: Wanted, where: str) -> Parsed:
     indices = {
         name: _index(name, how == "optional" or bool(text.fault), dialect, where) for name, how in wanted.items()
     }
     parsed = Parsed(faults=unreadable(text))
     width = len(dialect.header)
+    header = f"the header on line {dialect.header_line}" if dialect.header_line else "input.columns"
     named = max((index + 1 for index, name in enumerate(dialect.header) if name.strip()), default=0)
     data = text.data.tobytes()
     rows: list[Sequence[bytes | None]] = []
@@ -170,7 +192,7 @@ def parse_csv(text: Slice, dialect: Dialect, wanted: Wanted, where: str) -> Pars
         if values is None:
             parsed.faults.setdefault(index, 'a quoted value is not closed, or has a quote that is not doubled ("")')
         elif len(values) != width and (len(values) < named or any(map(bytes.strip, values[width:]))):
-            fault = f"the row has {len(values)} values, but the header on line {dialect.header_line} has {width}"
+            fault = f"the row has {len(values)} values, but {header} has {width}"
             parsed.faults.setdefault(index, fault)
         rows.append([None] * width if values is None or index in parsed.faults else values)
     for name, column in indices.items():
@@ -188,5 +210,7 @@ def _index(name: str, optional: bool, dialect: Dialect, where: str) -> int | Non
     if len(found) > 1:
         raise InputError(f"{where}, line {dialect.header_line}: {len(found)} columns are called {name!r}. Rename one.")
     if not found and not optional:
-        raise missing_column(where, name, dialect.header)
+        raise missing_column(
+            where, name, dialect.header, " If that row is no header, name all the columns in input.columns."
+        )
     return found[0] if found else None

@@ -1,5 +1,6 @@
-"""Plain text: a record a line, or a record a file."""
+"""Plain text: a record a line, a file, or a stretch between separators."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,10 @@ import pyarrow as pa
 from raypack.core.chunk import Column
 from raypack.read.formats.columns import arrow_indices, strings
 from raypack.read.formats.slices import Scan, Slice, scan_of
+from raypack.read.inputs import InputFile
+
+_SMILES_FILE = re.compile(r"\.smi(les)?(\.(gz|gzip|zst|zstd|bz2|xz))?($|\?)", re.I)
+_WORDS = re.compile(rb"\S")
 
 
 class DocumentScanner:
@@ -22,6 +27,23 @@ class DocumentScanner:
         self._found = True
         zero = np.zeros(1, np.int64)
         return Scan(zero, zero + len(text), zero, len(text), 0)
+
+
+class SeparatedScanner:
+    """Finds the documents between separator lines, without the blank lines at their ends."""
+
+    def __init__(self, separator: str) -> None:
+        self._line = re.compile(rb"^[ \t\r]*" + re.escape(separator.encode()) + rb"[ \t\r]*(?:\n|\Z)", re.M)
+
+    def __call__(self, text: bytes, final: bool) -> Scan:
+        lines = [match.span() for match in self._line.finditer(text) if final or match[0].endswith(b"\n")]
+        starts, ends, used = [], [], 0
+        for stop, following in [*lines, (len(text), len(text))] if final else lines:
+            if words := _WORDS.search(text, used, stop):
+                starts.append(max(text.rfind(b"\n", used, words.start()) + 1, used))
+                ends.append(used + len(text[used:stop].rstrip()))
+            used = following
+        return scan_of(text, starts, ends, used)
 
 
 def unreadable(text: Slice) -> dict[int, str]:
@@ -47,9 +69,12 @@ def invalid_utf8(records: Sequence[bytes | memoryview | None]) -> dict[int, str]
     return faults
 
 
-def text_column(text: Slice, faults: dict[int, str], is_document: bool, as_arrow: bool) -> Column:
-    if is_document:
-        column = strings([None if faults else text.data.tobytes().replace(b"\r\n", b"\n")])
+def text_column(text: Slice, faults: dict[int, str], file: InputFile, as_arrow: bool) -> Column:
+    is_smiles = file.format == "lines" and _SMILES_FILE.search(file.name)
+    if is_smiles or file.format in ("documents", "separated"):
+        records = [b"" if index in faults else bytes(record) for index, record in enumerate(text.records())]
+        # In a SMILES file, what follows the first white space is the molecule's name.
+        column = strings([b"".join(own.split()[:1]) if is_smiles else own.replace(b"\r\n", b"\n") for own in records])
     else:
         bounds = np.column_stack([text.starts, text.ends])
         bounds[list(faults), 1] = text.starts[list(faults)]

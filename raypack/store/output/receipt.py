@@ -1,12 +1,12 @@
 """What a worker leaves in an unfinished folder: a shard, then a receipt that says the chunk is done."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from raypack.core.account import Counts
 from raypack.core.by_name import by_name
-from raypack.core.chunk import BadRecord, Key, RowTable
+from raypack.core.chunk import BadRecord, Key, Notice, RowTable
 from raypack.core.field import Shape
 from raypack.errors import ClusterError, DatasetError
 from raypack.store.encoding import encode_shard
@@ -30,6 +30,7 @@ class Receipt:
     seconds: dict[str, float]
     shard: Shard | None  # none where the chunk gave no rows
     input_checksum: str | None = None  # the first release kept none
+    notices: dict[str, Notice] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"counts": self.counts.to_json(), "shard": self.shard and self.shard.to_json()}
@@ -39,6 +40,7 @@ class Receipt:
         parts: dict[str, Any] = {
             "counts": Counts.from_json(data["counts"]),
             "bad": [BadRecord(*record) for record in data["bad"]],
+            "notices": {kind: Notice(*notice) for kind, notice in data.get("notices", {}).items()},
             "shard": data["shard"] and by_name(Shard, data["shard"]),
         }
         return by_name(cls, data, **parts)
@@ -91,7 +93,7 @@ def encoded(rows: RowTable, shape: Shape, format_version: int) -> tuple[Receipt,
     origin = rows.origin
     shard, data = encode_shard(rows, shape, format_version) if len(rows.table) else (None, b"")
     about = origin.key, origin.last, origin.source, origin.held_out, origin.stored_bytes, origin.counts, origin.bad
-    return Receipt(*about, dict(origin.seconds), shard, origin.checksum), data
+    return Receipt(*about, dict(origin.seconds), shard, origin.checksum, origin.notices), data
 
 
 def read_receipt(folder: Folder, name: str) -> Receipt | None:

@@ -13,9 +13,9 @@ from typing import Any
 from raypack import files
 from raypack.core.account import Counts
 from raypack.core.checksums import digest
-from raypack.core.chunk import BadRecord, ChunkSet, Key
+from raypack.core.chunk import BadRecord, ChunkSet, Key, Notice
 from raypack.errors import DatasetError
-from raypack.read import InputFile, Inputs
+from raypack.read import InputFile, Inputs, locate
 from raypack.store.folder import Folder
 from raypack.store.manifest import (
     BAD_RECORDS,
@@ -65,6 +65,8 @@ class Output:
         self._done: dict[int, set[int]] = defaultdict(set)
         self._chunk_counts: dict[int, int] = {}
         self._bad: dict[Key, list[BadRecord]] = {}
+        self._notices: dict[str, Notice] = {}  # the first in the input, of each kind
+        self.predates: list[str] = []  # corrections that may touch the kept chunks
         self._seconds: Counter[str] = Counter()
 
     def scan(self, overwrite: bool, find_faults: FindFaults = find_faults) -> None:
@@ -105,6 +107,13 @@ class Output:
         as_stamped = before.get("inputs") == self._inputs.stamp  # the first release's fingerprint of an input
         same_inputs = as_stamped or now["inputs"] in (before.get("inputs"), listed and listed.fingerprint)
         differing = [part for part in now if (not same_inputs if part == "inputs" else before.get(part) != now[part])]
+        self.predates = [name for name in self.header["corrections"] if name not in earlier.get("corrections", ())]
+        if (
+            self.predates
+            and differing == ["tokenizers"]
+            and any(entry["amended"] for entry in self.header["tokenizers"].values())
+        ):
+            raise self.predates_error()
         if differing or earlier.get("fingerprint") is None:
             raise ownership.other_job(self.folder, differing, earlier, self.header)
         if listed and listed.fingerprint == now["inputs"]:
@@ -112,6 +121,12 @@ class Output:
             self.unconfirmed = {file for file, then in pairs if not file.looks_like(then)}
         elif not as_stamped:
             self.unconfirmed = set(self._inputs.files)
+
+    def predates_error(self) -> DatasetError:
+        return DatasetError(
+            f"{self.folder} predates a correction of {'; '.join(self.predates)}, and this job now gives other rows. "
+            "What is finished still opens. For the corrected rows, change output.path or pass --overwrite."
+        )
 
     def _earlier_inputs(self) -> Inputs | None:
         try:
@@ -221,6 +236,7 @@ class Output:
             f"Cannot repair {self.folder.name(earlier.path)}: the same input now gives other {what}. Copy the shard "
             "from a backup, or run the job with the releases of raypack, pyarrow and HiGHS that wrote it. --overwrite "
             "writes a new dataset, on which saved Loader states may not resume."
+            + (f" This one predates a correction of {'; '.join(self.predates)}." if self.predates else "")
         )
 
     def record(self, receipt: Receipt) -> None:
@@ -237,6 +253,8 @@ class Output:
             self._chunk_counts[work] = chunk + 1
         if receipt.bad:
             self._bad[receipt.key] = receipt.bad
+        for kind, notice in receipt.notices.items():
+            self._notices[kind] = min(notice, self._notices.get(kind, notice))
         self.sources[receipt.source].add(receipt.counts)
         self.stored_bytes += receipt.stored_bytes
         self._seconds.update(receipt.seconds)
@@ -283,6 +301,14 @@ class Output:
         intact = all(name in sizes and self.folder.read(name) == data for name, data in self._tokenizer_files.items())
         return self._manifest if intact and CLAIM not in sizes else None
 
+    def _warnings(self) -> dict[str, dict[str, str]]:
+        notices = sorted(self._notices.items())
+        places = locate(self._inputs, [notice.example_id for _, notice in notices])
+        return {
+            kind: place._asdict() | {"message": notice.message}
+            for (kind, notice), place in zip(notices, places, strict=True)
+        }
+
     def _new_manifest(self, work_items: int) -> dict[str, Any]:
         counts, bad = self.counts, [record._asdict() for record in self.bad_records()]
         if problems := counts.imbalances():
@@ -300,6 +326,7 @@ class Output:
                 "format_version": self.permit.format_version,
                 "counts": counts.to_json() | {"sources": sources},
                 "bad_records": bad[:LISTED_BAD_RECORDS],
+                "warnings": self._warnings(),
             }
             | self.header
             | {"fingerprint": digest([self.header["fingerprint"], checksums]), "input_checksums": checksums}

@@ -8,7 +8,9 @@ from raypack.tokenize.fields.text import excerpt
 Message = dict[str, Any]
 
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function_call", *_ROLES)
+_KNOWN_ROLES: tuple[str, ...] = ("system", "developer", "user", "assistant", "tool", "function_call", *_ROLES)
+_KNOWN_ROLES += ("tool_call", "tool_response", "function", "ipython", "model")
+_WEIGHT_KEYS = ("weight", "loss", "loss_mask", "loss_weight", "train", "training", "trainable", "masked")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _PLAIN_KEYS = {"role", "content"}
 
@@ -26,7 +28,7 @@ def read_messages(value: Any, bare_role: str | None = None) -> list[Message]:
     if value is None or value == "":
         return []
     if isinstance(value, str):
-        parsed = _parse_json(value) if value.lstrip().startswith("[") else None
+        parsed = parse_json(value) if value.lstrip().startswith("[") else None
         if isinstance(parsed, list) and (not bare_role or (parsed and all(map(_is_message, parsed)))):
             value = parsed
         elif bare_role:
@@ -41,12 +43,45 @@ def read_messages(value: Any, bare_role: str | None = None) -> list[Message]:
 def read_tools(value: Any) -> list[Any] | None:
     if value is None or value == "":
         return None
-    tools = _parse_json(value) if isinstance(value, str) else value
+    tools = parse_json(value) if isinstance(value, str) else value
     if isinstance(tools, list):
-        tools = [_parse_json(tool) if isinstance(tool, str) else tool for tool in tools]
+        tools = [parse_json(tool) if isinstance(tool, str) else tool for tool in tools]
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadChat(f"tools are a list of JSON schemas, but these are {excerpt(value)}")
     return tools or None
+
+
+def read_arguments(value: Any) -> dict[str, Any]:
+    arguments = parse_json(value) if isinstance(value, str) and value.strip() else value or {}
+    if not isinstance(arguments, dict):
+        raise BadChat(f"the template's arguments are a JSON object, but these are {excerpt(value)}")
+    return {key: item for key, item in arguments.items() if item is not None}
+
+
+def weight_of(message: Message) -> float:
+    """What the message, or else its parts, say of its loss. 1 where they say nothing.
+
+    >>> [weight_of({"role": "assistant"} | keys) for keys in ({}, {"train": "false"}, {"masked": True}, {"weight": 2})]
+    [1.0, 0.0, 0.0, 2.0]
+    """
+    for key in _WEIGHT_KEYS:
+        if (value := message.get(key)) not in (None, ""):
+            number = parse_json(value.lower()) if isinstance(value, str) else value
+            if not isinstance(number, int | float):
+                raise BadChat(f"a message's {key} is {excerpt(value)}, which is neither a number nor true or false")
+            return float(not number if key == "masked" else number)
+    parts = message.get("content")
+    weights = [weight_of(part) for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
+    return sum(weights) / len(weights) if weights else 1.0
+
+
+def words_of(message: Message) -> str:
+    content = message.get("content") or ""
+    return (
+        "".join(part["text"] for part in content)
+        if isinstance(content, list) and message["role"] != "tool_call"
+        else str(content)
+    )
 
 
 def without_nulls(value: Any) -> Any:
@@ -73,13 +108,17 @@ def _message(given: Any, number: int) -> Message:
     if "content" not in message and "value" in message:
         message["content"] = message.pop("value")
     if role == "function_call":
-        role, message = "assistant", message | {"content": "", "tool_calls": _calls(message.get("content"), number)}
-    if isinstance(message.get("tool_calls"), str):
-        message["tool_calls"] = _calls(message["tool_calls"], number)
+        role, message = "assistant", message | {"content": "", "tool_calls": as_calls(message.get("content"), number)}
+    for key in ("tool_calls", "function_call"):
+        calls = message.get(key, ())
+        if not calls or (isinstance(calls, str) and calls.strip() in ("", "[]", "{}", "null")):
+            message.pop(key, None)  # many templates only ask whether the key is there
+        elif key == "tool_calls" and not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
+            message[key] = as_calls(calls, number)
     content = message.get("content")
-    if isinstance(content, list):
+    if isinstance(content, list) and role != "tool_call":
         message["content"] = [_text_part(part, number) for part in content]
-    elif content is None and not message.get("tool_calls"):
+    elif content is None and not message.keys() & {"tool_calls", "function_call"}:
         raise BadChat(f"message {number} has no content")
     elif content is not None and not isinstance(content, str) and _ROLES.get(role, role) in ("user", "assistant"):
         raise BadChat(f"the content of message {number} is not text, but {excerpt(content)}")
@@ -92,20 +131,23 @@ def _message(given: Any, number: int) -> Message:
 def _text_part(part: Any, number: int) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    if not isinstance(part, dict) or part.get("type", "text") != "text" or not isinstance(part.get("text"), str):
-        raise BadChat(f"message {number} has a part that is not text: {excerpt(part)}")
-    return {"type": "text"} | part
+    if isinstance(part, dict) and part.get("type") in (None, "text", "input_text", "output_text"):
+        for key in ("text", "value", "content"):
+            if isinstance(part.get(key), str):
+                return {"type": "text"} | part | {"type": "text", "text": part[key]}
+    raise BadChat(f"message {number} has a part that is not text: {excerpt(part)}")
 
 
-def _calls(text: Any, number: int) -> list[Any]:
-    parsed = _parse_json(text) if isinstance(text, str) else text
+def as_calls(text: Any, number: int) -> list[Any]:
+    parsed = parse_json(text) if isinstance(text, str) else text
     calls = parsed if isinstance(parsed, list) else [parsed]
+    calls = [parse_json(call) if isinstance(call, str) else call for call in calls]
     if not all(isinstance(call, dict) for call in calls):
         raise BadChat(f"the tool call of message {number} is not a JSON object: {excerpt(text)}")
     return [call if "function" in call else {"type": "function", "function": call} for call in calls]
 
 
-def _parse_json(text: str) -> Any:
+def parse_json(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

@@ -1,68 +1,93 @@
-"""Fields of `kind: chat`: each record is rendered, then the chats are tokenized in batches and masked."""
+"""One chat as text, with the spans to train on."""
 
+import json
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from raypack.config.schema import FieldConfig, PromptTemplate
-from raypack.core.chunk import Column, Records
-from raypack.core.ragged import Ragged
+from raypack.config.schema import FieldConfig
 from raypack.errors import ConfigError
-from raypack.tokenize.chat.messages import BadChat, Message, read_messages, read_tools, without_nulls
+from raypack.tokenize.chat.habits import in_parts
+from raypack.tokenize.chat.messages import BadChat, Message, weight_of, words_of
+from raypack.tokenize.chat.template import ChatTemplate
+from raypack.tokenize.chat.turns import LeftOut, Span, Tools, TurnFinder, Turns
 from raypack.tokenize.engines.engine import ALIAS_STEM, Specials, alias, any_of
-from raypack.tokenize.fields.masks import trained_mask
-from raypack.tokenize.fields.text import Problems, fill, is_unicode
-from raypack.tokenize.strings import strings
-from raypack.tokenize.tokenizer import SLICE_BYTES, Tokenizer
+from raypack.tokenize.fields.text import excerpt, is_unicode
+from raypack.tokenize.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from raypack.tokenize.chat.turns import TurnFinder
+Warn = Callable[[str, str], None]  # takes the kind, and what to say
 
-ARROW_ROWS = 1024  # turned into Python objects at a time
-_USUAL_ROLES = {"system", "developer", "user", "tool"}
+_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython", "function", "tool_response"}
 _HIDDEN = re.compile(r"5f1c9be7typed(\d+)z")
-_renderers: dict[str, "Renderer"] = {}
+_TAG_OR_WORD = re.compile(r"</?[^<>\s]+>|\[/?[A-Z_]+\]|(\w+)")
 
 
 class Rendered(NamedTuple):
     text: str = ""
-    spans: tuple[tuple[int, int], ...] = ()  # of characters to train on
+    spans: tuple[Span, ...] = ()  # of characters to train on
     specials: Specials = "token"
 
 
 class Renderer:
-    """Turns one chat into text in which only the template's special tokens count as such."""
+    """Turns a field's chats into text in which only the template's special tokens count as such."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        from raypack.tokenize.chat.template import ChatTemplate  # Jinja is imported only for chats
-        from raypack.tokenize.chat.turns import TurnFinder
-
+    def __init__(self, name: str, field: FieldConfig, tokenizer: Tokenizer) -> None:
+        self._name, self._field = name, field
+        self._templates = {
+            key: ChatTemplate(source, tokenizer.template_tokens) for key, source in tokenizer.chat_templates.items()
+        }
+        self._stops = field.stop_tokens or tokenizer.stop_tokens
         added = [token for token in tokenizer.added_tokens if token.strip()]
         ends = [tokenizer.template_tokens["eos_token"]] if "eos_token" in tokenizer.template_tokens else []
-        control_tokens = any_of([*tokenizer.special_tokens, *added, *ends])
-        self.finders = {
-            name: TurnFinder(ChatTemplate(source, tokenizer.template_tokens), control_tokens)
-            for name, source in tokenizer.chat_templates.items()
-        }
+        self._controls = any_of([*tokenizer.special_tokens, *added, *ends, *self._stops])
         self._ids = tokenizer.special_tokens if tokenizer.special_text == "text" else {}
         self._tokens = {token_id: token for token, token_id in self._ids.items()}
         self._special = any_of(self._ids)
+        self._finder = lru_cache(maxsize=64)(self._new_finder)
 
-    def finder(self, tools: bool) -> "TurnFinder":
-        return self.finders["tool_use" if tools and "tool_use" in self.finders else "default"]
+    def check(self, where: str) -> None:
+        """Refuses keys that the template would pass over."""
+        source = self._templates.get("tool_use", self._templates["default"]).source
+        if self._field.tools and "tools" not in source:
+            raise ConfigError(
+                f"fields.{self._name}.tools: the chat template would leave the tools out. "
+                f"Give one that shows them in {where}.chat_template, or remove this key."
+            )
+        for key in self._field.template_args:
+            if not self._reads(key):
+                raise ConfigError(f"fields.{self._name}.template_args: the chat template takes no argument {key!r}.")
 
-    def render(self, prompt: list[Message], reply: list[Message], tools: list[Any] | None, train_on: str) -> Rendered:
-        finder = self.finder(tools is not None)
-        messages = [self._suited(message, finder) for message in prompt + reply]
-        typed = self._spells_special([messages, tools])
+    def _reads(self, argument: str) -> bool:
+        own = argument in ("messages", "tools", "add_generation_prompt")
+        return not own and any(re.search(rf"\b{re.escape(argument)}\b", t.source) for t in self._templates.values())
+
+    def _new_finder(self, has_tools: bool, arguments: str) -> TurnFinder:
+        template = self._templates["tool_use" if has_tools and "tool_use" in self._templates else "default"]
+        given = self._field.template_args | json.loads(arguments or "{}")
+        return TurnFinder(template.with_arguments(given), self._controls, self._stops)
+
+    def render(
+        self, prompt: list[Message], reply: list[Message], tools: Tools, arguments: Mapping[str, Any], warn: Warn
+    ) -> Rendered:
+        if unread := [key for key in arguments if not self._reads(key)]:
+            warn("unread_template_argument", f"the chat template takes no argument {unread[0]!r}, so it has no effect.")
+        own = json.dumps(self._hide(arguments), default=str) if arguments else ""
+        finder = self._finder(tools is not None, own)
+        prompt, reply = (finder.habits.suited(messages) for messages in (prompt, reply))
+        messages = [self._with_words(message, finder) for message in prompt + reply]
+        typed = self._typed([messages, tools, arguments])
         if typed:
             messages, tools = self._hide(messages), self._hide(tools)
-        text = finder.template.render(messages, tools)
+            warn("special_text", typed)
+        text = finder.template.render(messages, tools, self._field.generation_prompt)
         if not is_unicode(text):
             raise BadChat("it holds a lone surrogate, which is not Unicode text")
-        spans = _trained_spans(finder, text, messages, tools, len(prompt), train_on)
+        spans: list[Span] = []
+        if self._field.generation_prompt:
+            _check_prompt(finder, text, messages, tools)
+        else:
+            text, spans = self._trained(finder, text, messages, tools, len(prompt), warn)
         if not typed:
             return Rendered(text, tuple(spans))
         if ALIAS_STEM in text:
@@ -70,17 +95,73 @@ class Renderer:
         moved = tuple((len(self._reveal(text[:start])), len(self._reveal(text[:stop]))) for start, stop in spans)
         return Rendered(self._reveal(text), moved, "alias")
 
-    def _suited(self, message: Message, finder: "TurnFinder") -> Message:
-        if message.get("tool_calls") and "tool_calls" not in finder.template.source:
-            raise BadChat("it has tool calls, which the chat template would leave out; give one that shows them")
-        parts = message.get("content")
-        if not isinstance(parts, list):
-            return message
-        joined = "".join(part["text"] for part in parts)
-        # Parts that spell a special token only together must be seen together.
-        return message if finder.takes_parts and not self._special.search(joined) else message | {"content": joined}
+    def _trained(
+        self, finder: TurnFinder, text: str, messages: list[Message], tools: Tools, in_prompt: int, warn: Warn
+    ) -> tuple[str, list[Span]]:
+        """The text, with a stop token if its last turn lacked one, and its spans to train on."""
+        train_on, later = self._field.train_on, range(in_prompt, len(messages))
+        weights = {
+            index: weight_of(messages[index])
+            for index in later
+            if len(messages[index]) > 2 or type(messages[index].get("content")) is list
+        }
+        trained = [index for index in later if messages[index]["role"] == "assistant" and weights.get(index, 1)]
+        if odd := [weight for weight in weights.values() if weight not in (0, 1)]:
+            warn(
+                "turn_weight",
+                f"a turn has the weight {odd[0]:g}, and is trained on in full. Only 0 and 1 are honoured.",
+            )
+        try:
+            turns = finder.find(text, messages, tools)
+        except BadChat as error:
+            if train_on != "all" or in_prompt or isinstance(error, LeftOut) or not all(weights.values()):
+                raise
+            return text, [(0, len(text))]
+        if self._field.eos is not True:  # else the EOS ends the last turn
+            text += turns.closing
+        trained = trained[-1:] if train_on == "last" else trained
+        for calls in {"tool_calls" in messages[turn] for turn in trained} if self._field.eos is not True else ():
+            self._check_stop(finder.endings.of(calls, None).stop, warn)
+        if trained and not turns.verbatim:
+            _check_words(
+                "".join(text[start:stop] for start, stop in turns.spans[trained[-1]]), messages[trained[-1]], warn
+            )
+        if train_on == "all":
+            left_out = [index for index, weight in weights.items() if not weight]
+            return text, _all_but(text, turns, _prompt_end(finder, text, messages, tools, turns, in_prompt), left_out)
+        if strange := sorted({messages[index]["role"] for index in later} - _USUAL_ROLES):
+            if not turns.spans:
+                raise BadChat(
+                    f"no message has the role assistant, so nothing would be trained on; is it {strange[0]!r}?"
+                )
+            warn("unknown_role", f"the role {strange[0]!r} is not trained on. If it is the model's, call it assistant.")
+        return text, [(start, min(stop, len(text))) for turn in trained for start, stop in turns.spans[turn]]
 
-    def _spells_special(self, value: Any) -> bool:
+    def _check_stop(self, stop: str | None, warn: Warn) -> None:
+        if stop is None or (self._stops and stop not in self._stops):
+            found = f"in {stop}, and generation stops only at {', '.join(self._stops)}" if stop else "in no token"
+            warn(
+                "no_stop_token",
+                f"the assistant's turns end {found}, so the model may not stop. Set fields.{self._name}.stop_tokens if "
+                f"you will stop at another token, or fields.{self._name}.eos: true.",
+            )
+
+    def _with_words(self, message: Message, finder: TurnFinder) -> Message:
+        """Its words as a string or as parts, whichever the template reads."""
+        parts = message.get("content")
+        if isinstance(parts, str):
+            return message if finder.habits.takes_strings else in_parts(message)
+        if not isinstance(parts, list) or message["role"] == "tool_call":
+            return message
+        joined = words_of(message)
+        # Parts that spell a special token only together must be seen together.
+        if finder.habits.takes_parts and not self._special.search(joined):
+            return message
+        weight = weight_of(message)
+        return self._with_words(message | {"content": joined} | ({} if weight == 1 else {"weight": weight}), finder)
+
+    def _typed(self, value: Any) -> str | None:
+        """The first special token that the record spells."""
         texts, pending = [], [value]
         for item in pending:
             if isinstance(item, str):
@@ -89,7 +170,7 @@ class Renderer:
                 pending += (*item, *item.values())
             elif isinstance(item, (list, tuple)):
                 pending += item
-        return self._special.search("\0".join(texts)) is not None
+        return match[0] if (match := self._special.search("\0".join(texts))) else None
 
     def _hide(self, value: Any) -> Any:
         """Swaps each typed special token for letters and digits, which a template's filters pass unchanged."""
@@ -104,126 +185,39 @@ class Renderer:
         return _HIDDEN.sub(lambda match: self._tokens.get(int(match[1]), match[0]), text)
 
 
-def _trained_spans(
-    finder: "TurnFinder", text: str, messages: list[Message], tools: Any, in_prompt: int, train_on: str
-) -> list[tuple[int, int]]:
-    turns = [index for index in range(in_prompt, len(messages)) if messages[index]["role"] == "assistant"]
-    if train_on == "all":
-        if in_prompt == 0:
-            return [(0, len(text))]
-        if turns[:1] == [in_prompt]:
-            return [(finder.find(text, messages, tools, turns)[0][0], len(text))]
-        prompt = finder.template.render(messages[:in_prompt], tools)
-        if not text.startswith(prompt):
-            raise BadChat("cannot tell where the chat template ends the prompt; set train_on: assistant")
-        return [(len(prompt), len(text))]
-    if turns:
-        return finder.find(text, messages, tools, turns[-1:] if train_on == "last" else turns)
-    if strange := sorted({message["role"] for message in messages[in_prompt:]} - _USUAL_ROLES):
-        raise BadChat(f"no message has the role assistant, so nothing would be trained on; is it {strange[0]!r}?")
-    return []
-
-
-def _renderer(tokenizer: Tokenizer) -> Renderer:
-    if tokenizer.fingerprint not in _renderers:
-        _renderers[tokenizer.fingerprint] = Renderer(tokenizer)
-    return _renderers[tokenizer.fingerprint]
-
-
-def check_chat_field(name: str, field: FieldConfig, tokenizer: Tokenizer, where: str) -> None:
-    from jinja2 import TemplateSyntaxError
-
-    if "default" not in tokenizer.chat_templates:
-        raise ConfigError(
-            f"fields.{name}: {tokenizer.name} has no chat template. Give a file in {where}.chat_template."
+def _check_words(turn: str, message: Message, warn: Warn) -> None:
+    given = _TAG_OR_WORD.findall(f"{message.get('reasoning_content') or ''} {words_of(message)}")
+    kept = set(re.findall(r"\w+", turn))
+    if lost := next((word for word in given if word not in kept and word not in turn), None):
+        warn(
+            "words_removed",
+            f"the chat template removes words from the last trained turn, from {excerpt(lost)} on, as many do with "
+            "reasoning. To train on them, give a template that keeps them, or template_args.",
         )
+
+
+def _check_prompt(finder: TurnFinder, text: str, messages: list[Message], tools: Tools) -> None:
+    if messages[-1]["role"] == "assistant":
+        raise BadChat("it ends with the assistant's turn, so no generation prompt can follow")
     try:
-        renderer = _renderer(tokenizer)
-    except TemplateSyntaxError as error:
-        raise ConfigError(f"{where}.chat_template, line {error.lineno}: {error.message}") from None
-    if field.tools and "tools" not in renderer.finder(tools=True).template.source:
-        raise ConfigError(
-            f"fields.{name}.tools: the chat template would leave the tools out. "
-            f"Give one that shows them in {where}.chat_template, or remove this key."
-        )
+        finder.anchors(text, messages, tools, prompting=True)
+    except LeftOut:
+        raise
+    except BadChat:
+        pass  # there is no turn to find
 
 
-def encode_chats(
-    records: Records, name: str, field: FieldConfig, tokenizer: Tokenizer, problems: Problems
-) -> tuple[Ragged, Ragged]:
-    """Each record's ids and mask, which are empty where it has no chat or a bad one."""
-    parts = [(Ragged.from_lists([]), Ragged.from_lists([], bool))]
-    batch, size = [], 0
-    for index, chat in enumerate(_render_all(records, name, field, _renderer(tokenizer), problems), 1):
-        batch.append(chat)
-        size += len(chat.text)
-        if size >= SLICE_BYTES or index == len(records.ids):
-            parts.append(_encode(batch, tokenizer))
-            for number in _forged(batch, parts[-1][0], tokenizer):
-                reason = "it spells a special token that this tokenizer cannot write as ordinary tokens"
-                problems.setdefault(index - len(batch) + number, f"field {name}: {reason}")
-            batch, size = [], 0
-    ids, mask = map(Ragged.concat, zip(*parts, strict=True))
-    return ids, mask
+def _prompt_end(finder: TurnFinder, text: str, messages: list[Message], tools: Tools, turns: Turns, count: int) -> int:
+    if turns.spans.get(count):
+        return turns.spans[count][0][0] if count else 0
+    prompt = finder.template.render(messages[:count], tools) if count else ""
+    if not text.startswith(prompt):
+        raise BadChat("cannot tell where the chat template ends the prompt; set train_on: assistant")
+    return len(prompt)
 
 
-def _render_all(
-    records: Records, name: str, field: FieldConfig, renderer: Renderer, problems: Problems
-) -> Iterator[Rendered]:
-    nothing = [None] * len(records.ids)
-    prompts: Column = nothing
-    if isinstance(field.prompt, PromptTemplate):
-        texts = fill(records, field.prompt.template, problems)[0].to_pylist()
-        prompts = [text and [{"role": "user", "content": text}] for text in texts]
-    elif field.prompt:
-        prompts = records.columns[field.prompt]
-    columns = (prompts, records.columns[field.column or name], records.columns[field.tools] if field.tools else nothing)
-    for index, (asked, given, tools) in enumerate(zip(*map(_values, columns), strict=True)):
-        try:
-            prompt = read_messages(asked, "user")
-            reply = read_messages(given, "assistant" if field.prompt else None)
-            if prompt and reply[: len(prompt)] == prompt:
-                reply = reply[len(prompt) :]  # many preference sets repeat the prompt in each answer
-            empty = not reply or (field.prompt and not prompt)
-            yield Rendered() if empty else renderer.render(prompt, reply, read_tools(tools), field.train_on)
-        except (BadChat, RecursionError) as error:
-            problems.setdefault(index, f"field {name}: {error}")
-            yield Rendered()
-
-
-def _values(column: Column) -> Iterator[Any]:
-    if isinstance(column, list):
-        yield from column
-    else:
-        for start in range(0, len(column), ARROW_ROWS):
-            yield from without_nulls(column.slice(start, ARROW_ROWS).to_pylist(maps_as_pydicts="lossy"))
-
-
-def _encode(chats: list[Rendered], tokenizer: Tokenizer) -> tuple[Ragged, Ragged]:
-    order, ids, masks = [], [], []
-    for specials in sorted({chat.specials for chat in chats}):
-        chosen = [index for index, chat in enumerate(chats) if chat.specials == specials]
-        texts = strings([chats[index].text for index in chosen])
-        spans = [(row, *span) for row, index in enumerate(chosen) for span in _byte_spans(chats[index])]
-        ids.append(tokenizer.encode(texts, specials))
-        masks.append(trained_mask(tokenizer, specials, texts, ids[-1], np.array(spans, np.int64).reshape(-1, 3)))
-        order += chosen
-    if len(ids) == 1:
-        return ids[0], masks[0]
-    return Ragged.concat(ids).take(np.argsort(order)), Ragged.concat(masks).take(np.argsort(order))
-
-
-def _byte_spans(chat: Rendered) -> Iterator[tuple[int, int]]:
-    character = byte = 0
-    for start, stop in chat.spans:
-        first = byte + len(chat.text[character:start].encode())
-        character, byte = stop, first + len(chat.text[start:stop].encode())
-        yield first, byte
-
-
-def _forged(chats: list[Rendered], ids: Ragged, tokenizer: Tokenizer) -> Iterator[int]:
-    """Chats with more special tokens than the template wrote. Unigram models, as T5's, find them in plain text."""
-    special = [token_id for token_id in tokenizer.special_tokens.values() if token_id != tokenizer.unknown_id]
-    for index, chat in enumerate(chats):
-        if chat.specials == "alias" and np.isin(ids[index], special).sum() > chat.text.count(ALIAS_STEM):
-            yield index
+def _all_but(text: str, turns: Turns, start: int, left_out: list[int]) -> list[Span]:
+    gaps = [span for index in left_out for span in turns.spans.get(index, [])]
+    gaps += [span for index, span in turns.words if index in left_out]
+    edges = [start, *(min(max(edge, start), len(text)) for gap in sorted(gaps) for edge in gap), len(text)]
+    return list(zip(edges[::2], edges[1::2], strict=True))

@@ -1,5 +1,6 @@
 """A chat template, rendered in Jinja's sandbox with the settings and names that transformers gives it."""
 
+import copy
 import json
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -64,13 +65,20 @@ class ChatTemplate:
         self._template.globals = dict(self._template.globals)  # a ChainMap, slow to copy for each render
         self.source = source
         self.has_generation_tags = "generation_mark" in environment.globals
+        self._arguments: Mapping[str, Any] = {}
+
+    def with_arguments(self, arguments: Mapping[str, Any]) -> "ChatTemplate":
+        """Such as `enable_thinking`."""
+        template = copy.copy(self)
+        template._arguments = arguments
+        return template
 
     def render(
         self, messages: list[Message], tools: list[Any] | None = None, prompting: bool = False, mark: str = ""
     ) -> str:
         try:
             return self._template.render(
-                messages=messages, tools=tools, add_generation_prompt=prompting, generation_mark=mark
+                self._arguments, messages=messages, tools=tools, add_generation_prompt=prompting, generation_mark=mark
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadChat(f"the chat template fails on it: {str(error)[:200] or type(error).__name__}") from None

@@ -1,59 +1,101 @@
 """Finds the assistant's turns in a rendered chat.
 
-The chat is rendered again with a placeholder for a turn, and the turn is what stands in the placeholder's place.
-So no search for its words can find the user's instead, and the template may rewrite the turn (trim it, strip its
-reasoning) or move things between other turns (a system message, the tools).
+A turn lies between the words of the messages around it, so it never holds any of those. It starts where the generation
+prompt would end, and ends with the token that the template ends such turns with.
 """
 
 import re
-from os.path import commonprefix
-from typing import Any
+from collections.abc import Collection
+from functools import cached_property, lru_cache
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
 
+from raypack.tokenize.chat.anchors import MARK, Anchors, find_anchors
+from raypack.tokenize.chat.endings import Ending, Endings
+from raypack.tokenize.chat.habits import HOLE, QUESTION, Habits
 from raypack.tokenize.chat.messages import BadChat, Message
 from raypack.tokenize.chat.template import GENERATION_MARK, ChatTemplate
 
 Span = tuple[int, int]
 Tools = list[Any] | None
 
-HOLE = "5f1c9be7hole"
-_BLANK = {"role": "assistant", "content": HOLE}
-_QUESTION = {"role": "user", "content": "Question"}
+_ANSWER = {"role": "assistant", "content": HOLE}
+_WORDS = re.compile(r"5f1c9be7words(\d+)z")
+
+
+class Turns(NamedTuple):
+    spans: dict[int, list[Span]]  # by the assistant's message
+    words: list[tuple[int, Span]]  # the other messages' words, where they were sought
+    closing: str = ""  # the stop token that the text lacks at its end; the last span counts on it
+    verbatim: bool = False  # the text holds every message's words as they are
+
+
+class _Pattern(NamedTuple):
+    """How a template writes plain messages with certain roles: the text around their words, and the turns."""
+
+    frame: list[str]
+    margins: dict[int, tuple[int, int]]  # how much of the frame before and after its words a turn takes
+    closing: str
 
 
 class TurnFinder:
-    def __init__(self, template: ChatTemplate, control_tokens: re.Pattern[str]) -> None:
-        self.template = template
-        self._control_tokens = control_tokens
-        head, _, self._last_tail = self._try([_QUESTION, _BLANK]).partition(HOLE)
-        prompt = self._try([_QUESTION], prompting=True)
-        # What the model writes between the generation prompt and its words, such as a space or empty reasoning.
-        knows_prompt = prompt != self._try([_QUESTION]) or head[len(prompt) :].isspace()
-        self._lead = head[len(prompt) :] if prompt and knows_prompt and head.startswith(prompt) else ""
-        self._ends_with_token = bool(control_tokens.search(self._last_tail))
-        parts = self._try([_QUESTION | {"content": [{"type": "text", "text": HOLE}]}, _BLANK])
-        self.takes_parts = parts.count(HOLE) == 2 and not re.search(r"""['"]text['"]""", parts)
+    def __init__(self, template: ChatTemplate, controls: re.Pattern[str], stops: Collection[str]) -> None:
+        self.template, self.habits = template, Habits(template)
+        self._controls = controls
+        self.endings = Endings(self.habits, controls, stops)
+        self._pattern = lru_cache(maxsize=1024)(self._learn_pattern)
 
-    def _try(self, messages: list[Message], prompting: bool = False) -> str:
-        """A template may insist on a system message, or refuse one."""
-        for opening in ([], [{"role": "system", "content": "System"}]):
-            try:
-                return self.template.render(opening + messages, prompting=prompting)
-            except BadChat:
-                continue
-        return ""
+    def find(self, text: str, messages: list[Message], tools: Tools) -> Turns:
+        plain = tools is None and all(len(message) == 2 and type(message.get("content")) is str for message in messages)
+        pattern = self._pattern(tuple(message["role"] for message in messages)) if plain else None
+        return (pattern and _matched(pattern, text, messages)) or self._search(text, messages, tools)
 
-    def find(self, text: str, messages: list[Message], tools: Tools, turns: list[int]) -> list[Span]:
-        """The spans of `text` that hold these turns, each with its end-of-turn token."""
+    def anchors(self, text: str, messages: list[Message], tools: Tools, prompting: bool = False) -> Anchors:
+        anchors = find_anchors(self.template, text, messages, tools, prompting)
+        shown = {index for _, index, _ in anchors.marks}
+        for index, (message, marked) in enumerate(zip(messages, anchors.messages, strict=True)):
+            has_words = marked != message and str(message["content"]).strip()
+            if index not in shown and message["role"] != "assistant" and has_words:
+                raise LeftOut(f"message {index + 1}, whose role is {message['role']!r}")
+        return anchors
+
+    def _learn_pattern(self, roles: tuple[str, ...]) -> _Pattern | None:
+        messages = [{"role": role, "content": f"5f1c9be7words{index}z"} for index, role in enumerate(roles)]
+        try:
+            text = self.template.render(messages)
+            turns = self._search(text, messages, None)
+        except BadChat:
+            return None
+        holes = list(_WORDS.finditer(text))
+        if [int(hole[1]) for hole in holes] != list(range(len(roles))) or any(
+            len(own) != 1 for own in turns.spans.values()
+        ):
+            return None
+        margins = {
+            turn: (holes[turn].start() - start, stop - holes[turn].end())
+            for turn, ((start, stop),) in turns.spans.items()
+        }
+        return _Pattern(_WORDS.split(text)[::2], margins, turns.closing)
+
+    def _search(self, text: str, messages: list[Message], tools: Tools) -> Turns:
         tagged = self._tagged(text, messages, tools) if self.template.has_generation_tags else []
-        assistant = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        if tagged and turns == assistant:
-            return tagged
-        if len(tagged) == len(assistant):
-            return tagged[-len(turns) :]
-        spans = self._verbatim(text, messages, tools, turns) or [
-            self._rewritten(text, messages, tools, turn) for turn in turns
-        ]
-        return [span for span in tagged if span[1] > spans[0][0]] or spans
+        answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        try:
+            turns = self._between_anchors(text, messages, tools)
+        except BadChat as error:
+            if isinstance(error, LeftOut) or len(tagged) != len(answers) or not tagged:
+                raise
+            return Turns({turn: [span] for turn, span in zip(answers, tagged, strict=True)}, [])
+        turns = _by_tags(turns, tagged) if tagged and answers else turns
+        for turn, spans in turns.spans.items():
+            for index, (first, last) in turns.words:
+                if any(max(start, first) < min(stop, last) for start, stop in spans):
+                    raise BadChat(f"the chat template puts message {index + 1} inside the assistant's turn")
+            own = "".join(text[start:stop] for start, stop in spans)
+            names = [call.get("function", call).get("name") for call in messages[turn].get("tool_calls", ())]
+            if any(own.count(name) < names.count(name) for name in names if isinstance(name, str)):
+                raise LeftOut(f"tool calls of message {turn + 1}")
+        return turns
 
     def _tagged(self, text: str, messages: list[Message], tools: Tools) -> list[Span]:
         parts = self.template.render(messages, tools, mark=GENERATION_MARK).split(GENERATION_MARK)
@@ -65,61 +107,136 @@ class TurnFinder:
             position = spans[-1][1]
         return spans
 
-    def _verbatim(self, text: str, messages: list[Message], tools: Tools, turns: list[int]) -> list[Span] | None:
-        """All the turns from one more render, if the template only copies or trims their words."""
-        frame = self._frame(messages, tools, turns)
-        if frame is None or not text.startswith(frame[0]):
-            return None
-        spans, position = [], len(frame[0])
-        for turn, head, tail in zip(turns, frame, frame[1:], strict=False):
-            content = messages[turn].get("content")
-            if not isinstance(content, str):
-                return None
+    def _between_anchors(self, text: str, messages: list[Message], tools: Tools) -> Turns:
+        anchors = self.anchors(text, messages, tools)
+        others = [mark for mark in anchors.marks if messages[mark[1]]["role"] != "assistant"]
+        ends = {index: place for place, index, _ in anchors.marks}
+        words = [(one[1], (one[0], two[0])) for one, two in pairwise(others) if two[2]]
+        spans: dict[int, list[Span]] = {}
+        closing, stop = "", 0
+        for role, run in groupby(range(len(messages)), lambda index: messages[index]["role"]):
+            turns = list(run)
+            if role != "assistant":
+                before = [ends[index] for index in turns if index in ends] if turns[-1] in ends else []
+                continue
+            start = self._start(text, messages, anchors, tools, turns[0], max(before) if turns[0] and before else None)
+            limit = next((place for place, *_ in others if place > start), len(text))
+            for turn in turns:
+                following = messages[turn + 1]["role"] if turn + 1 < len(messages) else None
+                ending = self.endings.of("tool_calls" in messages[turn], following)
+                words_end = ends[turn] if start <= ends.get(turn, -1) <= limit else start
+                bound = limit if turn == turns[-1] else ends.get(turn + 1, limit)
+                if start < stop or (end := _end(text, start, words_end, bound, ending, turn == turns[-1])) is None:
+                    raise BadChat(
+                        f"cannot tell where the chat template puts message {turn + 1}, the assistant's. "
+                        "Put {% generation %} tags around the assistant's turns in the template, or set train_on: all"
+                    )
+                closing = ending.stop or "" if end > len(text) else ""
+                spans[turn], stop = [(start, end)], end
+                start = end + self._header_length(text[end:limit], end > words_end) if turn != turns[-1] else end
+        return Turns(spans, words, closing)
+
+    def _start(
+        self, text: str, messages: list[Message], anchors: Anchors, tools: Tools, turn: int, anchor: int | None
+    ) -> int:
+        """`anchor` is where the words before the turn end. Only the messages just before it are rendered."""
+        if anchor is None:
+            return self.endings.shared(self._prompt(messages[:turn], tools), text)
+        if messages[turn - 1]["role"] == "user":
+            for header in self._headers_after_user:
+                if text.startswith(header, anchor):
+                    return anchor + len(header)
+        first = turn - 1
+        while first and messages[first]["role"] == "tool":
+            first -= 1
+        context = anchors.messages[first:turn]
+        if context[0]["role"] == "assistant":  # some templates put a call's words behind its result
+            context = [QUESTION, *self.habits.suited([context[0] | {"content": ""}]), *context[1:]]
+        parts = MARK.split(self._prompt(context, tools))
+        if len(parts) == 1:
+            context = anchors.messages[:turn]
+            parts = MARK.split(self._prompt(context, tools))
+        header = parts[-1]
+        if not text.startswith(header, anchor):  # the prompt opens or closes reasoning, and this turn does otherwise
+            earlier = self.habits.attempt([*context, _ANSWER, QUESTION], tools).partition(HOLE)
+            header = MARK.split(earlier[0])[-1] if earlier[1] else header
+        return anchor + self.endings.shared(header, text[anchor : anchor + len(header) + 100])
+
+    @cached_property
+    def _headers_after_user(self) -> list[str]:
+        """The generation prompt, and what stands before an earlier turn's words."""
+        asked = [QUESTION | {"content": "5f1c9be7m0z"}]
+        earlier = self.habits.attempt([*asked, _ANSWER, QUESTION]).partition(HOLE)
+        splits = [MARK.split(text) for text in (self._prompt(asked, None), earlier[0] if earlier[1] else "")]
+        return [parts[-1] for parts in splits if len(parts) > 1 and parts[-1]]
+
+    def _prompt(self, messages: list[Message], tools: Tools) -> str:
+        """The text from which the model would write the next turn."""
+        prompt = self.habits.attempt(messages, tools, prompting=True)
+        if prompt != self.habits.attempt(messages, tools):
+            return prompt
+        # The template knows no generation prompt, so all but white space before a turn's words is its header.
+        head = self.habits.attempt([*messages, _ANSWER], tools).partition(HOLE)[0]
+        return prompt if not head or (head.startswith(prompt) and head[len(prompt) :].isspace()) else head
+
+    def _header_length(self, text: str, stopped: bool) -> int:
+        """Between two turns of the assistant's, which some templates join without a stop token or a header."""
+        prompt = self._prompt([QUESTION], None).rpartition(QUESTION["content"])[2]
+        headers = [prompt[cut:] for cut in range(len(prompt))]
+        skipped = len(text) - len(text.lstrip())
+        shared = max((self.endings.shared(header, text[skipped:]) for header in headers), default=0)
+        return skipped + shared if shared and (stopped or self._controls.match(text, skipped)) else 0
+
+
+class LeftOut(BadChat):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"the chat template would leave out {what}; give one that shows all of the chat")
+
+
+def _end(text: str, start: int, words_end: int, limit: int, ending: Ending, is_last: bool) -> int | None:
+    """Of a turn that lies before `limit`. A stop token may also stand inside a turn, after its reasoning."""
+    if ending.missing and ending.stop:
+        return len(text) + len(ending.stop)
+    if ending.stop and not is_last:
+        found = text.find(ending.stop, words_end, limit)
+        return found + len(ending.stop) if found >= 0 else words_end
+    if ending.stop:
+        found = limit
+        for _ in range(1 + ending.after.count(ending.stop)):
+            found = text.rfind(ending.stop, words_end, max(found, 0))
+        return found + len(ending.stop) if found >= 0 else None
+    if is_last and text.endswith(ending.after, words_end, limit):
+        return limit - len(ending.after)
+    return words_end if words_end > start else None
+
+
+def _by_tags(turns: Turns, tagged: list[Span]) -> Turns:
+    """The template's own tags decide, but a turn always takes its stop token."""
+    starts = {turn: own[0][0] for turn, own in turns.spans.items()}
+    spans: dict[int, list[Span]] = {turn: [] for turn in starts}
+    for start, stop in tagged:
+        spans[max((turn for turn in starts if starts[turn] < stop), default=min(starts))].append((start, stop))
+    for turn, own in spans.items():
+        if own and own[-1][1] < (end := turns.spans[turn][0][1]):
+            own[-1] = own[-1][0], end
+    return turns._replace(spans=spans)
+
+
+def _matched(pattern: _Pattern, text: str, messages: list[Message]) -> Turns | None:
+    """The turns without another rendering, if the text is the pattern's frame around the words, or those trimmed."""
+    if not text.startswith(pattern.frame[0]):
+        return None
+    spans, words, position = {}, [], len(pattern.frame[0])
+    for index, message in enumerate(messages):
+        content, tail = message["content"], pattern.frame[index + 1]
+        if not text.startswith(content + tail, position):
+            content = content.strip()
             if not text.startswith(content + tail, position):
-                content = content.strip()
-                if not text.startswith(content + tail, position):
-                    return None
-            spans.append((position - self._lead_length(head), position + len(content) + self._closing_length(tail)))
-            position += len(content) + len(tail)
-        return spans if position == len(text) else None
-
-    def _rewritten(self, text: str, messages: list[Message], tools: Tools, turn: int) -> Span:
-        if frame := self._frame(messages, tools, [turn]):
-            head, tail = frame
-            before, after = head[: len(head) - self._lead_length(head)], tail[self._closing_length(tail) :]
-            if not text.startswith(before):
-                before = before.rstrip(" ")  # a space may come before words, but not before a tool call
-            if text.startswith(before) and text.endswith(after) and len(before) + len(after) < len(text):
-                return len(before), len(text) - len(after)
-        # Later turns depend on this one, as when a tool's answer repeats the call's name.
-        before = self.template.render(messages[:turn], tools, prompting=True)
-        through = self.template.render(messages[: turn + 1], tools)
-        if text.startswith(through) and through.startswith(before) and through != before:
-            return len(before), max(len(through.rstrip()) if self._ends_with_token else len(through), len(before))
-        raise BadChat(
-            f"cannot tell where the chat template puts message {turn + 1}, the assistant's. "
-            "Put {% generation %} tags around the assistant's turns in the template, or set train_on: all"
-        )
-
-    def _frame(self, messages: list[Message], tools: Tools, turns: list[int]) -> list[str] | None:
-        """The text before, between and after these turns' words."""
-        blanked = list(messages)
-        for turn in turns:
-            named = "name" in messages[turn]
-            blanked[turn] = _BLANK | {"name": messages[turn]["name"]} if named else _BLANK
-        try:
-            frame = self.template.render(blanked, tools).split(HOLE)
-        except BadChat:
-            return None
-        return frame if len(frame) == len(turns) + 1 else None
-
-    def _lead_length(self, head: str) -> int:
-        return len(self._lead) if head.endswith(self._lead) else 0
-
-    def _closing_length(self, tail: str) -> int:
-        """How much of the text after the assistant's words ends its turn."""
-        if self._ends_with_token and (match := self._control_tokens.search(tail)):
-            gap = tail[: match.start()]
-            if not gap.strip() or self._last_tail.startswith(gap):
-                return match.end()
-        return len(commonprefix([tail, self._last_tail]))  # noqa: RUF071 - these are no paths
+                return None
+        end = position + len(content)
+        if margin := pattern.margins.get(index):
+            spans[index] = [(position - margin[0], end + margin[1])]
+        else:
+            words.append((index, (position, end)))
+        position = end + len(tail)
+    return Turns(spans, words, pattern.closing, verbatim=True) if position == len(text) else None

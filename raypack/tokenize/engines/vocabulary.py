@@ -21,6 +21,7 @@ USUAL_NAMES = {
     "unk": ("<unk>", "[UNK]", "<UNK>"),
 }
 SMILES = r"\[[^\[\]]*\]|Br|Cl|->|<-|%\(\d+\)|%\d\d|[\s\S]"
+_COUNTED = re.compile(r"(.+?)[ \t]+-?\d[\d.,]*(?:[eE][-+]?\d+)?(?: #fairseq:overwrite)?\s*")
 _LOOKS_SPECIAL = re.compile(r"<.+>|\[[A-Z]{3,}\]")
 
 
@@ -96,6 +97,30 @@ class Vocabulary:
 def read_tokens(file: bytes) -> list[str]:
     lines = file.decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n").split("\n")
     return [json.loads(line) if _is_quoted(line) else line for line in lines] if file else []
+
+
+def words_of_file(lines: list[str], file: bytes, name: str, rule: str) -> list[str]:
+    r"""The tokens of a user's file, which may be JSON, or have a count or a score after each token.
+
+    >>> words_of_file(["<s>", "boat 2", "red\t-1.5"], b"", "dict.txt", "whitespace")
+    ['<s>', 'boat', 'red']
+    """
+    if name.lower().endswith(".json") and file.decode("utf-8-sig").lstrip().startswith(("{", "[")):
+        try:
+            ids = json.loads(file)
+            by_id = dict(enumerate(ids)) if isinstance(ids, list) else {i: token for token, i in ids.items()}
+            if sorted(by_id) == list(range(min(by_id), min(by_id) + len(ids))) and 0 <= min(by_id) < 1000:
+                return [by_id.get(token_id, "") + "" for token_id in range(max(by_id) + 1)]
+        except (ValueError, TypeError):
+            pass
+        raise ConfigError(
+            f"{name}: a JSON vocabulary is a list of tokens, or maps each to an id of its own, without gaps. "
+            "Give a tokenizer.json as tokenizer.name."
+        )
+    counted = list(map(_COUNTED.fullmatch, lines))
+    if rule.startswith("regex:") and 2 * sum(map(bool, counted)) <= len(lines):  # its tokens may hold spaces
+        return lines
+    return [match[1] if match else line for line, match in zip(lines, counted, strict=True)]
 
 
 def write_tokens(tokens: Sequence[str]) -> bytes:

@@ -5,13 +5,78 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raypack.core.chunk import Column
-from raypack.core.field import IGNORE
-from raypack.core.ragged import Ragged
-from raypack.tokenize.fields.text import Problems, as_list, excerpt
+from raypack.config.columns import token_extras
+from raypack.config.schema import FieldConfig
+from raypack.core.chunk import Column, Records
+from raypack.core.field import IGNORE, Field
+from raypack.core.ragged import Ragged, offsets_of
+from raypack.tokenize.fields.findings import Findings, Problems
+from raypack.tokenize.fields.markers import add_markers
+from raypack.tokenize.fields.text import as_list, excerpt
 
 _SEPARATORS = str.maketrans("[],", "   ")
 _TOO_BIG = 2**31
+
+
+def encode_ids(records: Records, field: Field, config: FieldConfig, findings: Findings) -> tuple[Ragged, Ragged | None]:
+    """The ids without the padding that an attention mask shows, and their loss mask if a column gives one."""
+    problems, name = findings.problems, field.name
+    ids = read_ids(records.columns[config.column or name], name, field.role == "tags", problems)
+
+    def beside(column: str) -> np.ndarray:
+        other = read_ids(_as_numbers(records.columns[column]), f"{name}'s column {column}", True, problems)
+        for index in np.flatnonzero(other.lengths != ids.lengths).tolist():
+            problems.setdefault(
+                index, f"field {name} has {ids.lengths[index]} ids, and {other.lengths[index]} in {column}"
+            )
+        cells = np.zeros(len(ids.values), np.int32)
+        cells[(other.lengths == ids.lengths).repeat(ids.lengths)] = other.values[
+            (other.lengths == ids.lengths).repeat(other.lengths)
+        ]
+        return cells
+
+    def refuse(cells: np.ndarray, reason: str) -> None:
+        for index in np.flatnonzero(Ragged(cells, ids.offsets).sums()).tolist():
+            problems.setdefault(index, f"field {name}: {reason}")
+
+    def flags(column: str) -> np.ndarray:
+        cells = beside(column)
+        refuse((cells != 0) & (cells != 1), f"{column} holds another value than 0 and 1")
+        return cells == 1
+
+    trained = np.ones(len(ids.values), bool) if field.masked else None
+    if config.labels:
+        labels = beside(config.labels)
+        trained = labels != IGNORE
+        refuse(trained & (labels != ids.values), f"{config.labels} differ from the ids. They must not be shifted")
+    if config.loss_mask:
+        trained = trained & flags(config.loss_mask)
+    if config.attention_mask:
+        real = flags(config.attention_mask)
+        ids = Ragged(ids.values[real], offsets_of(Ragged(real, ids.offsets).sums()))
+        trained = None if trained is None else trained[real]
+    for column, key in token_extras(name, config).items():
+        unread = read_ids(_as_numbers(records.watched.get(column, [])), name, True, {})
+        for index in np.flatnonzero(
+            Ragged(unread.values == (IGNORE if key == "labels" else 0), unread.offsets).sums()
+        ).tolist():
+            words = f"the column {column!r} masks tokens, and is not read. To use it, set fields.{name}.{key}: {column}"
+            findings.warn(name, index, f"unread_{column}", words)
+    return add_markers(
+        ids, None if trained is None else Ragged(trained, ids.offsets), field.start_marker, field.end_marker
+    )
+
+
+def _as_numbers(column: Column) -> Column:
+    """Masks are also saved as booleans, or as floats."""
+    if _is_integer_lists(column):
+        return column
+    return [
+        [int(cell) if cell in (0, 1) else cell for cell in value]
+        if isinstance(value, list) and value and type(value[0]) is not int
+        else value
+        for value in as_list(column)
+    ]
 
 
 def read_ids(column: Column, name: str, tags: bool, problems: Problems) -> Ragged:

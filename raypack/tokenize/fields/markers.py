@@ -38,13 +38,12 @@ def _as_binary(sequences: Ragged) -> pa.Array:
 
 
 def add_markers(
-    ids: Ragged, trained: Ragged | None, start: tuple[int, ...], end: tuple[int, ...], may_have_them: bool
+    ids: Ragged, trained: Ragged | None, start: tuple[int, ...], end: tuple[int, ...]
 ) -> tuple[Ragged, Ragged | None]:
     """Marks every sequence but the empty ones, once. An end marker is trained on if anything before it is."""
     starts = ends = ids.lengths > 0
-    if may_have_them:
-        starts = starts & ~_holds(ids, start, ids.offsets[:-1])
-        ends = ends & ~_holds(ids, end, ids.offsets[1:] - len(end))
+    starts = starts & ~_holds(ids, start, ids.offsets[:-1])
+    ends = ends & ~_holds(ids, end, ids.offsets[1:] - len(end))
     marked = surround(ids, np.array(start), np.array(end), starts, ends)
     if trained is None:
         return marked, None

@@ -1,48 +1,92 @@
 """The text that a column or a template gives."""
 
 import json
+import re
+from collections.abc import Callable
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from raypack.config.columns import parse_template
-from raypack.config.schema import FieldConfig
+from raypack.config.schema import CommonStart, FieldConfig
 from raypack.core.chunk import Column, Records
 from raypack.core.ragged import BoolArray, Ragged, offsets_of
+from raypack.tokenize.engines.vocabulary import SMILES
+from raypack.tokenize.fields.findings import Problems
 from raypack.tokenize.strings import bytes_of, strings, strings_of
 
-Problems = dict[int, str]  # the first thing wrong with each bad record, by its index
+_ONE_ATOM = re.compile(SMILES)
 
 
-def field_text(records: Records, name: str, field: FieldConfig, problems: Problems) -> tuple[pa.Array, Any]:
-    """A text field's whole text, "" where there is none, and how many bytes of each are its prompt (or None)."""
+def field_text(
+    records: Records,
+    name: str,
+    field: FieldConfig,
+    problems: Problems,
+    smiles: bool = False,
+    literal: Callable[[str], str] = str,
+) -> tuple[pa.Array, Any]:
+    """A text field's whole text, "" where there is none, and how many bytes of each are its prompt (or None).
+
+    `literal` rewrites the job's own part of a template.
+    """
     if field.template is None:
         text, missing = _column_text(records, field.column or name, problems)
+        text = _molecules(text) if smiles else text
         missing = missing | (bytes_of(text).lengths == 0)
     else:
-        text, missing = fill(records, field.template, problems)
-        missing = missing | (bytes_of(text).lengths == len("".join(parse_template(field.template)[0]).encode()))
+        text, missing = fill(records, field.template, problems, literal)
+        bare = "".join(map(literal, parse_template(field.template)[0]))
+        missing = missing | (bytes_of(text).lengths == len(bare.encode()))
     if field.prompt is None:
         return _join([text], missing), None
+    if isinstance(field.prompt, CommonStart):
+        other, no_other = _column_text(records, field.prompt.common_with, problems)
+        shared = np.fromiter(map(_common_start, text.to_pylist(), other.to_pylist()), np.int64, len(text))
+        missing = missing | no_other | (shared == bytes_of(text).lengths)
+        return _join([text], missing), np.where(missing, 0, shared)
     if isinstance(field.prompt, str):
         prompt, no_prompt = _column_text(records, field.prompt, problems)
     else:
-        prompt, no_prompt = fill(records, field.prompt.template, problems)
+        prompt, no_prompt = fill(records, field.prompt.template, problems, literal)
     missing = missing | no_prompt
     return _join([prompt, text], missing), np.where(missing, 0, bytes_of(prompt).lengths)
 
 
-def fill(records: Records, template: str, problems: Problems) -> tuple[pa.Array, BoolArray]:
+def fill(
+    records: Records, template: str, problems: Problems, literal: Callable[[str], str] = str
+) -> tuple[pa.Array, BoolArray]:
     """The template for each record, and where one of its columns is null."""
     literals, columns = parse_template(template)
-    repeated = [pa.repeat(strings([literal])[0], len(records.ids)) for literal in literals]
+    repeated = [pa.repeat(strings([literal(part)])[0], len(records.ids)) for part in literals]
     parts, missing = repeated[:1], np.zeros(len(records.ids), dtype=bool)
-    for column, literal in zip(columns, repeated[1:], strict=True):
+    for column, after in zip(columns, repeated[1:], strict=True):
         text, null = _column_text(records, column, problems)
-        parts += [text, literal]
+        parts += [text, after]
         missing |= null
     return _join(parts, missing), missing
+
+
+def _common_start(own: str, other: str) -> int:
+    """In bytes, up to the last whole word that both have, so that both answers start at the same token.
+
+    >>> _common_start("Q: it is red", "Q: it is rare"), _common_start("Q: it is", "Q: it is not")
+    (8, 8)
+    """
+    shared = commonprefix([own, other])  # noqa: RUF071 - these are no paths
+    if any(text[len(shared) :][:1].isalnum() for text in (own, other)):
+        shared = re.sub(r"(?<!\w)[^\W\u0e00-\U0010ffff]+\Z", "", shared)  # later scripts may put no space between words
+    return len(shared.rstrip(" ").encode())
+
+
+def _molecules(texts: pa.Array) -> pa.Array:
+    """A SMILES ends at white space, before its name. One that is spaced out token by token is left whole."""
+    if not (bytes_of(texts).values <= 32).any():
+        return texts
+    words = [(text, text.split() or [""]) for text in texts.to_pylist()]
+    return strings([text if own[2:] and all(map(_ONE_ATOM.fullmatch, own)) else own[0] for text, own in words])
 
 
 def _join(parts: list[pa.Array], missing: BoolArray) -> pa.Array:

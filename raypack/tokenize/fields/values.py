@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from raypack.core.chunk import Column
 from raypack.errors import ConfigError, InputError
-from raypack.tokenize.fields.text import Problems, as_list, excerpt, is_unicode
+from raypack.tokenize.fields.findings import Findings, Problems
+from raypack.tokenize.fields.text import as_list, excerpt, is_unicode
 
 DTYPES = {
     "bool": pa.bool_(),
@@ -25,6 +26,7 @@ DTYPES = {
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 _DECIMAL = re.compile(r"-?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|-?inf|nan|NaN")
 _DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+")
+_GROUPED = re.compile(r"-?[1-9][0-9]{0,2}(\.[0-9]{3})+(,[0-9]+)?")
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 _ARROW_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
@@ -65,6 +67,21 @@ def _warn_of_numbers(name: str, values: Sequence[Any]) -> None:
     if texts and (any(type(value) in (int, float) for value in values) or all(map(_DECIMAL_COMMA.fullmatch, texts))):
         cause = f"Field {name} is stored as strings, because {excerpt(texts[0])} is not read as a number."
         log.warning("%s Mend the input, or set fields.%s.dtype: string.", cause, name)
+
+
+def warn_of_separators(column: Column, name: str, findings: Findings) -> None:
+    """For a file with semicolons, whose writer may have meant 1200 by `1.200`, and 3.5 by `3,5`."""
+    cells = [cell.strip() if isinstance(cell, str) else "" for cell in as_list(column)]
+    has_points = any(_DECIMAL.fullmatch(cell) and "." in cell and not _GROUPED.fullmatch(cell) for cell in cells)
+    for index, cell in enumerate(cells):
+        if _DECIMAL_COMMA.fullmatch(cell) or (
+            _GROUPED.fullmatch(cell) and not (has_points and _DECIMAL.fullmatch(cell))
+        ):
+            words = (
+                f"{cell!r} looks like a number with a decimal comma or a point between thousands, and is not read as "
+                f"one. Save the file with decimal points and no grouping, or set fields.{name}.dtype."
+            )
+            findings.warn(name, index, "number_format", words)
 
 
 def _from_cell(cell: Any) -> Any:

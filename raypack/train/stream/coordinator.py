@@ -77,6 +77,7 @@ class Coordinator:
         self._job, self._work, self._seed, self._shuffle = job, work, seed, shuffle
         self._latest: list[int | None] = [None] * consumers  # the epoch that each last asked for
         self._waiting: dict[Request, tuple[Window, set[int]]] = {}
+        self._warned: set[str] = set()
         self._streams: dict[Request, Iterator[Window]] = {}
 
     def window(self, request: Request, consumer: int) -> Window:
@@ -122,7 +123,7 @@ class Coordinator:
                 continue
             origin, measures = described
             accounts[origin.source].add(origin.counts)
-            origin.log_skipped()
+            origin.log_findings(self._warned)
             chunks.append(ChunkRef(block, origin.key, origin.source, measures, origin.counts, origin.checksum))
             if after := origin.note:
                 number, horizon = next_strand(strands, marks)[1], next_strand(strands, after)[0]

@@ -19,6 +19,8 @@ from raypack.core.account import Counts
 from raypack.core.checksums import digest
 from raypack.core.field import Shape
 from raypack.errors import DatasetError, RaypackError
+from raypack.job.announce import announce
+from raypack.job.corrections import corrections
 from raypack.job.fingerprint import PLAN_VERSION, fingerprint_parts
 from raypack.job.messages import nothing_to_write
 from raypack.job.prepare import InputPlan, prepare
@@ -46,6 +48,7 @@ class Opened(NamedTuple):
     stamp: str  # the same with the input's paths and times, which is the first release's identity
     content: str
     whole_content: bool
+    corrections: list[str]
 
 
 class StreamPlace(NamedTuple):
@@ -82,6 +85,7 @@ class StreamFeed:
     def _open(self, config: Config, overrides: Mapping[str, Any], consumers: int) -> Opened:
         with in_job_directory():
             job, plan = prepare(config)
+        announce(job, plan)
         require_on_every_node(input_checks(plan))
         tokenizers, settings, watch = job.tokenizing.tokenizers, self._settings, InputWatch(plan.inputs.files)
         self._watched = plan, watch
@@ -93,7 +97,7 @@ class StreamFeed:
         vocab_size = max((tokenizer.vocab_size for tokenizer in tokenizers.values()), default=None)
         parts = fingerprint_parts(job, plan)
         identities = digest(parts), digest(parts | {"inputs": plan.inputs.stamp})
-        return Opened(coordinator, job.shape, vocab_size, *identities, watch.checksum, watch.whole)
+        return Opened(coordinator, job.shape, vocab_size, *identities, watch.checksum, watch.whole, corrections(job))
 
     @property
     def counts(self) -> Counts:
@@ -181,6 +185,7 @@ class StreamFeed:
             "plan_version": PLAN_VERSION,
             "data": digest([opened.identity, opened.content]),
             "stamp": opened.stamp,
+            "corrections": opened.corrections,
             **self._settings.to_json(),
             "epoch": cursor.epoch,
             "step": cursor.step,
@@ -197,6 +202,10 @@ class StreamFeed:
         opened, saved, settings = self._opened, state["cursor"], self._settings.to_json()
         first_release = state["format_version"] == 1
         data = opened.stamp if first_release else digest([opened.identity, opened.content])
+        if lacking := [name for name in opened.corrections if name not in state.get("corrections", ())]:
+            log.warning(
+                "The state predates a correction of %s, so the rows that follow may differ.", "; ".join(lacking)
+            )
         size = settings.pop(self._settings.size_key)
         require_same(state, {"source": RAW, "plan_version": PLAN_VERSION, "data": data, **settings})
         if state.get(key := self._settings.size_key) != size:

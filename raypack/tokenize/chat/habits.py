@@ -1,0 +1,121 @@
+"""Which spelling of a message a chat template reads, found by trying, and messages put into that spelling."""
+
+import json
+import re
+from functools import cached_property
+from typing import Any
+
+from raypack.tokenize.chat.messages import BadChat, Message, as_calls, parse_json
+from raypack.tokenize.chat.template import ChatTemplate
+from raypack.tokenize.fields.text import excerpt
+
+HOLE = "5f1c9be7hole"
+QUESTION = {"role": "user", "content": "Question"}
+
+_ABSENT: Any = object()
+_CALL_ID = "call12345"  # Mistral's templates take nine letters and digits
+_STAND_INS = {"developer": "system", "model": "assistant", "tool_call": "assistant"}
+_STAND_INS |= dict.fromkeys(["tool_response", "function", "ipython"], "tool")
+
+
+class Habits:
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template = template
+        tested = re.findall(r"""role\W*\s*(?:==|!=|\bin\b)\s*[\[(]?((?:\s*['"]\w+['"]\s*,?)+)""", template.source)
+        self._roles = set(re.findall(r"\w+", " ".join(tested)))
+
+    def attempt(self, messages: list[Message], tools: Any = None, prompting: bool = False) -> str:
+        return self._attempt(messages if self.takes_strings else list(map(in_parts, messages)), tools, prompting)
+
+    def _attempt(self, messages: list[Message], tools: Any = None, prompting: bool = False) -> str:
+        """Empty if the template fails. It may insist on a system message, or refuse one."""
+        for opening in ([], [{"role": "system", "content": "System"}]):
+            try:
+                return self.template.render(opening + messages, tools, prompting)
+            except BadChat:
+                continue
+        return ""
+
+    @cached_property
+    def takes_parts(self) -> bool:
+        return self._shows([{"type": "text", "text": HOLE}])
+
+    @cached_property
+    def takes_strings(self) -> bool:
+        return self._shows(HOLE) or not self.takes_parts
+
+    def _shows(self, content: Any) -> bool:
+        text = self._attempt([{"role": role, "content": content} for role in ("user", "assistant")])
+        return text.count(HOLE) == 2 and not re.search(r"""['"]text['"]""", text)
+
+    def call_and_result(self) -> list[Message]:
+        """A turn that calls a tool, with `HOLE` as the last argument, and the tool's answer."""
+        result = {"role": "tool", "name": "probe", "tool_call_id": _CALL_ID, "content": "Result"}
+        return [self._with_calls(_call({"key": HOLE}, _ABSENT), 0), result]
+
+    @cached_property
+    def _calls(self) -> dict[tuple[type, Any], str]:
+        """The renderings that show a call, by the type of its arguments and by how its turn has no words."""
+        texts = {
+            (type(arguments), content): self.attempt([QUESTION, _call(arguments, content)])
+            for arguments in ({"key": HOLE}, json.dumps({"key": HOLE}))
+            for content in (_ABSENT, "", None)
+        }
+        return {key: text for key, text in texts.items() if HOLE in text and "{'key'" not in text}
+
+    def suited(self, messages: list[Message]) -> list[Message]:
+        suited: list[Message] = []
+        for number, message in enumerate(messages, 1):
+            role = message["role"]
+            if role in _STAND_INS and role not in self._roles:
+                message = message | {"role": _STAND_INS[role]}
+                if role == "tool_call":
+                    calls = message.get("tool_calls") or as_calls(message.get("content"), number)
+                    message = (
+                        suited.pop() if suited and suited[-1]["role"] == "assistant" else message | {"content": ""}
+                    )
+                    message = message | {"tool_calls": [*message.get("tool_calls", []), *calls]}
+            if "function_call" in message and "function_call" not in self.template.source:
+                message = {"tool_calls": as_calls(message["function_call"], number)} | message
+            if "tool_calls" in message and "tool_calls" not in self.template.source:
+                raise BadChat("it has tool calls, which the chat template would leave out; give one that shows them")
+            suited.append(self._with_calls(message, number) if "tool_calls" in message else message)
+        return suited
+
+    def _with_calls(self, message: Message, number: int) -> Message:
+        if not self._calls:
+            return message  # if the template leaves them out, that shows in the text
+        kinds = {kind for kind, _ in self._calls}
+        # Where both give the same text, the record's own spacing is kept.
+        either = any(
+            text == self._calls.get((dict, content)) for (kind, content), text in self._calls.items() if kind is str
+        )
+        calls = []
+        for call in message["tool_calls"]:
+            call = call if "function" in call else call | {"function": call}
+            if not isinstance(call["function"], dict):
+                raise BadChat(f"the tool call of message {number} has no name and arguments: {excerpt(call)}")
+            arguments = call["function"].get("arguments", {})
+            if isinstance(arguments, str) and dict in kinds and not either:
+                if not isinstance(parsed := parse_json(arguments.strip() or "{}"), dict):
+                    raise BadChat(f"the arguments in message {number} are not a JSON object: {excerpt(arguments)}")
+                arguments = parsed
+            elif not isinstance(arguments, str) and dict not in kinds:
+                arguments = json.dumps(arguments, ensure_ascii=False)
+            calls.append({"type": "function"} | call | {"function": call["function"] | {"arguments": arguments}})
+        message = message | {"tool_calls": calls}
+        blanks = [content for _, content in self._calls]
+        if not message.get("content") and message.get("content", _ABSENT) not in blanks:
+            message.pop("content", None)
+            message |= {} if blanks[0] is _ABSENT else {"content": blanks[0]}
+        return message
+
+
+def in_parts(message: Message) -> Message:
+    words = message.get("content")
+    return message | {"content": [{"type": "text", "text": words}]} if isinstance(words, str) else message
+
+
+def _call(arguments: Any, content: Any) -> Message:
+    call = {"id": _CALL_ID, "type": "function", "function": {"name": "probe", "arguments": arguments}}
+    return {"role": "assistant", "tool_calls": [call]} | ({} if content is _ABSENT else {"content": content})

@@ -1,0 +1,104 @@
+"""Fields of `kind: text`. A special token in the job's own template is that token; one in a record is text."""
+
+import re
+from collections import Counter
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+
+from raypack.config.columns import parse_template, templates_of, unfilled
+from raypack.config.schema import FieldConfig
+from raypack.core.chunk import Records
+from raypack.core.field import Field
+from raypack.core.ragged import Ragged
+from raypack.tokenize.engines.engine import ALIAS_STEM, Specials, alias, any_of
+from raypack.tokenize.fields.findings import Findings
+from raypack.tokenize.fields.markers import add_markers, collect
+from raypack.tokenize.fields.masks import trained_mask
+from raypack.tokenize.fields.text import as_list, field_text
+from raypack.tokenize.strings import bytes_of, strings
+from raypack.tokenize.tokenizer import Tokenizer
+
+
+def own_specials(config: FieldConfig, tokenizer: Tokenizer) -> Counter[str]:
+    """The special tokens that the field's templates spell."""
+    literals = [literal for template in templates_of(config) for literal in parse_template(template)[0]]
+    return Counter(token for literal in literals for token in any_of(tokenizer.special_tokens).findall(literal))
+
+
+def encode_texts(
+    records: Records, field: Field, config: FieldConfig, tokenizer: Tokenizer, findings: Findings
+) -> tuple[Ragged, Ragged | None]:
+    _warn_of_unfilled(records, field.name, config, findings)
+    smiles, specials = tokenizer.split == "smiles", tokenizer.special_text
+    texts, prompt_bytes = field_text(records, field.name, config, findings.problems, smiles)
+    mode: Specials = specials
+    if specials == "text":
+        own = own_specials(config, tokenizer)
+        typed = _typed(texts, tuple(tokenizer.special_tokens), own)
+        spelled_out = {token for token in set(typed.values()) if not is_itself(tokenizer, token)}
+        for index, token in typed.items():
+            if token in spelled_out:
+                findings.warn(field.name, index, "special_text", token)
+        mode = "text" if not own else "alias" if typed else "token"
+    if mode == "alias":
+        for index in _typed(texts, (ALIAS_STEM,), Counter()):
+            findings.problems.setdefault(index, f"field {field.name}: it holds {ALIAS_STEM!r}, which raypack reserves")
+        pattern = any_of(tokenizer.special_tokens)
+        texts, prompt_bytes = field_text(
+            records, field.name, config, {}, smiles, lambda part: pattern.sub(lambda match: alias(match[0]), part)
+        )
+    markers = field.start_marker + field.language_marker, field.end_marker
+    if prompt_bytes is None:
+        room = len(bytes_of(texts).values) + len(texts) * len(markers[0] + markers[1])
+        return collect(
+            (add_markers(ids, None, *markers)[0] for ids in tokenizer.encode_slices(texts, mode)), room
+        ), None
+    parts, done = [(Ragged.from_lists([]), Ragged.from_lists([], bool))], 0
+    for ids in tokenizer.encode_slices(texts, mode):
+        part = texts.slice(done, len(ids))
+        spans = np.column_stack([np.arange(len(ids)), prompt_bytes[done : done + len(ids)], bytes_of(part).lengths])
+        parts.append((ids, trained_mask(tokenizer, mode, part, ids, spans)))
+        done += len(ids)
+    ids, mask = map(Ragged.concat, zip(*parts, strict=True))
+    return add_markers(ids, mask, *markers)
+
+
+def _typed(texts: pa.Array, tokens: tuple[str, ...], own: Counter[str]) -> dict[int, str]:
+    """By text: a token that it spells more often than the templates do."""
+    data = bytes_of(texts)
+    matches = [match for pattern in _patterns(tokens) for match in pattern.finditer(data.values.data)]
+    owners = np.searchsorted(data.offsets, [match.start() for match in matches], side="right") - 1
+    found = Counter(
+        (owner, match[0])
+        for owner, match in zip(owners.tolist(), matches, strict=True)
+        if match.end() <= data.offsets[owner + 1]
+    )
+    return {owner: token.decode() for (owner, token), count in reversed(found.items()) if count > own[token.decode()]}
+
+
+@lru_cache(maxsize=16)
+def _patterns(tokens: tuple[str, ...]) -> list[re.Pattern[bytes]]:
+    """One for each first character, since only a literal start is sought at memory's speed."""
+    starts = sorted({token[0] for token in tokens})
+    groups = [any_of(token[1:] for token in tokens if token[0] == start).pattern for start in starts]
+    return [
+        re.compile(f"{re.escape(start)}(?:{group[1:]}".encode()) for start, group in zip(starts, groups, strict=True)
+    ]
+
+
+def is_itself(tokenizer: Tokenizer, token: str) -> bool:
+    """Unigram models also hold special tokens as ordinary pieces, and a vocabulary's `<unk>` is unknown anyway."""
+    return tokenizer.special_tokens[token] in tokenizer.encode(strings([token]), "text").values
+
+
+def _warn_of_unfilled(records: Records, name: str, config: FieldConfig, findings: Findings) -> None:
+    for column, spelling in unfilled(config).items():
+        values = as_list(records.watched.get(column, records.columns.get(column, [])))
+        words = (
+            f"{spelling} in its template is kept as text, though {column!r} is a column. A placeholder is a column's "
+            f"name in single braces, as in {{{column}}}, and takes no index or format."
+        )
+        for index in (index for index, value in enumerate(values) if value is not None):
+            findings.warn(name, index, f"unfilled_{column}", words)
