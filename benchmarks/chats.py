@@ -19,18 +19,22 @@ from processes import cores, peer, raypack_run, tokenizer_folder
 CHATS, LENGTH, RUNS = 200_000, 2048, 3
 
 
-def main(data: Path) -> None:
+def write_chats(data: Path, corpus: Path) -> None:
     with gzip.open(data / "gsm8k.train.jsonl.gz") as file:
         turns = [
             [{"role": "user", "content": record["question"]}, {"role": "assistant", "content": record["answer"]}]
             for record in map(json.loads, file)
         ]
+    corpus.mkdir()
+    lines = (json.dumps({"messages": messages}) + "\n" for messages in islice(cycle(turns), CHATS))
+    (corpus / "chats.jsonl").write_text("".join(lines))
+
+
+def main(data: Path) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         corpus, out = scratch / "chats", scratch / "out"
-        corpus.mkdir()
-        lines = (json.dumps({"messages": messages}) + "\n" for messages in islice(cycle(turns), CHATS))
-        (corpus / "chats.jsonl").write_text("".join(lines))
+        write_chats(data, corpus)
         tokenizer = tokenizer_folder("HuggingFaceTB/SmolLM2-135M-Instruct", scratch)
         settings = {"input": {"paths": str(corpus)}, "tokenizer": str(tokenizer), "layout": {"length": LENGTH}}
         runs = []

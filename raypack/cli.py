@@ -88,6 +88,7 @@ def preview(
     terminal.show_legend("special_text" in made.origin.notices)
     terminal.say(f"The {'start of the ' if sampled else ''}first chunk gives {len(made.table):,} rows:")
     terminal.show_account(made.origin.counts)
+    terminal.show_dropped(made.origin)
 
 
 @app.command()
@@ -238,14 +239,15 @@ def export(
     prefix: Annotated[str, typer.Argument(metavar="PREFIX", help="Gives PREFIX.bin and PREFIX.idx.")],
     format: Annotated[ExportFormat, typer.Option()] = ExportFormat.megatron,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files of those names.")] = False,
+    by_source: Annotated[bool, typer.Option("--by-source", help="Write PREFIX-SOURCE for each source.")] = False,
 ) -> None:
     """Write a dataset in another trainer's format."""
     from raypack.integrations.megatron import export_megatron
     from raypack.report.terminal import say
     from raypack.store.manifest import StoredDataset
 
-    done = export_megatron(StoredDataset(directory), prefix, overwrite)
-    say(f"Wrote {prefix}.bin and {prefix}.idx: {done.documents:,} documents, {done.tokens:,} tokens as {done.dtype}.")
+    for own, done in export_megatron(StoredDataset(directory), prefix, overwrite, by_source).items():
+        say(f"Wrote {own}.bin and {own}.idx: {done.documents:,} documents, {done.tokens:,} tokens as {done.dtype}.")
 
 
 def _print_lines(rows: list[dict[str, Any]]) -> None:

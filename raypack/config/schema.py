@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -14,8 +14,12 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
+    StrictBool,
+    StrictFloat,
     StrictInt,
+    StrictStr,
     ValidationError,
+    field_serializer,
     field_validator,
     model_validator,
 )
@@ -49,10 +53,17 @@ class Section(BaseModel):
         return {} if data is None else data
 
 
+Operator = Literal["=", "==", "!=", "<", "<=", ">", ">=", "in", "not in"]
+Scalar = StrictBool | StrictInt | StrictFloat | StrictStr | None
+Condition = tuple[str, Operator, Scalar | tuple[Scalar, ...]]
+
+
 class SourceConfig(Section):
     name: str | None = None
     paths: Locations | None = None
     aligned: Annotated[dict[str, Locations], Field(min_length=1)] | None = None
+    dataset: Location | None = None
+    source: str | None = None
     format: Literal["auto", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "lines", "documents"] = "auto"
     encoding: str = "auto"
     on_bad_record: Literal["fail", "skip"] = "fail"
@@ -63,11 +74,46 @@ class SourceConfig(Section):
     columns: Annotated[list[str], Field(min_length=1)] | None = None
     delimiter: Annotated[str, Field(pattern=r"^([\x01-\x09\x0b\x0c\x0e-\x21\x23-\x7e]|\\t)$")] | None = None
     separator: str | None = None
+    where: tuple[Condition, ...] = ()
+    map: str | Callable[[dict[str, Any]], Any] | None = None
+
+    @field_validator("where", mode="before")
+    @classmethod
+    def _conditions(cls, where: Any) -> Any:
+        listed = isinstance(where, list | tuple)
+        conditions = [where] if listed and where and isinstance(where[0], str) else where or ()
+        for condition in conditions if listed else [where] * bool(where):
+            if not isinstance(condition, list | tuple) or len(condition) != 3 or condition[1] not in get_args(Operator):
+                operators = ", ".join(get_args(Operator)[1:])
+                raise ValueError(
+                    f'a condition is a column, an operator and a value: [score, ">=", 3], with one of {operators}'
+                )
+            _, operator, value = condition
+            if isinstance(value, list | tuple | set | frozenset) != operator.endswith("in"):
+                raise ValueError(f"{operator} takes {'a list of values' if operator.endswith('in') else 'one value'}")
+            if value is None and operator[0] in "<>":
+                raise ValueError("null goes only with == and !=")
+        return [
+            (*own[:2], sorted(own[2], key=repr) if isinstance(own[2], set | frozenset) else own[2])
+            for own in conditions
+        ]
+
+    @field_serializer("map", when_used="json")
+    def _name_of_map(self, function: Any) -> str | None:
+        if function is None or isinstance(function, str):
+            return function
+        return f"<{getattr(function, '__name__', type(function).__name__)}>"
 
     @model_validator(mode="after")
     def _one_way_in(self) -> Self:
-        if self.paths is not None and self.aligned is not None:
-            raise ValueError("give either paths or aligned")
+        if sum(way is not None for way in (self.paths, self.aligned, self.dataset)) > 1:
+            raise ValueError("give either paths or aligned or dataset")
+        if self.source is not None and self.dataset is None:
+            raise ValueError("source names one source of a dataset, so it needs dataset")
+        own = ("format", "encoding", "rename", "defaults", "columns", "delimiter", "separator", "map")
+        for key in own if self.dataset else ():
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} is for records in files, and a dataset holds only their tokens")
         return self
 
 
@@ -153,6 +199,7 @@ class FieldConfig(Section):
     eos: Auto | bool = "auto"
     tokenizer: TokenizerConfig | None = None
     length: Length | None = None
+    min_length: Length | None = None
     too_long: TooLong | None = None
     truncation_side: Side | None = None
     pad_value: Annotated[int, Field(ge=-(2**31), lt=2**31)] | None = None
@@ -263,6 +310,7 @@ class Config(TopLevel):
     layout: LayoutConfig = LayoutConfig()
     transform: TransformConfig = TransformConfig()
     output: OutputConfig = OutputConfig()
+    dedup: bool = False
     chunk_mb: Auto | Annotated[PositiveFloat, Field(le=256)] = "auto"
     shuffle: bool = True
     seed: NonNegativeInt = 0
@@ -282,8 +330,9 @@ class Config(TopLevel):
     def _whole(self) -> Self:
         if all(field.kind == "value" for field in self.fields.values()):
             raise ValueError("fields: at least one field must be text, chat or tokens")
+        inherits = any(source.dataset for source in self.sources.values())
         for name, field in self.fields.items():
-            if field.kind in ("text", "chat") and not (field.tokenizer or self.tokenizer):
+            if field.kind in ("text", "chat") and not (field.tokenizer or self.tokenizer or inherits):
                 raise ValueError(f"tokenizer: field {name} needs one, such as tokenizer.name: openai-community/gpt2")
         if len(self.sources) != len(self.input if isinstance(self.input, list) else self.sources):
             raise ValueError("input: two sources have the same name")

@@ -1,8 +1,9 @@
 """What a chunk holds between stages: records, then examples, then rows."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, repeat
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,13 +13,24 @@ from raypack.core.account import Counts
 from raypack.core.ragged import Int64Array, Ragged
 from raypack.errors import InputError
 
+DROPS_SHOWN = 3
+
 # How a reader hands over a column:
 #   text      a large_string array, null where the record has no value
 #   any       an Arrow array from typed files, else a list of the values as parsed (strings, from CSV and lines)
 #   optional  like any, but a column that is absent is all None and no error
+#   tested    like optional, but a file must have it in some record; `input.where` reads it
+#   record    the whole record as a dict, whatever the name
 #   watched   like optional, but into `Records.watched`: no row, checksum or choice depends on it
-Wanted = dict[str, Literal["text", "any", "optional", "watched"]]
+Wanted = dict[str, Literal["text", "any", "optional", "tested", "record", "watched"]]
 Column: TypeAlias = pa.Array | list[Any]
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every struct in a column the same keys, with null for those that a record did not have."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 class Place(NamedTuple):
@@ -81,12 +93,14 @@ class Origin:
     counts: Counts = field(default_factory=Counts)
     bad: list[BadRecord] = field(default_factory=list)  # skipped records, listed in the first pass only
     notices: dict[str, Notice] = field(default_factory=dict)  # by kind
+    dropped: dict[str, list[tuple[int, str]]] = field(default_factory=dict)  # by reason: a few ids, each with a hint
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
     label: str = ""  # the chunk's files, in words
     last: bool = True  # of its work item
     stored_bytes: int = 0  # its share of the input, for the progress bar
     checksum: str | None = None  # of the input that it was read from
     untyped: bool = False  # its first record is from a format that writes every value as text, as CSV does
+    tokenized: bool = False  # its records are a written dataset's examples
     semicolons: bool = False  # it is from a CSV of the kind that has decimal commas
     note: Any = None  # from whoever cut the chunk to whoever takes its rows
     held_out: bool = False  # the part of the chunk that goes to the validation dataset
@@ -104,6 +118,11 @@ class Origin:
             example_id, message = self.notices[kind]
             log.warning("%s", warning_line(self.locate([example_id])[0], message, self.counts.warnings[kind]))
             said.add(kind)
+
+    def drop(self, reason: str, example_ids: Int64Array, hints: Iterable[str] = ()) -> None:
+        self.counts.drop(reason, len(example_ids))
+        if len(example_ids):
+            self.dropped[reason] = list(zip(example_ids[:DROPS_SHOWN].tolist(), chain(hints, repeat("")), strict=False))
 
     def warn(self, kind: str, records: int, example_id: int, message: str) -> None:
         """Of records that are kept as they are, and may not be what was meant."""
@@ -137,6 +156,11 @@ class Records:
             }
 
         return Records(self.origin, self.ids[indices], taken(self.columns), taken(self.watched))
+
+    def excerpt(self, index: int) -> str:
+        """The start of a record's first column."""
+        value = next(iter(self.columns.values()))[index]
+        return repr(value.as_py() if isinstance(value, pa.Scalar) else value)[:80]
 
 
 @dataclass

@@ -4,18 +4,21 @@ import contextlib
 import os
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
+from urllib.parse import quote
 
 import numpy as np
 
 from raypack import files
 from raypack.core.field import Field
-from raypack.core.ragged import Int64Array, Ragged, offsets_of
+from raypack.core.ragged import offsets_of
 from raypack.errors import DatasetError
+from raypack.store.examples import StoredExamples
 from raypack.store.manifest import StoredDataset
 from raypack.store.shard import Shard
+from raypack.store.source import Source
 
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPE_CODES = {"<u2": 8, "<i4": 4}
@@ -29,14 +32,26 @@ class Exported(NamedTuple):
     dtype: str
 
 
-def export_megatron(dataset: StoredDataset, prefix: str, overwrite: bool = False) -> Exported:
+def export_megatron(
+    dataset: StoredDataset, prefix: str, overwrite: bool = False, by_source: bool = False
+) -> dict[str, Exported]:
+    """What was written under each prefix."""
     field = _only_field(dataset)
     if files.is_uri(prefix):
         raise DatasetError("Megatron maps its files into memory, so PREFIX must be a local path.")
-    binary, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
-    if not overwrite and (existing := [path for path in (binary, index) if path.exists()]):
+    parts = {prefix: dataset.shards}
+    if by_source:
+        names = [name for name, counts in dataset.source_counts.items() if counts.rows]
+        parts = {f"{prefix}-{quote(name, safe='')}": Source(dataset, name).shards for name in names}
+    paths = [Path(own + suffix) for own in parts for suffix in (".bin", ".idx")]
+    if not overwrite and (existing := [path for path in paths if path.exists()]):
         raise DatasetError(f"{existing[0]} exists. Choose another PREFIX, or pass --overwrite.")
     dataset.require_shards()
+    return {own: _export(dataset, field, shards, own) for own, shards in parts.items()}
+
+
+def _export(dataset: StoredDataset, field: Field, shards: Sequence[Shard], prefix: str) -> Exported:
+    binary, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
     # Ids that came as they are need not be within any vocabulary.
     known = field.kind == "text" and field.tokenizer is not None
     small = known and dataset.tokenizers[str(field.tokenizer)].vocab_size < _MOST_FOR_UINT16
@@ -46,8 +61,9 @@ def export_megatron(dataset: StoredDataset, prefix: str, overwrite: bool = False
     try:
         binary.parent.mkdir(parents=True, exist_ok=True)
         with _whole(index) as idx, _whole(binary) as out, tempfile.TemporaryFile(dir=binary.parent) as lengths:
-            for shard in dataset.shards:
-                values, sizes = _documents(dataset, shard)
+            for shard in shards:
+                ids = StoredExamples(dataset.compact_rows(shard), dataset.shape).cells(field)
+                values, sizes = ids.values, ids.lengths
                 if values.min(initial=0) < 0 or values.max(initial=0) > np.iinfo(dtype).max:
                     raise DatasetError(f"{shard.path} holds an id that does not fit {dtype.name}.")
                 out.write(values.astype(dtype).data)
@@ -69,18 +85,6 @@ def _only_field(dataset: StoredDataset) -> Field:
     if len(fields) > 1:
         raise DatasetError(f"Megatron's format holds one sequence field, and {dataset.folder} has {len(fields)}.")
     return fields[0]
-
-
-def _documents(dataset: StoredDataset, shard: Shard) -> tuple[np.ndarray, Int64Array]:
-    """A shard's tokens and its documents' lengths. The pieces of a document are always in one shard."""
-    table = dataset.compact_rows(shard)
-    ids = Ragged.from_arrow(table["example_ids"]).values
-    split = "example_offsets" in table.column_names
-    order = np.lexsort((Ragged.from_arrow(table["example_offsets"]).values if split else ids, ids))
-    lengths = Ragged.from_arrow(table["seq_lengths"]).values
-    segments = Ragged(Ragged.from_arrow(table["input_ids"]).values, offsets_of(lengths)).take(order)
-    firsts = np.unique(ids[order], return_index=True)[1]
-    return segments.values, np.diff(np.append(segments.offsets[firsts], len(segments.values)))
 
 
 def _write_index(idx: IO[bytes], lengths: IO[bytes], documents: int, dtype: np.dtype) -> None:

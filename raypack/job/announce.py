@@ -11,6 +11,7 @@ from raypack.job.prepare import InputPlan, Job
 from raypack.read import InputFile
 from raypack.read.formats.encoding import open_text
 from raypack.read.reader import FileReader
+from raypack.store.shard import NAME
 
 SHORT_LINE = 120
 _HELD_OUT = {"test", "tests", "testing", "valid", "validation", "val", "dev", "eval"}
@@ -30,9 +31,14 @@ def announce(job: Job, plan: InputPlan) -> None:
 
 def _hints(job: Job, plan: InputPlan) -> Iterator[str]:
     for name, file_sets in plan.inputs.file_sets.items():
-        listed = [file for file, *_ in file_sets if file.format != "documents"]
+        listed = [file for file, *_ in file_sets if file.format not in ("documents", "shard")]
         if merged := _merged_splits(listed):
             yield f"Warning: {name} reads both {merged[0]} and {merged[1]}. To hold one out, narrow its paths."
+        if shard := next((file for file in listed if file.format == "parquet" and NAME.search(file.name)), None):
+            yield (
+                f"Warning: {shard.name} is a raypack shard. Read through paths, each row becomes one example, and its "
+                "boundaries and masks are lost. Name its folder in input.dataset."
+            )
         lines = next((file for file in listed if file.format == "lines" and not file.column), None)
         if lines and _packs_prose(job) and _is_running_text(lines, job.config.sources[name].encoding):
             yield (

@@ -28,7 +28,7 @@ _FIRST_KEYS = {
 OPERATIONAL = {"runner", "train", "output.path", "input.max_bad_share"}
 OPERATIONAL |= {"transform.device", "transform.actors", "transform.gpus_per_actor", "transform.wait_for_gpus"}
 # These are in the fingerprint by the content that they name.
-_BY_CONTENT = {"input.paths", "input.aligned", "tokenizer", "fields.tokenizer"}
+_BY_CONTENT = {"input.paths", "input.aligned", "input.dataset", "tokenizer", "fields.tokenizer"}
 
 
 def fingerprint_parts(job: Job, plan: InputPlan) -> dict[str, Any]:
@@ -37,7 +37,8 @@ def fingerprint_parts(job: Job, plan: InputPlan) -> dict[str, Any]:
     sections += [(name, _hashed(source, "input")) for name, source in config.sources.items()]
     sections += [(name, _hashed(field, "fields")) for name, field in config.fields.items()]
     value_types = {name: str(kind) for name, kind in job.tokenizing.value_types.items()}
-    return {
+    maps = {name: own.mapper.checksum for name, own in job.selections.items() if own.mapper}
+    return ({"map": digest(maps)} if maps else {}) | {
         "plan_version": PLAN_VERSION,
         "inputs": plan.inputs.fingerprint,
         "tokenizers": digest({key: tokenizer.fingerprint for key, tokenizer in job.tokenizing.tokenizers.items()}),

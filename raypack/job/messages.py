@@ -1,13 +1,22 @@
-"""Error messages for a job that would lose most of its input, or all of it."""
+"""Error messages for a job that would lose most of its input, or cannot run as it is asked to."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from raypack.config import Config
 from raypack.core.account import Counts
 from raypack.core.chunk import BadRecord
-from raypack.errors import InputError
+from raypack.errors import ConfigError, InputError
 
 MOST_NAMED = 3
+
+
+def refuse_dedup(config: Config, what: str) -> None:
+    if getattr(config, "dedup", False):
+        raise ConfigError(
+            f"dedup has to read the whole input before the first row, and {what} makes rows as they are read. "
+            "Write the dataset with raypack.run."
+        )
 
 
 def nothing_to_write(counts: Counts) -> InputError:

@@ -1,16 +1,21 @@
 """What the driver resolves once: the input's chunks, the tokenizers and the rows' shape."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 
-from raypack.config import Config
+from raypack.config import Config, SourceConfig
 from raypack.config.columns import wanted_columns
-from raypack.core.chunk import Records, Wanted
+from raypack.core.chunk import Records
 from raypack.core.field import Shape
 from raypack.errors import ConfigError
+from raypack.job.dedup import Duplicates
+from raypack.job.inherit import Inheritance, SourceShards, inherit
 from raypack.layout import resolve_shape
-from raypack.read import Inputs, Work, chunk_bytes, cut, list_inputs, plan_work, read
+from raypack.read import Inputs, Selection, Work, chunk_bytes, cut, list_inputs, plan_work, read
+from raypack.select.mapping import Mapper
 from raypack.tokenize import Tokenizing, resolve_fields
+
+Selections = dict[str, Selection]  # by source
 
 
 @dataclass(frozen=True)
@@ -18,9 +23,11 @@ class Job:
     """All that a worker needs beside its chunk."""
 
     config: Config
-    wanted: Wanted
+    selections: Selections
     tokenizing: Tokenizing
     shape: Shape
+    shards: dict[str, SourceShards] = field(default_factory=dict)  # of the sources that are written datasets
+    duplicates: Duplicates | None = None
 
 
 @dataclass(frozen=True)
@@ -34,10 +41,13 @@ class InputPlan:
         """The first work item of each source."""
         return sorted({work.source: work for work in reversed(self.work)}.values(), key=lambda work: work.index)
 
-    def first_records(self, wanted: Wanted) -> Iterator[Records]:
-        """The first chunk of each source."""
-        for work in self.first_work:
-            yield read(next(iter(cut(work))), wanted)
+    def first_records(self, selections: Selections) -> Iterable[Records]:
+        """The first chunk of each source of files that has a record after its selection."""
+        for source, selection in selections.items():
+            own = [work for work in self.work if work.source == source and not work.reading.source.inherited]
+            found = (read(chunk, selection) for work in own for chunk in cut(work))
+            if (first := next((records for records in found if len(records.ids)), None)) is not None:
+                yield first
 
 
 def plan_input(config: Config, inputs: Inputs | None = None) -> InputPlan:
@@ -48,14 +58,44 @@ def plan_input(config: Config, inputs: Inputs | None = None) -> InputPlan:
     return InputPlan(inputs, size, plan_work(config, inputs, size))
 
 
-def resolve_job(config: Config, sample: Callable[[Wanted], Iterator[Records]]) -> Job:
+def selections_of(config: Config) -> Selections:
+    """Imports the sources' `map` functions."""
     wanted = wanted_columns(config)
-    tokenizing = resolve_fields(config, lambda: list(sample(wanted)))
-    return Job(config, wanted, tokenizing, resolve_shape(config, tokenizing.fields, tuple(tokenizing.value_types)))
+    return {
+        name: Selection(
+            wanted, own.rename, own.defaults, own.where, Mapper.of(own.map, f"{name}.map") if own.map else None
+        )
+        for name, own in (config.sources or {"input": SourceConfig()}).items()
+    }
+
+
+def resolve_job(config: Config, sample: Callable[[Selections], Iterable[Records]]) -> Job:
+    selections = selections_of(config)
+    return _job(config, selections, resolve_fields(config, lambda: list(sample(selections))))
 
 
 def prepare(config: Config, inputs: Inputs | None = None) -> tuple[Job, InputPlan]:
+    """The job's own config has what it takes over from written datasets."""
     if not isinstance(config, Config):
         raise ConfigError(f"Expected a Config, from raypack.load_config(path); got {type(config).__name__}.")
+    if inheritance := inherit(config):
+        return _prepare_from_datasets(config, inheritance)
     plan = plan_input(config, inputs)
     return resolve_job(config, plan.first_records), plan
+
+
+def inputs_of(config: Config) -> Inputs:
+    inheritance = inherit(config)
+    return list_inputs(inheritance.config, inheritance.inputs()) if inheritance else list_inputs(config)
+
+
+def _prepare_from_datasets(given: Config, inheritance: Inheritance) -> tuple[Job, InputPlan]:
+    config = inheritance.config
+    plan = plan_input(config, list_inputs(config, inheritance.inputs()))
+    tokenizing = resolve_fields(config, list, inheritance.tokenizers(given), inheritance.value_types())
+    job = _job(config, selections_of(config), inheritance.adopted(tokenizing))
+    return replace(job, shards=inheritance.shards(plan.inputs)), plan
+
+
+def _job(config: Config, selections: Selections, tokenizing: Tokenizing) -> Job:
+    return Job(config, selections, tokenizing, resolve_shape(config, tokenizing.fields, tuple(tokenizing.value_types)))

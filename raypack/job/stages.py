@@ -13,7 +13,9 @@ from raypack import layout, read, tokenize
 from raypack.config import TransformConfig
 from raypack.core.chunk import ChunkSet, Examples, Records, RowTable
 from raypack.core.field import Shape
+from raypack.job.dedup import without_duplicates
 from raypack.job.prepare import Job
+from raypack.job.repack import read_shards
 from raypack.select.holdout import held_out_ids, hold_out
 
 if TYPE_CHECKING:
@@ -48,6 +50,7 @@ def stages_of(job: Job, tensors: bool, seed: int | None = None, epoch: int = 0) 
     stages = [
         Stage("cut", cut_chunks),
         Stage("read", partial(read_chunk, job=job)),
+        *([Stage("dedup", partial(dedup_records, job=job))] if job.config.dedup else []),
         Stage("tokenize", partial(tokenize_records, job=job)),
         Stage("bucket", partial(bucket_examples, job=job)),
         Stage(job.shape.mode, partial(lay_out_rows, job=job)),
@@ -74,7 +77,14 @@ def cut_chunks(task: Task) -> Iterator[read.Chunk]:
 
 
 def read_chunk(chunk: read.Chunk, job: Job) -> list[Records]:
-    return [read.read(chunk, job.wanted)]
+    source = chunk.origin.source
+    if source in job.shards:
+        return [read_shards(chunk, job.shards[source], job.shape, job.selections[source])]
+    return [read.read(chunk, job.selections[source])]
+
+
+def dedup_records(records: Records, job: Job) -> list[Records]:
+    return [without_duplicates(records, job.duplicates)]
 
 
 def tokenize_records(records: Records, job: Job) -> list[Examples]:

@@ -27,18 +27,21 @@ def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
     def any_over(policy: str) -> BoolArray:
         return np.any([np.zeros(len(examples), dtype=bool), *(over[field] for field in under(policy))], axis=0)
 
-    too_long = any_over("drop")
+    least = {field: (own := config.fields.get(field.name)) and own.min_length for field in shape.fields}
+    too_short = np.any([lengths[field] < (least[field] or 0) for field in shape.fields], axis=0)
+    too_long = any_over("drop") & ~too_short
     for field in under("fail"):
-        if len(failing := np.flatnonzero(over[field] & ~too_long)):
+        if len(failing := np.flatnonzero(over[field] & ~too_long & ~too_short)):
             raise InputError(_too_long_message(examples, failing, field, shape, config))
     for field in under("truncate"):
         examples = _truncate(examples, field, limits[field])
-    untrained = ~too_long & _nothing_to_train(examples, shape)
-    kept = ~(too_long | untrained)
+    untrained = ~too_long & ~too_short & _nothing_to_train(examples, shape)
+    kept = ~(too_long | too_short | untrained)
 
     counts = examples.origin.counts
-    counts.drop("too_long", int(too_long.sum()))
-    counts.drop("nothing_to_train", int(untrained.sum()))
+    for reason, dropped in {"too_short": too_short, "too_long": too_long, "nothing_to_train": untrained}.items():
+        sizes = (" + ".join(f"{own[index]:,}" for own in lengths.values()) for index in np.flatnonzero(dropped))
+        examples.origin.drop(reason, examples.ids[dropped], (f"{size} tokens" for size in sizes))
     counts.records_written += int(kept.sum())
     counts.records_truncated += int((any_over("truncate") & kept).sum())
     for field, before in lengths.items():

@@ -24,10 +24,12 @@ class Segments:
     def cut(self, parents: Int64Array, starts: Int64Array) -> "Segments":
         """Finer pieces of the only field, each given by its segment and its start there. No token is copied."""
         ((name, tokens),) = self.pieces.tokens.items()
+        offsets = np.append(tokens.offsets[parents] + starts, len(tokens.values))
         pieces = replace(
             self.pieces,
             ids=self.pieces.ids[parents],
-            tokens={name: Ragged(tokens.values, np.append(tokens.offsets[parents] + starts, len(tokens.values)))},
+            tokens={name: Ragged(tokens.values, offsets)},
+            trained={name: Ragged(mask.values, offsets) for name, mask in self.pieces.trained.items()},
             values={name: values.take(parents) for name, values in self.pieces.values.items()},
         )
         return Segments(pieces, self.offsets[parents] + starts)

@@ -13,10 +13,11 @@ from raypack.cluster.internals import current_data_task
 from raypack.cluster.resources import task_options
 from raypack.cluster.visibility import require_on_every_node
 from raypack.config import Config
-from raypack.core.chunk import Origin, Records, Wanted
+from raypack.core.chunk import Origin, Records
 from raypack.core.field import Shape
 from raypack.errors import ConfigError
-from raypack.job.prepare import Job, prepare, resolve_job
+from raypack.job.messages import refuse_dedup
+from raypack.job.prepare import Job, Selections, prepare, resolve_job
 from raypack.job.stages import Task, split_after, stages_of
 from raypack.pipeline.envelope import unwrap, wrap
 from raypack.pipeline.ray_runner import chained, from_tasks, map_chunks
@@ -40,6 +41,7 @@ def dataset(
     if form not in ("tensors", "compact"):
         raise ConfigError(f"form: expected 'tensors' or 'compact'; got {form!r}")
     tensors = form == "tensors"
+    refuse_dedup(config, "raypack.dataset")
     if records is None:
         job, plan = prepare(config)
         connect(hidden=False)
@@ -54,13 +56,13 @@ def dataset(
         ds = map_chunks(records, _read, fn_args=[job], **options | {"batch_size": None})
         ds.context.raise_original_map_exception = True
         ds = chained(ds, split_after(stages_of(job, tensors), "read")[1], options, lazy=True)
-    most_segments = config.layout.max_segments or min(field.length for field in job.shape.fields)
+    most_segments = job.config.layout.max_segments or min(field.length for field in job.shape.fields)
     return map_chunks(ds, _open, fn_args=[job.shape, most_segments if tensors else None], **options)
 
 
-def _sample(records: Dataset, wanted: Wanted) -> Iterator[Records]:
+def _sample(records: Dataset, selections: Selections) -> Iterator[Records]:
     for table in records.limit(SAMPLE_RECORDS).iter_batches(batch_size=None, batch_format="pyarrow"):
-        yield records_from_table(table, wanted, Origin(), np.arange(len(table)))
+        yield records_from_table(table, next(iter(selections.values())), Origin(), np.arange(len(table)))
 
 
 def _read(table: pa.Table, job: Job) -> Iterator[pa.Table]:
@@ -73,7 +75,7 @@ def _read(table: pa.Table, job: Job) -> Iterator[pa.Table]:
     skip = any(source.on_bad_record == "skip" for source in job.config.sources.values())
     origin = Origin(key=(task, block), skip_bad=skip)
     ids = (task << PLACE_BITS) + first + np.arange(len(table))
-    yield wrap(records_from_table(table, job.wanted, origin, ids))
+    yield wrap(records_from_table(table, next(iter(job.selections.values())), origin, ids))
 
 
 def _open(batch: pa.Table, shape: Shape, most_segments: int | None) -> Iterator[pa.Table]:

@@ -1,11 +1,11 @@
 """The stages as a loop in this process."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 from raypack.errors import ConfigError
-from raypack.job.stages import Stage, Task, ToTensors
+from raypack.job.stages import Stage, ToTensors
 from raypack.store.output.receipt import Permit
 
 
@@ -21,7 +21,7 @@ class LocalRunner:
     def require_visible(self, checks: Mapping[str, Callable[[], object]]) -> None:
         """There is no other node that could lack a path."""
 
-    def results(self, tasks: list[Task], stages: list[Stage], permit: Permit | None = None) -> Iterator[Any]:
+    def results(self, tasks: Sequence[Any], stages: list[Stage], permit: Permit | None = None) -> Iterator[Any]:
         """The permit's count of tries is for workers that are restarted, so it is not kept here."""
         return in_process(tasks, list(map(_on_local_device, stages)))
 

@@ -49,6 +49,8 @@ def _head(records: Records) -> Records:
             sizes += [len(str(value)) for value in column]
         elif pa.types.is_large_string(column.type):
             sizes += pc.binary_length(column).fill_null(0).to_numpy()
+        elif records.origin.tokenized and pa.types.is_list(column.type):
+            sizes += pc.list_value_length(column).fill_null(0).to_numpy()
     head = records.take(np.flatnonzero(np.cumsum(sizes) - sizes < SAMPLE_BYTES))
     head.origin.counts.records_read -= len(records.ids) - len(head.ids)
     return head

@@ -31,7 +31,7 @@ class RayRunner:
     def require_visible(self, checks: Mapping[str, Callable[[], object]]) -> None:
         require_on_every_node(checks)
 
-    def results(self, tasks: list[Task], stages: list[Stage], permit: Permit | None = None) -> Iterator[Any]:
+    def results(self, tasks: Sequence[Any], stages: list[Stage], permit: Permit | None = None) -> Iterator[Any]:
         """With a permit, a chunk's tries are counted, so that one which keeps killing its worker can be named."""
         options = resources.task_options(beside_trainers=False)
         fused = not any(isinstance(stage.function, ToTensors) for stage in stages) and not _has_archives(tasks)
@@ -47,7 +47,7 @@ class RayRunner:
 
 
 def from_tasks(
-    tasks: list[Task], stages: list[Stage], options: Options, permit: Permit | None = None, lazy: bool = False
+    tasks: Sequence[Any], stages: list[Stage], options: Options, permit: Permit | None = None, lazy: bool = False
 ) -> Dataset:
     """A Dataset of what the last stage gives, in envelopes. `lazy` is as in `chained`."""
     return from_items(tasks, stages, options, _has_archives(tasks), permit, lazy)
@@ -138,5 +138,5 @@ def map_chunks(ds: Dataset, function: Any, **options: Any) -> Dataset:
         return ds.map_batches(function, **options)
 
 
-def _has_archives(tasks: list[Task]) -> bool:
-    return any(task.work.streamed for task in tasks)
+def _has_archives(tasks: Sequence[Any]) -> bool:
+    return any(isinstance(task, Task) and task.work.streamed for task in tasks)

@@ -40,7 +40,9 @@ def as_input(config: Config, records: Any) -> Iterator[tuple[Config, Inputs]]:
 
 def _reading(config: Config, paths: str | list[str]) -> Config:
     source = next(iter(config.sources.values()), SourceConfig())
-    kept = source.model_dump(exclude={"paths", "aligned", "format", "encoding"}, exclude_unset=True)
+    kept = source.model_dump(
+        exclude={"paths", "aligned", "dataset", "source", "format", "encoding"}, exclude_unset=True
+    )
     return config.model_copy(update={"input": SourceConfig(paths=paths, **kept)})
 
 

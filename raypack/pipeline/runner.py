@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -27,8 +27,8 @@ class Runner(Protocol):
     def require_visible(self, checks: Mapping[str, Callable[[], object]]) -> None:
         """Fail unless each check passes wherever a stage may run. The keys name what the checks look for."""
 
-    def results(self, tasks: list[Task], stages: list[Stage], permit: Permit | None = None) -> Iterator[Any]:
-        """What the last stage gives, in any order."""
+    def results(self, tasks: Sequence[Any], stages: list[Stage], permit: Permit | None = None) -> Iterator[Any]:
+        """What the last stage gives, in any order, for each input of the first."""
 
 
 @contextlib.contextmanager
@@ -72,6 +72,8 @@ def speed_of(job: Job) -> float:
             return SLOW_RATE
         return FAST_RATE if (engine, kind) == ("gigatoken", "text") else MEDIUM_RATE
 
+    if job.shards.keys() == job.config.sources.keys():
+        return FAST_RATE
     return min(rate(field.kind, field.tokenizer) for field in job.shape.fields)
 
 

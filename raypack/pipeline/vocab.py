@@ -8,10 +8,10 @@ from typing import NamedTuple
 from raypack import files
 from raypack.cluster.environment import shared_path
 from raypack.config import Config
-from raypack.config.columns import wanted_columns
 from raypack.core.account import Counts
 from raypack.core.chunk import Origin
-from raypack.job.prepare import plan_input
+from raypack.errors import ConfigError
+from raypack.job.prepare import Selections, plan_input, selections_of
 from raypack.job.stages import Stage, Task, cut_chunks
 from raypack.pipeline.runner import MEDIUM_RATE, open_runner
 from raypack.read import Chunk, check_bad_share, read
@@ -26,6 +26,8 @@ class Tally(NamedTuple):
 
 def build_vocabularies(config: Config) -> Iterator[str]:
     """Writes each file, and says what it holds."""
+    if any(source.dataset for source in config.sources.values()):
+        raise ConfigError("input.dataset holds no text to count, and brings its own vocabulary.")
     wanted = vocabularies_to_build(config)
     for path in wanted:
         shared_path(path, "tokenizer.vocab")
@@ -35,7 +37,7 @@ def build_vocabularies(config: Config) -> Iterator[str]:
     accounts = {name: Counts() for name in config.sources}
     tasks, stages = (
         [Task(item) for item in work],
-        [Stage("cut", cut_chunks), Stage("count", partial(_count, config=config))],
+        [Stage("cut", cut_chunks), Stage("count", partial(_count, config=config, selections=selections_of(config)))],
     )
     with (
         open_runner(config, plan, tasks, MEDIUM_RATE) as runner,
@@ -55,6 +57,6 @@ def build_vocabularies(config: Config) -> Iterator[str]:
         yield f"Wrote {files.redact(path)}: {lines:,} tokens; the input has {len(totals[path]):,} different ones."
 
 
-def _count(chunk: Chunk, config: Config) -> list[Tally]:
-    records = read(chunk, wanted_columns(config))
+def _count(chunk: Chunk, config: Config, selections: Selections) -> list[Tally]:
+    records = read(chunk, selections[chunk.origin.source])
     return [Tally(records.origin, count_tokens(records, config))]

@@ -17,6 +17,7 @@ from raypack.job.messages import naming_skipped, nothing_to_write
 from raypack.job.prepare import InputPlan, Job, prepare
 from raypack.job.stages import Stage, Task, stages_of
 from raypack.pipeline import dry_runs
+from raypack.pipeline.dedup import knowing_duplicates
 from raypack.pipeline.records import as_input
 from raypack.pipeline.runner import Runner, open_runner, speed_of
 from raypack.read import Inputs, changed_since_listed, check_bad_share
@@ -59,7 +60,7 @@ def _run(config: Config, inputs: Inputs | None, overwrite: bool) -> dict[str, An
             raise
         log.warning("%s\nThe dataset is complete and has these settings, so it is kept as it is.", error)
         return manifest
-    outputs = _outputs(job, plan)
+    config, outputs = job.config, _outputs(job, plan)
     announce(job, plan)
     with contextlib.ExitStack() as held:
         for output in outputs:
@@ -80,6 +81,8 @@ def _run(config: Config, inputs: Inputs | None, overwrite: bool) -> dict[str, An
         unconfirmed = set().union(*(output.unconfirmed for output in outputs))
         expected = tasks + dry_runs.kept_chunks(plan, outputs, unconfirmed)
         runner = cache(lambda: held.enter_context(open_runner(config, plan, expected, speed_of(job))))
+        if config.dedup and tasks:
+            job = held.enter_context(knowing_duplicates(runner(), job, plan, outputs[0].folder))
         if dry_runs.first_other_input(runner, job, plan, outputs, unconfirmed):
             raise other_job(outputs[0].folder, ["inputs"], {}, {})
         if any(output.predates and not output.was_finished for output in outputs):

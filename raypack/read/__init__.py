@@ -6,11 +6,13 @@ from raypack.read.chunks.plan import Work, chunk_bytes, plan_work
 from raypack.read.find.listing import changed_since_listed, list_inputs
 from raypack.read.inputs import InputFile, Inputs
 from raypack.read.reading import check_bad_share, read, records_from_table
+from raypack.read.selection import Selection
 
 __all__ = [
     "Chunk",
     "InputFile",
     "Inputs",
+    "Selection",
     "Work",
     "changed_since_listed",
     "check_bad_share",

@@ -65,7 +65,7 @@ class InputFile(NamedTuple):
     @property
     def estimated_bytes(self) -> int:
         """Its size when unpacked, at the ratios usual for prose."""
-        return self.size * (3 if self.compression else 2 if self.format == "parquet" else 1)
+        return self.size * (3 if self.compression else 2 if self.format in ("parquet", "shard") else 1)
 
     def looks_like(self, other: "InputFile") -> bool:
         """Whether the place, size and times show that both listings are of the same bytes."""
@@ -100,6 +100,8 @@ class InputSource(NamedTuple):
     header: tuple[str, ...] = ()  # of tables that have none
     delimiter: str | None = None
     separator: str | None = None  # the line between documents; blank for any blank line
+    inherited: "Inputs | None" = None  # for a written dataset's source, whose files are shards: what that was made from
+    first_slot: int = 0  # of that source, in its dataset
 
     @property
     def passes(self) -> int:
@@ -120,10 +122,16 @@ class Inputs:
             columns[file.source].setdefault(file.column, []).append(file)
         return {name: list(zip(*lists.values(), strict=True)) for name, lists in columns.items()}
 
+    def slots(self, source: InputSource) -> int:
+        """Of one pass. A dataset's examples keep the slots that they had."""
+        if inherited := source.inherited:
+            return sum(inherited.slots(own) * own.passes for own in inherited.sources)
+        return len(self.file_sets[source.name])
+
     def source_of(self, example_id: int) -> str | None:
         slot = example_id >> PLACE_BITS
         for source in self.sources:
-            if (slot := slot - len(self.file_sets[source.name]) * source.passes) < 0:
+            if (slot := slot - self.slots(source) * source.passes) < 0:
                 return source.name
         return None
 
@@ -150,7 +158,12 @@ class Inputs:
         """All that `locate` needs, without credentials."""
         return {
             "sources": [
-                source._asdict() | {"columns": list(source.columns), "header": list(source.header)}
+                source._asdict()
+                | {
+                    "columns": list(source.columns),
+                    "header": list(source.header),
+                    "inherited": source.inherited and source.inherited.to_json(),
+                }
                 for source in self.sources
             ],
             "files": [file.to_json() for file in self.files],
@@ -159,7 +172,10 @@ class Inputs:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        sources = [by_name(InputSource, source) for source in data["sources"]]
+        sources = [
+            by_name(InputSource, source, inherited=source.get("inherited") and cls.from_json(source["inherited"]))
+            for source in data["sources"]
+        ]
         return cls([InputFile.from_json(file) for file in data["files"]], sources, list(data["passed_over"]))
 
 

@@ -10,48 +10,49 @@ import xxhash
 from raypack.config.schema import SourceConfig
 from raypack.core.account import Counts
 from raypack.core.checksums import hash_array
-from raypack.core.chunk import Column, Origin, Place, Records, Wanted
-from raypack.core.ragged import BoolArray, Int64Array
+from raypack.core.chunk import Column, Origin, Records, Wanted
+from raypack.core.ragged import Int64Array
 from raypack.errors import InputError
 from raypack.read.chunks.cutting import Chunk
 from raypack.read.chunks.fragments import Fragment, fragments_of
 from raypack.read.chunks.places import LineMap, name_of
 from raypack.read.chunks.plan import Extent
-from raypack.read.formats.columns import Parsed, joined, missing_column, strings, their_name
+from raypack.read.formats.columns import Parsed, joined, missing_column, strings
 from raypack.read.formats.csv_records import parse_csv
 from raypack.read.formats.json_records import keys_in, parse_json
 from raypack.read.formats.tables import parse_table
 from raypack.read.formats.text_records import text_column, unreadable
 from raypack.read.inputs import UNTYPED_FORMATS, FileSet, InputSource
-from raypack.read.limits import MIB, PLACE_BITS, PLACE_MASK
-from raypack.select.sampling import sampled
+from raypack.read.limits import MIB, PLACE_BITS
+from raypack.read.selection import Found, Selection
 
 LARGE_INPUT_RECORDS = 1000
 SEARCH_BYTES = 64 * MIB  # how far into a JSON file a key is sought before it counts as a wrong name
 
 
-def read(chunk: Chunk, wanted: Wanted) -> Records:
+def read(chunk: Chunk, selection: Selection) -> Records:
     """The chunk's good records. It adds to `chunk.origin`, so a chunk is read once."""
-    origin, reading = chunk.origin, chunk.reading
-    names, theirs = _as_theirs(wanted, reading.rename, reading.defaults)
-    hashed = {names[ours] for ours, how in wanted.items() if how != "watched"}
+    origin, reading, theirs = chunk.origin, chunk.reading, selection.asked
     fragments: Iterable[Fragment]
     if isinstance(chunk.content, Extent):
-        fragments = fragments_of(chunk.content, reading.source, MIB, list(theirs))
+        fragments = fragments_of(chunk.content, reading.source, MIB, None if selection.mapper else list(theirs))
     else:
         fragments = chunk.content
 
     parts: dict[str, list[Column]] = {name: [] for name in theirs}
-    id_parts, line_parts = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
-    faults: dict[int, str] = {}
+    id_parts, line_parts, untyped = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], [np.zeros(0, bool)]
+    whole, hashed = Parsed(), selection.hashed
     damage: list[int] = []
-    culprits: dict[int, str] = {}
     known: set[tuple[int, str]] = set()
     count, hasher = 0, xxhash.xxh3_64(bytes([origin.last]))
     for fragment in fragments:
         slot = reading.first_slot + fragment.number
         parsed = _parse(fragment, theirs)
-        _hash_content(hasher, fragment, [parsed.columns[name] for name in sorted(hashed)])
+        data = fragment.table and fragment.table.data
+        _hash_content(
+            hasher, fragment, data.columns if data and selection.mapper else [parsed.columns[name] for name in hashed]
+        )
+        untyped.append(np.full(len(fragment.places), fragment.file_set[0].format in UNTYPED_FORMATS))
         if not count:
             origin.untyped = fragment.file_set[0].format in UNTYPED_FORMATS
         origin.semicolons |= bool(fragment.dialect and fragment.dialect.delimiter == b";")
@@ -62,8 +63,8 @@ def read(chunk: Chunk, wanted: Wanted) -> Records:
                 known.add((slot, name))
             if len(fragment.places):
                 parts[name].append(parsed.columns[name])
-        faults |= {count + index: reason for index, reason in parsed.faults.items()}
-        culprits |= {count + index: file for index, file in parsed.culprits.items()}
+        whole.faults |= {count + index: reason for index, reason in parsed.faults.items()}
+        whole.culprits |= {count + index: file for index, file in parsed.culprits.items()}
         id_parts.append(fragment.places | slot << PLACE_BITS)
         line_parts.append(fragment.texts[0].lines if fragment.texts else fragment.places)
         if fragment.unit == "block":
@@ -79,29 +80,17 @@ def read(chunk: Chunk, wanted: Wanted) -> Records:
     ids = np.concatenate(id_parts)
     if not origin.cut_file:
         origin.line_map = LineMap.of(ids, np.concatenate(line_parts))
-    chosen = sampled((ids >> PLACE_BITS) - reading.first_slot, ids & PLACE_MASK, reading.share, reading.sample_key)
+    chosen = reading.sample(ids)
     origin.checksum = hasher.hexdigest()
     chosen[damage] = True  # damage may hide many records, so no sample passes it by
-    columns = {name: joined(parts.pop(name), how == "text") for name, how in theirs.items()}
-    records = _records(origin, ids, {ours: columns[name] for ours, name in names.items()}, wanted, reading.defaults)
-    return _count_and_filter(records, chosen, faults, culprits)
+    whole.columns = {name: joined(parts.pop(name), how == "text") for name, how in theirs.items()}
+    return selection.records(Found(origin, ids, whole, chosen, np.concatenate(untyped)))
 
 
-def records_from_table(table: pa.Table, wanted: Wanted, origin: Origin, ids: Int64Array) -> Records:
+def records_from_table(table: pa.Table, selection: Selection, origin: Origin, ids: Int64Array) -> Records:
     """A table of a user's own Dataset, under the same rules as a Parquet file."""
-    parsed = parse_table(table, _as_theirs(wanted, {}, {})[1], "The dataset")
-    records = _records(origin, np.asarray(ids), parsed.columns, wanted, {})
-    return _count_and_filter(records, np.ones(len(table), bool), parsed.faults, {})
-
-
-def _records(
-    origin: Origin, ids: Int64Array, columns: dict[str, Column], wanted: Wanted, defaults: dict[str, Any]
-) -> Records:
-    for name in defaults.keys() & columns.keys():
-        values = columns[name] if isinstance(columns[name], list) else columns[name].to_pylist()  # type: ignore[union-attr]
-        columns[name] = [defaults[name] if value is None else value for value in values]
-    watched = {name: columns.pop(name) for name, how in wanted.items() if how == "watched"}
-    return Records(origin, ids, columns, watched)
+    parsed, every = parse_table(table, selection.asked, "The dataset"), np.ones(len(table), bool)
+    return selection.records(Found(origin, np.asarray(ids), parsed, every, ~every))
 
 
 def check_bad_share(counts: Counts, source: SourceConfig, name: str = "input") -> None:
@@ -113,15 +102,6 @@ def check_bad_share(counts: Counts, source: SourceConfig, name: str = "input") -
             f"{name}: {bad:,} of {seen:,} records ({bad / seen:.2%}) are bad, over the limit of "
             f"{source.max_bad_share * 100:g}%.\nMend the input, or raise input.max_bad_share."
         )
-
-
-def _as_theirs(wanted: Wanted, rename: dict[str, str], defaults: dict[str, Any]) -> tuple[dict[str, str], Wanted]:
-    wanted = {ours: "optional" if how == "watched" or ours in defaults else how for ours, how in wanted.items()}
-    names = {ours: their_name(ours, rename) for ours in wanted}
-    strictness: list[str] = ["optional", "any", "text"]
-    return names, {
-        names[ours]: wanted[ours] for ours in sorted(wanted, key=lambda ours: strictness.index(wanted[ours]))
-    }
 
 
 def _parse(fragment: Fragment, wanted: Wanted) -> Parsed:
@@ -146,6 +126,9 @@ def _parse(fragment: Fragment, wanted: Wanted) -> Parsed:
     for name, how in wanted.items():
         if name in texts:
             parsed.columns[name] = text_column(texts[name], parsed.faults, file, how == "text")
+        elif how == "record":
+            lists = [text_column(own, parsed.faults, file, False) for own in texts.values()]
+            parsed.columns[name] = [dict(zip(texts, values, strict=True)) for values in zip(*lists, strict=True)]
         elif how == "optional":
             parsed.columns[name] = [None] * len(fragment.places)
         else:
@@ -174,19 +157,3 @@ def _require_key(file_set: FileSet, source: InputSource, name: str, lacking: Fra
         if searched > SEARCH_BYTES:
             break
     raise missing_column(file_set[0].name, name, keys_in(lacking.texts[0]))
-
-
-def _count_and_filter(records: Records, chosen: BoolArray, faults: dict[int, str], culprits: dict[int, str]) -> Records:
-    origin = records.origin
-    if origin.repeat:
-        origin.counts.records_repeated += int(chosen.sum())
-    else:
-        origin.counts.records_read += len(chosen)
-        origin.counts.drop("sampled_out", len(chosen) - int(chosen.sum()))
-    bad = [index for index in sorted(faults) if chosen[index]][: None if origin.skip_bad else 1]
-    if bad:
-        places = zip(bad, origin.locate(records.ids[bad].tolist()), strict=True)
-        named = [Place(culprits.get(index, place.file), place.place) for index, place in places]
-        origin.reject(named, [faults[index] for index in bad])
-        chosen[bad] = False
-    return records if chosen.all() else records.take(np.flatnonzero(chosen))

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from raypack.core.account import Counts
-from raypack.core.chunk import Place
+from raypack.core.chunk import Origin, Place
 from raypack.core.field import Shape
 from raypack.report import figures
 from raypack.report.decode import Passage, Segment
@@ -46,6 +46,13 @@ def show_account(counts: Counts) -> None:
         _entry("tokens", f"{name}: {words}" if len(counts.fields) > 1 else words)
     if counts.warnings:
         _entry("warnings", _listed(list(counts.warnings.items())))
+
+
+def show_dropped(origin: Origin) -> None:
+    for reason, examples in origin.dropped.items():
+        say(Text(f"Dropped ({reason}), such as", "bold"))
+        for place, (_, hint) in zip(origin.locate([key for key, _ in examples]), examples, strict=True):
+            say(f"  {place}" + f": {hint}" * bool(hint))
 
 
 def show_summary(dataset: StoredDataset) -> None:

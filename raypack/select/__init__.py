@@ -1,1 +1,1 @@
-"""Which records go on: sampling, and the validation split."""
+"""Which records go on: sampling, where, map, dedup, and the validation split."""

@@ -12,6 +12,8 @@ from raypack.tokenize.fields.markers import add_markers
 from raypack.tokenize.fields.values import read_values, warn_of_separators
 from raypack.tokenize.resolve import Tokenizing
 
+TRAINED = ":trained"  # ends the name of a loss mask among the columns of records that are tokenized already
+
 
 def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
     """Counts the tokens that it makes, the unknown ones, and the records that it drops (`empty`, `bad_record`)."""
@@ -26,7 +28,13 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
     values = {}
     for name, kind in tokenizing.value_types.items():
         config = tokenizing.configs[name]
-        values[name] = read_values(records.columns[config.column or name], name, kind, config.dtype == "auto", problems)
+        values[name] = read_values(
+            records.columns[name if origin.tokenized else config.column or name],
+            name,
+            kind,
+            config.dtype == "auto",
+            problems,
+        )
         if origin.semicolons and config.dtype == "auto":
             warn_of_separators(records.columns[config.column or name], name, findings)
     keep = np.logical_and.reduce([ids.lengths > 0 for ids in tokens.values()])
@@ -37,7 +45,7 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
     }
     findings.report(records)
     kept = np.flatnonzero(keep)
-    origin.counts.drop("empty", len(keep) - len(kept) - len(problems))
+    origin.drop("empty", np.setdiff1d(records.ids[~keep], records.ids[list(problems)]))
     if len(kept) < len(keep):
         tokens = {name: _select(ids, kept) for name, ids in tokens.items()}
         trained = {name: _select(mask, kept) for name, mask in trained.items()}
@@ -53,6 +61,10 @@ def _encode_field(
 ) -> tuple[Ragged, Ragged | None]:
     """A sequence for every record, which is empty where the record gives none."""
     config = tokenizing.configs[field.name]
+    if records.origin.tokenized:
+        mask = records.columns.get(f"{field.name}{TRAINED}")
+        ids = Ragged.from_arrow(records.columns[field.name])
+        return ids, None if mask is None else Ragged(Ragged.from_arrow(mask).values != 0, ids.offsets)
     if field.tokenizer is None or field.kind == "tokens":
         return encode_ids(records, field, config, findings)
     tokenizer = tokenizing.tokenizers[field.tokenizer]

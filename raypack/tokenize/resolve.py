@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -31,12 +31,20 @@ class Tokenizing:
     quiet: frozenset[tuple[str, str]] = frozenset()  # the fields and kinds of warning that the config says are meant
 
 
-def resolve_fields(config: Config, sample: Callable[[], list[Records]]) -> Tokenizing:
-    """`sample` reads the first chunk of each source. It is called only to learn the type of a value field."""
+def resolve_fields(
+    config: Config,
+    sample: Callable[[], list[Records]],
+    stored: Mapping[str, Tokenizer] | None = None,
+    value_types: dict[str, pa.DataType] | None = None,
+) -> Tokenizing:
+    """`sample` reads the first chunk of each source. It is called only to learn the type of a value field.
+
+    A written dataset gives those types, and has `stored` tokenizers for its fields.
+    """
     sequences = {name: field for name, field in config.fields.items() if field.kind != "value"}
     policies = {name: too_long_policy(config, name) for name in sequences}
     _check_names(config, list(sequences))
-    keys, tokenizers = _load_tokenizers(config, sequences)
+    keys, tokenizers = _load_tokenizers(config, sequences, stored or {})
     fields = []
     for name, field in sequences.items():
         tokenizer = tokenizers[keys[name]] if name in keys else None
@@ -50,7 +58,9 @@ def resolve_fields(config: Config, sample: Callable[[], list[Records]]) -> Token
         fields.append(_resolve(name, config, prefix, policies[name], keys.get(name), tokenizer))
     sections = {name: field.tokenizer or config.tokenizer for name, field in sequences.items()}
     quiet = {(name, "special_text") for name, own in sections.items() if own and "special_text" in own.model_fields_set}
-    return Tokenizing(tuple(fields), _value_types(config, sample), tokenizers, dict(config.fields), frozenset(quiet))
+    return Tokenizing(
+        tuple(fields), value_types or _value_types(config, sample), tokenizers, dict(config.fields), frozenset(quiet)
+    )
 
 
 def tokenizer_key(name: str, field: FieldConfig) -> str:
@@ -58,7 +68,9 @@ def tokenizer_key(name: str, field: FieldConfig) -> str:
     return f"fields.{name}.tokenizer" if field.tokenizer else "tokenizer"
 
 
-def _load_tokenizers(config: Config, sequences: dict[str, FieldConfig]) -> tuple[dict[str, str], dict[str, Tokenizer]]:
+def _load_tokenizers(
+    config: Config, sequences: dict[str, FieldConfig], stored: Mapping[str, Tokenizer]
+) -> tuple[dict[str, str], dict[str, Tokenizer]]:
     """Each field's tokenizer's folder, and the tokenizer in each folder."""
     keys: dict[str, str] = {}
     sections: dict[str, tuple[TokenizerConfig, str]] = {}
@@ -72,7 +84,10 @@ def _load_tokenizers(config: Config, sequences: dict[str, FieldConfig]) -> tuple
             keys[name] = "tokenizer"
             sections["tokenizer"] = (config.tokenizer, "tokenizer")
     chats = {keys[name] for name, field in sequences.items() if field.kind == "chat" or templates_of(field)}
-    return keys, {key: load_tokenizer(*section, chats=key in chats) for key, section in sections.items()}
+    kept = {keys[name]: tokenizer for name, tokenizer in stored.items() if name in keys}
+    return keys, {
+        key: kept.get(key) or load_tokenizer(*section, chats=key in chats) for key, section in sections.items()
+    }
 
 
 def _resolve(

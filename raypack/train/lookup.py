@@ -14,9 +14,10 @@ from raypack.config import Config, Mixture
 from raypack.core.ragged import Int64Array, Ragged
 from raypack.core.units import ROWS, groups_of
 from raypack.errors import ConfigError, DatasetError
+from raypack.job.prepare import inputs_of
 from raypack.order.dealing import Dealing
 from raypack.order.steps import step_count
-from raypack.read import Inputs, list_inputs
+from raypack.read import Inputs
 from raypack.read import locate as locate_in
 from raypack.store.manifest import INPUTS
 from raypack.train.feed import WRITTEN, Settings, check_state, position_of, require_same, restored, schedule_of
@@ -34,7 +35,7 @@ def locate(
     """
     rows = _rows_of(example_ids)
     if isinstance(source, Config):
-        return _records([(None, list_inputs(source))], rows, np.zeros(len(rows), np.int64))
+        return _records([(None, inputs_of(source))], rows, np.zeros(len(rows), np.int64))
     sources = Sources.without_transform(source)
     numbers = np.zeros(len(rows), np.int64)
     if sources.mixture is not None and (source_ids is not None or len(sources.all) > 1):

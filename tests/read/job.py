@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from raypack.config.schema import Config
 from raypack.core.account import Counts
-from raypack.read import chunk_bytes, cut, list_inputs, plan_work, read
+from raypack.read import Selection, chunk_bytes, cut, list_inputs, plan_work, read
 
 TINY = 0.0001  # chunk_mb: about 100 bytes
 
@@ -47,9 +47,10 @@ def sent(value):
 def read_all(paths=None, wanted=None, **settings):
     wanted = wanted or {"text": "text"}
     result = Result(columns={name: [] for name in wanted})
-    for work in work_of(config_of(paths, wanted, **settings)):
+    config = config_of(paths, wanted, **settings)
+    for work in work_of(config):
         for chunk in cut(sent(work)):
-            records = sent(read(sent(chunk), wanted))
+            records = sent(read(sent(chunk), Selection(wanted, config.sources[work.source].rename)))
             result.chunks += 1
             result.ids += records.ids.tolist()
             result.places += records.origin.locate(records.ids.tolist())

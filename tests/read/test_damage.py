@@ -10,7 +10,7 @@ import pytest
 from raypack.config.schema import SourceConfig
 from raypack.core.account import Counts
 from raypack.errors import InputError
-from raypack.read import check_bad_share, cut, limits, read
+from raypack.read import Selection, check_bad_share, cut, limits, read
 from tests.read.job import config_of, read_all, work_of
 
 COMPRESS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
@@ -81,7 +81,10 @@ def test_a_huge_line_in_a_small_archive_is_refused_under_a_memory_cap(suffix, wr
 def test_a_small_archive_that_expands_hugely_streams_in_chunks(write):
     (work,) = work_of(config_of(write("a.txt.gz", gzip.compress((b"a" * 1023 + b"\n") * 1024) * 100), chunk_mb=1))
     sizes = []
-    assert peak_bytes(lambda: sizes.extend(len(read(chunk, {"text": "text"}).ids) for chunk in cut(work))) < 10 << 20
+    assert (
+        peak_bytes(lambda: sizes.extend(len(read(chunk, Selection({"text": "text"})).ids) for chunk in cut(work)))
+        < 10 << 20
+    )
     assert sizes == [1024] * 100
 
 
@@ -90,10 +93,10 @@ def test_a_file_that_changes_or_goes_after_listing_is_named(write):
     (work,) = work_of(config_of(path))
     write("a.txt", "a\nb\n")
     with pytest.raises(InputError, match=r"a\.txt changed"):
-        read(next(cut(work)), {"text": "text"})
+        read(next(cut(work)), Selection({"text": "text"}))
     os.remove(path)
     with pytest.raises(InputError, match=r"a\.txt: it does not exist"):
-        read(next(cut(work)), {"text": "text"})
+        read(next(cut(work)), Selection({"text": "text"}))
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.arrow", "a.txt.zst", "a.txt.gz"])
@@ -102,7 +105,7 @@ def test_a_storage_error_is_never_skipped_as_damage(name, write):
     (work,) = work_of(config_of(path, on_bad_record="skip"))
     os.remove(path)
     with pytest.raises(InputError, match="does not exist"):
-        read(next(cut(work)), {"text": "text"})
+        read(next(cut(work)), Selection({"text": "text"}))
 
 
 def test_damage_after_the_last_aligned_line_is_named(write):

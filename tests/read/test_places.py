@@ -3,7 +3,7 @@ import json
 import os
 import pickle
 
-from raypack.read import cut, list_inputs, locate, read
+from raypack.read import Selection, cut, list_inputs, locate, read
 from raypack.read.chunks import places
 from tests.read.job import config_of, read_all, work_of
 
@@ -50,4 +50,4 @@ def test_far_into_a_file_a_place_is_a_byte(write, monkeypatch):
 
 def test_an_origin_stays_small(write):
     (work,) = work_of(config_of(write("a.txt.gz", gzip.compress(b"a\n\n" * 50_000 + b"a\n" * 50_000))))
-    assert len(pickle.dumps(read(next(cut(work)), {"text": "text"}).origin)) < 10_000
+    assert len(pickle.dumps(read(next(cut(work)), Selection({"text": "text"})).origin)) < 10_000

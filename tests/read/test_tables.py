@@ -7,7 +7,7 @@ import pytest
 
 from raypack.core.chunk import Origin
 from raypack.errors import InputError
-from raypack.read import cut, records_from_table
+from raypack.read import Selection, cut, records_from_table
 from tests.read.job import config_of, read_all, work_of
 
 
@@ -62,10 +62,10 @@ def test_a_file_of_another_kind_is_named(name, write, chunk_mb):
 def test_a_users_table_follows_the_same_rules():
     table = pa.concat_tables([pa.table({"raw": [b"a", b"\xff"], "n": [1, 2]}), pa.table({"raw": [b"c"], "n": [3]})])
     ids = np.array([10, 11, 12])
-    records = records_from_table(table, {"raw": "text", "n": "any"}, Origin(skip_bad=True), ids)
+    records = records_from_table(table, Selection({"raw": "text", "n": "any"}), Origin(skip_bad=True), ids)
     assert records.columns == {"raw": pa.array(["a", "c"], pa.large_string()), "n": pa.array([1, 3])}
     assert (records.ids.tolist(), records.origin.counts.records_read) == ([10, 12], 3)
     with pytest.raises(InputError, match="example 10: 'n' is of type int64, not text"):
-        records_from_table(table, {"n": "text"}, Origin(), ids)
+        records_from_table(table, Selection({"n": "text"}), Origin(), ids)
     with pytest.raises(InputError, match="Its columns are: 'raw', 'n'"):
-        records_from_table(table, {"text": "text"}, Origin(), ids)
+        records_from_table(table, Selection({"text": "text"}), Origin(), ids)

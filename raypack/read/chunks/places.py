@@ -48,11 +48,14 @@ class FileOrigin(Origin):
     slots: dict[int, tuple[str, PlaceKind]] = field(default_factory=dict)  # the file's name, and how to put its places
     line_map: LineMap = field(default_factory=LineMap)
     cut_file: InputFile | None = None  # of which the chunk is a byte range
+    inherited: tuple[Inputs, int] | None = None  # for a dataset's examples: its input, and the slot where that starts
 
     def locate(self, example_ids: Sequence[int]) -> list[Place]:
         ids = np.asarray(example_ids, np.int64)
         if not len(ids):
             return []
+        if self.inherited:
+            return locate(self.inherited[0], (ids - (self.inherited[1] << PLACE_BITS)).tolist())
         if self.cut_file:
             name = self.cut_file.name
             return [Place(name, words) for words in _block_words(self.cut_file, (ids & PLACE_MASK).tolist())]
@@ -113,9 +116,13 @@ def locate(inputs: Inputs | dict[str, Any], example_ids: Sequence[int]) -> list[
     found: dict[int, Place] = {}
     first = 0
     for source in inputs.sources:
-        file_sets = inputs.file_sets[source.name]
-        slots = range(first, first + len(file_sets) * source.passes)
+        file_sets, count = inputs.file_sets[source.name], inputs.slots(source)
+        slots = range(first, first + count * source.passes)
         for slot in filter(slots.__contains__, by_slot):
+            if source.inherited:
+                theirs = [(slot - first) % count << PLACE_BITS | key & PLACE_MASK for key in by_slot[slot]]
+                found |= zip(by_slot[slot], locate(source.inherited, theirs), strict=True)
+                continue
             file_set = file_sets[(slot - first) % len(file_sets)]
             words = _look_up(file_set, source, [example_id & PLACE_MASK for example_id in by_slot[slot]])
             found |= {key: Place(name_of(file_set), place) for key, place in zip(by_slot[slot], words, strict=True)}

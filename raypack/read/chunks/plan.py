@@ -3,17 +3,19 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from raypack import files
 from raypack.config.schema import Config
 from raypack.core import randomness
+from raypack.core.ragged import BoolArray, Int64Array
 from raypack.read.formats.encoding import open_text
 from raypack.read.formats.json_records import is_json_lines
 from raypack.read.formats.tables import RowGroupSize, row_groups
 from raypack.read.inputs import LINE_FORMATS, FileSet, InputFile, Inputs, InputSource
-from raypack.read.limits import MIB
+from raypack.read.limits import MIB, PLACE_BITS, PLACE_MASK
 from raypack.read.reader import THREADS, FileReader
+from raypack.select.sampling import sampled
 
 MOST_FILES = 2000  # in one run: each costs a request, and a name that every later stage carries
 _LEAST_MIB, _MOST_MIB = 8, 64
@@ -29,9 +31,10 @@ class Pass(NamedTuple):
     share: float  # of the records that it takes
     sample_key: int
     skip_bad: bool
-    rename: dict[str, str]
     chunk_bytes: int
-    defaults: dict[str, Any]
+
+    def sample(self, ids: Int64Array) -> BoolArray:
+        return sampled((ids >> PLACE_BITS) - self.first_slot, ids & PLACE_MASK, self.share, self.sample_key)
 
 
 class Extent(NamedTuple):
@@ -122,9 +125,9 @@ def plan_work(
         skip_bad = settings.on_bad_record == "skip"
         for repeat in range(source.passes):
             share = min(source.repeat - repeat, 1.0)
-            reading = Pass(source, repeat, slot, share, key, skip_bad, settings.rename, chunk_bytes, settings.defaults)
+            reading = Pass(source, repeat, slot, share, key, skip_bad, chunk_bytes)
             work += [Work(index, reading, extent) for index, extent in enumerate(extents, len(work))]
-            slot += len(file_sets)
+            slot += inputs.slots(source)
     return work
 
 
@@ -159,7 +162,7 @@ def _extents(file_sets: list[FileSet], cut_points: dict[int, CutPoints], chunk_b
             stored = [file for file_set in members for file in file_set]
             # What a packed file expands to is unknown until it is read.
             packed = any(file.compression or file.column or file.format in ("parquet", "arrow") for file in stored)
-            streamed = packed or (sizes[run.start] > most and stored[0].format != "documents")
+            streamed = packed or (sizes[run.start] > most and stored[0].format not in ("documents", "shard"))
             yield Extent(run.start, members, sum(file.size for file in stored), streamed)
 
 

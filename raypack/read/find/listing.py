@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import cache
 
@@ -21,7 +21,8 @@ _MOST_LOOKED_UP = 32
 _FORMAT_ADVICE = "Set input.format to jsonl, json, parquet, arrow, csv, tsv, lines or documents."
 
 
-def list_inputs(config: Config) -> Inputs:
+def list_inputs(config: Config, written: Mapping[str, Inputs] | None = None) -> Inputs:
+    """`written` has the sources that are written datasets, each listed already."""
     if not config.sources:
         raise ConfigError("input: the job needs one, such as input.paths: corpus/*.jsonl")
     output = files.canonical(config.output.path) if config.output.path else None
@@ -29,10 +30,15 @@ def list_inputs(config: Config) -> Inputs:
     listed: list[InputFile] = []
     sources, passed_over = [], set()
     for name, source in config.sources.items():
+        if written and name in written:
+            listed += written[name].files
+            sources += written[name].sources
+            continue
         _check(name, source)
-        if unknown := source.defaults.keys() - content_columns(config).keys():
+        read = {*content_columns(config), *(column for column, *_ in source.where)}
+        if unknown := not source.map and source.defaults.keys() - read:
             raise ConfigError(f"{name}.defaults: no field reads the column {min(unknown)!r}.")
-        columns = tuple(sorted({their_name(column, source.rename) for column in content_columns(config)}))
+        columns = tuple(sorted({their_name(column, source.rename) for column in read}))
         delimiter = source.delimiter and source.delimiter.replace("\\t", "\t")
         separator = source.separator and ("" if source.separator == "blank_line" else source.separator.strip())
         sources.append(
@@ -53,9 +59,15 @@ def list_inputs(config: Config) -> Inputs:
     if passed_over:
         passed_over -= {files.split_options(file.name)[0] for file in listed}
     inputs = Inputs(listed, sources, sorted(passed_over))
-    if (slots := sum(len(inputs.file_sets[source.name]) * source.passes for source in sources)) > MAX_SLOTS:
+    if (slots := sum(inputs.slots(source) * source.passes for source in sources)) > MAX_SLOTS:
         raise InputError(f"The input has {slots:,} files, repeats included; the limit is {MAX_SLOTS:,}. Join some.")
     return inputs
+
+
+def parquet_files(name: str, folder: str) -> dict[str, InputFile]:
+    """Those of a folder, by their names."""
+    listed = _expand(folder, name, SourceConfig(), None, ())[0]
+    return {os.path.basename(files.split_options(file.location)[0]): file for file in listed}
 
 
 def changed_since_listed(listed: Collection[InputFile]) -> list[InputFile]:
@@ -84,7 +96,7 @@ def changed_since_listed(listed: Collection[InputFile]) -> list[InputFile]:
 
 def _check(name: str, source: SourceConfig) -> None:
     if source.paths is None and source.aligned is None:
-        raise ConfigError(f"{name}: give either paths or aligned.")
+        raise ConfigError(f"{name}: give either paths or aligned or dataset.")
     if source.encoding != "auto":
         try:
             "a".encode(source.encoding)

@@ -179,7 +179,9 @@ def _without_header(head: bytes, delimiters: Sequence[bytes], header: tuple[str,
 
 def parse_csv(text: Slice, dialect: Dialect, wanted: Wanted, where: str) -> Parsed:
     indices = {
-        name: _index(name, how == "optional" or bool(text.fault), dialect, where) for name, how in wanted.items()
+        name: _index(name, how == "optional" or bool(text.fault), dialect, where)
+        for name, how in wanted.items()
+        if how != "record"
     }
     parsed = Parsed(faults=unreadable(text))
     width = len(dialect.header)
@@ -201,6 +203,11 @@ def parse_csv(text: Slice, dialect: Dialect, wanted: Wanted, where: str) -> Pars
             parsed.columns[name] = strings(cells)
         else:
             parsed.columns[name] = [None if cell is None else cell.decode() for cell in cells]
+    for name in wanted.keys() - indices.keys():
+        header_names = [column.strip() for column in dialect.header]
+        parsed.columns[name] = [
+            {key: (cell or b"").decode() for key, cell in zip(header_names, row, strict=False) if key} for row in rows
+        ]
     return parsed
 
 

@@ -109,17 +109,23 @@ def parse_json(text: Slice, wanted: Wanted) -> Parsed:
     parsed = Parsed(faults=unreadable(text))
     if not parsed.faults and (columns := _text_columns(text, wanted)):
         return Parsed(columns)
-    records = _objects(text, tuple(wanted), parsed.faults)
+    whole = "record" in wanted.values()
+    return columns_of(_objects(text, None if whole else tuple(wanted), parsed.faults), wanted, parsed)
+
+
+def columns_of(records: list[dict[str, Any]], wanted: Wanted, parsed: Parsed) -> Parsed:
     good = len(records) - len(parsed.faults)
     for name, how in wanted.items():
-        if "." in name:
+        if how == "record":
+            values: list[Any] = list(records)
+        elif "." in name:
             values = [pick(record, name) for record in records]
         else:
             values = [record.get(name, ABSENT) for record in records]
         absent = [index for index, value in enumerate(values) if value is ABSENT]
         for index in absent:
             values[index] = None
-            if how != "optional":
+            if how not in ("optional", "tested"):
                 parsed.faults.setdefault(index, f"the record has no {name!r}")
         if how != "optional" and good and len(absent) == len(values):
             parsed.lacking.add(name)
@@ -180,21 +186,24 @@ def keys_in(text: Slice) -> Iterator[str]:
 def _encoded(values: list[Any], name: str, faults: dict[int, str]) -> list[Any]:
     try:
         return list(map(str.encode, values))
-    except TypeError:
+    except (TypeError, UnicodeEncodeError):
+        values = [_without_surrogates(value) if isinstance(value, str) else value for value in values]
         for index, value in enumerate(values):
             if value is not None and not isinstance(value, str):
                 hint = LIST_HINT if isinstance(value, list) else ""
-                faults.setdefault(index, f"{name!r} is {_KINDS[type(value)]}, not text{hint}")
+                faults.setdefault(index, f"{name!r} is {_KINDS.get(type(value), type(value).__name__)}, not text{hint}")
         return [value.encode() if isinstance(value, str) else None for value in values]
 
 
 @lru_cache(maxsize=16)
-def _decoder(names: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
+def _decoder(names: tuple[str, ...] | None) -> msgspec.json.Decoder[Any]:
+    if names is None:
+        return msgspec.json.Decoder(dict)
     keys = {key: Any for name in names for key, _ in splits(name)}
     return msgspec.json.Decoder(TypedDict("Record", keys, total=False))  # type: ignore[operator]
 
 
-def _objects(text: Slice, names: tuple[str, ...], faults: dict[int, str]) -> list[dict[str, Any]]:
+def _objects(text: Slice, names: tuple[str, ...] | None, faults: dict[int, str]) -> list[dict[str, Any]]:
     decode = _decoder(names).decode
     objects = []
     for index, record in enumerate(text.records()):

@@ -137,6 +137,14 @@ def _plain(column: pa.Array) -> pa.Array:
 def parse_table(data: pa.Table | pa.RecordBatch, wanted: Wanted, where: str, present: Sequence[str] = ()) -> Parsed:
     parsed = Parsed()
     for name, how in wanted.items():
+        if how == "record":
+            for key, own in zip(data.schema.names, data.columns, strict=True):
+                if own.type in (pa.string(), pa.large_string()):
+                    data = data.set_column(
+                        data.schema.names.index(key), key, _text(_pick([key], [own], key, where), key, parsed.faults)
+                    )
+            parsed.columns[name] = data.to_pylist(maps_as_pydicts="lossy")
+            continue
         column = _pick(data.schema.names, data.columns, name, where)
         if column is None and how != "optional":
             raise missing_column(where, name, present or _names(data.schema))

@@ -19,6 +19,7 @@ _CHANGES = {
     "plan_version": "another plan version (a raypack release that lays out rows differently)",
     "inputs": "other input files (or the same files, changed since)",
     "tokenizers": "another tokenizer or chat template",
+    "map": "other code in input.map",
     "settings": "other settings",
 }
 

@@ -10,10 +10,10 @@ from jinja2 import TemplateSyntaxError
 
 from raypack.config.columns import CHAT_EXTRAS
 from raypack.config.schema import CommonStart, FieldConfig, PromptTemplate
-from raypack.core.chunk import Column, Records
+from raypack.core.chunk import Column, Records, without_nulls
 from raypack.core.ragged import Ragged
 from raypack.errors import ConfigError
-from raypack.tokenize.chat.messages import BadChat, Message, read_arguments, read_messages, read_tools, without_nulls
+from raypack.tokenize.chat.messages import BadChat, Message, read_arguments, read_messages, read_tools
 from raypack.tokenize.chat.prompts import common_start, with_system, without_repeats
 from raypack.tokenize.chat.render import Rendered, Renderer, Warn
 from raypack.tokenize.engines.engine import ALIAS_STEM

@@ -84,13 +84,6 @@ def words_of(message: Message) -> str:
     )
 
 
-def without_nulls(value: Any) -> Any:
-    """Arrow gives every struct in a column the same keys, with null for those that a record did not have."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
 def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("role") or value.get("from"), str)
 

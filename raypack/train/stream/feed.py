@@ -22,7 +22,7 @@ from raypack.errors import DatasetError, RaypackError
 from raypack.job.announce import announce
 from raypack.job.corrections import corrections
 from raypack.job.fingerprint import PLAN_VERSION, fingerprint_parts
-from raypack.job.messages import nothing_to_write
+from raypack.job.messages import nothing_to_write, refuse_dedup
 from raypack.job.prepare import InputPlan, prepare
 from raypack.order.interleaving import WINDOW_CHUNKS, Mark
 from raypack.pipeline.runner import input_checks
@@ -49,6 +49,7 @@ class Opened(NamedTuple):
     content: str
     whole_content: bool
     corrections: list[str]
+    repeats: dict[str, float]  # by source
 
 
 class StreamPlace(NamedTuple):
@@ -60,9 +61,9 @@ class StreamPlace(NamedTuple):
 class StreamFeed:
     def __init__(self, config: Config, settings: Settings, overrides: Mapping[str, Any], alone: bool) -> None:
         """Under Ray Train every worker makes this call, and they share a stream. With `alone`, one has its own."""
+        refuse_dedup(config, "a Loader over raw text")
         connect(hidden=False)
-        self._settings, self.names = settings, list(config.sources)
-        self._repeats = [source.repeat for source in config.sources.values()]
+        self._settings = settings
         self._consumer, consumers = (None if alone else ray_train_world()) or (0, 1)
         self._watched: tuple[InputPlan, InputWatch] | None = None  # on the rank that listed the input
         opened: Any = None
@@ -78,6 +79,7 @@ class StreamFeed:
         if isinstance(opened, RaypackError):
             raise opened
         self._opened: Opened = opened
+        self.names, self._repeats = list(opened.repeats), list(opened.repeats.values())
         self.shape, self.vocab_size = opened.shape, opened.vocab_size
         self._recent: dict[Request, Window] = {}
         self._accounts: tuple[int, dict[tuple[int, int], Counts]] = 0, {}
@@ -90,14 +92,17 @@ class StreamFeed:
         tokenizers, settings, watch = job.tokenizing.tokenizers, self._settings, InputWatch(plan.inputs.files)
         self._watched = plan, watch
         job = replace(
-            job, shape=reshape(job.shape, config.model_dump(), lambda: tokenizers, overrides, settings.evaluate)
+            job, shape=reshape(job.shape, job.config.model_dump(), lambda: tokenizers, overrides, settings.evaluate)
         )
         actor = Coordinator.options(**small_task())  # type: ignore[attr-defined]
         coordinator = actor.remote(job, plan.work, settings.seed, not settings.evaluate, consumers)
         vocab_size = max((tokenizer.vocab_size for tokenizer in tokenizers.values()), default=None)
         parts = fingerprint_parts(job, plan)
+        repeats = {name: source.repeat for name, source in job.config.sources.items()}
         identities = digest(parts), digest(parts | {"inputs": plan.inputs.stamp})
-        return Opened(coordinator, job.shape, vocab_size, *identities, watch.checksum, watch.whole, corrections(job))
+        return Opened(
+            coordinator, job.shape, vocab_size, *identities, watch.checksum, watch.whole, corrections(job), repeats
+        )
 
     @property
     def counts(self) -> Counts:

@@ -1,0 +1,205 @@
+"""`input.dataset`: the sources, fields and tokenizers that a job takes over from written datasets."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from raypack.config import Config, FieldConfig, SourceConfig, TokenizerConfig
+from raypack.core.field import Field, Shape
+from raypack.errors import ConfigError, DatasetError, MissingInputError
+from raypack.read import Inputs
+from raypack.read.find.listing import parquet_files
+from raypack.read.inputs import InputSource
+from raypack.store.folder import Folder
+from raypack.store.manifest import INPUTS, StoredDataset
+from raypack.store.shard import Shard
+from raypack.store.source import Source
+from raypack.tokenize import Tokenizer, Tokenizing
+
+# A field's keys that act after tokenizing. The others are fixed by the dataset's tokens.
+_LATER_KEYS = {
+    "role",
+    "length",
+    "min_length",
+    "too_long",
+    "truncation_side",
+    "pad_value",
+    "shift",
+    "dropout",
+    "tokenizer",
+}
+
+
+class SourceShards(NamedTuple):
+    """What a worker needs to read one source of a dataset."""
+
+    folder: Folder
+    shape: Shape
+    entries: dict[str, Shard]  # by location
+    names: dict[str, str]  # the dataset's name for each of the job's fields
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    config: Config  # with a source for each of the datasets' own, and with their fields and tokenizers
+    sources: dict[str, Source]
+    names: dict[str, dict[str, str]]  # for each source, as in SourceShards
+
+    def inputs(self) -> dict[str, Inputs]:
+        return {name: _listed(name, source, self.config.sources[name]) for name, source in self.sources.items()}
+
+    def shards(self, inputs: Inputs) -> dict[str, SourceShards]:
+        return {
+            name: SourceShards(
+                source.folder,
+                source.shape,
+                {file.location: shard for (file,), shard in zip(inputs.file_sets[name], source.shards, strict=True)},
+                self.names[name],
+            )
+            for name, source in self.sources.items()
+        }
+
+    def _theirs(self, name: str) -> list[tuple[Source, Field]]:
+        """A sequence field in each source. One that has a loss mask comes first."""
+        found = [
+            (source, field)
+            for key, source in self.sources.items()
+            for field in source.shape.fields
+            if field.name == self.names[key][name]
+        ]
+        return sorted(found, key=lambda own: not own[1].masked)
+
+    def tokenizers(self, given: Config) -> dict[str, Tokenizer]:
+        """By field: those that the job does not name itself."""
+        return {
+            name: source.tokenizers()[field.tokenizer]
+            for name in self.config.fields
+            for source, field in self._theirs(name)[:1]
+            if field.tokenizer and not (given.tokenizer or (name in given.fields and given.fields[name].tokenizer))
+        }
+
+    def value_types(self) -> dict[str, pa.DataType]:
+        key, source = next(iter(self.sources.items()))
+        kinds = {
+            name: source.schema.field(own).type for name, own in self.names[key].items() if own in source.shape.values
+        }
+        return {name: kind.value_type if source.shape.mode == "pack" else kind for name, kind in kinds.items()}
+
+    def adopted(self, tokenizing: Tokenizing) -> Tokenizing:
+        """The fields with the markers that the tokens have. Refuses a tokenizer that would give other ids."""
+        fields = []
+        for field in tokenizing.fields:
+            theirs, own = self._theirs(field.name), tokenizing.tokenizers.get(field.tokenizer or "")
+            for source, stored in theirs:
+                other = source.tokenizers().get(stored.tokenizer or "")
+                if own and other and own.fingerprint != other.fingerprint and not own.gives_the_ids_of(other):
+                    raise ConfigError(
+                        f"input.dataset: {source.folder} has the ids of {other.name}, and field {field.name} "
+                        f"has those of {own.name}. Its text is not tokenized again, so use one tokenizer."
+                    )
+            markers: dict[str, Any] = {
+                key: getattr(theirs[0][1], key) for key in ("start_marker", "language_marker", "end_marker")
+            }
+            fields.append(replace(field, masked=theirs[0][1].masked, **markers))
+        return replace(tokenizing, fields=tuple(fields))
+
+
+def inherit(config: Config) -> Inheritance | None:
+    opened = {name: _open(name, source) for name, source in config.sources.items() if source.dataset}
+    if not opened:
+        return None
+    counts = Counter([*config.sources.keys() - opened.keys(), *(inner for own in opened.values() for inner in own)])
+    sections, sources = [], {}
+    for outer, section in config.sources.items():
+        if outer not in opened:
+            sections.append(section.model_copy(update={"name": outer}))
+        for inner, source in opened.get(outer, {}).items():
+            alone = len(opened[outer]) == 1
+            name = (
+                outer
+                if alone and (section.name or counts[inner] > 1)
+                else inner
+                if counts[inner] == 1
+                else f"{outer}.{inner}"
+            )
+            sections.append(section.model_copy(update={"name": name, "source": inner}))
+            sources[name] = source
+    if len({section.name for section in sections}) < len(sections):
+        raise ConfigError("input: a source has the name of one of a dataset's sources. Give it another.")
+    base = max(sources.values(), key=lambda source: any(field.masked for field in source.shape.fields))
+    stored = base.dataset.header["config"]
+    given = config.fields if "fields" in config.model_fields_set else dict.fromkeys(stored["fields"], FieldConfig())
+    own = _names(given, base)
+    fields = {name: _merged(name, field, stored["fields"][own[name]], config) for name, field in given.items()}
+    tokenizer = config.tokenizer or (
+        stored["tokenizer"] and TokenizerConfig(**_known(TokenizerConfig, stored["tokenizer"]))
+    )
+    merged = config.model_copy(update={"input": sections, "fields": fields, "tokenizer": tokenizer})
+    if config.dedup and len(sources) < len(sections):
+        raise ConfigError(
+            "dedup cannot compare a dataset's tokens with records in files. Write those as a dataset first."
+        )
+    return Inheritance(merged, sources, {name: _names(fields, source) for name, source in sources.items()})
+
+
+def _open(name: str, section: SourceConfig) -> dict[str, Source]:
+    try:
+        dataset = StoredDataset(str(section.dataset))
+        dataset.require_shards()
+        inner = (
+            [section.source]
+            if section.source
+            else [own for own, counts in dataset.source_counts.items() if counts.rows]
+        )
+        return {own: Source(dataset, own) for own in inner or dataset.source_counts}
+    except DatasetError as error:
+        raise (DatasetError if Folder(str(section.dataset)).sizes() else MissingInputError)(
+            f"{name}.dataset: {error}"
+        ) from None
+
+
+def _names(fields: dict[str, FieldConfig], source: Source) -> dict[str, str]:
+    """Fields go by their names, but the only sequence field of a job is the only one of a dataset."""
+    sequences = [field.name for field in source.shape.fields]
+    names = {name: name for name in fields if name in (*sequences, *source.shape.values)}
+    missing = [name for name in fields if name not in names]
+    if len(missing) == len(sequences) == 1 and sequences[0] not in names and fields[missing[0]].kind != "value":
+        names[missing.pop()] = sequences[0]
+    if missing:
+        known = ", ".join([*sequences, *source.shape.values])
+        raise ConfigError(f"fields.{missing[0]}: {source.folder} has no such field. It has {known}.")
+    return names
+
+
+def _known(section: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in stored.items() if key in section.model_fields}
+
+
+def _merged(name: str, given: FieldConfig, stored: dict[str, Any], config: Config) -> FieldConfig:
+    """The dataset's keys, then those of the job's layout, then the field's own."""
+    theirs = FieldConfig(**_known(FieldConfig, stored))
+    for key in sorted(given.model_fields_set - _LATER_KEYS):
+        if getattr(given, key) != getattr(theirs, key):
+            raise ConfigError(
+                f"fields.{name}.{key} differs from the dataset's, whose text is not tokenized again. Leave it out."
+            )
+    cleared = dict.fromkeys({"length", "too_long", "truncation_side"} & config.layout.model_fields_set)
+    cleared |= {"tokenizer": None} if config.tokenizer else {}
+    return theirs.model_copy(update=cleared | {key: getattr(given, key) for key in given.model_fields_set})
+
+
+def _listed(name: str, source: Source, section: SourceConfig) -> Inputs:
+    saved = source.folder.read_json(INPUTS)
+    if saved is None:
+        raise DatasetError(f"{source.folder.name(INPUTS)} is missing. Run that dataset's job again to restore it.")
+    before, first = Inputs.from_json(saved), 0
+    for own in before.sources:
+        if own.name == section.source:
+            break
+        first += before.slots(own) * own.passes
+    inherited = Inputs([file for file in before.files if file.source == own.name], [own])
+    found = parquet_files(name, source.folder.location)
+    shards = [found[shard.path]._replace(format="shard") for shard in source.shards]
+    return Inputs(shards, [InputSource(name, section.repeat, inherited=inherited, first_slot=first)])

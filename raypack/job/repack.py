@@ -1,0 +1,47 @@
+"""A chunk of a written dataset's shards, as records that are tokenized already."""
+
+import numpy as np
+import pyarrow as pa
+
+from raypack.core.checksums import digest
+from raypack.core.chunk import Records
+from raypack.core.compact import as_compact
+from raypack.core.field import IGNORE, Shape
+from raypack.core.ragged import Ragged
+from raypack.job.inherit import SourceShards
+from raypack.read import Chunk, Selection
+from raypack.read.chunks.plan import Extent
+from raypack.read.formats.columns import Parsed, missing_column
+from raypack.read.limits import PLACE_BITS
+from raypack.read.selection import Found
+from raypack.store.examples import StoredExamples
+from raypack.store.reader import ShardReader
+from raypack.tokenize.examples import TRAINED
+
+
+def read_shards(chunk: Chunk, shards: SourceShards, shape: Shape, selection: Selection) -> Records:
+    origin, reading, theirs = chunk.origin, chunk.reading, {field.name: field for field in shards.shape.fields}
+    assert isinstance(chunk.content, Extent) and reading.source.inherited
+    entries = [shards.entries[file.location] for (file,) in chunk.content.file_sets]
+    tables = [as_compact(ShardReader(shards.folder, entry).read(), shards.shape) for entry in entries]
+    examples = StoredExamples(pa.concat_tables(tables), shards.shape)
+    origin.tokenized, origin.inherited = True, (reading.source.inherited, reading.first_slot)
+    origin.checksum = digest([entry.rows_checksum or entry.checksum for entry in entries])
+
+    columns = {name: examples.values(shards.names[name]) for name in shape.values}
+    for field in shape.fields:
+        stored = theirs[shards.names[field.name]]
+        ids = examples.cells(stored)
+        columns[field.name] = ids.to_arrow()
+        if field.masked:
+            trained = examples.cells(stored, "labels").values != IGNORE if stored.masked else np.ones_like(ids.values)
+            columns[field.name + TRAINED] = Ragged(trained.astype(np.int32), ids.offsets).to_arrow()
+    own = Selection(dict.fromkeys(columns, "any"), where=selection.where)
+    for name, *_ in selection.where:
+        if name not in shards.shape.values:
+            raise missing_column(
+                f"input.where can test only value fields of a dataset, and {shards.folder}", name, shards.shape.values
+            )
+        columns[name] = examples.values(name)
+    moved = examples.ids + ((reading.first_slot - reading.source.first_slot) << PLACE_BITS)
+    return own.records(Found(origin, moved, Parsed(columns), reading.sample(moved), np.zeros(len(moved), bool)))

@@ -1,0 +1,28 @@
+"""Compact rows back to whole examples, in input order. The pieces of an example are always in one shard."""
+
+import numpy as np
+import pyarrow as pa
+
+from raypack.core.field import Field, Shape
+from raypack.core.ragged import Int64Array, Ragged, offsets_of
+
+
+class StoredExamples:
+    def __init__(self, compact: pa.Table, shape: Shape) -> None:
+        self._table, self._shape = compact, shape
+        ids, offsets = Ragged.from_arrow(compact["example_ids"]).values, shape.fields[0].column("example_offsets")
+        self._order = np.lexsort(
+            (Ragged.from_arrow(compact[offsets]).values if offsets in compact.column_names else ids, ids)
+        )
+        self.ids: Int64Array
+        self.ids, self._firsts = np.unique(ids[self._order], return_index=True)
+
+    def cells(self, field: Field, column: str = "input_ids") -> Ragged:
+        lengths = Ragged.from_arrow(self._table[field.column("seq_lengths")]).values
+        segments = Ragged(Ragged.from_arrow(self._table[field.column(column)]).values, offsets_of(lengths))
+        joined = segments.take(self._order)
+        return Ragged(joined.values, np.append(joined.offsets[self._firsts], len(joined.values)))
+
+    def values(self, name: str) -> pa.Array:
+        column = self._table[name].combine_chunks()
+        return (column.flatten() if self._shape.mode == "pack" else column).take(self._order[self._firsts])
