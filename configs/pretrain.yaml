@@ -3,6 +3,8 @@ input:
   paths: configs/data/corpus.jsonl
 tokenizer:
   name: openai-community/gpt2
+# GPT-2 adds <|endoftext|> only at a document's end, so nothing is trained to follow it. To sample from it, add:
+# fields: {text: {bos: true}}
 layout:
   length: 128
 output:

@@ -82,10 +82,10 @@ def preview(
     if as_json:
         return _print_lines(made.table.slice(0, rows).to_pylist())
     for number in range(min(rows, len(made.table))):
-        row = segments(made.table.slice(number, 1), job.shape, job.tokenizing.tokenizers)
+        row = segments(made.table.slice(number, 1), job.shape, job.tokenizing.tokenizers, job.config.seed)
         places = made.origin.locate([segment.example_id for segment in row])
         terminal.show_row(number, row, places, job.shape, PREVIEW_CHARACTERS)
-    terminal.show_legend("special_text" in made.origin.notices)
+    terminal.show_legend(job.shape, "special_text" in made.origin.notices)
     terminal.say(f"The {'start of the ' if sampled else ''}first chunk gives {len(made.table):,} rows:")
     terminal.show_account(made.origin.counts)
     terminal.show_dropped(made.origin)
@@ -164,14 +164,14 @@ def _inspect_dataset(directory: str, row: int | None, as_json: bool, html: Path 
         _write_page(html, render_page(dataset))
     if row is not None:
         stored = dataset.row(row)
-        decoded = segments(as_compact(stored, dataset.shape), dataset.shape, dataset.tokenizers)
+        decoded = segments(as_compact(stored, dataset.shape), dataset.shape, dataset.tokenizers, dataset.seed)
         inputs = dataset.folder.read_json(INPUTS) or Inputs([], [])
         places = locate(inputs, [segment.example_id for segment in decoded])
         if as_json:
             about = [place._asdict() | {"text": segment.texts} for place, segment in zip(places, decoded, strict=True)]
             return _print_lines([stored.to_pylist()[0] | {"segments": about}])
         terminal.show_row(row, decoded, places, dataset.shape, None)
-        terminal.show_legend("special_text" in dataset.counts.warnings)
+        terminal.show_legend(dataset.shape, "special_text" in dataset.counts.warnings)
     elif as_json:
         print(
             json.dumps(

@@ -12,8 +12,8 @@ from datatrove.pipeline.readers import JsonlReader
 from datatrove.pipeline.writers import JsonlWriter
 
 
-def text_of(document: Any) -> str:
-    return document.text
+def text_of(document: Any) -> bytes:
+    return document.text.encode()
 
 
 if __name__ == "__main__":

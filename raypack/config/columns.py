@@ -52,7 +52,9 @@ def content_columns(config: Config) -> Wanted:
         own = parse_template(field.template)[1] if field.template is not None else [field.column or name]
         other = field.prompt.common_with if isinstance(field.prompt, CommonStart) else field.prompt
         own += [
-            column for column in (other, field.labels, field.loss_mask, field.attention_mask) if isinstance(column, str)
+            column
+            for column in (other, field.pair, field.labels, field.loss_mask, field.attention_mask)
+            if isinstance(column, str)
         ]
         filled = parse_template(field.prompt.template)[1] if isinstance(field.prompt, PromptTemplate) else []
         for column in [*own, *filled]:

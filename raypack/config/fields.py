@@ -14,15 +14,29 @@ def too_long_policy(config: Config, name: str) -> TooLong:
         raise ConfigError(f"{too_long_key(config, name)}: {obstacle} cannot be split. Use truncate, drop or fail.")
     if config.layout.concatenates and obstacle:
         raise ConfigError(f"layout.algorithm: concat cuts examples, and {obstacle} cannot be split. Use auto.")
+    if field.objective and config.layout.concatenates:
+        raise ConfigError(
+            f"layout.algorithm: concat cuts anywhere, and {field.objective.name} needs whole pieces. Use auto."
+        )
+    if field.objective and (field.objective.name, asked) == ("infill", "truncate"):
+        raise ConfigError(
+            f"{too_long_key(config, name)}: truncating would cut off the middle. Use split, drop or fail."
+        )
     if asked != "auto":
         return asked
-    packed_text = config.layout.mode == "pack" and field.kind == "text" and not obstacle
-    return "split" if packed_text or config.layout.concatenates else "fail"
+    packed_text = config.layout.mode == "pack" and field.kind == "text"
+    return "split" if ((packed_text or field.objective) and not obstacle) or config.layout.concatenates else "fail"
 
 
 def too_long_key(config: Config, name: str) -> str:
     """The key that sets a field's policy, for messages."""
     return f"fields.{name}.too_long" if config.fields[name].too_long else "layout.too_long"
+
+
+def most_cells(config: Config, length: int) -> int:
+    """A field's length, or less where such a row alone would exceed `max_tokens`."""
+    budget, multiple = config.bucket and config.bucket.max_tokens, config.layout.pad_multiple
+    return budget // multiple * multiple if budget and budget < length else length
 
 
 def split_obstacle(config: Config, name: str) -> str | None:
@@ -32,6 +46,8 @@ def split_obstacle(config: Config, name: str) -> str | None:
         return "an example of several sequence fields"
     if field.kind == "chat":
         return "a chat"
+    if field.pair:
+        return "a pair of texts"
     if field.labels or field.loss_mask:
         return "an example with a loss mask"
     return None if field.prompt is None else "an example with a prompt"

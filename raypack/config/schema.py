@@ -179,8 +179,30 @@ class CommonStart(Section):
     common_with: str
 
 
+class ObjectiveConfig(Section):
+    name: Literal["masked", "spans", "infill"]
+    rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    mean_span: Annotated[float, Field(ge=1)] = 3.0
+    spm_rate: Share = 0.5
+    tokens: Tokens = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, data: Any) -> Any:
+        return {"name": data} if isinstance(data, str) else data
+
+    @model_validator(mode="after")
+    def _keys_suit_the_name(self) -> Self:
+        for key, name in {"mean_span": "spans", "spm_rate": "infill"}.items():
+            if self.name != name and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} applies only to {name}")
+        if self.name == "spans" and self.rate == 1:
+            raise ValueError("rate must be below 1, since a kept token stands before each span")
+        return self
+
+
 class FieldConfig(Section):
-    kind: Literal["text", "chat", "tokens", "value"] = "text"
+    kind: Literal["text", "chat", "tokens", "words", "value"] = "text"
     role: Literal["causal", "encoder", "decoder", "tags"] = "causal"
     column: str | None = None
     template: str | None = None
@@ -206,6 +228,36 @@ class FieldConfig(Section):
     shift: bool | None = None
     dropout: Share | None = None
     dtype: Literal["auto", "bool", "int32", "int64", "float32", "float64", "string"] = "auto"
+    objective: ObjectiveConfig | None = None
+    pair: str | None = None
+    classes: Annotated[tuple[StrictStr | StrictInt | StrictBool, ...], Field(min_length=1)] | Location | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _encoder_by_default(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        objective = data.get("objective")
+        name = objective.get("name") if isinstance(objective, dict) else getattr(objective, "name", objective)
+        encoder = name in ("masked", "spans") or data.get("pair") or data.get("kind") == "words"
+        return {"role": "encoder"} | data if encoder else data
+
+    @model_validator(mode="after")
+    def _keys_suit_each_other(self) -> Self:
+        objective = self.objective and self.objective.name
+        roles = {"masked": ["encoder"], "spans": ["encoder"], "infill": ["causal"], "words": ["encoder", "tags"]}
+        for what in (objective, self.pair and "pair", self.kind):
+            if self.role not in (allowed := (roles | {"pair": ["encoder"]}).get(what or "", [self.role])):
+                raise ValueError(f"a field with {what} has role: {' or '.join(allowed)}, so leave the role out")
+        clashing = ["prompt", "labels", "loss_mask", *["dropout"] * (objective != "infill")]
+        for key in [*clashing, *["pair"] * (objective != "masked")] if objective else ():
+            if getattr(self, key):
+                raise ValueError(f"objective: {objective} decides the input and the labels, so give no {key}")
+        if objective == "infill" and self.kind != "text":
+            raise ValueError("infill cuts text before it is tokenized, so it needs kind: text")
+        if self.classes and (self.dtype != "auto" or (self.kind == "words" and self.role != "tags")):
+            raise ValueError("classes is for a value field without a dtype, or for role: tags")
+        return self
 
     @model_validator(mode="after")
     def _keys_suit_the_kind(self) -> Self:
@@ -214,16 +266,17 @@ class FieldConfig(Section):
         if self.generation_prompt and self.prompt is not None:
             raise ValueError("generation_prompt is for a column that holds the whole prompt, so give no prompt")
         for key, info in type(self).model_fields.items():
-            kinds = _KINDS_OF_KEY.get(key, ("text", "chat", "tokens"))
+            kinds = _KINDS_OF_KEY.get(key, ("text", "chat", "tokens", "words"))
             if self.kind not in kinds and getattr(self, key) != info.default:
                 raise ValueError(f"{key} does not apply to kind: {self.kind}, only to {', '.join(kinds)}")
         return self
 
 
 _KINDS_OF_KEY = {
-    "kind": ("text", "chat", "tokens", "value"),
-    "column": ("text", "chat", "tokens", "value"),
-    "template": ("text",),
+    **dict.fromkeys(["kind", "column"], ("text", "chat", "tokens", "words", "value")),
+    **dict.fromkeys(["template", "pair"], ("text",)),
+    "objective": ("text", "tokens"),
+    "classes": ("value", "words"),
     "prompt": ("text", "chat"),
     **dict.fromkeys(["train_on", "tools", "system", "template_args", "template_args_column"], ("chat",)),
     **dict.fromkeys(["generation_prompt", "stop_tokens"], ("chat",)),
@@ -332,7 +385,9 @@ class Config(TopLevel):
             raise ValueError("fields: at least one field must be text, chat or tokens")
         inherits = any(source.dataset for source in self.sources.values())
         for name, field in self.fields.items():
-            if field.kind in ("text", "chat") and not (field.tokenizer or self.tokenizer or inherits):
+            if (field.kind in ("text", "chat", "words") or field.objective) and not (
+                field.tokenizer or self.tokenizer or inherits
+            ):
                 raise ValueError(f"tokenizer: field {name} needs one, such as tokenizer.name: openai-community/gpt2")
         if len(self.sources) != len(self.input if isinstance(self.input, list) else self.sources):
             raise ValueError("input: two sources have the same name")

@@ -169,7 +169,8 @@ class Examples:
     ids: Int64Array
     tokens: dict[str, Ragged]  # int32, markers included, for every sequence field
     trained: dict[str, Ragged] = field(default_factory=dict)  # bool, beside the tokens of each masked field
-    values: dict[str, pa.Array] = field(default_factory=dict)
+    values: dict[str, pa.Array] = field(default_factory=dict)  # the value fields, and each pair's offsets
+    cuts: Ragged | None = None  # where the pieces of the only field start, for the examples that come in pieces
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -181,6 +182,7 @@ class Examples:
             tokens={name: tokens.take(indices) for name, tokens in self.tokens.items()},
             trained={name: mask.take(indices) for name, mask in self.trained.items()},
             values={name: values.take(np.asarray(indices)) for name, values in self.values.items()},
+            cuts=None if self.cuts is None else self.cuts.take(indices),
         )
 
 

@@ -100,6 +100,16 @@ class Ragged:
         taken = pa.Array.from_buffers(pa.large_binary(), len(self), buffers).take(indices)
         return Ragged(np.frombuffer(taken.buffers()[2], dtype=self.values.dtype, count=offsets[-1]), offsets)
 
+    def without(self, gaps: Int64Array) -> "Ragged":
+        """`gaps` has a row for each sequence: the start and stop within it of each stretch that is left out.
+
+        >>> Ragged.from_lists([[5, 6, 7, 8], [9]]).without(np.array([[1, 3], [1, 1]])).tolist()
+        [[5, 8], [9]]
+        """
+        edges = np.c_[np.zeros(len(self), np.int64), gaps, self.lengths] + self.offsets[:-1, None]
+        kept = Ragged(self.values, np.append(edges, len(self.values))).take(np.arange(0, edges.size, 2))
+        return Ragged(kept.values, kept.offsets[:: edges.shape[1] // 2])
+
     def sums(self) -> Int64Array:
         """Each sequence's total.
 

@@ -23,6 +23,12 @@ def batch_edges(table: pa.Table) -> Int64Array:
     return np.concatenate([[0], changes, [len(table)]])
 
 
+def cell_lengths(field: Field, table: pa.Table) -> Ragged:
+    """For each compact row, the cells that each of its segments takes."""
+    stored = Ragged.from_arrow(table[field.column("seq_lengths")])
+    return Ragged(field.cells(stored.values), stored.offsets)
+
+
 def row_widths(shape: Shape, field: Field, table: pa.Table) -> Int64Array:
     """Each row's padded width in one field. A bucketed table must hold whole batches."""
     edges = batch_edges(table) if shape.bucketed else np.array([0, len(table)])
@@ -37,7 +43,7 @@ def batch_widths(shape: Shape, field: Field, table: pa.Table, edges: Int64Array)
         widths = _fullest(field, table, edges)
     elif shape.mode == "pack":
         # An example is in the narrowest bucket that holds all its fields, so the fullest row names the bucket.
-        fullest = np.max([_fullest(other, table, edges) for other in shape.fields], axis=0)
+        fullest = np.max([_fullest(other, table, edges) for other in shape.sequences], axis=0)
         widths = np.array(shape.bucket_widths)[np.searchsorted(shape.bucket_widths, fullest)]
     else:
         widths = np.full(len(edges) - 1, field.length)
@@ -46,4 +52,4 @@ def batch_widths(shape: Shape, field: Field, table: pa.Table, edges: Int64Array)
 
 
 def _fullest(field: Field, table: pa.Table, edges: Int64Array) -> Int64Array:
-    return Ragged(Ragged.from_arrow(table[field.column("seq_lengths")]).sums(), edges).maxima()
+    return Ragged(cell_lengths(field, table).sums(), edges).maxima()

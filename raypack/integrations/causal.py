@@ -66,9 +66,13 @@ def causal_arguments(
     inputs: dict[str, Any] = {name: rows.reshape(1, -1) if form.flat else rows for name, rows in cells.items()}
     inputs["use_cache"] = False
     if attention_mask is None and form.cu_seq_lens:
-        if run_lengths is None:
-            run_lengths = np.diff(np.flatnonzero(position_ids.cpu().numpy() == 0), append=position_ids.numel())
-        bounds = upload(offsets_of(run_lengths[run_lengths > 0]).astype(np.int32), position_ids.device)
-        longest = int(run_lengths.max())
-        inputs |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
+        inputs |= flash_arguments(position_ids, run_lengths)
     return inputs
+
+
+def flash_arguments(position_ids: Tensor, run_lengths: Int64Array | None) -> dict[str, Any]:
+    if run_lengths is None:
+        run_lengths = np.diff(np.flatnonzero(position_ids.cpu().numpy() == 0), append=position_ids.numel())
+    bounds = upload(offsets_of(run_lengths[run_lengths > 0]).astype(np.int32), position_ids.device)
+    longest = int(run_lengths.max())
+    return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}

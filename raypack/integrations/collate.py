@@ -12,6 +12,7 @@ import pyarrow as pa
 from raypack.core.field import Field, Shape
 from raypack.errors import ConfigError, DatasetError
 from raypack.integrations.causal import Form
+from raypack.integrations.encoders import EncoderForm
 from raypack.integrations.frameworks import callers, module_of
 from raypack.integrations.model_inputs import ModelTask, Names
 from raypack.transform.tensors import Transform
@@ -27,7 +28,7 @@ class Collation:
     shape: Shape
     seed: int = 0
     epoch: int = 0
-    form: Form | None = None
+    form: Form | EncoderForm | None = None
     decoder_start_id: int | None = None
 
 
@@ -78,7 +79,9 @@ def collate(rows: Sequence[Mapping[str, Any]], field: Names = None) -> dict[str,
     batch = _transform(collation.shape, collation.seed).batch(table, collation.epoch)
     task = ModelTask(batch, field)
     inputs = task.arguments(form=collation.form, own_start=collation.decoder_start_id)
-    if task.target is None and LABEL in collation.shape.values:
+    if task.labelled is None and LABEL in collation.shape.values:
+        if collation.shape.mode == "pack":
+            raise ConfigError("A packed row has several labels. Write the dataset with layout.mode: pad.")
         inputs["labels"] = batch[LABEL]
     return inputs
 
@@ -130,6 +133,10 @@ def _unpadded(row: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         raise DatasetError(
             f"The rows have no {prefix}seq_lengths, which marks where their examples end. Trainer removes it unless "
             f"remove_unused_columns=False. {_REMEDY}"
+        )
+    if prefix + "label_counts" in row or prefix + "pair_offsets" in row:
+        raise DatasetError(
+            f"The rows have an objective or a pair, whose settings are only in their manifest. {_REMEDY}"
         )
     cells = {name: np.asarray(row[prefix + name]) for name in ("input_ids", "labels") if prefix + name in row}
     lengths, size = np.asarray(row[prefix + "seq_lengths"]), len(cells["input_ids"])

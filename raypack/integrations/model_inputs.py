@@ -1,5 +1,6 @@
 """A batch as the arguments of a transformers model."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,8 +15,9 @@ from raypack.core.ragged import Int64Array
 from raypack.errors import ConfigError
 from raypack.integrations.accumulation import check_own_loss, checked_accumulation
 from raypack.integrations.causal import Arrangement, Form, causal_arguments
+from raypack.integrations.encoders import EncoderForm
 from raypack.integrations.step_labels import StepLabels
-from raypack.integrations.trial import needs_of, unwrapped
+from raypack.integrations.trial import encoder_form_of, needs_of, unwrapped
 from raypack.transform.batch import Batch
 
 Names = str | Sequence[str] | None
@@ -41,14 +43,14 @@ def model_inputs(
     """
     task = ModelTask(batch, field, role)
     inputs = task.arguments(model, decoder_start_id)
-    if task.target is None:
+    if task.labelled is None:
         return inputs
     scale = checked_accumulation(batch, model, accumulation)
-    divisor = task.target.divisor(inputs["labels"], scale)
+    divisor = task.labelled.divisor(inputs["labels"], scale)
     if task.source is not None:
         return inputs | {"labels": StepLabels.of(inputs["labels"], divisor), "num_items_in_batch": divisor}
     if model is not None:
-        needs = needs_of(model, task.target.arrangement)
+        needs = needs_of(model, task.labelled.arrangement)
         check_own_loss(needs, type(unwrapped(model)).__name__, batch, _number(batch, "dp_size") or 1, scale)
         if not needs.takes_count:
             return inputs
@@ -68,10 +70,10 @@ def step_loss(
     The model's own mean, with any router loss, is weighted by the batch's trained tokens, so it suits every model.
     """
     task = ModelTask(batch, field, role)
-    if task.target is None:
+    if task.labelled is None:
         raise ConfigError("step_loss needs a field with labels, and this one is an encoder's.")
     inputs = task.arguments(model)
-    divisor = task.target.divisor(inputs["labels"], checked_accumulation(batch, model, accumulation))
+    divisor = task.labelled.divisor(inputs["labels"], checked_accumulation(batch, model, accumulation))
     loss = model(**inputs).loss.float()
     own = (inputs["labels"] != IGNORE).sum().to(loss.device)
     return torch.where(own > 0, loss, 0) * (own / divisor)  # the mean over no tokens is NaN
@@ -98,12 +100,17 @@ class ModelTask:
 
     def __init__(self, batch: Mapping[str, Any], field: Names = None, role: RoleBeside = None) -> None:
         chosen = _choose(_fields(batch), field)
-        self.source = next((columns for columns in chosen if not columns.has("labels")), None)
-        self.target = next((columns for columns in chosen if columns.has("labels")), None)
+        self.source = next((columns for columns in chosen if columns.is_encoder), None)
+        self.target = next((columns for columns in chosen if not columns.is_encoder), None)
         self._role = role
 
+    @property
+    def labelled(self) -> "_Columns | None":
+        """The field whose count weighs the loss, if there is one."""
+        return self.target or (self.source if self.source and self.source.own_labels is not None else None)
+
     def arguments(
-        self, model: Any = None, start_id: int | None = None, form: Form | None = None, own_start: int | None = None
+        self, model: Any = None, start_id: int | None = None, form: Any = None, own_start: int | None = None
     ) -> dict[str, Any]:
         """With plain labels, and nothing that weighs the loss. `form` and `own_start` stand for an absent model."""
         source, target = self.source, self.target
@@ -111,11 +118,16 @@ class ModelTask:
             assert target is not None
             return _causal(target, form or (Form() if model is None else needs_of(model, target.arrangement).form))
         if target is None:
-            return _encoder(source)
+            if source.has("decoder_segment_ids"):
+                return _padded_encoder(source) | {"labels": source["labels"], "use_cache": False}
+            labels = source.own_labels
+            if labels is not None and not source.has("labels"):
+                return _padded_encoder(source) | _token_types(source, model) | {"labels": labels}
+            return _encoder(source, model, form) | ({} if labels is None else {"labels": labels})
         if (self._role or _role_beside(source, target)) == "tags":
-            return _encoder(source) | _tags(source, target)
+            return _encoder(source, model, form) | _tags(source, target)
         own_start = own_start if model is None else decoder_start_of(model)
-        return _encoder(source) | _decoder(target, start_id, own_start)
+        return _padded_encoder(source) | _decoder(target, start_id, own_start)
 
 
 def decoder_start_of(model: Any) -> int | None:
@@ -144,6 +156,16 @@ class _Columns:
         return torch.as_tensor(self.batch[self.prefix + column]).long().flatten(end_dim=-2)
 
     @property
+    def is_encoder(self) -> bool:
+        return not self.has("labels") or self.has("label_counts")
+
+    @property
+    def own_labels(self) -> Tensor | None:
+        """An encoder's: those of its objective, or each row's class."""
+        label = getattr(getattr(self.batch, "shape", None), "label", None)
+        return self["labels"] if self.has("labels") else self.batch[label] if label else None
+
+    @property
     def fed_ids(self) -> Tensor:
         return self["noised_input_ids" if self.has("noised_input_ids") else "input_ids"]
 
@@ -151,11 +173,16 @@ class _Columns:
     def mask(self) -> Tensor:
         if not self.has("attention_mask"):
             raise ConfigError(
-                f"Field {self.name or 'input_ids'} is packed, and transformers' encoders and encoder-decoder models "
-                "cannot keep a row's examples apart. Set layout.mode: pad with a bucket section, or give "
+                f"Field {self.name or 'input_ids'} is packed, and transformers' classifiers and encoder-decoder "
+                "models cannot keep a row's examples apart. Set layout.mode: pad with a bucket section, or give "
                 f"{self.prefix}segment_ids to a model that masks by them."
             )
         return self["attention_mask"]
+
+    @property
+    def cells(self) -> Tensor:
+        """Each cell's segment, and 0 for padding."""
+        return self["attention_mask" if self.has("attention_mask") else "segment_ids"]
 
     @property
     def safe_mask(self) -> Tensor:
@@ -181,7 +208,7 @@ class _Columns:
 
         It is never a float tensor, which FSDP would cast: float16 ends at 65,504.
         """
-        name = self.prefix + "num_trained_tokens"
+        name = self.prefix * self.has("labels") + "num_trained_tokens"
         count = _number(self.batch, name if name in self.batch else "num_trained_tokens")
         if count is None:  # its own mean, which a framework is right to divide
             return (labels != IGNORE).sum().clamp(min=1)
@@ -209,11 +236,13 @@ def _choose(fields: list[_Columns], wanted: str | Sequence[str] | None) -> list[
     if unknown := [name for name in names if name not in by_name]:
         raise ConfigError(f"The batch has no field {unknown[0]}. It has {', '.join(by_name)}.")
     chosen = [by_name[name] for name in names]
+    if len(chosen) > 1 and (drawn := next((own for own in chosen if own.has("label_counts")), None)):
+        raise ConfigError(f"Field {drawn.name} has labels of its own. Call model_inputs(batch, {drawn.name!r}).")
     if len(chosen) == 1 and chosen[0].field and chosen[0].field.role == "tags":
-        chosen += [columns for columns in fields if not columns.has("labels")]
+        chosen += [columns for columns in fields if columns.is_encoder]
         if len(chosen) != 2:
             raise ConfigError(f"Field {chosen[0].name} holds tags, which need one encoder field to go with them.")
-    if len(chosen) != 1 and sorted(columns.has("labels") for columns in chosen) != [False, True]:
+    if len(chosen) != 1 and sorted(columns.is_encoder for columns in chosen) != [False, True]:
         raise ConfigError(
             f"The batch has the fields {', '.join(by_name)}. Name one, as in model_inputs(batch, {fields[0].name!r}), "
             "or a pair of an encoder and a field with labels."
@@ -231,14 +260,37 @@ def _causal(columns: _Columns, form: Form) -> dict[str, Any]:
     return inputs
 
 
-def _encoder(columns: _Columns) -> dict[str, Any]:
+def _encoder(columns: _Columns, model: Any, form: EncoderForm | None) -> dict[str, Any]:
+    if columns.has("attention_mask"):
+        return _padded_encoder(columns) | _token_types(columns, model)
+    if model is None and form is None:
+        raise ConfigError(
+            f"Field {columns.name or 'input_ids'} is packed, and some encoders cannot keep a row's examples apart. "
+            "Give the model to model_inputs or Rows, which try it, or set layout.mode: pad with a bucket section."
+        )
+    inputs = (form or encoder_form_of(model)).arguments(columns.fed_ids, columns["position_ids"], columns.run_lengths)
+    return inputs | _token_types(columns, model)
+
+
+def _token_types(columns: _Columns, model: Any) -> dict[str, Any]:
+    """Left out where they are all 0, as RoBERTa's, or the model takes none, as DistilBERT."""
+    if not columns.has("pair_offsets") or (columns.field and columns.field.pair and not any(columns.field.pair.types)):
+        return {}
+    inner = getattr(unwrapped(model), "base_model", None) if model is not None else None
+    takes = inspect.signature(inner.forward).parameters if inner is not None else {}
+    return (
+        {} if "input_ids" in takes and "token_type_ids" not in takes else {"token_type_ids": columns["token_type_ids"]}
+    )
+
+
+def _padded_encoder(columns: _Columns) -> dict[str, Any]:
     # No position_ids: T5 takes none, and RoBERTa counts from 2.
     return {"input_ids": columns.fed_ids, "attention_mask": columns.safe_mask}
 
 
 def _tags(source: _Columns, tags: _Columns) -> dict[str, Any]:
     own, theirs = source.run_lengths, tags.run_lengths
-    if not (torch.equal(source.mask, tags.mask) if own is None or theirs is None else np.array_equal(own, theirs)):
+    if not (torch.equal(source.cells, tags.cells) if own is None or theirs is None else np.array_equal(own, theirs)):
         raise ConfigError(
             f"Field {tags.name} needs one tag for each token of {source.name}, markers included. "
             "Give both the same length, bos and eos."

@@ -46,7 +46,9 @@ def load_model(name: str, shape: Shape) -> Any:
         raise ConfigError("--model needs transformers: pip install 'raypack[transformers]'") from None
     source, target = _tasks(shape)[0]
     loader: Any = transformers.AutoModelForCausalLM
-    if source:
+    if target.objective:
+        loader = transformers.AutoModelForSeq2SeqLM if target.spans else transformers.AutoModelForMaskedLM
+    elif source:
         tags = target.role == "tags"
         loader = transformers.AutoModelForTokenClassification if tags else transformers.AutoModelForSeq2SeqLM
     try:
@@ -77,7 +79,7 @@ def _compare(model: Any, compact: pa.Table, shape: Shape) -> Losses:
     packed: list[Tensor] = []
     alone: list[Tensor] = []
     for source, target in _tasks(shape):
-        fields = [source, target] if source else [target]
+        fields = [source, target] if source and source != target else [target]
         _check_role(model.config, source, target)
         count = max(1, CELLS_A_CALL // int(row_widths(shape, target, compact).max(initial=1)))
         for start in range(0, len(compact), count):
@@ -85,12 +87,16 @@ def _compare(model: Any, compact: pa.Table, shape: Shape) -> Losses:
             batch = transform.batch(rows)
             for field in fields:
                 _check_fit(model, field, batch)
-            inputs = model_inputs(batch, [field.name for field in fields], model=None if source else model)
+            inputs = model_inputs(
+                batch, [field.name for field in fields], model=None if target.role == "decoder" and source else model
+            )
             output = model(**inputs)
             shifts = source is None and not needs_of(model, arrangement_of(shape)).form.shifted_labels
             packed.append(_token_losses(output.logits, inputs["labels"], shifted=shifts))
             reported += float(output.loss) * len(packed[-1])
-            alone += _losses_alone(model, rows, source, target)
+            alone += (
+                _drawn_alone(model, batch, target) if target.objective else _losses_alone(model, rows, source, target)
+            )
     tokens = sum(map(len, alone))
     if not tokens:
         raise DatasetError("The sampled rows hold no trained token, so there is no loss to compare.")
@@ -133,6 +139,18 @@ def _losses_alone(model: Any, rows: pa.Table, source: Field | None, target: Fiel
         yield _token_losses(logits, labels, shifted=False)
 
 
+def _drawn_alone(model: Any, batch: dict[str, Any], field: Field) -> Iterator[Tensor]:
+    """The same for an objective, whose draw is the batch's."""
+    segments = batch[field.column("segment_ids")]
+    targets = batch["decoder_segment_ids"] if field.spans else segments
+    for row, count in enumerate(segments.amax(dim=1).tolist()):
+        for number in range(1, count + 1):
+            names = ["input_ids", *(["token_type_ids"] if field.pair and any(field.pair.types) else [])]
+            inputs = {name: batch[field.column(name)][row][segments[row] == number][None] for name in names}
+            labels = batch[field.column("labels")][row][targets[row] == number][None]
+            yield _token_losses(model(**inputs, labels=labels).logits, labels, shifted=False)
+
+
 def _token_losses(logits: Tensor, labels: Tensor, shifted: bool) -> Tensor:
     if shifted:
         logits, labels = logits[:, :-1], labels[:, 1:]
@@ -142,6 +160,8 @@ def _token_losses(logits: Tensor, labels: Tensor, shifted: bool) -> Tensor:
 
 def _tasks(shape: Shape) -> list[tuple[Field | None, Field]]:
     """Each field with labels, beside the encoder field that it is predicted from, if any."""
+    if drawn := [field for field in shape.fields if field.objective]:
+        return [(field, field) for field in drawn]
     encoders = [field for field in shape.fields if field.role == "encoder"]
     targets = [field for field in shape.fields if field.role != "encoder"]
     if not targets or len(encoders) > 1 or (not encoders and any(field.role == "tags" for field in targets)):
@@ -152,7 +172,7 @@ def _tasks(shape: Shape) -> list[tuple[Field | None, Field]]:
 
 def _check_role(config: Any, source: Field | None, target: Field) -> None:
     needs_both = source is not None and target.role != "tags"
-    if target.role != "tags" and config.is_encoder_decoder != needs_both:
+    if target.role != "tags" and (target.spans or not target.objective) and config.is_encoder_decoder != needs_both:
         kind = "an encoder-decoder model, such as T5" if needs_both else "a causal language model, such as GPT-2"
         raise ConfigError(f"--model: field {target.name} ({target.role}) needs {kind}, not {config.model_type}.")
 

@@ -1,4 +1,4 @@
-"""What a causal model needs, found by running it on a few made-up examples, once.
+"""What a model needs, found by running it on a few made-up examples, once.
 
 The trial is on the model itself, since its kernels and attention implementation decide whether examples leak.
 """
@@ -15,6 +15,7 @@ from torch import Tensor
 from raypack.core.field import IGNORE
 from raypack.errors import ConfigError
 from raypack.integrations.causal import FORMS, Arrangement, Form, causal_arguments
+from raypack.integrations.encoders import EncoderForm, encoder_forms
 
 NEIGHBOUR, WATCHED = 11, 9  # tokens in an example; odd, so that no block of a kernel ends with one
 LEAK = 1e-5  # of the logits' spread, beside the model's own noise
@@ -29,7 +30,7 @@ class Needs:
     extra_loss: bool  # it adds a loss that it does not divide, such as a router's
 
 
-_known: WeakKeyDictionary[Any, dict[Any, Needs]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
 
 def unwrapped(model: Any) -> Any:
@@ -43,20 +44,30 @@ def unwrapped(model: Any) -> Any:
 
 
 def needs_of(model: Any, arrangement: Arrangement) -> Needs:
-    """Raises if no form keeps the examples of such rows apart."""
+    """Of a causal model. Raises if no form keeps the examples of such rows apart."""
+    return _tried(model, _Trial, arrangement)
+
+
+def encoder_form_of(model: Any) -> EncoderForm:
+    """For packed rows. Raises if no form keeps their examples apart."""
+    return _tried(model, _EncoderTrial, "packed")
+
+
+def _tried(model: Any, kind: type["_Trial"], arrangement: Arrangement) -> Any:
     model = unwrapped(model)
     if not hasattr(model, "get_input_embeddings"):
         raise ConfigError(f"model: expected a transformers model; got {type(model).__name__}.")
     config = getattr(model, "config", None)
     if getattr(config, "is_encoder_decoder", False):
         raise ConfigError(
-            f"{type(model).__name__} is an encoder-decoder model, and the rows have one causal field. Give the job a "
-            "field with role: encoder and one with role: decoder, under layout.mode: pad."
+            f"{type(model).__name__} is an encoder-decoder model, and the rows have nothing for a decoder. Give the "
+            "job a field with role: encoder and one with role: decoder, under layout.mode: pad."
         )
-    key = arrangement, *(getattr(config, name, None) for name in ("_attn_implementation", "output_router_logits"))
+    settings = [getattr(config, name, None) for name in ("_attn_implementation", "output_router_logits")]
+    key = kind, arrangement, *settings, getattr(model, "dtype", None) if kind is _EncoderTrial else None
     known = _known.setdefault(model, {})
     if key not in known:
-        trial = _Trial(model, arrangement)
+        trial = kind(model, arrangement)
         with _undisturbed(model, trial.device):
             known[key] = trial.run()
     return known[key]
@@ -73,16 +84,16 @@ class _Trial:
         *self._neighbours, first, second = ids.to(self.device)
         self._watched = first[:WATCHED], second[:WATCHED]
 
-    def run(self) -> Needs:
+    def run(self) -> Any:
         name = type(self._model).__name__
-        alone = torch.cat([self._model(input_ids=ids[None], use_cache=False).logits[0] for ids in self._watched])
+        alone = torch.cat([self._alone(ids[None])[0] for ids in self._watched])
         if not alone.isfinite().all():
             raise ConfigError(f"{name} gives logits that are not finite, so it cannot be tried on these rows.")
         failure = None
-        for form in FORMS[self._arrangement]:
+        for form in self._forms():
             try:
                 if self._is_exact(form, alone.float()):
-                    return self._with_loss(form)
+                    return self._needs(form)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # each model refuses an argument in its own way
@@ -101,9 +112,22 @@ class _Trial:
             "layout.mode: pad and layout.pad_to: longest, and leave out model=."
         ) from failure
 
+    def _forms(self) -> Sequence[Any]:
+        return FORMS[self._arrangement]
+
+    def _alone(self, ids: Tensor) -> Tensor:
+        return self._output({"input_ids": ids, "use_cache": False})
+
+    def _output(self, inputs: dict[str, Any]) -> Tensor:
+        return self._model(**inputs).logits
+
+    def _arguments(self, form: Any, ids: Tensor, positions: Tensor, watched: Tensor) -> dict[str, Any]:
+        mask = None if self._arrangement == "packed" else watched.long()
+        return causal_arguments(form, ids, positions, ids.masked_fill(~watched, IGNORE), mask)
+
     def _is_exact(self, form: Form, alone: Tensor) -> bool:
         logits = self._logits(form, self._neighbours, self._watched)
-        spread = alone.std(dim=-1).mean()
+        spread = alone.std(dim=-1 if alone.shape[-1] > 1 else 0).mean()
         drift = (logits - alone).square().mean(dim=-1).sqrt().median()
         if not drift <= spread * (HALF_PRECISION_DRIFT if self._rounds_coarsely(alone) else DRIFT):
             return False
@@ -136,16 +160,15 @@ class _Trial:
         positions = torch.cat([torch.arange(len(part)) for part in parts[0]]).to(self.device).repeat(2, 1)
         watched = torch.cat([torch.full((len(part),), len(part) == WATCHED) for part in parts[0]])
         watched = watched.to(self.device).repeat(2, 1)
-        mask = None if self._arrangement == "packed" else watched.long()
-        return causal_arguments(form, ids, positions, ids.masked_fill(~watched, IGNORE), mask), watched
+        return self._arguments(form, ids, positions, watched), watched
 
     def _logits(self, form: Form, neighbours: Sequence[Tensor], examples: Sequence[Tensor]) -> Tensor:
         inputs, watched = self._inputs(form, neighbours, examples)
-        del inputs["labels"]
-        logits = self._model(**inputs).logits
+        inputs.pop("labels", None)
+        logits = self._output(inputs)
         return logits.flatten(0, 1)[watched.flatten().to(logits.device)].float()
 
-    def _with_loss(self, form: Form) -> Needs:
+    def _needs(self, form: Any) -> Any:
         inputs, _ = self._inputs(form, self._neighbours, self._watched)
         first = torch.full_like(inputs["labels"], IGNORE)
         first[:, 0] = inputs["input_ids"][:, 0]
@@ -157,6 +180,29 @@ class _Trial:
             whole = rest = 0.0
         takes_count = whole > 2 * rest
         return Needs(replace(form, shifted_labels=not shifts), takes_count, takes_count and rest > 1e-8)
+
+
+class _EncoderTrial(_Trial):
+    def _forms(self) -> Sequence[Any]:
+        return encoder_forms(getattr(self._model, "config", None), self._model.get_input_embeddings().weight.dtype)
+
+    def _alone(self, ids: Tensor) -> Tensor:
+        return self._output({"input_ids": ids})
+
+    def _output(self, inputs: dict[str, Any]) -> Tensor:
+        first = self._model(**inputs)[0]  # the logits, or a bare encoder's hidden states
+        if first.ndim != 3:
+            raise ConfigError(
+                f"{type(self._model).__name__} gives one result for a row, and a packed row has several examples. "
+                "Write the dataset with layout.mode: pad and a bucket section."
+            )
+        return first
+
+    def _arguments(self, form: Any, ids: Tensor, positions: Tensor, watched: Tensor) -> dict[str, Any]:
+        return form.arguments(ids, positions)
+
+    def _needs(self, form: Any) -> Any:
+        return form
 
 
 @contextlib.contextmanager

@@ -42,7 +42,7 @@ def fingerprint_parts(job: Job, plan: InputPlan) -> dict[str, Any]:
         "plan_version": PLAN_VERSION,
         "inputs": plan.inputs.fingerprint,
         "tokenizers": digest({key: tokenizer.fingerprint for key, tokenizer in job.tokenizing.tokenizers.items()}),
-        "settings": digest([sections, plan.chunk_bytes, value_types]),
+        "settings": digest([sections, plan.chunk_bytes, value_types, *job.shape.classes]),
     }
 
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+from pydantic import ValidationError
 
 from raypack.config import Config, FieldConfig, SourceConfig, TokenizerConfig
+from raypack.config.messages import explain
 from raypack.core.field import Field, Shape
 from raypack.errors import ConfigError, DatasetError, MissingInputError
 from raypack.read import Inputs
@@ -29,6 +31,7 @@ _LATER_KEYS = {
     "shift",
     "dropout",
     "tokenizer",
+    "objective",
 }
 
 
@@ -102,8 +105,26 @@ class Inheritance:
             markers: dict[str, Any] = {
                 key: getattr(theirs[0][1], key) for key in ("start_marker", "language_marker", "end_marker")
             }
+            for source, stored in theirs:
+                cut_to_fit = field.objective or field.pair
+                if stored.pair != theirs[0][1].pair or (
+                    cut_to_fit and any(getattr(stored, key) != getattr(field, key) for key in markers)
+                ):
+                    raise ConfigError(
+                        f"input.dataset: in {source.folder}, field {stored.name} has other markers than field "
+                        f"{field.name} needs. Write it again from its text."
+                    )
             fields.append(replace(field, masked=theirs[0][1].masked, **markers))
-        return replace(tokenizing, fields=tuple(fields))
+        return replace(tokenizing, fields=tuple(fields), classes=self._classes())
+
+    def _classes(self) -> dict[str, tuple[str, ...]]:
+        first, *others = (
+            {name: names for name, own in self.names[key].items() if (names := dict(source.shape.classes).get(own))}
+            for key, source in self.sources.items()
+        )
+        if any(other != first for other in others):
+            raise ConfigError("input.dataset: the datasets have other classes, so an id would mean two things.")
+        return first
 
 
 def inherit(config: Config) -> Inheritance | None:
@@ -185,9 +206,19 @@ def _merged(name: str, given: FieldConfig, stored: dict[str, Any], config: Confi
             raise ConfigError(
                 f"fields.{name}.{key} differs from the dataset's, whose text is not tokenized again. Leave it out."
             )
+    if (
+        "objective" in given.model_fields_set
+        and given.objective != theirs.objective
+        and any(own and own.name == "infill" for own in (given.objective, theirs.objective))
+    ):
+        raise ConfigError(f"fields.{name}.objective: infill is made before tokenizing, so it cannot be changed here.")
     cleared = dict.fromkeys({"length", "too_long", "truncation_side"} & config.layout.model_fields_set)
     cleared |= {"tokenizer": None} if config.tokenizer else {}
-    return theirs.model_copy(update=cleared | {key: getattr(given, key) for key in given.model_fields_set})
+    merged = theirs.model_copy(update=cleared | {key: getattr(given, key) for key in given.model_fields_set})
+    try:
+        return FieldConfig(**dict(merged))
+    except ValidationError as error:
+        raise ConfigError(f"fields.{name}, with the dataset's keys: {explain(error, FieldConfig)}") from None
 
 
 def _listed(name: str, source: Source, section: SourceConfig) -> Inputs:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from raypack.config import Config, SourceConfig
 from raypack.config.columns import wanted_columns
 from raypack.core.chunk import Records
 from raypack.core.field import Shape
 from raypack.errors import ConfigError
+from raypack.job.classes import resolve_classes
 from raypack.job.dedup import Duplicates
 from raypack.job.inherit import Inheritance, SourceShards, inherit
 from raypack.layout import resolve_shape
@@ -16,6 +18,7 @@ from raypack.select.mapping import Mapper
 from raypack.tokenize import Tokenizing, resolve_fields
 
 Selections = dict[str, Selection]  # by source
+Reading = Callable[[Selections], Iterable[Records]]
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,10 @@ class InputPlan:
             if (first := next((records for records in found if len(records.ids)), None)) is not None:
                 yield first
 
+    def all_records(self, selections: Selections) -> Iterable[Records]:
+        """One pass over the input, in this process."""
+        return (read(chunk, selections[work.source]) for work in self.work if not work.repeat for chunk in cut(work))
+
 
 def plan_input(config: Config, inputs: Inputs | None = None) -> InputPlan:
     if not config.sources:
@@ -69,9 +76,11 @@ def selections_of(config: Config) -> Selections:
     }
 
 
-def resolve_job(config: Config, sample: Callable[[Selections], Iterable[Records]]) -> Job:
+def resolve_job(config: Config, sample: Reading, whole: Reading | None = None) -> Job:
     selections = selections_of(config)
-    return _job(config, selections, resolve_fields(config, lambda: list(sample(selections))))
+    tokenizing = resolve_fields(config, lambda: list(sample(selections)))
+    classes = resolve_classes(config, whole and partial(whole, selections))
+    return _job(config, selections, replace(tokenizing, classes=classes))
 
 
 def prepare(config: Config, inputs: Inputs | None = None) -> tuple[Job, InputPlan]:
@@ -81,7 +90,7 @@ def prepare(config: Config, inputs: Inputs | None = None) -> tuple[Job, InputPla
     if inheritance := inherit(config):
         return _prepare_from_datasets(config, inheritance)
     plan = plan_input(config, inputs)
-    return resolve_job(config, plan.first_records), plan
+    return resolve_job(config, plan.first_records, plan.all_records), plan
 
 
 def inputs_of(config: Config) -> Inputs:
@@ -98,4 +107,5 @@ def _prepare_from_datasets(given: Config, inheritance: Inheritance) -> tuple[Job
 
 
 def _job(config: Config, selections: Selections, tokenizing: Tokenizing) -> Job:
-    return Job(config, selections, tokenizing, resolve_shape(config, tokenizing.fields, tuple(tokenizing.value_types)))
+    shape = resolve_shape(config, tokenizing.fields, tuple(tokenizing.value_types))
+    return Job(config, selections, tokenizing, replace(shape, classes=tuple(tokenizing.classes.items())))

@@ -6,17 +6,17 @@ import pyarrow as pa
 from raypack.core.checksums import digest
 from raypack.core.chunk import Records
 from raypack.core.compact import as_compact
-from raypack.core.field import IGNORE, Shape
-from raypack.core.ragged import Ragged
+from raypack.core.field import IGNORE, Field, Shape
+from raypack.core.ragged import Ragged, offsets_of
 from raypack.job.inherit import SourceShards
 from raypack.read import Chunk, Selection
 from raypack.read.chunks.plan import Extent
 from raypack.read.formats.columns import Parsed, missing_column
 from raypack.read.limits import PLACE_BITS
-from raypack.read.selection import Found
+from raypack.read.selection import Candidates
 from raypack.store.examples import StoredExamples
 from raypack.store.reader import ShardReader
-from raypack.tokenize.examples import TRAINED
+from raypack.tokenize.examples import CUTS, TRAINED
 
 
 def read_shards(chunk: Chunk, shards: SourceShards, shape: Shape, selection: Selection) -> Records:
@@ -36,6 +36,10 @@ def read_shards(chunk: Chunk, shards: SourceShards, shape: Shape, selection: Sel
         if field.masked:
             trained = examples.cells(stored, "labels").values != IGNORE if stored.masked else np.ones_like(ids.values)
             columns[field.name + TRAINED] = Ragged(trained.astype(np.int32), ids.offsets).to_arrow()
+        if field.pair:
+            columns[field.column("pair_offsets")] = pa.array(examples.by_segment(stored.column("pair_offsets")).values)
+        if stored.infill:
+            columns[CUTS] = _infilled_pieces(examples, ids, stored).to_arrow()
     own = Selection(dict.fromkeys(columns, "any"), where=selection.where)
     for name, *_ in selection.where:
         if name not in shards.shape.values:
@@ -44,4 +48,13 @@ def read_shards(chunk: Chunk, shards: SourceShards, shape: Shape, selection: Sel
             )
         columns[name] = examples.values(name)
     moved = examples.ids + ((reading.first_slot - reading.source.first_slot) << PLACE_BITS)
-    return own.records(Found(origin, moved, Parsed(columns), reading.sample(moved), np.zeros(len(moved), bool)))
+    return own.records(Candidates(origin, moved, Parsed(columns), reading.sample(moved), np.zeros(len(moved), bool)))
+
+
+def _infilled_pieces(examples: StoredExamples, ids: Ragged, field: Field) -> Ragged:
+    """The transformed examples keep their pieces."""
+    assert field.infill
+    firsts = ids.values.take(ids.offsets[:-1] + len(field.start_marker), mode="clip")
+    lengths, transformed = examples.by_segment(field.column("seq_lengths")), firsts == field.infill.tokens[0]
+    starts = offsets_of(lengths.values)[:-1] - ids.offsets[:-1].repeat(lengths.lengths)
+    return Ragged(starts[transformed.repeat(lengths.lengths)], offsets_of(lengths.lengths * transformed))

@@ -40,7 +40,7 @@ def arrange(segments: Segments, buckets: Int64Array, shape: Shape, config: Confi
     if config.bucket is None:
         return Arrangement(segments, _ranks(order)[rows], None, bound)
 
-    filled = np.zeros((len(order), len(shape.fields)), dtype=np.int64)
+    filled = np.zeros((len(order), len(shape.sequences)), dtype=np.int64)
     np.add.at(filled, rows, segments.lengths(shape))
     batches = _batch_buckets(filled, buckets[np.sort(firsts)], order, shape, config.bucket)
     batches = _order("batches", batches.max(initial=-1) + 1, segments, config)[batches]
@@ -52,7 +52,7 @@ def arrange(segments: Segments, buckets: Int64Array, shape: Shape, config: Confi
 
 
 def _capacities(shape: Shape, bucket: int = -1) -> Int64Array:
-    lengths = np.array([field.length for field in shape.fields], dtype=np.int64)
+    lengths = np.array([field.length for field in shape.sequences], dtype=np.int64)
     return np.minimum(lengths, shape.bucket_widths[bucket]) if shape.bucket_widths else lengths
 
 

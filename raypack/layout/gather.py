@@ -5,6 +5,7 @@ import pyarrow as pa
 
 from raypack.core.field import IGNORE, Shape
 from raypack.core.ragged import Int64Array, Ragged, offsets_of
+from raypack.core.trained import label_counts
 from raypack.errors import ConfigError
 from raypack.layout.arrange import Arrangement
 
@@ -27,6 +28,13 @@ def gather(arrangement: Arrangement, shape: Shape, concatenated: bool) -> pa.Tab
         columns[field.column("seq_lengths")] = Ragged(tokens.lengths.astype(np.int32), rows).to_arrow()
         if field.too_long == "split" or concatenated:
             columns[field.column("example_offsets")] = Ragged(arrangement.segments.offsets[order], rows).to_arrow()
+        if field.objective:
+            columns[field.column("label_counts")] = Ragged(
+                label_counts(field, tokens).astype(np.int32), rows
+            ).to_arrow()
+        if field.pair:
+            name = field.column("pair_offsets")
+            columns[name] = Ragged(pieces.values[name].to_numpy(), rows).to_arrow()
     columns["example_ids"] = Ragged(pieces.ids, rows).to_arrow()
     if arrangement.batches is not None:
         columns["batch_id"] = pa.array(batch_ids(pieces.origin.key, arrangement.batches))

@@ -18,8 +18,8 @@ class Segments:
         return len(self.offsets)
 
     def lengths(self, shape: Shape) -> Int64Array:
-        """`[segments, fields]`."""
-        return np.stack([self.pieces.tokens[field.name].lengths for field in shape.fields], axis=1)
+        """`[segments, sequences]`: the cells that each takes."""
+        return np.stack([own.cells(self.pieces.tokens[own.name].lengths) for own in shape.sequences], axis=1)
 
     def cut(self, parents: Int64Array, starts: Int64Array) -> "Segments":
         """Finer pieces of the only field, each given by its segment and its start there. No token is copied."""
@@ -31,5 +31,6 @@ class Segments:
             tokens={name: Ragged(tokens.values, offsets)},
             trained={name: Ragged(mask.values, offsets) for name, mask in self.pieces.trained.items()},
             values={name: values.take(parents) for name, values in self.pieces.values.items()},
+            cuts=None,
         )
         return Segments(pieces, self.offsets[parents] + starts)

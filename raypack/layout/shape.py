@@ -1,5 +1,6 @@
 """Decides the layout's `auto` settings once, on the driver, and refuses what cannot work."""
 
+from raypack.config.fields import most_cells
 from raypack.config.schema import BucketConfig, Config
 from raypack.core.field import Field, Shape
 from raypack.core.widths import padded
@@ -27,16 +28,13 @@ def resolve_shape(config: Config, fields: tuple[Field, ...], values: tuple[str, 
     if bucket is not None:
         _check_batches(bucket, shape)
     for field in fields:
-        _check_truncation(field, shape, config)
+        _check_truncation(field, config)
     return shape
 
 
-def length_limit(field: Field, shape: Shape, config: Config) -> int:
-    """The longest segment: the field's length, or less where such a row alone would exceed `max_tokens`."""
-    budget = config.bucket.max_tokens if config.bucket else None
-    if budget is None or budget >= field.length:
-        return field.length
-    return budget // shape.pad_multiple * shape.pad_multiple
+def length_limit(field: Field, config: Config) -> int:
+    """The longest stored segment."""
+    return field.longest(most_cells(config, field.length))
 
 
 def _bucket_widths(config: Config, length: int) -> tuple[int, ...]:
@@ -75,8 +73,10 @@ def _check_batches(bucket: BucketConfig, shape: Shape) -> None:
         )
 
 
-def _check_truncation(field: Field, shape: Shape, config: Config) -> None:
-    limit = length_limit(field, shape, config)
+def _check_truncation(field: Field, config: Config) -> None:
+    limit = length_limit(field, config)
+    if field.pair and limit < field.markers + len(field.pair.middle) + 2:
+        raise ConfigError(f"field {field.name}: a length of {limit} leaves no room for two texts. Raise layout.length.")
     if field.too_long == "truncate" and limit <= len(
         field.start_marker if field.truncation_side == "left" else field.end_marker
     ):

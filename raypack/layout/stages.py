@@ -9,7 +9,7 @@ from raypack.core.chunk import Examples, Origin, RowTable
 from raypack.core.field import Shape
 from raypack.core.ragged import Int64Array
 from raypack.core.trained import trained_tokens
-from raypack.core.widths import row_widths
+from raypack.core.widths import cell_lengths, row_widths
 from raypack.layout.arrange import arrange
 from raypack.layout.fit import fit
 from raypack.layout.gather import gather
@@ -48,5 +48,7 @@ def lay_out(bucketed: Bucketed, shape: Shape, config: Config) -> RowTable:
         tokens, written = counts.of(field.name), len(segments.pieces.tokens[field.name].values)
         tokens.tokens_written += written
         tokens.tokens_trained += int(trained_tokens(field, table).sum())
-        tokens.tokens_padding += int(row_widths(shape, field, table).sum()) - written
+    for field in shape.sequences:
+        padding = row_widths(shape, field, table).sum() - cell_lengths(field, table).values.sum()
+        counts.of(field.name).tokens_padding += int(padding)
     return RowTable(bucketed.origin, table)

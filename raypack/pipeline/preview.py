@@ -83,7 +83,7 @@ def _estimate(examples: Examples, job: Job, length: int, kind: str) -> Estimate:
     )
     shape = layout.resolve_shape(config, fields, job.shape.values)
     counts = layout.lay_out(
-        layout.bucket(replace(examples, origin=Origin()), shape, config), shape, config
+        layout.bucket(replace(examples, origin=Origin(), cuts=None), shape, config), shape, config
     ).origin.counts
     total = counts.to_json()
     return Estimate(

@@ -16,6 +16,8 @@ SLICE_ROWS = 256
 
 def for_ray(table: pa.Table, shape: Shape, most_segments: int | None) -> Iterator[pa.Table]:
     """Compact rows (no `most_segments`) stay ragged. Tensors get their per-segment columns filled out."""
+    if shape.fields[0].spans and most_segments is not None:
+        table = table.drop_columns(["original_ids", "original_lengths"])
     if shape.bucketed:
         yield _batches(table, shape, ragged=most_segments is None)
     elif most_segments is None or shape.mode == "pad":

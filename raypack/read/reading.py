@@ -24,7 +24,7 @@ from raypack.read.formats.tables import parse_table
 from raypack.read.formats.text_records import text_column, unreadable
 from raypack.read.inputs import UNTYPED_FORMATS, FileSet, InputSource
 from raypack.read.limits import MIB, PLACE_BITS
-from raypack.read.selection import Found, Selection
+from raypack.read.selection import Candidates, Selection
 
 LARGE_INPUT_RECORDS = 1000
 SEARCH_BYTES = 64 * MIB  # how far into a JSON file a key is sought before it counts as a wrong name
@@ -84,13 +84,13 @@ def read(chunk: Chunk, selection: Selection) -> Records:
     origin.checksum = hasher.hexdigest()
     chosen[damage] = True  # damage may hide many records, so no sample passes it by
     whole.columns = {name: joined(parts.pop(name), how == "text") for name, how in theirs.items()}
-    return selection.records(Found(origin, ids, whole, chosen, np.concatenate(untyped)))
+    return selection.records(Candidates(origin, ids, whole, chosen, np.concatenate(untyped)))
 
 
 def records_from_table(table: pa.Table, selection: Selection, origin: Origin, ids: Int64Array) -> Records:
     """A table of a user's own Dataset, under the same rules as a Parquet file."""
     parsed, every = parse_table(table, selection.asked, "The dataset"), np.ones(len(table), bool)
-    return selection.records(Found(origin, np.asarray(ids), parsed, every, ~every))
+    return selection.records(Candidates(origin, np.asarray(ids), parsed, every, ~every))
 
 
 def check_bad_share(counts: Counts, source: SourceConfig, name: str = "input") -> None:

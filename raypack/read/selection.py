@@ -19,7 +19,7 @@ _STRICTNESS = ["optional", "tested", "any", "text", "record"]
 
 
 @dataclass
-class Found:
+class Candidates:
     """A chunk's records as a format gave them, with columns by the source's names."""
 
     origin: Origin
@@ -60,7 +60,7 @@ class Selection:
             name: "optional" if how == "watched" or name in self.defaults else how for name, how in self.wanted.items()
         }
 
-    def records(self, found: Found) -> Records:
+    def records(self, found: Candidates) -> Records:
         """Those that go on. The others are counted."""
         origin, faults, chosen = found.origin, found.parsed.faults, found.sampled.copy()
         if origin.repeat:

@@ -1,6 +1,7 @@
 """A row as text: its segments, and within each the passages of trained and untrained tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -8,9 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from raypack.core.field import IGNORE, Field, Shape
-from raypack.core.ragged import offsets_of
+from raypack.core.ragged import BoolArray, Int64Array, offsets_of
 from raypack.tokenize import Tokenizer
 from raypack.tokenize.engines.engine import any_of
+
+CONTEXT_TOKENS = 4
+
+Decode = Callable[[list[int]], str]
 
 
 class Passage(NamedTuple):
@@ -24,49 +29,71 @@ class Segment(NamedTuple):
     example_id: int
     offset: int
     passages: dict[str, list[Passage]]  # by field
+    texts: dict[str, str]
     values: dict[str, Any]
 
-    @property
-    def texts(self) -> dict[str, str]:
-        return {name: "".join(passage.text for passage in passages) for name, passages in self.passages.items()}
 
-
-def segments(row: pa.Table, shape: Shape, tokenizers: Mapping[str, Tokenizer]) -> list[Segment]:
-    """Of one compact row."""
-    (cells,) = row.to_pylist()
+def segments(row: pa.Table, shape: Shape, tokenizers: Mapping[str, Tokenizer], seed: int = 0) -> list[Segment]:
+    """Of one compact row. An objective is shown in the first epoch's draw."""
+    (cells,), classes = row.to_pylist(), dict(shape.classes)
+    drawn = {field: _drawn(row, shape, field, seed) for field in shape.fields if field.objective}
     result = []
     for number, example_id in enumerate(cells["example_ids"]):
         offsets = cells.get(shape.fields[0].column("example_offsets"))
         offset = offsets[number] if offsets else 0
-        passages = {field.name: _passages(cells, field, number, offset, tokenizers) for field in shape.fields}
+        passages, texts = {}, {}
+        for field in shape.fields:
+            own = slice(*offsets_of(cells[field.column("seq_lengths")])[number : number + 2])
+            ids, tokenizer = cells[field.column("input_ids")][own], tokenizers.get(field.tokenizer or "")
+            if tokenizer and (field.role == "tags" or not all(0 <= id_ < tokenizer.vocab_size for id_ in ids)):
+                tokenizer = None
+            decode = tokenizer.decode if tokenizer else partial(_spelled, names=classes.get(field.name))
+            texts[field.name] = decode(ids)
+            if field.objective:
+                passages[field.name] = _predicted(ids, drawn[field][own], decode, bool(field.spans))
+                continue
+            trained = (np.array(cells[field.column("labels")][own] if field.masked else ids) != IGNORE) & field.labelled
+            trained[: field.untrained_head(offset)] = False
+            shown = _shown(texts[field.name], ids, tokenizer) if tokenizer else list(texts[field.name])
+            passages[field.name] = _passages(ids, trained, decode, shown)
         values = {name: cells[name][number] if shape.mode == "pack" else cells[name] for name in shape.values}
-        result.append(Segment(example_id, offset, passages, values))
+        values |= {name: classes[name][values[name]] for name in values.keys() & classes.keys()}
+        result.append(Segment(example_id, offset, passages, texts, values))
     return result
 
 
-def _passages(
-    cells: dict[str, Any], field: Field, number: int, offset: int, tokenizers: Mapping[str, Tokenizer]
-) -> list[Passage]:
-    start, stop = offsets_of(cells[field.column("seq_lengths")])[number : number + 2]
-    ids = cells[field.column("input_ids")][start:stop]
-    labels = cells[field.column("labels")][start:stop] if field.masked else ids
-    trained = (np.array(labels) != IGNORE) & (field.role != "encoder")
-    trained[: field.untrained_head(offset)] = False
-    tokenizer = tokenizers.get(field.tokenizer or "")
-    readable = tokenizer is not None and field.role != "tags" and all(0 <= id_ < tokenizer.vocab_size for id_ in ids)
+def _drawn(row: pa.Table, shape: Shape, field: Field, seed: int) -> Int64Array:
+    from raypack.transform.tensors import Transform  # brings in torch
 
-    def decode(stop: int) -> str:
-        return tokenizer.decode(ids[:stop]) if tokenizer and readable else " ".join(map(str, ids[:stop]))
+    return Transform(shape, seed).drawn(row, field)
 
+
+def _spelled(ids: list[int], names: Sequence[str] | None) -> str:
+    return " ".join(map(str, ids) if names is None else ("_" if id_ == IGNORE else names[id_] for id_ in ids))
+
+
+def _passages(ids: list[int], trained: BoolArray, decode: Decode, shown: list[str]) -> list[Passage]:
     # A passage decoded alone would lose the space before it, so each is cut from the whole text.
     edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
-    text, cuts = decode(len(ids)), [len(decode(edge)) for edge in edges]
-    shown = _shown(text, ids, tokenizer) if tokenizer and readable else list(text)
+    text, cuts = decode(ids), [len(decode(ids[:edge])) for edge in edges]
     return [
         Passage(text[begin:end], stop - start, bool(trained[start]), "".join(shown[begin:end]))
         for (start, stop), (begin, end) in zip(pairwise(edges), pairwise(cuts), strict=True)
         if stop > start
     ]
+
+
+def _predicted(ids: list[int], fed: Int64Array, decode: Decode, spans: bool) -> list[Passage]:
+    """What is predicted is shown after what the input has in its place."""
+    changes = (np.diff(fed) != 0) | ((fed[1:] != IGNORE) & (not spans))
+    passages = []
+    for start, stop in pairwise([0, *(np.flatnonzero(changes) + 1).tolist(), len(ids)]):
+        context = max(start - CONTEXT_TOKENS, 0)
+        text, trained = decode(ids[context:stop])[len(decode(ids[context:start])) :], bool(fed[start] != IGNORE)
+        shown = f"{decode([int(fed[start])]).strip()} → {text.removeprefix(' ')}" if trained else text
+        passages += [Passage(" ", 0, False, " ")] if trained and text.startswith(" ") else []
+        passages.append(Passage(text, stop - start, trained, shown))
+    return passages
 
 
 def _shown(text: str, ids: list[int], tokenizer: Tokenizer) -> list[str]:

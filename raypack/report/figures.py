@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 
 from raypack.core.account import Counts, TokenCounts
 from raypack.core.chunk import Place, warning_line
+from raypack.core.field import Shape
 from raypack.store.manifest import StoredDataset
+
+CLASSES_SHOWN = 30
 
 
 class Bar(NamedTuple):
@@ -91,12 +94,27 @@ def rows_in_words(dataset: StoredDataset) -> str:
     return words
 
 
+def objective_legend(shape: Shape) -> str:
+    drawn = any(field.objective for field in shape.fields)
+    return " In the first epoch, the model sees what is before an arrow, and predicts what is after it." * drawn
+
+
+def class_lines(shape: Shape) -> list[str]:
+    return [
+        f"Classes of field {name}, from id 0: {', '.join(names[:CLASSES_SHOWN])}"
+        + f" and {len(names) - CLASSES_SHOWN:,} more" * (len(names) > CLASSES_SHOWN)
+        for name, names in shape.classes
+    ]
+
+
 def form_in_words(dataset: StoredDataset) -> str:
-    noised = any(field.dropout for field in dataset.shape.fields)
+    fields = dataset.shape.fields
+    kinds = [("spans" if field.spans else "masks") for field in fields if field.objective]
+    noise = " and ".join(dict.fromkeys(kinds + ["dropout" for field in fields if field.dropout]))
     if dataset.header["config"]["output"]["form"] == "tensors":
-        return "tensors: padded and labelled as stored" + (", with one draw of dropout" if noised else "")
-    return "compact: the Loader pads and labels rows as it reads" + (
-        ", with fresh dropout each epoch" if noised else ""
+        return "tensors: padded and labelled as stored" + f", with one draw of {noise}" * bool(noise)
+    return "compact: the Loader pads and labels rows as it reads" + f", with a fresh draw of {noise} each epoch" * bool(
+        noise
     )
 
 

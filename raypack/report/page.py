@@ -8,8 +8,7 @@ import numpy as np
 
 from raypack.core.account import TokenCounts
 from raypack.core.field import Field, Shape
-from raypack.core.ragged import Ragged
-from raypack.core.widths import row_widths
+from raypack.core.widths import cell_lengths, row_widths
 from raypack.report import figures
 from raypack.report.decode import Passage, Segment, segments
 from raypack.report.printable import printable
@@ -35,10 +34,11 @@ def render_plan(name: str, plan: dict[str, Any]) -> str:
 
 def render_page(dataset: StoredDataset) -> str:
     shape, counts = dataset.shape, dataset.counts
-    rows = [segments(row, shape, dataset.tokenizers) for row in dataset.sample(PICTURED_ROWS)]
+    rows = [segments(row, shape, dataset.tokenizers, dataset.seed) for row in dataset.sample(PICTURED_ROWS)]
     fields = [
         {
             "field": field,
+            "longest": field.longest(field.length),
             "counts": counts.of(field.name),
             "account": figures.token_account(counts.of(field.name)),
             "histogram": _histogram(counts.of(field.name), field, shape),
@@ -57,6 +57,8 @@ def render_page(dataset: StoredDataset) -> str:
         form_in_words=figures.form_in_words(dataset),
         records=figures.record_account(counts),
         fields=fields,
+        legend=figures.objective_legend(shape),
+        classes=figures.class_lines(shape),
         warnings=figures.warning_lines(dataset.header),
         fill_bands=_fill_bands(dataset),
         decoded=rows[:DECODED_ROWS],
@@ -69,7 +71,7 @@ def _histogram(tokens: TokenCounts, field: Field, shape: Shape) -> dict[str, Any
     bars = figures.bars(tokens.lengths, octaves=False)
     low = math.floor(math.log2(max(min((bar.least for bar in bars), default=1), 1)))
     low = min(low, math.floor(math.log2(field.length)))
-    high = math.ceil(math.log2(max([field.length, *(bar.most for bar in bars)]) + 2))
+    high = math.ceil(math.log2(max([field.longest(field.length), *(bar.most for bar in bars)]) + 2))
 
     def x(length: int) -> float:
         return 100 * (math.log2(max(length, 1)) - low) / (high - low)
@@ -82,7 +84,7 @@ def _histogram(tokens: TokenCounts, field: Field, shape: Shape) -> dict[str, Any
         ],
         "ticks": [(x(2**power), 2**power) for power in range(low, high + 1, 1 + (high - low) // 12)],
         "buckets": [x(width + 1) for width in shape.bucket_widths if 2**low <= width < field.length],
-        "cut": x(field.length + 1),
+        "cut": x(field.longest(field.length) + 1),
     }
 
 
@@ -98,7 +100,7 @@ def _fill_bands(dataset: StoredDataset) -> dict[str, int]:
     bands, shape = dict.fromkeys(FILL_BANDS, 0), dataset.shape
     for shard in dataset.shards[:: max(1, len(dataset.shards) // FILL_SHARDS)]:
         table = dataset.compact_rows(shard, 0)
-        used = sum(Ragged.from_arrow(table[field.column("seq_lengths")]).sums() for field in shape.fields)
-        for share in np.divide(used, sum(row_widths(shape, field, table) for field in shape.fields)):
+        used = sum(cell_lengths(field, table).sums() for field in shape.sequences)
+        for share in np.divide(used, sum(row_widths(shape, field, table) for field in shape.sequences)):
             bands[next(band for band, least in FILL_BANDS.items() if share >= least)] += 1
     return bands

@@ -17,6 +17,7 @@ from raypack.report.printable import printable
 from raypack.store.manifest import BAD_RECORDS, StoredDataset
 
 BAR_CELLS = 40
+MOST_PASSAGES = 48  # of a segment that is shortened
 
 
 def say(*parts: str | Text) -> None:
@@ -32,8 +33,11 @@ def _listed(entries: list[tuple[str, int]]) -> str:
     return ", ".join(f"{count:,} {what}" for what, count in entries)
 
 
-def show_legend(typed: bool) -> None:
-    say("Trained tokens are ⟦between these marks⟧." + " Dots·split text that only spells a special token." * typed)
+def show_legend(shape: Shape, typed: bool) -> None:
+    dots = " Dots·split text that only spells a special token." * typed
+    say("Trained tokens are ⟦between these marks⟧." + figures.objective_legend(shape) + dots)
+    for line in figures.class_lines(shape):
+        say(line)
 
 
 def show_account(counts: Counts) -> None:
@@ -71,7 +75,7 @@ def show_summary(dataset: StoredDataset) -> None:
 
 
 def show_details(dataset: StoredDataset) -> None:
-    for line in figures.warning_lines(dataset.header):
+    for line in figures.class_lines(dataset.shape) + figures.warning_lines(dataset.header):
         say(line)
     sources = dataset.header["counts"]["sources"]
     if len(sources) > 1:
@@ -86,7 +90,8 @@ def show_details(dataset: StoredDataset) -> None:
         most = max((bar.examples for bar in bars), default=1)
         for bar in bars:
             cells = Text(
-                "█" * max(1, BAR_CELLS * bar.examples // most), "yellow" if bar.most > field.length else "cyan"
+                "█" * max(1, BAR_CELLS * bar.examples // most),
+                "yellow" if bar.most > field.longest(field.length) else "cyan",
             )
             say(f"  {bar.least:>9,} to {bar.most:<9,} {bar.examples:>11,} ", cells)
 
@@ -95,17 +100,18 @@ def show_row(
     number: int, row: list[Segment], places: Sequence[Place], shape: Shape, most_characters: int | None
 ) -> None:
     used = {
-        field.name: sum(passage.tokens for segment in row for passage in segment.passages[field.name])
-        for field in shape.fields
+        field: sum(field.cells(sum(passage.tokens for passage in segment.passages[field.name])) for segment in row)
+        for field in shape.sequences
     }
-    sizes = " + ".join(f"{used[field.name]:,} of {field.length:,}" for field in shape.fields)
+    sizes = " + ".join(f"{cells:,} of {field.length:,}" for field, cells in used.items())
     say(Text(f"Row {number}", "bold"), f": {len(row)} segment{'s' * (len(row) != 1)}, {sizes} tokens")
     for index, (segment, place) in enumerate(zip(row, places, strict=True), 1):
         piece = f", from token {segment.offset:,}" if segment.offset else ""
         say(Text(printable(f"  {index}. {place}{piece}"), "dim"))
         for name, passages in segment.passages.items():
             label = f"{name}: " if len(segment.passages) + len(segment.values) > 1 else ""
-            say(f"     {label}", *(_marked(passage, most_characters) for passage in passages))
+            shown = passages[: MOST_PASSAGES if most_characters else None]
+            say(f"     {label}", *(_marked(own, most_characters) for own in shown), " …" * (len(shown) < len(passages)))
         for name, value in segment.values.items():
             say(f"     {name}: {_shortened(repr(value), most_characters)}")
 

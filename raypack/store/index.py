@@ -30,7 +30,7 @@ def measure_name(measure: int) -> str:
 def paged_columns(table: pa.Table, shape: Shape) -> dict[str, str]:
     """The columns that are read by page, each with the name of the index's array of its values in each row."""
     by_token = length_columns(shape)
-    skipped = derived_columns(shape) | set(shape.values)
+    skipped = derived_columns(shape, table.column_names) | set(shape.values)
     return {
         name: by_token[name].replace("seq_lengths", "cells")
         if name in by_token

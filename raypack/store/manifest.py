@@ -80,6 +80,10 @@ class StoredDataset:
     def format_version(self) -> int:
         return self.header["format_version"]
 
+    @property
+    def seed(self) -> int:
+        return self.header["config"]["seed"]
+
     @cached_property
     def source_counts(self) -> dict[str, Counts]:
         """By the name of each input source. Their shards follow each other in this order."""

@@ -9,7 +9,9 @@ import pyarrow as pa
 from raypack.core.checksums import table_checksum
 from raypack.core.field import Field
 from raypack.core.ragged import Ragged, offsets_of
+from raypack.core.trained import label_counts
 from raypack.core.units import TOKENS, measure_units
+from raypack.core.widths import cell_lengths
 from raypack.errors import DatasetError
 from raypack.store.manifest import INPUTS, StoredDataset
 from raypack.store.output.ownership import tokenizer_files
@@ -79,8 +81,14 @@ def _check_field(table: pa.Table, field: Field, ids: Ragged, found: Counter[str]
         return
     if not np.array_equal(lengths.sums(), tokens.lengths):
         yield f"has a row whose {field.column('seq_lengths')} do not add up to its tokens"
-    if tokens.lengths.max(initial=0) > field.length:
-        yield f"has a row of {tokens.lengths.max():,} tokens in field {field.name}, whose length is {field.length:,}"
+        return
+    if (widest := cell_lengths(field, table).sums().max(initial=0)) > field.length:
+        yield f"has a row of {widest:,} tokens in field {field.name}, whose length is {field.length:,}"
+    if field.objective and not np.array_equal(
+        Ragged.from_arrow(table[field.column("label_counts")]).values,
+        label_counts(field, Ragged(tokens.values, offsets_of(lengths.values))),
+    ):
+        yield f"has {field.column('label_counts')} that do not follow from its tokens"
     name = field.column("example_offsets")
     starts = Ragged.from_arrow(table[name]).values if name in table.column_names else np.zeros_like(ids.values)
     order = np.lexsort((starts, ids.values))

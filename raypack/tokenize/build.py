@@ -2,15 +2,19 @@
 
 from collections import Counter
 
+import pyarrow as pa
+
 from raypack import files
-from raypack.config.schema import Config, TokenizerConfig
+from raypack.config.schema import Config, FieldConfig, TokenizerConfig
 from raypack.core.chunk import Records
 from raypack.errors import ConfigError, InputError
 from raypack.tokenize.engines.vocabulary import USUAL_NAMES, place_specials, rule_of, split, write_tokens
 from raypack.tokenize.fields.findings import Problems
+from raypack.tokenize.fields.pairs import second_of
 from raypack.tokenize.fields.text import field_text
+from raypack.tokenize.fields.words import read_lists
 from raypack.tokenize.resolve import tokenizer_key
-from raypack.tokenize.strings import slices
+from raypack.tokenize.strings import slices, strings
 from raypack.tokenize.tokenizer import SLICE_BYTES
 
 
@@ -33,10 +37,7 @@ def count_tokens(records: Records, config: Config) -> dict[str, Counter[str]]:
     """How often each token occurs in these records, for each vocabulary file."""
     problems: Problems = {}
     users = _users(config)
-    texts = {
-        name: field_text(records, name, config.fields[name], problems, section.split == "smiles")[0]
-        for name, _, section in users
-    }
+    texts = {name: _texts(records, name, config.fields[name], section, problems) for name, _, section in users}
     if bad := sorted(problems):
         records.origin.reject(records.origin.locate(records.ids[bad].tolist()), [problems[index] for index in bad])
     counters: dict[str, Counter[str]] = {path: Counter() for _, path, _ in users}
@@ -46,6 +47,14 @@ def count_tokens(records: Records, config: Config) -> dict[str, Counter[str]]:
             tokens, counts = split(part, rule)[0].value_counts().flatten()
             counters[path].update(dict(zip(tokens.to_pylist(), counts.to_pylist(), strict=True)))
     return counters
+
+
+def _texts(records: Records, name: str, field: FieldConfig, section: TokenizerConfig, problems: Problems) -> pa.Array:
+    if field.kind == "words":
+        lists = read_lists(records.columns[field.column or name], name, problems)
+        return strings([str(word) for words in lists for word in words])
+    sides = [field, second_of(field)] if field.pair else [field]
+    return pa.concat_arrays([field_text(records, name, own, problems, section.split == "smiles")[0] for own in sides])
 
 
 def write_vocabulary(path: str, counter: Counter[str], settings: TokenizerConfig) -> int:
@@ -76,6 +85,6 @@ def _users(config: Config) -> list[tuple[str, str, TokenizerConfig]]:
     users, spellings = [], dict[str, str]()
     for name, field in config.fields.items():
         section = field.tokenizer or config.tokenizer
-        if field.kind == "text" and section and section.vocab:
+        if (field.kind == "text" or (field.kind, field.role) == ("words", "encoder")) and section and section.vocab:
             users.append((name, spellings.setdefault(files.absolute(section.vocab), section.vocab), section))
     return users

@@ -1,42 +1,62 @@
 """The tokenize stage: records in, examples out."""
 
+from dataclasses import replace
+
 import numpy as np
+import pyarrow as pa
 
 from raypack.core.chunk import Examples, Records
 from raypack.core.field import Field
 from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of
-from raypack.tokenize.fields.encode import encode_texts
+from raypack.tokenize.fields.classes import class_ids
+from raypack.tokenize.fields.encode import checked_texts, encode_texts
 from raypack.tokenize.fields.findings import Findings, Problems
 from raypack.tokenize.fields.ids import encode_ids
+from raypack.tokenize.fields.infill import infilled
 from raypack.tokenize.fields.markers import add_markers
+from raypack.tokenize.fields.pairs import encode_pairs
 from raypack.tokenize.fields.values import read_values, warn_of_separators
+from raypack.tokenize.fields.words import aligned_tags, encode_words
 from raypack.tokenize.resolve import Tokenizing
 
-TRAINED = ":trained"  # ends the name of a loss mask among the columns of records that are tokenized already
+# Among the columns of records that are tokenized already: the end of a loss mask's name, and where pieces start.
+TRAINED, CUTS = ":trained", "raypack:cuts"
 
 
 def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
     """Counts the tokens that it makes, the unknown ones, and the records that it drops (`empty`, `bad_record`)."""
     origin = records.origin
     findings = Findings(quiet=tokenizing.quiet)
-    problems = findings.problems
-    tokens, trained = {}, {}
-    for field in tokenizing.fields:
-        tokens[field.name], mask = _encode_field(records, field, tokenizing, findings)
-        if mask is not None:
-            trained[field.name] = mask
-    values = {}
+    problems, examples = findings.problems, Examples(origin, records.ids, {})
+    word_sizes = None
+    for field in sorted(tokenizing.fields, key=lambda field: (field.kind, field.role) == ("words", "tags")):
+        config = tokenizing.configs[field.name]
+        if origin.tokenized:
+            _add_stored(examples, records, field)
+        elif field.kind != "words":
+            _add_encoded(examples, records, field, tokenizing, findings)
+        elif field.role == "tags":
+            assert word_sizes is not None
+            column, classes = records.columns[config.column or field.name], tokenizing.classes.get(field.name)
+            examples.tokens[field.name] = aligned_tags(column, field, word_sizes, classes, findings)
+        else:
+            column, tokenizer = (
+                records.columns[config.column or field.name],
+                tokenizing.tokenizers[str(field.tokenizer)],
+            )
+            examples.tokens[field.name], word_sizes = encode_words(column, field, tokenizer, problems)
+        if field.spans:
+            _warn_of_markers(examples.tokens[field.name], field.spans.tokens, field.name, findings)
     for name, kind in tokenizing.value_types.items():
         config = tokenizing.configs[name]
-        values[name] = read_values(
-            records.columns[name if origin.tokenized else config.column or name],
-            name,
-            kind,
-            config.dtype == "auto",
-            problems,
-        )
+        column = records.columns[name if origin.tokenized else config.column or name]
+        if config.classes and not origin.tokenized:
+            examples.values[name] = class_ids(column, name, tokenizing.classes[name], problems)
+            continue
+        examples.values[name] = read_values(column, name, kind, config.dtype == "auto", problems)
         if origin.semicolons and config.dtype == "auto":
-            warn_of_separators(records.columns[config.column or name], name, findings)
+            warn_of_separators(column, name, findings)
+    tokens, trained = examples.tokens, examples.trained
     keep = np.logical_and.reduce([ids.lengths > 0 for ids in tokens.values()])
     _check_tags(tokenizing.fields, tokens, keep, problems)
     keep[list(problems)] = False
@@ -47,33 +67,58 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
     kept = np.flatnonzero(keep)
     origin.drop("empty", np.setdiff1d(records.ids[~keep], records.ids[list(problems)]))
     if len(kept) < len(keep):
-        tokens = {name: _select(ids, kept) for name, ids in tokens.items()}
-        trained = {name: _select(mask, kept) for name, mask in trained.items()}
-        values = {name: column.take(kept) for name, column in values.items()}
+        examples = replace(examples, tokens={}, trained={}).take(kept)
+        examples.tokens = {name: _select(ids, kept) for name, ids in tokens.items()}
+        examples.trained = {name: _select(mask, kept) for name, mask in trained.items()}
     for field in tokenizing.fields:
-        origin.counts.of(field.name).tokens_in += len(tokens[field.name].values)
+        origin.counts.of(field.name).tokens_in += len(examples.tokens[field.name].values)
         origin.counts.of(field.name).tokens_unknown += int(unknown[field.name][kept].sum())
-    return Examples(origin, records.ids[kept], tokens, trained, values)
+    return examples
 
 
-def _encode_field(
-    records: Records, field: Field, tokenizing: Tokenizing, findings: Findings
-) -> tuple[Ragged, Ragged | None]:
+def _add_stored(examples: Examples, records: Records, field: Field) -> None:
+    columns = records.columns
+    ids = examples.tokens[field.name] = Ragged.from_arrow(columns[field.name])
+    if (mask := columns.get(field.name + TRAINED)) is not None:
+        examples.trained[field.name] = Ragged(Ragged.from_arrow(mask).values != 0, ids.offsets)
+    if field.pair:
+        examples.values[field.column("pair_offsets")] = columns[field.column("pair_offsets")]
+    if CUTS in columns:
+        examples.cuts = Ragged.from_arrow(columns[CUTS])
+
+
+def _add_encoded(
+    examples: Examples, records: Records, field: Field, tokenizing: Tokenizing, findings: Findings
+) -> None:
     """A sequence for every record, which is empty where the record gives none."""
-    config = tokenizing.configs[field.name]
-    if records.origin.tokenized:
-        mask = records.columns.get(f"{field.name}{TRAINED}")
-        ids = Ragged.from_arrow(records.columns[field.name])
-        return ids, None if mask is None else Ragged(Ragged.from_arrow(mask).values != 0, ids.offsets)
-    if field.tokenizer is None or field.kind == "tokens":
-        return encode_ids(records, field, config, findings)
-    tokenizer = tokenizing.tokenizers[field.tokenizer]
-    if field.kind == "text":
-        return encode_texts(records, field, config, tokenizer, findings)
-    from raypack.tokenize.chat.encode import encode_chats  # brings in Jinja
+    config, tokenizer = tokenizing.configs[field.name], tokenizing.tokenizers.get(field.tokenizer or "")
+    mask = None
+    if tokenizer is None or field.kind == "tokens":
+        ids, mask = encode_ids(records, field, config, findings)
+    elif field.infill:
+        texts, _, mode = checked_texts(records, field, config, tokenizer, findings)
+        plain = tokenizer.encode(texts, mode)
+        _warn_of_markers(plain, field.infill.tokens, field.name, findings)
+        ids, examples.cuts = infilled(texts, plain, records.ids, field, tokenizer, mode)
+    elif field.pair:
+        ids, seconds = encode_pairs(records, field, config, tokenizer, findings)
+        examples.values[field.column("pair_offsets")] = pa.array(seconds, pa.int32())
+    elif field.kind == "text":
+        ids, mask = encode_texts(records, field, config, tokenizer, findings)
+    else:
+        from raypack.tokenize.chat.encode import encode_chats  # brings in Jinja
 
-    ids, mask = encode_chats(records, field.name, config, tokenizer, findings)
-    return add_markers(ids, mask if field.masked else None, field.start_marker, field.end_marker)
+        ids, turns = encode_chats(records, field.name, config, tokenizer, findings)
+        ids, mask = add_markers(ids, turns if field.masked else None, field.start_marker, field.end_marker)
+    examples.tokens[field.name] = ids
+    if mask is not None:
+        examples.trained[field.name] = mask
+
+
+def _warn_of_markers(ids: Ragged, markers: tuple[int, ...], name: str, findings: Findings) -> None:
+    words = "its text gives one of the objective's own tokens, and a model cannot tell the two apart."
+    for index in np.flatnonzero(Ragged(np.isin(ids.values, markers), ids.offsets).sums()).tolist():
+        findings.warn(name, index, "objective_token", words)
 
 
 def _unknown(ids: Ragged, field: Field, tokenizing: Tokenizing, keep: BoolArray, findings: Findings) -> Int64Array:

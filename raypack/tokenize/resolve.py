@@ -3,7 +3,8 @@
 import logging
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from dataclasses import field as attribute
 
 import pyarrow as pa
 
@@ -11,10 +12,12 @@ from raypack.config.columns import parse_template, templates_of
 from raypack.config.fields import field_dropout, field_shift, too_long_policy
 from raypack.config.schema import Config, FieldConfig, TokenizerConfig
 from raypack.core.chunk import Records
-from raypack.core.field import SEQUENCE_COLUMNS, SHARED_COLUMNS, Field, TooLong
+from raypack.core.field import IGNORE, OPTIONAL_COLUMNS, SEQUENCE_COLUMNS, SHARED_COLUMNS, Field, TooLong
 from raypack.errors import ConfigError
+from raypack.tokenize.fields.pairs import pair_of
 from raypack.tokenize.fields.values import infer_type
 from raypack.tokenize.load import load_tokenizer
+from raypack.tokenize.objectives import with_objective
 from raypack.tokenize.tokenizer import Tokenizer
 
 log = logging.getLogger("raypack")
@@ -29,6 +32,7 @@ class Tokenizing:
     tokenizers: dict[str, Tokenizer]  # by the name of the folder that each is saved in
     configs: dict[str, FieldConfig]  # of every field: where its content comes from
     quiet: frozenset[tuple[str, str]] = frozenset()  # the fields and kinds of warning that the config says are meant
+    classes: dict[str, tuple[str, ...]] = attribute(default_factory=dict)  # by field
 
 
 def resolve_fields(
@@ -45,7 +49,7 @@ def resolve_fields(
     policies = {name: too_long_policy(config, name) for name in sequences}
     _check_names(config, list(sequences))
     keys, tokenizers = _load_tokenizers(config, sequences, stored or {})
-    fields = []
+    fields = {}
     for name, field in sequences.items():
         tokenizer = tokenizers[keys[name]] if name in keys else None
         if field.template is not None and not parse_template(field.template)[1]:
@@ -55,11 +59,21 @@ def resolve_fields(
 
             check_chat_field(name, field, tokenizer, tokenizer_key(name, field))
         prefix = f"{name}_" if len(sequences) > 1 else ""
-        fields.append(_resolve(name, config, prefix, policies[name], keys.get(name), tokenizer))
+        if (field.kind, field.role) == ("words", "tags"):
+            continue
+        own = _resolve(name, config, prefix, policies[name], keys.get(name), tokenizer)
+        if tokenizer and field.pair:
+            own = replace(own, pair=pair_of(own, tokenizer))
+        fields[name] = with_objective(own, config, tokenizer) if tokenizer and field.objective else own
+    fields = {name: fields.get(name) or _tags(name, config, list(fields.values())) for name in sequences}
     sections = {name: field.tokenizer or config.tokenizer for name, field in sequences.items()}
     quiet = {(name, "special_text") for name, own in sections.items() if own and "special_text" in own.model_fields_set}
     return Tokenizing(
-        tuple(fields), value_types or _value_types(config, sample), tokenizers, dict(config.fields), frozenset(quiet)
+        tuple(fields.values()),
+        value_types or _value_types(config, sample),
+        tokenizers,
+        dict(config.fields),
+        frozenset(quiet),
     )
 
 
@@ -80,7 +94,9 @@ def _load_tokenizers(
             clash = f"tokenizer-{safe}".lower() in map(str.lower, sections)
             keys[name] = f"tokenizer-{safe}.{number}" if clash else f"tokenizer-{safe}"
             sections[keys[name]] = (field.tokenizer, tokenizer_key(name, field))
-        elif config.tokenizer and (field.kind, field.role) != ("tokens", "tags"):  # tags are not that tokenizer's ids
+        elif config.tokenizer and (
+            field.kind in ("text", "chat") or field.role != "tags"
+        ):  # tags are not that tokenizer's ids
             keys[name] = "tokenizer"
             sections["tokenizer"] = (config.tokenizer, "tokenizer")
     chats = {keys[name] for name, field in sequences.items() if field.kind == "chat" or templates_of(field)}
@@ -107,7 +123,7 @@ def _resolve(
         start, end = (), end and (tokenizer.target_end or end)
     role = "encoder" if field.generation_prompt else field.role
     length = field.length or config.layout.length
-    if too_long != "split" and field.kind == "text" and length <= len(start + language + end):
+    if too_long != "split" and field.kind in ("text", "words") and length <= len(start + language + end):
         where = f"fields.{name}.length" if field.length else "layout.length"
         raise ConfigError(f"{where}: {length} leaves no room beside field {name}'s start and end markers. Raise it.")
     labelling = [key for key in ("shift", "prompt", "labels", "loss_mask") if getattr(field, key)]
@@ -140,9 +156,23 @@ def _resolve(
     )
 
 
+def _tags(name: str, config: Config, others: list[Field]) -> Field:
+    """Tags lie beside the tokens of their words, so both have the same markers, length and cuts."""
+    words = [field for field in others if field.kind == "words"]
+    if len(words) != 1:
+        raise ConfigError(f"fields.{name}: tags need exactly one other field of kind: words, which holds their words.")
+    usual = FieldConfig(kind="words", role="tags")
+    for key in sorted(FieldConfig.model_fields.keys() - {"column", "classes"}):
+        if getattr(config.fields[name], key) != getattr(usual, key):
+            raise ConfigError(f"fields.{name}.{key}: tags follow their words. Set it on field {words[0].name}.")
+    start, end = ((IGNORE,) * len(marker) for marker in (words[0].start_marker, words[0].end_marker))
+    own = Field(name, words[0].length, f"{name}_", "words", "tags", start_marker=start, end_marker=end)
+    return replace(own, too_long=words[0].too_long, truncation_side=words[0].truncation_side)
+
+
 def _marker(name: str, field: FieldConfig, tokenizer: Tokenizer | None, role: str) -> tuple[int, ...]:
     asked = getattr(field, role)
-    if asked is False or (asked == "auto" and field.kind != "text"):
+    if asked is False or (asked == "auto" and field.kind not in ("text", "words") and not field.objective):
         return ()
     if tokenizer is None:
         raise ConfigError(f"fields.{name}.{role}: true needs a tokenizer to take the token from.")
@@ -179,7 +209,8 @@ def _check_names(config: Config, sequences: list[str]) -> None:
     owners = dict.fromkeys(SHARED_COLUMNS, "every dataset")
     for name, field in sorted(config.fields.items(), key=lambda entry: entry[1].kind == "value"):
         prefix = f"{name}_" if len(sequences) > 1 else ""
-        for column in [name] if field.kind == "value" else [prefix + column for column in SEQUENCE_COLUMNS]:
+        optional = [column for key, columns in OPTIONAL_COLUMNS.items() if getattr(field, key) for column in columns]
+        for column in [name] if field.kind == "value" else [prefix + own for own in (*SEQUENCE_COLUMNS, *optional)]:
             if column in owners:
                 raise ConfigError(
                     f"fields.{name}: {column} is a stored column of {owners[column]}. "
@@ -193,6 +224,8 @@ def _value_types(config: Config, sample: Callable[[], list[Records]]) -> dict[st
     # A given dtype is an element type, so only the data tells a vector from a scalar.
     chunks = [(records, records.origin.untyped) for records in sample() if len(records.ids)] if values else []
     return {
-        name: infer_type(name, field.dtype, [(records.columns[field.column or name], text) for records, text in chunks])
+        name: pa.int64()
+        if field.classes
+        else infer_type(name, field.dtype, [(records.columns[field.column or name], text) for records, text in chunks])
         for name, field in values.items()
     }

@@ -41,6 +41,8 @@ class Batcher:
             for end in chain(repeat(None, micro_batches - 1), [cursor])
         ]
         counts = self._counts(totals[:, TRAINED:].repeat(micro_batches, axis=0))
+        if self._transform.shape.label and self._transform.shape.mode == "pad":  # each row has one label
+            counts["num_trained_tokens"] = totals[:, ROWS].repeat(micro_batches)
         device = self._transform.device
         scalars = dict(zip(counts, upload(np.stack(list(counts.values()), dtype=np.int64), device), strict=True))
         # Loops test this one on the host.

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from raypack.core.field import Field, Shape
+from raypack.core.objective import Objective
 from raypack.errors import DatasetError
 from raypack.store.source import Source
 
@@ -16,6 +17,7 @@ _SHAPE_KEYS = {"mode": "layout.mode", "bucketed": "bucket", "pad_to": "layout.pa
 _SHAPE_KEYS |= {
     "pad_multiple": "layout.pad_multiple",
     "values": "value fields",
+    "classes": "classes",
     "dropout_unit": "transform.dropout_unit",
 }
 _FIELD_KEYS = {"prefix": "field names", "length": "layout.length", "role": "role", "shift": "transform.shift"}
@@ -49,9 +51,18 @@ def _shape_difference(one: Shape, other: Shape) -> str | None:
         pairs += [(key, getattr(a, name), getattr(b, name)) for name, key in _FIELD_KEYS.items()]
         pairs.append(("transform.dropout_token", a.dropout and a.dropout_id, b.dropout and b.dropout_id))
         pairs.append(("bos", a.untrained_head(), b.untrained_head()))
+        pairs += [("objective", _objective(a), _objective(b)), ("pair", a.pair, b.pair)]
+        if a.objective or a.pair:
+            pairs.append(("bos and eos", (a.start_marker, a.end_marker), (b.start_marker, b.end_marker)))
+        if a.objective:
+            pairs.append(("their special tokens", a.special_ids, b.special_ids))
     key, first, second = next((pair for pair in pairs if pair[1] != pair[2]), (None, None, None))
     remedy = "Give the Loader a transform" if key and key.startswith("transform") else "Write one of them again"
     return key and f"{key} ({first} and {second}). {remedy} to make them the same"
+
+
+def _objective(field: Field) -> Objective | None:
+    return field.objective and replace(field.objective, fixed_seed=None)
 
 
 def _value_difference(one: Source, other: Source) -> str | None:

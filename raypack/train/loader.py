@@ -117,6 +117,11 @@ class Loader:
         return list(self._feed.names)
 
     @property
+    def classes(self) -> dict[str, list[str]]:
+        """For each field with `classes`, the names that its ids index."""
+        return {name: list(names) for name, names in self._feed.shape.classes}
+
+    @property
     def seen(self) -> dict[str, dict[str, Any]]:
         """Each source's rows, tokens and passes in the run's finished steps, on all ranks."""
         return self._feed.seen(self._cursor)

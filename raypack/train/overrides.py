@@ -10,7 +10,7 @@ from raypack.config import Config, TransformConfig
 from raypack.config.fields import field_dropout, field_shift
 from raypack.config.messages import explain
 from raypack.config.schema import Section
-from raypack.core.field import Shape
+from raypack.core.field import Field, Shape
 from raypack.errors import ConfigError
 from raypack.tokenize import Tokenizer
 from raypack.tokenize.resolve import dropout_id
@@ -26,6 +26,10 @@ def checked_overrides(transform: Mapping[str, Any] | TransformConfig | None) -> 
         return _Overrides.model_validate({"transform": transform}).transform.model_dump(exclude_unset=True)
     except ValidationError as error:
         raise ConfigError(explain(error, Config)) from None
+
+
+def with_one_draw(field: Field, seed: int) -> Field:
+    return replace(field, objective=replace(field.objective, fixed_seed=seed)) if field.objective else field
 
 
 def reshape(
@@ -45,7 +49,7 @@ def reshape(
             rate = field_dropout(field.role, own.get("dropout"), overrides["dropout"], forced=True)
             field = replace(field, dropout=rate)
         if evaluate:
-            field = replace(field, dropout=0.0)
+            field = with_one_draw(replace(field, dropout=0.0), settings["seed"])
         if field.dropout and (field.dropout_id is None or "dropout_token" in overrides):
             token = overrides.get("dropout_token", settings["transform"]["dropout_token"])
             tokenizer = tokenizers()[field.tokenizer] if field.tokenizer else None

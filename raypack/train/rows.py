@@ -2,8 +2,8 @@
 
 import logging
 import operator
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,12 @@ import torch
 
 from raypack.core.ragged import Int64Array, offsets_of
 from raypack.core.units import ROWS, take_rows
-from raypack.integrations.causal import FORMS, arrangement_of
+from raypack.integrations.causal import Form, arrangement_of
 from raypack.integrations.collate import Collation, Row
+from raypack.integrations.encoders import EncoderForm
 from raypack.integrations.frameworks import calling_trainer
 from raypack.integrations.model_inputs import decoder_start_of
-from raypack.integrations.trial import Needs, needs_of
+from raypack.integrations.trial import Needs, encoder_form_of, needs_of
 from raypack.integrations.trl import PreparedForTrl
 from raypack.order.dealing import Dealing
 from raypack.order.steps import Schedule
@@ -27,14 +28,14 @@ from raypack.train.sources import Sources, Written
 
 log = logging.getLogger(__name__)
 
-_EPOCH, _FORM, _START = range(3)
+SERVED_BYTES = 1024
 
 
 class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
     """A written dataset's rows in their stored order, or an epoch of a mixture's. Batch them with `raypack.collate`.
 
     Under Trainer, it takes the model and the epoch from the trainer. Elsewhere give `model`, and call `set_epoch` for
-    fresh dropout. The other arguments are the Loader's.
+    fresh noise. The other arguments are the Loader's.
     """
 
     def __init__(
@@ -53,7 +54,9 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
         self._feed = MixtureFeed(sources, Settings(Schedule((0,), (1,)), "rows", self._seed, evaluate))
         self._plans: dict[int, tuple[Int64Array, ...]] = {}
         # Shared with a DataLoader's workers, which may have started before these are known.
-        self._shared = torch.tensor([0, -1, -1]).share_memory_()
+        self._epoch = torch.tensor(0).share_memory_()
+        self._served = torch.zeros(SERVED_BYTES, dtype=torch.uint8).share_memory_()
+        self._share(None, None)
         self._warned = False
         if model is not None:
             self._serve(model)
@@ -62,14 +65,19 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
         # The batches of buckets differ in size, so another epoch of a mixture would have another len().
         self._moves_on = sources.mixture is not None and not self._shape.bucketed
 
+    @property
+    def classes(self) -> dict[str, list[str]]:
+        """For each field with `classes`, the names that its ids index."""
+        return {name: list(names) for name, names in self._shape.classes}
+
     def set_epoch(self, epoch: int) -> None:
-        """Dropout is drawn anew, and a mixture's sources go on from where the epoch before left them."""
-        self._shared[_EPOCH] = operator.index(epoch)
+        """Noise is drawn anew, and a mixture's sources go on from where the epoch before left them."""
+        self._epoch.fill_(operator.index(epoch))
 
     def __len__(self) -> int:
         if trainer := calling_trainer():  # its sampler asks at the start of every epoch
             self._follow(trainer)
-        return int(self._plan(int(self._shared[_EPOCH]))[-1][-1])
+        return int(self._plan(int(self._epoch))[-1][-1])
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(len(self)))
@@ -78,7 +86,7 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Row]:
-        epoch, form, start = self._shared.tolist()
+        epoch, served = int(self._epoch), pickle.loads(self._served.numpy().tobytes())
         *places, offsets = self._plan(epoch)
         wanted = np.array([range(offsets[-1])[operator.index(index)] for index in indices], np.int64)
         positions = np.searchsorted(offsets, wanted, side="right") - 1
@@ -87,9 +95,7 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
             Dealing(), len(units), sources, units, passes, self._sources.measure(sources, units, [])
         )
         table = take_rows(table, offsets_of(measures[:, ROWS])[:-1] + wanted - offsets[positions])
-        forms = FORMS[arrangement_of(self._shape)]
-        chosen = None if form < 0 else replace(forms[form // 2], shifted_labels=bool(form % 2))
-        collation = Collation(self._shape, self._seed, epoch, chosen, None if start < 0 else start)
+        collation = Collation(self._shape, self._seed, epoch, *served)
         return [Row(table.slice(number, 1), collation) for number in range(len(table))]
 
     def _plan(self, epoch: int) -> tuple[Int64Array, ...]:
@@ -119,12 +125,15 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
             log.warning("Trainer adds the router's loss in full for each batch: divide its coefficient by %s.", steps)
 
     def _serve(self, model: Any) -> Needs | None:
-        if any(field.role == "encoder" for field in self._shape.fields):
-            start = decoder_start_of(model)
-            self._shared[_START] = -1 if start is None else start
+        sequences = self._shape.sequences
+        if any(field.role == "encoder" for field in sequences):
+            packed = self._shape.mode == "pack" and all(field.role in ("encoder", "tags") for field in sequences)
+            self._share(encoder_form_of(model) if packed else None, decoder_start_of(model))
             return None
-        arrangement = arrangement_of(self._shape)
-        needs = needs_of(model, arrangement)
-        number = FORMS[arrangement].index(replace(needs.form, shifted_labels=False))
-        self._shared[_FORM] = 2 * number + needs.form.shifted_labels
+        needs = needs_of(model, arrangement_of(self._shape))
+        self._share(needs.form, None)
         return needs
+
+    def _share(self, form: Form | EncoderForm | None, decoder_start_id: int | None) -> None:
+        data = pickle.dumps((form, decoder_start_id))
+        self._served[: len(data)] = torch.tensor(list(data))

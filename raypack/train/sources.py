@@ -19,7 +19,7 @@ from raypack.order.dealing import Dealing
 from raypack.store.manifest import StoredDataset
 from raypack.store.source import Source
 from raypack.train.compatibility import common_shape
-from raypack.train.overrides import reshape
+from raypack.train.overrides import reshape, with_one_draw
 from raypack.transform.columns import NOISE_KEY, SOURCE_ID
 
 Written = str | os.PathLike[str] | Mixture
@@ -61,10 +61,15 @@ class Sources:
             for name, source in self.by_name.items()
         }
         self.shape = common_shape(self.by_name, shapes)
+        configs = [source.dataset.header["config"] for source in self.all]
+        if all(config["output"]["form"] == "tensors" for config in configs):
+            self.shape = replace(
+                self.shape, fields=tuple(with_one_draw(own, configs[0]["seed"]) for own in self.shape.fields)
+            )
         self._redraw = any(key.startswith("dropout") for key in overrides or {})
         sizes = [entry["vocab_size"] for source in self.all for entry in source.dataset.header["tokenizers"].values()]
         self.vocab_size: int | None = max(sizes, default=None)
-        self.seed: int = self.all[0].dataset.header["config"]["seed"] if self.mixture is None else self.mixture.seed
+        self.seed: int = self.all[0].dataset.seed if self.mixture is None else self.mixture.seed
 
     @classmethod
     def without_transform(cls, data: Written) -> "Sources":

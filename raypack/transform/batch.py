@@ -95,19 +95,19 @@ class SegmentCells:
         return self._cut.views(upload(fill_around(values, self._real, fill, np.int64), self._device), self._widths)
 
 
-def _by_segment(lists: Ragged, rows: int, device: torch.device) -> Tensor:
-    """`[rows, most segments, ...]`, filled with 0. There is always a first segment."""
+def _by_segment(lists: Ragged, rows: int, fill: int, device: torch.device) -> Tensor:
+    """`[rows, most segments, ...]`. There is always a first segment."""
     lengths = np.pad(lists.lengths, (0, rows - len(lists)))
-    return upload(pad_flat(_widened(lists.values), lengths, int(lengths.max(initial=1))), device)
+    return upload(pad_flat(_widened(lists.values), lengths, int(lengths.max(initial=1)), fill), device)
 
 
-def _by_row(values: npt.NDArray[Any], rows: int, device: torch.device) -> Tensor:
-    """`[rows, ...]`, filled with 0."""
-    return upload(fill_around(_widened(values), np.arange(rows) < len(values), 0), device)
+def _by_row(values: npt.NDArray[Any], rows: int, fill: int, device: torch.device) -> Tensor:
+    """`[rows, ...]`."""
+    return upload(fill_around(_widened(values), np.arange(rows) < len(values), fill), device)
 
 
-def value_columns(column: pa.ChunkedArray, cut: Cut, packed: bool, device: torch.device) -> list[Any]:
-    """For each batch, a tensor filled with 0 if the column has numbers or vectors of one size; else a Python list."""
+def value_columns(column: pa.ChunkedArray, cut: Cut, packed: bool, fill: int, device: torch.device) -> list[Any]:
+    """For each batch, a tensor if the column has numbers or vectors of one size; else a Python list."""
     array = column.combine_chunks()
     numbers = _numbers(array.flatten() if packed else array)
     places = zip(pairwise(cut.edges.tolist()), cut.sizes.tolist(), strict=True)
@@ -120,8 +120,8 @@ def value_columns(column: pa.ChunkedArray, cut: Cut, packed: bool, device: torch
         ]
     if packed:
         lists = Ragged(numbers, offsets_of(_lengths(array)))
-        return [_by_segment(lists.slice(start, stop), size, device) for (start, stop), size in places]
-    return [_by_row(numbers[start:stop], size, device) for (start, stop), size in places]
+        return [_by_segment(lists.slice(start, stop), size, fill, device) for (start, stop), size in places]
+    return [_by_row(numbers[start:stop], size, fill, device) for (start, stop), size in places]
 
 
 def _numbers(array: pa.Array) -> npt.NDArray[Any] | None:

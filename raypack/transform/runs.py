@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from raypack.core.compiled import compiled
-from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of
+from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of, positions
 
 CPU = torch.device("cpu")
 # On these, a compiled loop writes each cell once, where torch would take several passes through memory.
@@ -104,15 +104,31 @@ class Runs:
         """Numbers that rise by one along each run, from the segment's entry in `firsts` or from `padding`."""
         return self._by_cell(self._by_run(firsts, padding), rising=True)
 
-    def spread(self, values: npt.NDArray[Any], fill: int) -> Tensor:
+    def smallest(self, numbers: Tensor, counts: Int64Array) -> Tensor:
+        """For each segment, the cells of its `counts` smallest numbers, which are below 2**32. The earlier wins a tie.
+
+        >>> Runs(Ragged.from_lists([[3, 2]]), widths=6).smallest(torch.tensor([7, 4, 4, 9, 1, 0]), np.array([2, 1]))
+        tensor([1, 2, 4])
+        """
+        # One key holds the run, the number and the place, so one sort of plain values does for all segments.
+        keys = self._by_cell(self._lengths, rising=False).mul_(numbers)
+        keys.add_(self._by_cell(self._offsets[:-1] << 32, rising=True))
+        keys = torch.from_numpy(np.sort(keys.numpy())) if self._on_host else keys.sort().values
+        starts, ranks, lengths = (
+            upload(own.astype(np.int64), self.device)
+            for own in (self.starts.repeat(counts), positions(counts), self.seq_lengths.values.repeat(counts))
+        )
+        return starts + (keys[starts + ranks] - (starts << 32)) % lengths
+
+    def spread(self, values: npt.NDArray[Any] | Tensor, fill: int) -> Tensor:
         """The segments' joined ids in their cells as int64, with `fill` as padding."""
         if len(values) != self._token_offsets[-1]:
             raise ValueError(f"{len(values)} values for segments of {self._token_offsets[-1]}")
         if self._on_host:
             cells = np.empty(self._offsets[-1], np.int64)
-            compiled(_spread_runs)(values, self._is_segment, fill, self._offsets, cells)
+            compiled(_spread_runs)(np.asarray(values), self._is_segment, fill, self._offsets, cells)
             return torch.from_numpy(cells)
-        uploaded = upload(values, self.device)
+        uploaded = values if isinstance(values, Tensor) else upload(values, self.device)
         strip = uploaded.new_full((self._padding.max(initial=0),), fill)
         return torch.cat([uploaded, strip]).index_select(0, self._sources).long()
 

@@ -9,7 +9,7 @@ import torch
 from raypack.core.ragged import Ragged, offsets_of
 from raypack.transform import tensors
 from raypack.transform.batch import Cut
-from raypack.transform.objectives import dropout
+from raypack.transform.objectives import draws
 from raypack.transform.runs import Runs
 from raypack.transform.tensors import Transform
 from tests.transform.rows import compact_table, one_field, random_rows
@@ -38,7 +38,7 @@ def test_batches_made_together_are_as_if_made_alone(layout, settings, cells, mon
     alone = [transform.batch(table[start:stop], 2, size, step) for step, ((start, stop), size) in places]
 
     monkeypatch.setattr(tensors, "CPU_BATCH_CELLS", cells)
-    monkeypatch.setattr(dropout, "CACHE_CELLS", 100)
+    monkeypatch.setattr(draws, "CACHE_CELLS", 100)
     together = [batch for batches in transform.batches(table, cut, 2) for batch in batches]
     torch.testing.assert_close(together, alone, atol=0, rtol=0)
     assert all(column.is_contiguous() for batch in together for column in batch.values())

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 import torch
 
+from raypack.core.field import Shape
 from raypack.errors import ConfigError
 from raypack.integrations.model_inputs import model_inputs
 from raypack.train.handover import Handover
@@ -14,7 +15,7 @@ from raypack.train.prefetch import prefetched
 from raypack.transform import runs
 from raypack.transform.batch import Cut
 from raypack.transform.tensors import Transform
-from tests.transform.rows import compact_table, one_field, random_rows
+from tests.transform.rows import CLS, END, compact_table, drawn_table, masked_field, one_field, random_rows, spans_field
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA device")
 NOISY = {"length": 512, "shift": True, "dropout": 0.3, "dropout_id": 99, "special_ids": (1, 2, 40)}
@@ -33,6 +34,16 @@ def bucketed(**settings):
     return shape, compact_table(shape, rows, batch_id=pa.array([row // 7 for row in range(300)]))
 
 
+def masked(side="right", **_):
+    shape = Shape((masked_field(0.3, 512),), pad_side=side)
+    return shape, drawn_table(shape, [[[CLS, *ids, END] for ids in row[:5]] for row in random_rows(300, 400)])
+
+
+def spans(side="right", **_):
+    shape = Shape((spans_field(0.3, 2, 512),), mode="pad", pad_side=side, pad_to="longest")
+    return shape, drawn_table(shape, [[[*row[0], END]] for row in random_rows(300, 400)])
+
+
 def several(transform, table):
     """Three batches from one call: with filler, without, and of filler alone."""
     cut = Cut(edges=np.array([0, 7, 14, 14]), sizes=np.array([9, 7, 2]), steps=np.array([4, 5, 6]))
@@ -40,7 +51,7 @@ def several(transform, table):
 
 
 @needs_cuda
-@pytest.mark.parametrize("make", [packed, bucketed])
+@pytest.mark.parametrize("make", [packed, bucketed, masked, spans])
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_cuda_equals_the_cpu_bit_for_bit(make, settings):
     shape, table = make(**settings)
@@ -51,7 +62,8 @@ def test_cuda_equals_the_cpu_bit_for_bit(make, settings):
         for name, cells in batch.items():
             assert cells.is_cuda
             assert torch.equal(cells.cpu(), expected[name]), name
-        assert torch.equal(model_inputs(batch)["labels"].cpu(), model_inputs(expected)["labels"])
+        if make is not masked:  # packed rows of an encoder need the model
+            assert torch.equal(model_inputs(batch)["labels"].cpu(), model_inputs(expected)["labels"])
 
 
 @needs_cuda
@@ -87,14 +99,14 @@ def test_a_trainer_on_its_own_stream_gets_whole_batches():
     assert set(map(int, sums)) == {int(Transform(shape, 0).batch(table)["labels"].sum())}
 
 
-@pytest.mark.parametrize("make", [packed, bucketed])
+@pytest.mark.parametrize("make", [packed, bucketed, masked, spans])
 def test_a_batch_is_made_on_its_device_without_reading_anything_back(make):
     # Tensors on torch's meta device have no values, so any read raises.
     shape, table = make()
     assert all(cells.is_meta for batch in several(Transform(shape, 0, "meta"), table) for cells in batch.values())
 
 
-@pytest.mark.parametrize("make", [packed, bucketed])
+@pytest.mark.parametrize("make", [packed, bucketed, masked, spans])
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_the_code_for_a_gpu_gives_the_same_when_run_on_the_cpu(make, settings, monkeypatch):
     shape, table = make(**settings)

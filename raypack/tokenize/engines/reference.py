@@ -68,6 +68,19 @@ class Reference:
                     return tuple(marked[:start]), tuple(marked[start + len(bare) :])
         return (), ()
 
+    def pair(self) -> tuple[tuple[int, ...], list[int], list[int]]:
+        """The ids that the tokenizer puts between two texts, the token types up to the second, and those from it on.
+
+        Each text has one type among these.
+        """
+        start, end = self.markers()
+        size = len(self._encode(["a"])[0])
+        texts = [("a", "a")] if self._compiled else ["a", "a"]
+        both = self._tokenizer.encode(*texts, add_special_tokens=True, **self._options)
+        ids, types, first = list(both.ids), list(both.type_ids), len(start) + size
+        second = len(ids) - len(end) - size
+        return tuple(ids[first:second]), types[: len(start) + 1] + types[first:second], types[second + size - 1 :]
+
     def _encode(self, texts: list[str]) -> list[np.ndarray]:
         if self._compiled:
             encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False, **self._options)

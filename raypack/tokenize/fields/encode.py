@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,9 +28,10 @@ def own_specials(config: FieldConfig, tokenizer: Tokenizer) -> Counter[str]:
     return Counter(token for literal in literals for token in any_of(tokenizer.special_tokens).findall(literal))
 
 
-def encode_texts(
+def checked_texts(
     records: Records, field: Field, config: FieldConfig, tokenizer: Tokenizer, findings: Findings
-) -> tuple[Ragged, Ragged | None]:
+) -> tuple[pa.Array, Any, Specials]:
+    """As `field_text`, and how the tokenizer is to read special tokens in them."""
     _warn_of_unfilled(records, field.name, config, findings)
     smiles, specials = tokenizer.split == "smiles", tokenizer.special_text
     texts, prompt_bytes = field_text(records, field.name, config, findings.problems, smiles)
@@ -49,6 +51,13 @@ def encode_texts(
         texts, prompt_bytes = field_text(
             records, field.name, config, {}, smiles, lambda part: pattern.sub(lambda match: alias(match[0]), part)
         )
+    return texts, prompt_bytes, mode
+
+
+def encode_texts(
+    records: Records, field: Field, config: FieldConfig, tokenizer: Tokenizer, findings: Findings
+) -> tuple[Ragged, Ragged | None]:
+    texts, prompt_bytes, mode = checked_texts(records, field, config, tokenizer, findings)
     markers = field.start_marker + field.language_marker, field.end_marker
     if prompt_bytes is None:
         room = len(bytes_of(texts).values) + len(texts) * len(markers[0] + markers[1])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from raypack.core.ragged import BoolArray, Ragged, offsets_of
@@ -18,17 +19,23 @@ def surround(sequences: Ragged, start: np.ndarray, end: np.ndarray, starts: Bool
     lengths = sequences.lengths + len(start) * starts + len(end) * ends
     if lengths.sum() == len(sequences.values):
         return sequences
+    return joined(repeated(start, starts), sequences, repeated(end, ends), dtype=sequences.values.dtype)
+
+
+def repeated(marker: npt.ArrayLike, wanted: BoolArray) -> Ragged:
+    """The marker where it is wanted, and an empty sequence elsewhere."""
+    return Ragged(np.tile(marker, int(wanted.sum())), offsets_of(np.size(marker) * wanted))
+
+
+def joined(*parts: Ragged, dtype: npt.DTypeLike = np.int32) -> Ragged:
+    """Each sequence of the first part, followed by the same one of the others."""
     import pyarrow.compute as pc
 
-    dtype = sequences.values.dtype
-    before, after = (
-        Ragged(np.tile(marker.astype(dtype), int(wanted.sum())), offsets_of(len(marker) * wanted))
-        for marker, wanted in ((start, starts), (end, ends))
-    )
-    nothing = _as_binary(Ragged.from_lists([[]]))[0]
+    offsets = np.sum([part.offsets for part in parts], axis=0)
+    binaries = [_as_binary(Ragged(part.values.astype(dtype, copy=False), part.offsets)) for part in parts]
     # Joined as byte strings, each sequence is one memcpy.
-    joined = pc.binary_join_element_wise(_as_binary(before), _as_binary(sequences), _as_binary(after), nothing)
-    return Ragged(np.frombuffer(joined.buffers()[2], dtype, count=lengths.sum()), offsets_of(lengths))
+    whole = pc.binary_join_element_wise(*binaries, _as_binary(Ragged.from_lists([[]]))[0])
+    return Ragged(np.frombuffer(whole.buffers()[2] or b"", dtype, count=offsets[-1]), offsets)
 
 
 def _as_binary(sequences: Ragged) -> pa.Array:

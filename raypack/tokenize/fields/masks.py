@@ -23,7 +23,7 @@ def trained_mask(tokenizer: Tokenizer, specials: Specials, texts: pa.Array, ids:
     spans = spans[spans[:, 2] > spans[:, 1]]
     owners = spans[:, 0]
     data = bytes_of(texts)
-    widths = _token_widths(tokenizer, specials == "alias")
+    widths = token_widths(tokenizer, specials == "alias")
     edges = offsets_of(widths[ids.values])
     origins = edges[ids.offsets]
     places = origins[owners, None] + spans[:, 1:]
@@ -44,7 +44,7 @@ def _reach(
     tokenizer: Tokenizer, specials: Specials, data: Ragged, ids: Ragged, owners: Int64Array, places: Int64Array
 ) -> Int64Array:
     """How far along its text's tokens each byte lies: the width of the tokens of the text before it."""
-    widths = _token_widths(tokenizer, specials == "alias")
+    widths = token_widths(tokenizer, specials == "alias")
     reach = Ragged(widths[ids.values], ids.offsets).sums()[owners] if len(owners) else owners.copy()
     inner = np.flatnonzero(places < data.lengths[owners])
     batch_of = np.cumsum(places[inner]) // SLICE_BYTES
@@ -67,7 +67,7 @@ def _unknown_at_join(before: np.ndarray, whole: np.ndarray, tokenizer: Tokenizer
     return sys.maxsize
 
 
-def _token_widths(tokenizer: Tokenizer, aliased: bool) -> np.ndarray:
+def token_widths(tokenizer: Tokenizer, aliased: bool) -> np.ndarray:
     """The bytes of normalised text that each token stands for."""
     key = (tokenizer.fingerprint, aliased)
     if key not in _widths:

@@ -1,0 +1,12 @@
+# T5's span corruption. `length` bounds the corrupted input, so a row holds a little more text than that.
+input:
+  paths: configs/data/corpus.jsonl
+tokenizer:
+  name: google-t5/t5-small
+fields:
+  text: {objective: spans}
+layout:
+  mode: pad
+  length: 64
+output:
+  path: out/spans

@@ -1,0 +1,46 @@
+"""Packed rows as an encoder's arguments, in each of the forms that may keep their examples apart."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from raypack.core.ragged import Int64Array
+from raypack.integrations.causal import flash_arguments
+
+
+@dataclass(frozen=True)
+class EncoderForm:
+    first_position: int = 0  # RoBERTa counts on from its pad id
+    mask: torch.dtype | None = None  # of a block mask: bool, or a float type to be added to the scores
+    window: int | None = None  # how far a token sees in the model's sliding layers
+    flat: ClassVar[bool] = False
+
+    def arguments(
+        self, input_ids: Tensor, position_ids: Tensor, run_lengths: Int64Array | None = None
+    ) -> dict[str, Any]:
+        inputs = {"input_ids": input_ids, "position_ids": position_ids + self.first_position}
+        if self.mask is None:
+            return inputs | flash_arguments(position_ids, run_lengths)
+        runs = (position_ids == 0).cumsum(1)
+        blocks = runs[:, None, :, None] == runs[:, None, None, :]
+        if self.window is None:
+            return inputs | {"attention_mask": self._typed(blocks)}
+        # A model takes a finished mask as it is, so the window has to be in it.
+        masks = {"full_attention": blocks, "sliding_attention": blocks.tril(self.window).triu(-self.window)}
+        return inputs | {"attention_mask": {kind: self._typed(mask) for kind, mask in masks.items()}}
+
+    def _typed(self, allowed: Tensor) -> Tensor:
+        assert self.mask is not None
+        if self.mask == torch.bool:
+            return allowed
+        return torch.zeros_like(allowed, dtype=self.mask).masked_fill_(~allowed, torch.finfo(self.mask).min)
+
+
+def encoder_forms(config: Any, dtype: torch.dtype) -> list[EncoderForm]:
+    """In the order in which they are tried."""
+    firsts = dict.fromkeys([0, (getattr(config, "pad_token_id", None) or 0) + 1])
+    window = getattr(config, "sliding_window", None) or None
+    masks = [(None, None), (torch.bool, window), (dtype, window)]
+    return [EncoderForm(first, *mask) for mask in masks for first in firsts]

@@ -1,0 +1,63 @@
+"""Each field's class names: as listed, as a written dataset has them, or as found in the whole input."""
+
+from collections.abc import Callable, Iterable
+from itertools import chain
+
+from raypack.config import Config
+from raypack.core.chunk import Records
+from raypack.core.field import IGNORE
+from raypack.errors import ConfigError, DatasetError, InputError
+from raypack.store.manifest import StoredDataset
+from raypack.tokenize.fields.classes import class_name, in_order
+from raypack.tokenize.fields.text import as_list
+from raypack.tokenize.fields.words import read_lists
+
+MOST_FOUND = 100_000
+
+Classes = dict[str, tuple[str, ...]]
+
+
+def resolve_classes(config: Config, whole_input: Callable[[], Iterable[Records]] | None) -> Classes:
+    asked = {name: field.classes for name, field in config.fields.items() if field.classes}
+    found = _found(config, [name for name, own in asked.items() if own == "auto"], whole_input)
+    return {
+        name: found.get(name) or (_stored(name, own) if isinstance(own, str) else _listed(name, own))
+        for name, own in asked.items()
+    }
+
+
+def _listed(name: str, given: tuple[object, ...]) -> tuple[str, ...]:
+    names = tuple(filter(None, map(class_name, given)))
+    if len(set(names)) < len(given):
+        raise ConfigError(f"fields.{name}.classes: a name is empty, or is there twice.")
+    return names
+
+
+def _stored(name: str, location: str) -> tuple[str, ...]:
+    try:
+        classes = dict(StoredDataset(location).shape.classes)
+    except DatasetError as error:
+        raise ConfigError(f"fields.{name}.classes is a list, auto or a dataset's folder. {error}") from None
+    if name not in classes:
+        raise ConfigError(f"fields.{name}.classes: that dataset has no classes for a field of this name.")
+    return classes[name]
+
+
+def _found(config: Config, names: list[str], whole_input: Callable[[], Iterable[Records]] | None) -> Classes:
+    if not names:
+        return {}
+    if whole_input is None:
+        raise ConfigError(f"fields.{names[0]}.classes: auto needs files to read. List the names.")
+    seen: dict[str, set[str]] = {name: set() for name in names}
+    for records in whole_input():
+        for name, own in seen.items():
+            field = config.fields[name]
+            column = records.columns[field.column or name]
+            values = chain.from_iterable(read_lists(column, name, {})) if field.kind == "words" else as_list(column)
+            own.update(filter(None, map(class_name, values)))
+            own -= {str(IGNORE)} if field.kind == "words" else set()
+            if len(own) > MOST_FOUND:
+                raise InputError(f"Field {name} has over {MOST_FOUND:,} classes. Check its column, or list them.")
+    if empty := [name for name, own in seen.items() if not own]:
+        raise InputError(f"fields.{empty[0]}.classes: no record has a class, which is one name or number.")
+    return {name: in_order(own) for name, own in seen.items()}

@@ -1,0 +1,51 @@
+"""Class names to ids, for a value field or for tags."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from raypack.core.chunk import Column
+from raypack.tokenize.fields.findings import Problems
+from raypack.tokenize.fields.text import as_list, excerpt
+
+NAMES_SHOWN = 8
+
+
+def class_name(value: Any) -> str | None:
+    """The same whichever format the value was saved in. None for what names no class.
+
+    >>> [class_name(value) for value in (" pos", 1, 1.0, "1.0", True, "True", "", float("nan"), [1])]
+    ['pos', '1', '1', '1', 'true', 'true', None, None, None]
+    """
+    if not isinstance(value, str | int | float) or value != value:
+        return None
+    name = str(value).strip()
+    name = name.removesuffix(".0") if name.removeprefix("-").removesuffix(".0").isdecimal() else name
+    return name.lower() if name.lower() in ("true", "false") else name or None
+
+
+def in_order(names: Iterable[str]) -> tuple[str, ...]:
+    """
+    >>> in_order(["10", "b", "9", "a", "-1"])
+    ('-1', '9', '10', 'a', 'b')
+    """
+    return tuple(sorted(names, key=lambda name: (0, int(name), name) if _is_integer(name) else (1, 0, name)))
+
+
+def _is_integer(name: str) -> bool:
+    return name.removeprefix("-").isdecimal() and len(name) < 20
+
+
+def unknown_class(name: str, value: Any, classes: Sequence[str]) -> str:
+    known = ", ".join(classes[:NAMES_SHOWN]) + ", ..." * (len(classes) > NAMES_SHOWN)
+    return f"field {name} holds {excerpt(value)}, which is not one of its classes ({known})"
+
+
+def class_ids(column: Column, name: str, classes: Sequence[str], problems: Problems) -> pa.Array:
+    numbers: dict[str | None, int] = {own: number for number, own in enumerate(classes)}
+    values = as_list(column)
+    ids = [numbers.get(class_name(value)) for value in values]
+    for index in (index for index, own in enumerate(ids) if own is None):
+        problems.setdefault(index, unknown_class(name, values[index], classes))
+    return pa.array(ids, pa.int64())

@@ -1,0 +1,108 @@
+"""Fill-in-the-middle. A document that is too long is divided first, so that each piece is whole in its row."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from raypack.core import randomness
+from raypack.core.field import Field
+from raypack.core.objective import Infill
+from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of
+from raypack.tokenize.engines.engine import Specials, any_of, spellings
+from raypack.tokenize.fields.markers import add_markers
+from raypack.tokenize.fields.masks import token_widths
+from raypack.tokenize.strings import strings
+from raypack.tokenize.tokenizer import Tokenizer
+
+SLACK = 8  # tokens left free in a piece, since a cut inside a word makes more
+
+
+class Piece(NamedTuple):
+    record: int
+    start: int  # in characters
+    stop: int
+
+
+def infilled(
+    texts: pa.Array, plain: Ragged, example_ids: Int64Array, field: Field, tokenizer: Tokenizer, mode: Specials
+) -> tuple[Ragged, Ragged]:
+    """From the texts and their bare ids: the examples, and where the pieces of the transformed ones start."""
+    assert field.infill
+    chosen = _drawn(field.infill, "documents", field.infill.rate, example_ids) & (plain.lengths > 0)
+    documents = _Documents(texts, example_ids, np.flatnonzero(chosen).tolist(), field, tokenizer, mode)
+    pending = [piece for record in documents.texts for piece in documents.divided(record, plain[record])]
+    done = {}
+    while pending:
+        made, pending = zip(pending, documents.transformed(pending), strict=True), []
+        for piece, ids in made:
+            middle = documents.allowed(piece.record, (piece.start + piece.stop) // 2)
+            if len(ids) > (field.infill.limit or len(ids)) and middle > piece.start:
+                pending += [piece._replace(stop=middle), piece._replace(start=middle)]
+            else:
+                done[piece] = ids
+    marked = add_markers(plain, None, field.start_marker, field.end_marker)[0]
+    done |= {Piece(record, 0, 0): marked[record] for record in np.flatnonzero(~chosen).tolist()}
+    order = sorted(done)
+    owners, offsets = (
+        np.array([piece.record for piece in order], np.int64),
+        offsets_of([len(done[own]) for own in order]),
+    )
+    edges = offsets[np.searchsorted(owners, np.arange(len(plain) + 1))]
+    cuts = Ragged((offsets[:-1] - edges[owners])[chosen[owners]], offsets_of(np.bincount(owners) * chosen))
+    return Ragged(np.concatenate([plain.values[:0], *map(done.get, order)]), edges), cuts
+
+
+def _drawn(infill: Infill, what: str, share: float, example_ids: Int64Array) -> BoolArray:
+    return randomness.hashed(randomness.key("infill", what, infill.seed), example_ids) >> np.uint64(11) < share * 2**53
+
+
+class _Documents:
+    """Those of a chunk that are transformed."""
+
+    def __init__(
+        self, texts: pa.Array, ids: Int64Array, records: list[int], field: Field, tokenizer: Tokenizer, mode: Specials
+    ) -> None:
+        assert field.infill
+        self.texts: dict[int, str] = {record: texts[record].as_py() for record in records}
+        self._ids, self._field, self._infill, self._tokenizer, self._mode = ids, field, field.infill, tokenizer, mode
+        self._suffix_first = _drawn(field.infill, "order", field.infill.spm_rate, ids)
+        spelled = spellings(tokenizer.special_tokens, mode)
+        self._specials, self._reach = any_of(spelled), max(map(len, spelled), default=0)
+
+    def allowed(self, record: int, place: int) -> int:
+        """The place, or the start of the special token that it is inside."""
+        near = self._specials.finditer(self.texts[record], max(place - self._reach, 0), place + self._reach)
+        return next((match.start() for match in near if match.start() < place < match.end()), place)
+
+    def divided(self, record: int, ids: np.ndarray) -> list[Piece]:
+        text, limit = self.texts[record], self._infill.limit
+        if limit is None or len(ids) <= (room := limit - self._field.markers - len(self._infill.tokens)):
+            return [Piece(record, 0, len(text))]
+        room -= min(SLACK, room // 4)
+        # Exact for a byte-level tokenizer. With others, a piece may come out too long, and is halved.
+        ends = np.cumsum(token_widths(self._tokenizer, self._mode == "alias")[ids], dtype=np.int64)
+        data = np.frombuffer(text.encode(), np.uint8)
+        places = np.searchsorted(
+            np.flatnonzero(data & 0xC0 != 0x80), ends[room - 1 : -1 : room] * len(data) // ends[-1]
+        )
+        edges = sorted({0, *(self.allowed(record, place) for place in places.tolist()), len(text)})
+        return [Piece(record, *own) for own in pairwise(edges)]
+
+    def transformed(self, pieces: list[Piece]) -> list[np.ndarray]:
+        parts = self._tokenizer.encode(strings([part for piece in pieces for part in self._parts(piece)]), self._mode)
+        markers = self._field.start_marker, self._field.end_marker, *zip(self._infill.tokens)
+        start, end, pre, suf, mid = (np.array(ids, np.int32) for ids in markers)
+        results = []
+        for number, piece in enumerate(pieces):
+            prefix, middle, suffix = (parts[3 * number + part] for part in range(3))
+            body = (suf, suffix, mid, prefix) if self._suffix_first[piece.record] else (prefix, suf, suffix, mid)
+            results.append(np.concatenate([start, pre, *body, middle, end]))
+        return results
+
+    def _parts(self, piece: Piece) -> list[str]:
+        record, start, stop = piece
+        draws = (randomness.key("infill", self._infill.seed, int(self._ids[record]), start, own) for own in range(2))
+        cuts = sorted(max(self.allowed(record, start + draw % (stop - start + 1)), start) for draw in draws)
+        return [self.texts[record][begin:end] for begin, end in pairwise([start, *cuts, stop])]
