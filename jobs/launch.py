@@ -1,6 +1,7 @@
 """What the training scripts share: their command line, their data, and a trainer that fits the cluster."""
 
 import math
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -76,10 +77,11 @@ def _trainer(config: Job, loop: Callable[[Data, T], None], settings_type: type[T
         raise RaypackError("\n".join(problems)) from None
     storage = _storage_path(config, settings)
     raypack.connect()
+    _check_gpus(settings)
+    data = config if settings.stream or isinstance(config, raypack.Mixture) else _written(config)
     scaling = ray.train.ScalingConfig(
         num_workers=settings.workers, use_gpu=settings.use_gpu, resources_per_worker=_resources(settings)
     )
-    data = config if settings.stream or isinstance(config, raypack.Mixture) else _written(config)
     run_config = ray.train.RunConfig(
         name=settings.name,
         storage_path=storage,
@@ -105,11 +107,16 @@ def _written(config: raypack.Config) -> str:
     return raypack.shared_path(str(config.output.path), "output.path")
 
 
+def _check_gpus(settings: Training) -> None:
+    """Ray waits in silence for trainers that do not fit. A cluster may still grow, but a private Ray cannot."""
+    if settings.use_gpu and (gpus := ray.cluster_resources().get("GPU", 0)) < settings.workers:
+        words = f"train.workers is {settings.workers} with use_gpu, and the cluster has {gpus:g} GPUs."
+        if os.environ.get("RAY_ADDRESS", "") in ("", "local"):
+            raise RaypackError(words)
+        print(f"{words} Waiting for more to start.", file=sys.stderr, flush=True)
+
+
 def _resources(settings: Training) -> dict[str, Any]:
-    """Ray waits for ever for trainers that do not fit."""
-    total = ray.cluster_resources()
     if settings.use_gpu:
-        if (gpus := total.get("GPU", 0)) < settings.workers:
-            raise RaypackError(f"train.workers is {settings.workers} with use_gpu, and the cluster has {gpus:g} GPUs.")
         return {"GPU": 1}
-    return {"CPU": 1 / math.ceil(settings.workers / max(total.get("CPU", 0), 1))}
+    return {"CPU": 1 / math.ceil(settings.workers / max(ray.cluster_resources().get("CPU", 0), 1))}

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import signal
 import sys
 import time
 from enum import StrEnum
@@ -155,7 +156,7 @@ def _inspect_dataset(directory: str, row: int | None, as_json: bool, html: Path 
     from raypack.read import Inputs, locate
     from raypack.report import figures, terminal
     from raypack.report.decode import segments
-    from raypack.store.manifest import INPUTS, StoredDataset, read_manifest
+    from raypack.store.manifest import StoredDataset, read_inputs, read_manifest
 
     dataset = StoredDataset(directory)
     if html:
@@ -165,7 +166,7 @@ def _inspect_dataset(directory: str, row: int | None, as_json: bool, html: Path 
     if row is not None:
         stored = dataset.row(row)
         decoded = segments(as_compact(stored, dataset.shape), dataset.shape, dataset.tokenizers, dataset.seed)
-        inputs = dataset.folder.read_json(INPUTS) or Inputs([], [])
+        inputs = read_inputs(dataset.folder) or Inputs([], [])
         places = locate(inputs, [segment.example_id for segment in decoded])
         if as_json:
             about = [place._asdict() | {"text": segment.texts} for place, segment in zip(places, decoded, strict=True)]
@@ -271,8 +272,12 @@ def main(arguments: list[str] | None = None) -> None:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # An exit unwinds as Ctrl-C does: a private Ray ends, and temporary files go.
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         app(arguments, prog_name="raypack")
     except RaypackError as error:
         log.error("Error: %s", error)
         sys.exit(1)
+    finally:
+        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)

@@ -6,20 +6,25 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
-from raypack.cluster.environment import cluster_address, usable_cpus
+from raypack.cluster import internals
+from raypack.cluster.environment import cluster_address, mention_started_cluster, usable_cpus
 from raypack.errors import ClusterError
 
 _LONGEST_TEMP_PATH = 20  # Ray puts sockets below it, and a socket's path holds about 104 bytes
+_NO_CLIENT = (
+    "on which Ray Data does not run. Send the job with `ray job submit --address http://HEAD:8265`, or run it on a "
+    "node of the cluster with RAY_ADDRESS=auto."
+)
 _SYSTEM_CONFIG = {
     # By default a spare worker is ended after a second, and the next one takes two to import Ray Data.
     "idle_worker_killing_time_threshold_ms": 30_000,
@@ -57,6 +62,8 @@ def connect(hidden: bool = False) -> Callable[[], None]:
     A `hidden` Ray serves raypack alone. Any other shows its workers' output, and has the dashboard that Ray Train asks.
     """
     if ray.is_initialized():
+        if ray.util.client.ray.is_connected():
+            raise ClusterError(f"This program is connected through Ray Client (ray://), {_NO_CLIENT}")
         return lambda: None
     undo = contextlib.ExitStack()
     atexit.register(undo.close)
@@ -64,19 +71,23 @@ def connect(hidden: bool = False) -> Callable[[], None]:
         _join(address, show_worker_output=not hidden)
         undo.callback(ray.shutdown)
     else:
-        undo.enter_context(start_private(num_cpus=_private_cpus(), hidden=hidden))
+        mention_started_cluster()
+        cpus = max(1, min(usable_cpus(), internals.container_cpus()))
+        undo.enter_context(start_private(num_cpus=cpus, hidden=hidden))
     return undo.close
 
 
 def _join(address: str, show_worker_output: bool) -> None:
+    if address.startswith("ray://"):
+        raise ClusterError(f"RAY_ADDRESS is {address}, which is Ray Client's, {_NO_CLIENT}")
     if address.startswith("http"):
         raise ClusterError(
             f"RAY_ADDRESS is {address}, which takes submitted jobs only. Use `ray job submit`, or unset RAY_ADDRESS to "
             "run on this machine."
         )
     try:
-        ray.init(logging_level=logging.ERROR, log_to_driver=show_worker_output)
-    except ConnectionError as error:
+        _init(log_to_driver=show_worker_output)
+    except (ConnectionError, ValueError) as error:
         raise ClusterError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
 
 
@@ -90,19 +101,17 @@ def start_private(hidden: bool = True, **options: Any) -> Iterator[None]:
         home, environment = os.path.expanduser("~"), private_environment(scratch)
         daemons_only = {"HOME": environment.pop("HOME")}
 
-        undo.callback(_reload_ray_settings)
+        undo.callback(internals.reload_settings)
         undo.enter_context(_environment(environment | {"RAY_AUTH_TOKEN": None}))
-        _reload_ray_settings()
-        undo.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-        ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable when it was imported
+        internals.reload_settings()
+        undo.enter_context(internals.on_loopback())
 
         undo.callback(ray.shutdown)
         with _environment(daemons_only):
-            ray.init(
+            _init(
                 address="local",
                 include_dashboard=not hidden,
                 log_to_driver=not hidden,
-                logging_level=logging.ERROR,
                 runtime_env={"env_vars": {"HOME": home}},
                 _temp_dir=str(scratch),
                 _system_config=_SYSTEM_CONFIG,
@@ -111,15 +120,14 @@ def start_private(hidden: bool = True, **options: Any) -> Iterator[None]:
         yield
 
 
-def _private_cpus() -> int:
-    from ray._private.utils import get_num_cpus
-
-    return max(1, min(usable_cpus(), int(get_num_cpus(override_docker_cpu_warning=True))))
-
-
-def _reload_ray_settings() -> None:
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+def _init(**options: Any) -> None:
+    """Ray takes SIGTERM over, with a handler that dumps the stack. The program gets its own back, else Ray's exit."""
+    before = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(logging_level=logging.ERROR, **options)
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, before if callable(before) else signal.getsignal(signal.SIGTERM))
 
 
 @contextlib.contextmanager

@@ -1,9 +1,14 @@
 """What can be known of the cluster without importing Ray."""
 
+import contextlib
+import logging
 import os
+from pathlib import Path
 
 from raypack import files
 from raypack.errors import ConfigError
+
+log = logging.getLogger(__name__)
 
 SHARED = "a URI such as s3://bucket/folder, or an absolute path that every node mounts"
 
@@ -11,6 +16,18 @@ SHARED = "a URI such as s3://bucket/folder, or an absolute path that every node 
 def cluster_address() -> str | None:
     address = os.environ.get("RAY_ADDRESS", "")
     return None if address in ("", "local") else address
+
+
+def mention_started_cluster() -> None:
+    """`ray start` leaves its address in a file, where `ray.init()` would find it. raypack joins only when told to."""
+    parent = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    with contextlib.suppress(OSError):
+        if not os.environ.get("RAY_ADDRESS"):
+            log.warning(
+                "`ray start` has been run here for a cluster at %s, which this job does not use. Set RAY_ADDRESS=auto "
+                "to join it, or RAY_ADDRESS=local to go without this message.",
+                Path(parent, "ray", "ray_current_cluster").read_text(errors="replace").strip(),
+            )
 
 
 def usable_cpus() -> int:

@@ -1,10 +1,13 @@
-"""What raypack needs from Ray's private names, beside starting it. Look here first when Ray is upgraded."""
+"""What raypack needs from Ray's private names, each imported where it is used. Look here first when Ray is upgraded."""
 
+import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
+
+_NAMESPACE = "raypack"
 
 
 def current_data_task() -> tuple[int, dict[str, Any]]:
@@ -28,3 +31,60 @@ def driver_directory() -> str | None:
     if context.runtime_env.get("working_dir"):
         return next((path for path in sys.path if "working_dir_files" in path), None)
     return next(reversed(context.worker.core_worker.get_job_config().py_driver_sys_path), None)
+
+
+def stored(key: str) -> bytes | None:
+    from ray.experimental.internal_kv import _internal_kv_get
+
+    return _internal_kv_get(key.encode(errors="replace"), namespace=_NAMESPACE)
+
+
+def store(key: str, value: bytes) -> None:
+    from ray.experimental.internal_kv import _internal_kv_put
+
+    _internal_kv_put(key.encode(errors="replace"), value, namespace=_NAMESPACE)
+
+
+def forget(key: str) -> None:
+    from ray.experimental.internal_kv import _internal_kv_del
+
+    _internal_kv_del(key.encode(errors="replace"), namespace=_NAMESPACE)
+
+
+def limit_running_tasks(dataset: Any, limit: Callable[[str], int | None]) -> None:
+    """While the Dataset runs, `limit` is asked how many tasks an operator of a given name may have."""
+    from ray.data._internal.execution import backpressure_policy as policies
+
+    class Limited(policies.BackpressurePolicy):
+        def can_add_input(self, op: Any) -> bool:
+            return (most := limit(op.name)) is None or op.metrics.num_tasks_running < most
+
+    key = policies.ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY
+    others = dataset.context.get_config(key, policies.ENABLED_BACKPRESSURE_POLICIES)
+    dataset.context.set_config(key, [*(own for own in others if own.__qualname__ != Limited.__qualname__), Limited])
+
+
+def container_cpus() -> int:
+    from ray._private.utils import get_num_cpus
+
+    return int(get_num_cpus(override_docker_cpu_warning=True))
+
+
+def reload_settings() -> None:
+    """Ray reads its environment variables once."""
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextlib.contextmanager
+def on_loopback() -> Iterator[None]:
+    """Ray read the variable that says so when it was imported."""
+    from ray._private import ray_constants
+
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before

@@ -15,7 +15,7 @@ from raypack.read import Inputs
 from raypack.read.find.listing import parquet_files
 from raypack.read.inputs import InputSource
 from raypack.store.folder import Folder
-from raypack.store.manifest import INPUTS, StoredDataset
+from raypack.store.manifest import INPUTS, StoredDataset, read_inputs
 from raypack.store.shard import Shard
 from raypack.store.source import Source
 from raypack.tokenize import Tokenizer, Tokenizing
@@ -154,9 +154,7 @@ def inherit(config: Config) -> Inheritance | None:
     given = config.fields if "fields" in config.model_fields_set else dict.fromkeys(stored["fields"], FieldConfig())
     own = _names(given, base)
     fields = {name: _merged(name, field, stored["fields"][own[name]], config) for name, field in given.items()}
-    tokenizer = config.tokenizer or (
-        stored["tokenizer"] and TokenizerConfig(**_known(TokenizerConfig, stored["tokenizer"]))
-    )
+    tokenizer = config.tokenizer or (stored["tokenizer"] and _stored(TokenizerConfig, stored["tokenizer"]))
     merged = config.model_copy(update={"input": sections, "fields": fields, "tokenizer": tokenizer})
     if config.dedup and len(sources) < len(sections):
         raise ConfigError(
@@ -194,13 +192,17 @@ def _names(fields: dict[str, FieldConfig], source: Source) -> dict[str, str]:
     return names
 
 
-def _known(section: Any, stored: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in stored.items() if key in section.model_fields}
+def _stored(section: Any, stored: dict[str, Any]) -> Any:
+    """A section of a manifest's config, by the keys that this release knows."""
+    try:
+        return section(**{key: value for key, value in stored.items() if key in section.model_fields})
+    except ValidationError as error:
+        raise DatasetError(f"input.dataset: its manifest's config is damaged: {explain(error, section)}") from None
 
 
 def _merged(name: str, given: FieldConfig, stored: dict[str, Any], config: Config) -> FieldConfig:
     """The dataset's keys, then those of the job's layout, then the field's own."""
-    theirs = FieldConfig(**_known(FieldConfig, stored))
+    theirs = _stored(FieldConfig, stored)
     for key in sorted(given.model_fields_set - _LATER_KEYS):
         if getattr(given, key) != getattr(theirs, key):
             raise ConfigError(
@@ -222,10 +224,12 @@ def _merged(name: str, given: FieldConfig, stored: dict[str, Any], config: Confi
 
 
 def _listed(name: str, source: Source, section: SourceConfig) -> Inputs:
-    saved = source.folder.read_json(INPUTS)
+    saved = read_inputs(source.folder)
     if saved is None:
-        raise DatasetError(f"{source.folder.name(INPUTS)} is missing. Run that dataset's job again to restore it.")
-    before, first = Inputs.from_json(saved), 0
+        raise DatasetError(
+            f"{source.folder.name(INPUTS)} is missing or damaged. Run that dataset's job again to restore it."
+        )
+    before, first = saved, 0
     for own in before.sources:
         if own.name == section.source:
             break

@@ -14,6 +14,7 @@ from raypack.job.dedup import Duplicates
 from raypack.job.inherit import Inheritance, SourceShards, inherit
 from raypack.layout import resolve_shape
 from raypack.read import Inputs, Selection, Work, chunk_bytes, cut, list_inputs, plan_work, read
+from raypack.read.chunks.plan import check_chunk_bytes
 from raypack.select.mapping import Mapper
 from raypack.tokenize import Tokenizing, resolve_fields
 
@@ -62,6 +63,7 @@ def plan_input(config: Config, inputs: Inputs | None = None) -> InputPlan:
         raise ConfigError("input: the job has none. Give input.paths a file, folder, glob or URI.")
     inputs = inputs or list_inputs(config)
     size = chunk_bytes(config, inputs)
+    check_chunk_bytes(config, inputs, size)
     return InputPlan(inputs, size, plan_work(config, inputs, size))
 
 

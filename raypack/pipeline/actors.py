@@ -5,20 +5,19 @@ from collections.abc import Iterator
 import pyarrow as pa
 import ray
 
-from raypack.cluster.resources import RETRIES, Actors, gpus_beside_trainers, no_gpu
+from raypack.cluster.resources import Actors, gpus_beside_trainers, no_gpu
 from raypack.errors import ClusterError
 from raypack.job.stages import Stage, ToTensors
 from raypack.pipeline.envelope import apply_stage
-from raypack.store.output.receipt import Permit
 
 
 class TransformActor:
-    def __init__(self, transform: ToTensors, permit: Permit | None = None) -> None:
+    def __init__(self, transform: ToTensors) -> None:
         import torch
 
         on_gpu = bool(ray.get_gpu_ids()) and torch.cuda.is_available()
         self._stage = Stage("transform", transform.on("cuda") if on_gpu else transform)
-        self._permit, self._lacks_cuda = permit, transform.settings.device == "cuda" and not on_gpu
+        self._lacks_cuda = transform.settings.device == "cuda" and not on_gpu
 
     def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
         yield from self.apply(batch)
@@ -29,7 +28,7 @@ class TransformActor:
                 "transform.device is cuda, and Ray gave the actor a GPU, but torch finds no CUDA device on that node. "
                 "Install a CUDA build of torch there, or set transform.device to auto or cpu."
             )
-        return list(apply_stage(self._stage, batch, self._permit))
+        return list(apply_stage(self._stage, batch))
 
 
 class LateGpuActor:
@@ -42,7 +41,7 @@ class LateGpuActor:
     def __init__(self, transform: ToTensors, pool: Actors) -> None:
         self._pool, self._remote, self._local = pool, None, None
         if gpus_beside_trainers() >= pool.count * pool.gpus:
-            options = {"num_gpus": pool.gpus, "max_restarts": RETRIES, "max_task_retries": RETRIES}
+            options = {"num_gpus": pool.gpus, "max_restarts": -1, "max_task_retries": -1}  # it counts its own tries
             placed = ray.remote(TransformActor).options(num_cpus=0, scheduling_strategy="DEFAULT", **options)
             self._remote = placed.remote(transform)
         elif transform.settings.device == "auto":

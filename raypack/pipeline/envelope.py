@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raypack.cluster.tries import counted_try
 from raypack.job.stages import Stage, Task
-from raypack.store.output.receipt import Permit
 
 # The large arrays each take a column as they are, without a copy. Any beyond these go into the pickle.
 _ATTACHMENTS = 16
@@ -30,15 +30,19 @@ def wrap(payload: Any) -> pa.Table:
     return pa.Table.from_arrays([_cell(pa.py_buffer(cell)) for cell in cells], names=_COLUMNS)
 
 
-def apply_stage(stage: Stage, batch: pa.Table, permit: Permit | None) -> Iterator[pa.Table]:
-    """A stage from envelope to envelope. With a permit, the try is counted first."""
+def apply_stage(stage: Stage, batch: pa.Table) -> Iterator[pa.Table]:
+    """A stage from envelope to envelope."""
     for payload in unwrap(batch):
-        if permit and isinstance(payload, Task):
-            if payload.work.streamed:  # any other is cut without reading
-                permit.begin(stage.name, (payload.work.index, 0), payload.work.describe())
-        elif permit and not payload.origin.held_out:
-            permit.begin(stage.name, payload.origin.key, payload.origin.label)
-        yield from map(wrap, stage(payload))
+        with counted_try(stage.name, chunk_name(payload)):
+            yield from map(wrap, stage(payload))
+
+
+def chunk_name(payload: Any) -> str:
+    if isinstance(payload, Task):
+        return f"Chunk {payload.work.index}-0 ({payload.work.describe()})"
+    if origin := getattr(payload, "origin", None):
+        return f"Chunk {origin.key[0]}-{origin.key[1]} ({origin.label})"
+    return "A part of the input"
 
 
 def as_item(payload: Any) -> dict[str, bytes]:

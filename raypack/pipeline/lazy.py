@@ -11,6 +11,7 @@ from ray.data import Dataset
 from raypack.cluster.connect import connect
 from raypack.cluster.internals import current_data_task
 from raypack.cluster.resources import task_options
+from raypack.cluster.tries import counted_try
 from raypack.cluster.visibility import require_on_every_node
 from raypack.config import Config
 from raypack.core.chunk import Origin, Records
@@ -19,7 +20,7 @@ from raypack.errors import ConfigError
 from raypack.job.messages import refuse_dedup
 from raypack.job.prepare import Job, Selections, prepare, resolve_job
 from raypack.job.stages import Task, split_after, stages_of
-from raypack.pipeline.envelope import unwrap, wrap
+from raypack.pipeline.envelope import chunk_name, unwrap, wrap
 from raypack.pipeline.ray_runner import chained, from_tasks, map_chunks
 from raypack.pipeline.rectangles import for_ray
 from raypack.pipeline.runner import input_checks
@@ -53,11 +54,11 @@ def dataset(
     else:
         job = resolve_job(config, partial(_sample, records))
         options = task_options(beside_trainers=True)
-        ds = map_chunks(records, _read, fn_args=[job], **options | {"batch_size": None})
+        ds = map_chunks(records, _read, "read", fn_args=[job], batch_size=None, **options)
         ds.context.raise_original_map_exception = True
         ds = chained(ds, split_after(stages_of(job, tensors), "read")[1], options, lazy=True)
     most_segments = job.config.layout.max_segments or min(field.length for field in job.shape.fields)
-    return map_chunks(ds, _open, fn_args=[job.shape, most_segments if tensors else None], **options)
+    return map_chunks(ds, _open, "open", fn_args=[job.shape, most_segments if tensors else None], **options)
 
 
 def _sample(records: Dataset, selections: Selections) -> Iterator[Records]:
@@ -75,11 +76,13 @@ def _read(table: pa.Table, job: Job) -> Iterator[pa.Table]:
     skip = any(source.on_bad_record == "skip" for source in job.config.sources.values())
     origin = Origin(key=(task, block), skip_bad=skip)
     ids = (task << PLACE_BITS) + first + np.arange(len(table))
-    yield wrap(records_from_table(table, next(iter(job.selections.values())), origin, ids))
+    with counted_try("read", f"Block {task}-{block} of the records"):
+        yield wrap(records_from_table(table, next(iter(job.selections.values())), origin, ids))
 
 
 def _open(batch: pa.Table, shape: Shape, most_segments: int | None) -> Iterator[pa.Table]:
     for rows in unwrap(batch):
         rows.origin.log_findings(_warned)
         if len(rows.table) and not rows.origin.held_out:
-            yield from for_ray(rows.table, shape, most_segments)
+            with counted_try("open", chunk_name(rows)):
+                yield from for_ray(rows.table, shape, most_segments)

@@ -6,7 +6,6 @@ from typing import Any
 
 from raypack.errors import ConfigError
 from raypack.job.stages import Stage, ToTensors
-from raypack.store.output.receipt import Permit
 
 
 def in_process(payloads: Iterable[Any], stages: list[Stage]) -> Iterator[Any]:
@@ -21,8 +20,7 @@ class LocalRunner:
     def require_visible(self, checks: Mapping[str, Callable[[], object]]) -> None:
         """There is no other node that could lack a path."""
 
-    def results(self, tasks: Sequence[Any], stages: list[Stage], permit: Permit | None = None) -> Iterator[Any]:
-        """The permit's count of tries is for workers that are restarted, so it is not kept here."""
+    def results(self, tasks: Sequence[Any], stages: list[Stage]) -> Iterator[Any]:
         return in_process(tasks, list(map(_on_local_device, stages)))
 
 

@@ -9,12 +9,11 @@ from functools import partial
 from typing import Any, Protocol
 
 from raypack import files
-from raypack.cluster.environment import cluster_address, usable_cpus
+from raypack.cluster.environment import cluster_address, mention_started_cluster, usable_cpus
 from raypack.config import Config
 from raypack.job.prepare import InputPlan, Job
 from raypack.job.stages import Stage, Task
 from raypack.pipeline.local_runner import LocalRunner
-from raypack.store.output.receipt import Permit
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +26,7 @@ class Runner(Protocol):
     def require_visible(self, checks: Mapping[str, Callable[[], object]]) -> None:
         """Fail unless each check passes wherever a stage may run. The keys name what the checks look for."""
 
-    def results(self, tasks: Sequence[Any], stages: list[Stage], permit: Permit | None = None) -> Iterator[Any]:
+    def results(self, tasks: Sequence[Any], stages: list[Stage]) -> Iterator[Any]:
         """What the last stage gives, in any order, for each input of the first."""
 
 
@@ -37,6 +36,8 @@ def open_runner(config: Config, plan: InputPlan, tasks: list[Task], bytes_a_seco
     on_ray, reason = _choose(config, _estimated_bytes(tasks) / bytes_a_second)
     log.info("Runner: %s (%s)", "ray" if on_ray else "local", reason)
     if not on_ray:
+        if config.runner == "auto":
+            mention_started_cluster()
         yield LocalRunner()
         return
     from raypack.pipeline.ray_runner import RayRunner

@@ -43,12 +43,20 @@ def plain_errors() -> Iterator[None]:
         raise
 
 
-def own_error(error: BaseException | None) -> RaypackError | None:
+def own_error(error: BaseException) -> RaypackError | None:
+    return next((cause for cause in _causes(error) if isinstance(cause, RaypackError)), None)
+
+
+def lost_with_a_process(error: BaseException) -> BaseException | None:
+    """The cause, if it is that an actor or an object went with its process or node."""
+    lost = ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, ray.exceptions.NodeDiedError
+    return next((cause for cause in _causes(error) if isinstance(cause, lost)), None)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         if isinstance(error, ray.exceptions.RayTaskError):
             error = error.cause
-        elif isinstance(error, RaypackError):
-            return error
         else:
+            yield error
             error = error.__cause__
-    return None

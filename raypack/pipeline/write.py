@@ -137,7 +137,7 @@ def _write(runner: Callable[[], Runner], job: Job, plan: InputPlan, tasks: list[
     stages = stages_of(job, tensors=job.config.output.form == "tensors")
     stages.append(Stage("write", partial(_write_rows, shape=job.shape, targets=targets)))
     with progress(sum(work.stored_bytes for work in plan.work), main.stored_bytes) as advance:
-        for receipt in runner().results(tasks, stages, main.permit):
+        for receipt in runner().results(tasks, stages):
             outputs[receipt.held_out].record(receipt)
             advance(receipt.stored_bytes, sum(field.tokens_written for field in receipt.counts.fields.values()))
 

@@ -57,6 +57,7 @@ class InputFile(NamedTuple):
     column: str | None = None  # which column it holds, among line-aligned files
     ctime: int = 0  # of a local file; unlike mtime, a copy cannot bring it along
     label: str | None = None  # what users call a file that only stands in for their records
+    version: str = ""  # its ETag or its hash in a repository, where the storage keeps no time
 
     @property
     def name(self) -> str:
@@ -67,17 +68,20 @@ class InputFile(NamedTuple):
         """Its size when unpacked, at the ratios usual for prose."""
         return self.size * (3 if self.compression else 2 if self.format in ("parquet", "shard") else 1)
 
+    @property
+    def is_dated(self) -> bool:
+        """Whether a change of the same size would show in a listing."""
+        return bool(self.mtime or self.version)
+
     def looks_like(self, other: "InputFile") -> bool:
         """Whether the place, size and times show that both listings are of the same bytes."""
         same_ctime = self.ctime == other.ctime or not (self.ctime and other.ctime)
-        return (
-            (self.name, self.size, self.mtime) == (other.name, other.size, other.mtime)
-            and self.mtime != 0
-            and same_ctime
-        )
+        own, theirs = ((file.name, file.size, file.mtime, file.version) for file in (self, other))
+        return own == theirs and self.is_dated and same_ctime
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in self._asdict().items() if key != "label"} | {"location": self.name}
+        left_out = ("label",) if self.version else ("label", "version")
+        return {key: value for key, value in self._asdict().items() if key not in left_out} | {"location": self.name}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

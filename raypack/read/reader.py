@@ -24,7 +24,7 @@ def cannot_read(location: str, error: OSError) -> InputError:
     if isinstance(error, FileNotFoundError):
         reason = "it does not exist here. Every node must see the input at the same path."
     else:
-        reason = str(error).replace(location, files.redact(location))
+        reason = files.without_credentials(str(error), location)
     return InputError(f"Cannot read {files.redact(location)}: {reason}")
 
 
@@ -62,13 +62,15 @@ class FileReader(io.RawIOBase):
                 filesystem, path = files.open_location(self.file.location)
                 handle = filesystem.open_input_file(path)
             data = handle.read_at(size, start) if handle.size() == self.file.size else None
+            if data is not None and len(data) != size and not self._local:
+                raise ConnectionError("the answer was cut short")
             self._handle = handle
             if data is None or len(data) != size:
                 raise InputError(f"{self.file.name} changed while the job ran. Run it again when the file is complete.")
             return data
 
         try:
-            return files.retrying(attempt)
+            return files.retrying(attempt, self.file.location)
         except OSError as error:
             raise cannot_read(self.file.location, error) from None
 

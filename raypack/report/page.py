@@ -46,6 +46,7 @@ def render_page(dataset: StoredDataset) -> str:
         }
         for field in shape.fields
     ]
+    timings = dataset.folder.read_json(TIMINGS) or {}
     return _template("page.html").render(
         name=str(dataset.folder),
         manifest=dataset.header,
@@ -62,7 +63,7 @@ def render_page(dataset: StoredDataset) -> str:
         warnings=figures.warning_lines(dataset.header),
         fill_bands=_fill_bands(dataset),
         decoded=rows[:DECODED_ROWS],
-        seconds=dataset.folder.read_json(TIMINGS) or {},
+        seconds={stage: own for stage, own in timings.items() if isinstance(own, int | float)},
     )
 
 

@@ -52,10 +52,16 @@ class Folder:
         return {entry.name for entry in os.scandir(self.location) if entry.is_symlink() and not entry.is_file()}
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> pa.Buffer:
-        return self._do("read", name, lambda *_: files.read_bytes(files.join(self.location, name), start, size))
+        return pa.py_buffer(self.reading_once(name, lambda file: files.read_range(file, start, size)))
 
-    def open(self, name: str) -> pa.NativeFile:
-        return self._do("read", name, lambda filesystem, path: filesystem.open_input_file(path))
+    def reading_once(self, name: str, read: Callable[[pa.NativeFile], T]) -> T:
+        """What `read` makes of a file as it is now."""
+
+        def attempt(filesystem: pafs.FileSystem, path: str) -> T:
+            with filesystem.open_input_file(path) as file:
+                return read(file)
+
+        return self._do("read", name, attempt)
 
     def reading(self, name: str, read: Callable[[pa.NativeFile], T]) -> T:
         """What `read` makes of a file that is read again and again.
@@ -80,7 +86,7 @@ class Folder:
 
     def read_ranges(self, name: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """Parts of a file, each by its start and length."""
-        return self.reading(name, lambda file: [file.read_at(length, start) for start, length in ranges])
+        return self.reading(name, lambda file: [files.read_range(file, *own) for own in ranges])
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """The object in a file, or None where the file is missing or holds something else."""
@@ -88,7 +94,7 @@ class Folder:
             data = json.loads(self.read(name).to_pybytes())
         except MissingFileError:
             return None
-        except (json.JSONDecodeError, UnicodeDecodeError):
+        except (ValueError, RecursionError):
             return None
         return data if isinstance(data, dict) else None
 
@@ -119,7 +125,7 @@ class Folder:
     def _do(self, verb: str, name: str, action: Callable[[pafs.FileSystem, str], T]) -> T:
         filesystem, path = files.open_location(files.join(self.location, name))
         try:
-            return files.retrying(lambda: action(filesystem, path))
+            return files.retrying(lambda: action(filesystem, path), files.join(self.location, name))
         except (FileNotFoundError, NotADirectoryError) as error:
             kind = DatasetError if verb == "write" else MissingFileError
             raise kind(f"Cannot {verb} {self.name(name)}: {_reason(error)}.") from None
@@ -133,4 +139,4 @@ class MissingFileError(DatasetError):
 
 
 def _reason(error: OSError) -> str:
-    return os.strerror(error.errno) if error.errno else str(error).rstrip(".")
+    return os.strerror(error.errno) if error.errno else files.without_credentials(str(error), "").rstrip(".")

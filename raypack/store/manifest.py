@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -16,12 +16,12 @@ from raypack.core.compact import as_compact
 from raypack.core.field import Shape
 from raypack.core.ragged import offsets_of
 from raypack.errors import DatasetError
+from raypack.read.inputs import Inputs
 from raypack.store.folder import Folder, MissingFileError
 from raypack.store.reader import ShardReader
+from raypack.store.schema import INPUTS_TYPE, DamagedJsonError, check, check_manifest, damaged_json
 from raypack.store.shard import NAME, Shard, Shards, damaged, size_fault
-
-if TYPE_CHECKING:
-    from raypack.tokenize import Tokenizer
+from raypack.tokenize import Tokenizer
 
 FORMAT_VERSION = 2
 MOST_SHARDS_LISTED = 20_000
@@ -45,6 +45,23 @@ def read_manifest(folder: Folder) -> dict[str, Any] | None:
     return manifest if manifest and is_known_format(folder, manifest.get("format_version")) else None
 
 
+def read_inputs(folder: Folder) -> Inputs | None:
+    """The files that a dataset was made from, or None where that list is missing or damaged."""
+
+    def checked(data: Any) -> None:
+        check(folder, INPUTS, data, INPUTS_TYPE)
+        for source in data["sources"]:
+            if source.get("inherited") is not None:
+                checked(source["inherited"])
+
+    try:
+        checked(saved := folder.read_json(INPUTS) or {})
+    except DamagedJsonError:
+        return None
+    inputs = Inputs.from_json(saved)
+    return inputs if {file.source for file in inputs.files} <= {source.name for source in inputs.sources} else None
+
+
 def is_known_format(folder: Folder, version: Any) -> bool:
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise DatasetError(
@@ -59,11 +76,12 @@ class StoredDataset:
         # Key by key: as dicts, the entries of a hundred thousand shards would take several times the memory.
         try:
             parts = msgspec.json.decode(folder.read(MANIFEST), type=dict[str, msgspec.Raw])
-        except (MissingFileError, msgspec.DecodeError):
+        except (MissingFileError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             parts = {}
         self.header = {key: json.loads(bytes(part)) for key, part in parts.items() if key not in _FOR_EACH_CHUNK}
         if not is_known_format(folder, self.header.get("format_version")):
             raise DatasetError(_why_no_manifest(folder))
+        check_manifest(folder, MANIFEST, self.header)
         try:
             self.shape = Shape.from_json(self.header["shape"])
             self.counts = Counts.from_json(self.header["counts"])
@@ -72,9 +90,7 @@ class StoredDataset:
             if not all(NAME.fullmatch(shard.path) for shard in self.shards):
                 raise KeyError("shards.path")
         except (KeyError, TypeError, ValueError, msgspec.DecodeError) as error:
-            raise DatasetError(
-                f"{folder.name(MANIFEST)} is damaged at {error}. Run the job with --overwrite."
-            ) from None
+            raise damaged_json(folder, MANIFEST, error) from None
 
     @property
     def format_version(self) -> int:
@@ -98,9 +114,7 @@ class StoredDataset:
         return hasher.hexdigest()
 
     @cached_property
-    def tokenizers(self) -> dict[str, "Tokenizer"]:
-        from raypack.tokenize import Tokenizer
-
+    def tokenizers(self) -> dict[str, Tokenizer]:
         return {
             key: Tokenizer.restore(
                 entry, {name: self.folder.read(tokenizer_file(key, name)).to_pybytes() for name in entry["files"]}

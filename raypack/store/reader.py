@@ -11,7 +11,7 @@ from raypack import files
 from raypack.core.ragged import Int64Array, offsets_of
 from raypack.store.encoding import COUNTS_KEY
 from raypack.store.folder import Folder
-from raypack.store.shard import Shard, checksum, damaged
+from raypack.store.shard import Shard, checksum, damaged, fault_in
 
 
 def read_footer(folder: Folder, shard: Shard) -> pa.Buffer:
@@ -52,7 +52,8 @@ class ShardReader:
                 )
                 return parquet.read_row_groups(groups, columns, use_threads=False)
             except (OSError, pa.ArrowException) as error:
-                if files.is_passing(error):
+                # Arrow raises the same class for a failed request as for a bad page.
+                if isinstance(error, OSError) and (files.is_passing(error) or not fault_in(file, self.shard)):
                     raise
                 raise damaged(self.folder, self.shard, f"cannot be decoded ({str(error).splitlines()[0]})") from None
 

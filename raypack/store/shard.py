@@ -82,20 +82,19 @@ def size_fault(shard: Shard, size: int | None) -> str | None:
 
 def fault(folder: Folder, shard: Shard) -> str | None:
     """What is wrong with a shard's bytes, if anything."""
-
-    def check() -> str | None:
-        digest = xxhash.xxh3_128()
-        with folder.open(shard.path) as file:
-            if wrong := size_fault(shard, file.size()):
-                return wrong
-            while block := file.read_buffer(_READ_BYTES):
-                digest.update(block)
-        return None if f"xxh3_128:{digest.hexdigest()}" == shard.checksum else "does not match its checksum"
-
     try:
-        return files.retrying(check)
+        return folder.reading_once(shard.path, lambda file: fault_in(file, shard))
     except MissingFileError:
         return size_fault(shard, None)
+
+
+def fault_in(file: pa.NativeFile, shard: Shard) -> str | None:
+    if wrong := size_fault(shard, file.size()):
+        return wrong
+    digest = xxhash.xxh3_128()
+    for start in range(0, shard.bytes, _READ_BYTES):
+        digest.update(files.read_range(file, start, _READ_BYTES))
+    return None if f"xxh3_128:{digest.hexdigest()}" == shard.checksum else "does not match its checksum"
 
 
 def damaged(folder: Folder, shard: Shard, fault: str) -> DatasetError:

@@ -13,7 +13,7 @@ from raypack.core.trained import label_counts
 from raypack.core.units import TOKENS, measure_units
 from raypack.core.widths import cell_lengths
 from raypack.errors import DatasetError
-from raypack.store.manifest import INPUTS, StoredDataset
+from raypack.store.manifest import INPUTS, StoredDataset, read_inputs
 from raypack.store.output.ownership import tokenizer_files
 from raypack.store.output.writer import find_faults
 from raypack.store.shard import NAME
@@ -26,7 +26,7 @@ def problems(dataset: StoredDataset) -> Iterator[str]:
     yield from (f"the account does not balance: {problem}" for problem in counts.imbalances())
     names = set(folder.sizes())
     yield from (f"{name} is missing" for name in sorted({INPUTS, *tokenizer_files(dataset.header)} - names))
-    if INPUTS in names and folder.read_json(INPUTS) is None:
+    if INPUTS in names and read_inputs(folder) is None:
         yield f"{INPUTS} cannot be read"
     if tokenizer_files(dataset.header) <= names:
         for key, tokenizer in dataset.tokenizers.items():

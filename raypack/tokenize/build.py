@@ -74,7 +74,7 @@ def write_vocabulary(path: str, counter: Counter[str], settings: TokenizerConfig
         words = words[:room]
     tokens, _ = place_specials(words, settings, "tokenizer", first=True)
     try:
-        files.retrying(lambda: files.write_whole(*files.open_location(path), write_tokens(tokens)))
+        files.retrying(lambda: files.write_whole(*files.open_location(path), write_tokens(tokens)), path)
     except OSError as error:
         raise ConfigError(f"Cannot write {files.redact(path)}: {error.strerror or 'write failed'}") from None
     return len(tokens)

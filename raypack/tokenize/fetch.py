@@ -27,7 +27,8 @@ def read(location: str, key: str) -> bytes | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        raise ConfigError(f"{key}: cannot read {files.redact(location)}: {error.strerror or 'read failed'}") from None
+        reason = error.strerror or files.without_credentials(str(error), location)
+        raise ConfigError(f"{key}: cannot read {files.redact(location)}: {reason}") from None
 
 
 def fetch(name: str, revision: str | None, key: str, chats: bool) -> dict[str, bytes]:

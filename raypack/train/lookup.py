@@ -19,7 +19,7 @@ from raypack.order.dealing import Dealing
 from raypack.order.steps import step_count
 from raypack.read import Inputs
 from raypack.read import locate as locate_in
-from raypack.store.manifest import INPUTS
+from raypack.store.manifest import read_inputs
 from raypack.train.feed import WRITTEN, Settings, check_state, position_of, require_same, restored, schedule_of
 from raypack.train.sources import Sources
 from raypack.train.written import written_feed
@@ -102,12 +102,9 @@ def _rows_of(example_ids: Any) -> Ragged:
 
 def _inputs_of(sources: Sources) -> list[tuple[str | None, Inputs]]:
     """Each dataset's name in the mixture, and its input files."""
-    saved = (source.folder.read_json(INPUTS) for source in sources.all)
+    saved = (read_inputs(source.folder) for source in sources.all)
     names = sources.names if sources.mixture else [None]
-    return [
-        (name, Inputs.from_json(listed) if listed else Inputs([], []))
-        for name, listed in zip(names, saved, strict=True)
-    ]
+    return [(name, listed or Inputs([], [])) for name, listed in zip(names, saved, strict=True)]
 
 
 def _records(datasets: list[tuple[str | None, Inputs]], rows: Ragged, numbers: Int64Array) -> list[dict[str, Any]]:

@@ -30,7 +30,10 @@ def alive(processes):
 
 
 @pytest.mark.skipif(not shutil.which("taskset"), reason="needs Linux")
-def test_a_private_ray_on_one_cpu_stays_on_loopback_and_goes_with_ctrl_c(tmp_path):
+@pytest.mark.parametrize(
+    ("send", "ending"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)], ids=["ctrl_c", "term"]
+)
+def test_a_private_ray_on_one_cpu_stays_on_loopback_and_goes_with_a_signal(tmp_path, send, ending):
     settings = long_job(tmp_path, 6000)
     one_cpu = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     options = {"prefix": one_cpu, "environment": {"RAY_AUTH_MODE": "disabled"}, "start_new_session": True}
@@ -48,11 +51,11 @@ def test_a_private_ray_on_one_cpu_stays_on_loopback_and_goes_with_ctrl_c(tmp_pat
                 assert token.stat().st_mode & 0o077 == 0 and len(token.read_text()) == 64
             sockets = [socket for process in alive(family) for socket in process.net_connections()]
             assert sockets and [socket for socket in sockets if not is_loopback(socket.laddr.ip)] == []
-            os.killpg(driver.pid, signal.SIGINT)
+            send(driver.pid, ending)
             _, message = driver.communicate(timeout=60)
         finally:
             driver.kill()
-    assert driver.returncode == 130 and "Traceback" not in message
+    assert driver.returncode == 128 + ending and "Traceback" not in message and "SIGTERM" not in message, message
     wait_until(lambda: not alive(family), 20)
     assert not scratch.exists()
     check_rerun(settings, tmp_path)

@@ -6,6 +6,7 @@ import ray
 import torch
 
 import raypack
+from raypack.cluster import resources
 from raypack.cluster.resources import Actors, plan_actors
 from raypack.config import TransformConfig
 from raypack.errors import ClusterError, InputError
@@ -69,6 +70,14 @@ class TestActors:
         assert plan_actors(TransformConfig(), 10) == Actors(1, 0.25)
         assert plan_actors(TransformConfig(actors=8), 10) == Actors(8, 0.12)
         assert plan_actors(TransformConfig(device="cpu", actors=2), 10) == Actors(2, 0)
+
+    def test_their_number_follows_the_cpus_but_not_beyond_four_a_gpu(self, monkeypatch):
+        monkeypatch.setattr(resources, "total_cpus", lambda: 256)
+        assert plan_actors(TransformConfig(), 1000) == Actors(4, 0.25)
+        assert plan_actors(TransformConfig(gpus_per_actor=0.01), 1000) == Actors(4, 0.01)
+        assert plan_actors(TransformConfig(device="cpu"), 1000) == Actors(64, 0)
+        monkeypatch.setattr(resources, "total_cpus", lambda: 0)
+        assert plan_actors(TransformConfig(device="cpu"), 10) == Actors(1, 0, most=10)
 
     def test_too_many_shares_are_refused_moved_to_the_cpu_or_waited_for(self):
         greedy = {"actors": 3, "gpus_per_actor": 0.5}

@@ -5,14 +5,16 @@ import signal
 
 import pytest
 
+import raypack
 from raypack.errors import ClusterError, DatasetError
 from raypack.job import fingerprint, stages
 from raypack.pipeline import actors, write
 from raypack.pipeline.envelope import unwrap
+from raypack.pipeline.vocab import build_vocabularies
 from raypack.store.folder import Folder
 from raypack.store.output.ownership import locked
 from tests.pipeline.faults import check_rerun, long_job, unbroken, wait_for_shards
-from tests.samples import run, save, shard_bytes, start_command
+from tests.samples import run, save, shard_bytes, start_command, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -63,6 +65,23 @@ def test_a_chunk_that_keeps_crashing_is_named(tmp_path, monkeypatch):
             run(settings)
     assert len(list(tmp_path.glob("death-*"))) == 4
     check_rerun(settings, tmp_path, "ray")
+
+
+@pytest.mark.parametrize("use", ["stream", "dataset", "vocab"])
+def test_a_chunk_that_keeps_crashing_ends_work_that_has_no_output_folder(tmp_path, use):
+    def kill(record):
+        (tmp_path / f"death-{os.getpid()}").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    source = {"paths": write_jsonl(tmp_path / "text.jsonl", [{"text": "a"}]), "map": kill}
+    (tmp_path / "vocab.txt").write_text("a")
+    config = raypack.Config(input=source, tokenizer={"vocab": str(tmp_path / "vocab.txt")}, runner="ray")
+    with pytest.raises(ClusterError, match=r"Chunk 0-0 .*text\.jsonl.* killed its worker 4 times"):
+        if use == "stream":
+            list(raypack.Loader(config, global_batch_size=1))
+        else:
+            raypack.dataset(config, form="compact").take_all() if use == "dataset" else list(build_vocabularies(config))
+    assert len(list(tmp_path.glob("death-*"))) == 4
 
 
 @pytest.mark.parametrize(("runner", "resumer"), [("ray", "local"), ("local", "ray")])

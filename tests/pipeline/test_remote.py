@@ -5,6 +5,7 @@ import pytest
 import raypack
 from raypack import files
 from raypack.errors import DatasetError
+from raypack.files import retries
 from raypack.store.folder import Folder
 from tests.samples import id_lists, ids_job, run, save, shard_bytes
 from tests.train.steps import global_steps, ranks
@@ -39,7 +40,7 @@ def test_a_job_from_s3_to_s3_equals_a_local_one_and_shows_no_credential(tmp_path
 
 
 def test_passing_errors_are_retried_and_lasting_ones_are_not(monkeypatch):
-    monkeypatch.setattr(files, "FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 0)
 
     def failing(*errors):
         left = list(errors)
@@ -56,4 +57,4 @@ def test_passing_errors_are_retried_and_lasting_ones_are_not(monkeypatch):
     with pytest.raises(FileNotFoundError):
         files.retrying(failing(FileNotFoundError(2, "gone")))
     with pytest.raises(OSError, match="SLOW_DOWN"):
-        files.retrying(failing(*[busy] * files.ATTEMPTS))
+        files.retrying(failing(*[busy] * retries.ATTEMPTS))

@@ -104,6 +104,6 @@ def test_one_archive_is_tokenized_by_several_tasks(tmp_path, cluster):
     job, plan = prepare(raypack.Config(**ids_job(tmp_path, [], input={"paths": str(source)})))
     options = task_options(beside_trainers=False)
     ds = from_tasks([stages.Task(work) for work in plan.work], stages.stages_of(job, tensors=False), options)
-    ds = map_chunks(ds, lambda _: {"task": [ray.get_runtime_context().get_task_id()]}, **options)
+    ds = map_chunks(ds, lambda _: [{"task": [ray.get_runtime_context().get_task_id()]}], "note", **options)
     tasks = [row["task"] for row in ds.take_all()]
     assert len(plan.work) == 1 and len(set(tasks)) == len(tasks) > 5

@@ -8,6 +8,7 @@ import pytest
 
 from raypack import files
 from raypack.errors import InputError
+from raypack.files import retries
 from raypack.read import list_inputs
 from tests.read.job import config_of, read_all, work_of
 
@@ -69,10 +70,10 @@ def test_a_dropped_connection_is_tried_again(monkeypatch):
             raise failures.pop()
         return io.BytesIO.read(self, size)
 
-    monkeypatch.setattr(files, "FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 0)
     monkeypatch.setattr(MemoryFile, "read", flaky_read, raising=False)
     assert read_all("memory://flaky/*.gz", on_bad_record="skip").text == TEXTS
     assert not failures
-    failures += [ConnectionResetError()] * files.ATTEMPTS
+    failures += [ConnectionResetError()] * retries.ATTEMPTS
     with pytest.raises(InputError, match="Cannot read memory://flaky/a"):  # and never skipped as a bad record
         read_all("memory://flaky/*.gz", on_bad_record="skip")

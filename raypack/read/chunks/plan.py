@@ -9,11 +9,20 @@ from raypack import files
 from raypack.config.schema import Config
 from raypack.core import randomness
 from raypack.core.ragged import BoolArray, Int64Array
+from raypack.errors import ConfigError
 from raypack.read.formats.encoding import open_text
 from raypack.read.formats.json_records import is_json_lines
 from raypack.read.formats.tables import RowGroupSize, row_groups
 from raypack.read.inputs import LINE_FORMATS, FileSet, InputFile, Inputs, InputSource
-from raypack.read.limits import MIB, PLACE_BITS, PLACE_MASK
+from raypack.read.limits import (
+    MAX_CHUNKS,
+    MAX_SMALL_CHUNKS,
+    MIB,
+    MIN_CHUNK_BYTES,
+    PLACE_BITS,
+    PLACE_MASK,
+    SMALL_CHUNK_BYTES,
+)
 from raypack.read.reader import THREADS, FileReader
 from raypack.select.sampling import sampled
 
@@ -93,6 +102,15 @@ def chunk_bytes(config: Config, inputs: Inputs) -> int:
     length = max(field.length or config.layout.length for field in config.fields.values() if field.kind != "value")
     volume = inputs.estimated_bytes * length
     return MIB * next((size for size in range(_LEAST_MIB, _MOST_MIB) if size**3 * 256_000_000 >= volume), _MOST_MIB)
+
+
+def check_chunk_bytes(config: Config, inputs: Inputs, size: int) -> None:
+    most = MAX_CHUNKS if size >= SMALL_CHUNK_BYTES else MAX_SMALL_CHUNKS
+    if config.chunk_mb != "auto" and (size < MIN_CHUNK_BYTES or inputs.estimated_bytes > most * size):
+        raise ConfigError(
+            f"chunk_mb is in MiB, so {config.chunk_mb:.3g} would make about {inputs.estimated_bytes // size:,} chunks "
+            f"of {size:,} B. The limit is {most:,} of at least {MIN_CHUNK_BYTES} B. Raise it, or set it to auto."
+        )
 
 
 def most_bytes(chunk_bytes: int) -> int:

@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from functools import cache
 
 from raypack import files
@@ -71,25 +70,28 @@ def parquet_files(name: str, folder: str) -> dict[str, InputFile]:
 
 
 def changed_since_listed(listed: Collection[InputFile]) -> list[InputFile]:
-    """The files that are still there, with another size or time. For many files, a remote folder is listed once."""
+    """Those that are still there, with another size, time or version. For many, a remote folder is listed once."""
 
     @cache
     def remote_folder(folder: str, options: str) -> dict[str, Entry]:
-        return {entry.path: entry for entry in remote_entries(folder, options)}
+        try:
+            return {entry.path: entry for entry in remote_entries(folder, options)}
+        except OSError as error:
+            if files.is_passing(error):
+                raise
+            return {}  # permission to read a file need not include listing its folder
 
     def has_changed(file: InputFile) -> bool:
         path, options = files.split_options(file.location)
-        now = None
-        if len(listed) > _MOST_LOOKED_UP and not files.is_local(path):
-            with suppress(OSError):  # permission to read a file need not include listing its folder
-                now = remote_folder(path.rpartition("/")[0], options).get(path)
+        many = len(listed) > _MOST_LOOKED_UP and not files.is_local(path)
         try:
+            now = remote_folder(path.rpartition("/")[0], options).get(path) if many else None
             now = now or look_up(path, options)
         except OSError as error:
             raise cannot_read(file.location, error) from None
         if now is None or now.size < 0:
             return False
-        return not file.looks_like(file._replace(size=now.size, mtime=now.mtime, ctime=now.ctime))
+        return not file.looks_like(file._replace(size=now.size, mtime=now.mtime, ctime=now.ctime, version=now.version))
 
     return list(filter(has_changed, listed))
 
@@ -143,9 +145,8 @@ def _expand(
         format = format if source.separator is None else "separated"
         if problem := _unreadable(entry.size, format, compression):
             raise InputError(f"{files.redact(entry.path)} {problem}")
-        listed.append(
-            InputFile(name, entry.path + options, entry.size, entry.mtime, format, compression, column, entry.ctime)
-        )
+        about = entry.size, entry.mtime, format, compression, column, entry.ctime
+        listed.append(InputFile(name, entry.path + options, *about, version=entry.version))
     if not listed:
         key = f"{name}.aligned.{column}" if column else f"{name}.paths"
         if not search.passed_over:

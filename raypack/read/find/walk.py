@@ -16,6 +16,7 @@ class Entry(NamedTuple):
     size: int = 0  # -1 for a broken link or a pipe, which is an error only if it turns out to be wanted
     mtime: int = 0
     ctime: int = 0
+    version: str = ""
 
     @property
     def name(self) -> str:
@@ -26,8 +27,8 @@ def look_up(path: str, options: str = "") -> Entry | None:
     if files.is_local(path):
         return local_entry(path) if os.path.exists(path) else None
     filesystem, inner = files.open_location(path + options)
-    info = files.retrying(lambda: filesystem.get_file_info(inner))
-    return None if info.type == pafs.FileType.NotFound else _remote_entry(path.rstrip("/"), info)
+    found = files.retrying(lambda: files.status(filesystem, inner), path + options)
+    return None if found.info.type == pafs.FileType.NotFound else _remote_entry(path.rstrip("/"), *found)
 
 
 def walk(root: str, options: str = "") -> Iterator[tuple[str, list[Entry], list[Entry]]]:
@@ -52,8 +53,8 @@ def walk(root: str, options: str = "") -> Iterator[tuple[str, list[Entry], list[
 
 def remote_entries(folder: str, options: str) -> list[Entry]:
     filesystem, inner = files.open_location(folder + options)
-    infos = files.retrying(lambda: filesystem.get_file_info(pafs.FileSelector(inner, allow_not_found=True)))
-    return [_remote_entry(f"{folder}/{info.base_name}", info) for info in infos if info.base_name]
+    found = files.retrying(lambda: files.children(filesystem, inner), folder + options)
+    return [_remote_entry(f"{folder}/{info.base_name}", info, version) for info, version in found if info.base_name]
 
 
 def local_entry(path: str) -> Entry:
@@ -65,8 +66,9 @@ def local_entry(path: str) -> Entry:
     return Entry(path, stat.S_ISDIR(status.st_mode), size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _remote_entry(path: str, info: pafs.FileInfo) -> Entry:
-    return Entry(path, info.type == pafs.FileType.Directory, -1 if info.size is None else info.size, info.mtime_ns or 0)
+def _remote_entry(path: str, info: pafs.FileInfo, version: str) -> Entry:
+    size = -1 if info.size is None else info.size
+    return Entry(path, info.type == pafs.FileType.Directory, size, info.mtime_ns or 0, version=version)
 
 
 def _raise(error: OSError) -> None:

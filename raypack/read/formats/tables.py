@@ -9,6 +9,7 @@ import pyarrow as pa
 from raypack.core.chunk import Wanted
 from raypack.errors import InputError
 from raypack.read.formats.columns import LIST_HINT, Parsed, missing_column, splits, strings
+from raypack.read.formats.expansion import check_batch, check_row_group
 from raypack.read.formats.text_records import invalid_utf8
 from raypack.read.limits import MAX_RECORD_BYTES, MIB
 from raypack.read.reader import FileReader, lfs_fault
@@ -71,6 +72,7 @@ def parquet_batches(
         end = first + group.num_rows
         rows = min(max(step * group.num_rows // max(group.total_byte_size, 1), 1), _MOST_BATCH_ROWS)
         try:
+            check_row_group(reader, file, index, columns, rows)
             for data in file.iter_batches(rows, [index], columns, use_threads=False) if group.num_rows else ():
                 for part in _even_parts(data, step):
                     yield TableSlice(first, len(part), part, present=present, done=(first + len(part) - start) / total)
@@ -93,6 +95,8 @@ def arrow_batches(reader: FileReader, step: int) -> Iterator[TableSlice]:
             batches = ((data, reader.tell() / reader.file.size) for data in stream)
         for data, done_after in batches:
             _check_offsets(data)
+            for start in range(0, len(data), _MOST_BATCH_ROWS):
+                check_batch(data.slice(start, _MOST_BATCH_ROWS), reader.file.name)
             end = first + len(data)
             for part in _even_parts(data, step):
                 done += (done_after - done) * len(part) / (end - first)

@@ -27,6 +27,8 @@ _CHANGES = {
 @contextlib.contextmanager
 def locked(folder: Folder) -> Iterator[None]:
     """Keep other jobs out of a local folder. The kernel frees the lock however the process ends."""
+    if folder.location.startswith(("http://", "https://")):
+        raise DatasetError(f"Cannot use output.path {folder}: raypack only reads over HTTP. Give a folder or a bucket.")
     if not files.is_local(folder.location) or os.name != "posix":
         yield  # the claim that each worker checks does the job here
         return

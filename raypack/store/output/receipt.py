@@ -15,7 +15,6 @@ from raypack.store.manifest import CLAIM
 from raypack.store.shard import Shard
 
 PROGRESS = "_progress"
-MOST_TRIES = 4
 
 
 @dataclass
@@ -63,19 +62,6 @@ class Permit:
             )
         if claim.get("run") != self.run:
             raise DatasetError(f"Another run has taken over {self.folder}. This one stopped, and the other goes on.")
-
-    def begin(self, stage: str, key: Key, label: str) -> None:
-        """Count a try at a chunk. Ray repeats a task whose process died, but cannot say which chunk it held."""
-        self.check()
-        name = f"{PROGRESS}/{key[0]}-{key[1]}.{stage}.tries"
-        before = self.folder.read_json(name) or {}
-        tries = before["tries"] if before.get("run") == self.run else 0
-        if tries >= MOST_TRIES:
-            raise ClusterError(
-                f"Chunk {key[0]}-{key[1]} ({label}) killed its worker {tries} times. If the node ran out of memory, "
-                "lower chunk_mb. Finished chunks are kept."
-            )
-        self.folder.write_json(name, {"run": self.run, "tries": tries + 1})
 
     def write(self, rows: RowTable, shape: Shape) -> Receipt:
         self.check()

@@ -26,10 +26,12 @@ from raypack.store.manifest import (
     TIMINGS,
     StoredDataset,
     is_known_format,
+    read_inputs,
     read_manifest,
 )
 from raypack.store.output import ownership
 from raypack.store.output.receipt import PROGRESS, Permit, Receipt, read_receipt
+from raypack.store.schema import CLAIM_TYPE, DamagedJsonError, check, check_manifest
 from raypack.store.shard import NAME, Shard, damaged, fault, size_fault
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ log = logging.getLogger(__name__)
 FindFaults = Callable[[Folder, Sequence[Shard]], Iterable[str | None]]
 
 THREADS = 8
+SPARE_CLAIM = f"{PROGRESS}/job"
 LISTED_BAD_RECORDS = 100  # in the manifest; BAD_RECORDS has them all
 
 
@@ -73,12 +76,25 @@ class Output:
         """Refuse the folder, or learn which chunks it holds. Changes nothing."""
         # What lies behind a link is not in the folder, so it is never raypack's to remove or replace.
         links = self.folder.links()
-        names = [name for name in sorted(self.folder.sizes()) if name.partition("/")[0] not in links]
+        sizes = self.folder.sizes()
+        names = [name for name in sorted(sizes) if name.partition("/")[0] not in links]
         self._links = set(filter(ownership.is_own_subfolder, links))
         names += sorted(links - self._links)
-        manifest, claim = read_manifest(self.folder), self.folder.read_json(CLAIM)
+        manifest, claim = read_manifest(self.folder), self.folder.read_json(CLAIM) or self.folder.read_json(SPARE_CLAIM)
         earlier = next((found for found in (manifest, claim) if found and "fingerprint_parts" in found), None)
-        own = ownership.own_files(names, earlier)
+        try:
+            if earlier and earlier is manifest:
+                check_manifest(self.folder, MANIFEST, earlier)
+            elif earlier:
+                check(self.folder, CLAIM, earlier, CLAIM_TYPE)
+            own = ownership.own_files(names, earlier)
+        except DamagedJsonError:
+            if not overwrite:
+                raise
+            saved = [name for name in names if ownership.is_own_subfolder(name.partition("/")[0])]
+            own = sorted({*ownership.own_files(names, {}), *saved})
+        if earlier is None and sizes.get(SPARE_CLAIM) == 0:
+            own.append(SPARE_CLAIM)
         receipts = [name for name in own if name.startswith(f"{PROGRESS}/") and name.endswith(".json")]
         if overwrite or earlier is None or not (manifest or receipts or self._links):
             self._check_others(sorted(set(names) - set(own)), overwrite or earlier is not None)
@@ -103,7 +119,7 @@ class Output:
 
     def _compare(self, earlier: dict[str, Any]) -> None:
         """Refuse another job's output, and note the inputs whose content has yet to be compared."""
-        before, now, listed = earlier["fingerprint_parts"], self.header["fingerprint_parts"], self._earlier_inputs()
+        before, now, listed = earlier["fingerprint_parts"], self.header["fingerprint_parts"], read_inputs(self.folder)
         as_stamped = before.get("inputs") == self._inputs.stamp  # the first release's fingerprint of an input
         same_inputs = as_stamped or now["inputs"] in (before.get("inputs"), listed and listed.fingerprint)
         differing = [part for part in now if (not same_inputs if part == "inputs" else before.get(part) != now[part])]
@@ -127,12 +143,6 @@ class Output:
             f"{self.folder} predates a correction of {'; '.join(self.predates)}, and this job now gives other rows. "
             "What is finished still opens. For the corrected rows, change output.path or pass --overwrite."
         )
-
-    def _earlier_inputs(self) -> Inputs | None:
-        try:
-            return Inputs.from_json(self.folder.read_json(INPUTS) or {})
-        except (KeyError, TypeError):
-            return None
 
     def _check_others(self, others: list[str], allowed: bool) -> None:
         if in_the_way := [name for name in others if ownership.is_reserved(name) or name in self._tokenizer_files]:
@@ -216,15 +226,18 @@ class Output:
         if self.to_remove:
             earlier = read_manifest(self.folder)
             if earlier and MANIFEST in self.to_remove:
-                self.folder.write_json(CLAIM, {key: earlier.get(key) for key in self.header} | {"fingerprint": None})
-            for name in sorted(set(self.to_remove) - {CLAIM}, key=lambda name: name != MANIFEST):
+                self._write_claim({key: earlier.get(key) for key in self.header} | {"fingerprint": None})
+            for name in sorted(set(self.to_remove) - {CLAIM, SPARE_CLAIM}, key=lambda name: name != MANIFEST):
                 self.folder.remove(name)
-        self.folder.write_json(
-            CLAIM, self.header | {"run": self.permit.run, "format_version": self.permit.format_version}
-        )
+        self._write_claim(self.header | {"run": self.permit.run, "format_version": self.permit.format_version})
         self.folder.write(INPUTS, json.dumps(self._inputs.to_json()).encode())
         for name, data in self._tokenizer_files.items():
             self.folder.write(name, data)
+
+    def _write_claim(self, claim: dict[str, Any]) -> None:
+        """On Azure, a crash can leave the file that was being written empty. Only the claim cannot be made again."""
+        for name in [SPARE_CLAIM, CLAIM] if files.empties_first(self.folder.location) else [CLAIM]:
+            self.folder.write_json(name, claim)
 
     def require_same_rows(self, receipt: Receipt) -> None:
         """For a chunk that was made again to repair its shard."""
@@ -295,7 +308,7 @@ class Output:
 
     def untouched_manifest(self) -> dict[str, Any] | None:
         """The manifest, where the folder is this job's finished dataset and needs no write at all."""
-        if self._manifest is None or self.to_repair or self.unconfirmed or not self._earlier_inputs():
+        if self._manifest is None or self.to_repair or self.unconfirmed or not read_inputs(self.folder):
             return None
         sizes = self.folder.sizes()
         intact = all(name in sizes and self.folder.read(name) == data for name, data in self._tokenizer_files.items())

@@ -16,6 +16,7 @@ from raypack.errors import ConfigError
 from raypack.tokenize.chat.messages import BadChat, Message, read_arguments, read_messages, read_tools
 from raypack.tokenize.chat.prompts import common_start, with_system, without_repeats
 from raypack.tokenize.chat.render import Rendered, Renderer, Warn
+from raypack.tokenize.chat.sandbox import within_limits
 from raypack.tokenize.engines.engine import ALIAS_STEM
 from raypack.tokenize.fields.findings import Findings
 from raypack.tokenize.fields.masks import trained_mask
@@ -46,7 +47,8 @@ def check_chat_field(name: str, field: FieldConfig, tokenizer: Tokenizer, where:
     ]:
         raise ConfigError(f"fields.{name}.stop_tokens: {unknown[0]!r} is not one token of {tokenizer.name}.")
     try:
-        _renderer(name, field, tokenizer).check(where)
+        with within_limits(name):
+            _renderer(name, field, tokenizer).check(where)
     except TemplateSyntaxError as error:
         raise ConfigError(f"{where}.chat_template, line {error.lineno}: {error.message}") from None
 
@@ -57,15 +59,16 @@ def encode_chats(
     """Each record's ids and mask, which are empty where it has no chat or a bad one."""
     parts = [(Ragged.from_lists([]), Ragged.from_lists([], bool))]
     batch, size = [], 0
-    for index, chat in enumerate(_render_all(records, name, field, _renderer(name, field, tokenizer), findings), 1):
-        batch.append(chat)
-        size += len(chat.text)
-        if size >= SLICE_BYTES or index == len(records.ids):
-            parts.append(_encode(batch, tokenizer))
-            for number in _forged(batch, parts[-1][0], tokenizer):
-                reason = "it spells a special token that this tokenizer cannot write as ordinary tokens"
-                findings.problems.setdefault(index - len(batch) + number, f"field {name}: {reason}")
-            batch, size = [], 0
+    with within_limits(name):
+        for index, chat in enumerate(_render_all(records, name, field, _renderer(name, field, tokenizer), findings), 1):
+            batch.append(chat)
+            size += len(chat.text)
+            if size >= SLICE_BYTES or index == len(records.ids):
+                parts.append(_encode(batch, tokenizer))
+                for number in _forged(batch, parts[-1][0], tokenizer):
+                    reason = "it spells a special token that this tokenizer cannot write as ordinary tokens"
+                    findings.problems.setdefault(index - len(batch) + number, f"field {name}: {reason}")
+                batch, size = [], 0
     ids, mask = map(Ragged.concat, zip(*parts, strict=True))
     return ids, mask
 

@@ -10,15 +10,14 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from raypack.tokenize.chat.messages import BadChat, Message
+from raypack.tokenize.chat.sandbox import Sandbox, sized
+from raypack.tokenize.watchdog import watch
 
 # What `strftime_now` sees. The real day would give a resumed job other tokens than its first half.
 TODAY = datetime(2025, 1, 1)
 GENERATION_MARK = "5f1c9be7generation"
-_LOOP_NUMBERS = {"first", "last", "index", "index0", "length"}
 
 
 class _GenerationTag(Extension):
@@ -37,14 +36,6 @@ class _GenerationTag(Extension):
         return mark + caller() + mark
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        # Templates ask for these numbers at every message, and the sandbox's check of them took a quarter of the time.
-        if type(obj) is LoopContext and attribute in _LOOP_NUMBERS:
-            return getattr(obj, attribute)
-        return super().getattr(obj, attribute)
-
-
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -58,8 +49,8 @@ def _to_json(
 
 class ChatTemplate:
     def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
-        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-        environment.filters["tojson"] = _to_json
+        environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+        environment.filters["tojson"] = sized(_to_json, "tojson")
         environment.globals |= {"raise_exception": _refuse, "strftime_now": TODAY.strftime, "documents": None, **tokens}
         self._template = environment.from_string(source)
         self._template.globals = dict(self._template.globals)  # a ChainMap, slow to copy for each render
@@ -77,8 +68,11 @@ class ChatTemplate:
         self, messages: list[Message], tools: list[Any] | None = None, prompting: bool = False, mark: str = ""
     ) -> str:
         try:
+            watch.call = object()
             return self._template.render(
                 self._arguments, messages=messages, tools=tools, add_generation_prompt=prompting, generation_mark=mark
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadChat(f"the chat template fails on it: {str(error)[:200] or type(error).__name__}") from None
+        finally:
+            watch.call = None

@@ -7,9 +7,7 @@
 
 import contextlib
 import ctypes
-import mmap
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -20,6 +18,7 @@ from raypack.core.ragged import Ragged, offsets_of
 from raypack.tokenize.engines.digits import cut_at_digits, take_digit_rule
 from raypack.tokenize.engines.engine import Engine, Specials
 from raypack.tokenize.strings import bytes_of, strings
+from raypack.tokenize.watchdog import resident_bytes
 
 # gigatoken remembers every word that it has met, without limit, so it is loaded afresh once the process has grown
 # by this much. The ids do not depend on when that is.
@@ -50,11 +49,7 @@ class Giga:
         self._size_at_load = self._size()
 
     def _size(self) -> int:
-        try:
-            resident, shared = map(int, Path("/proc/self/statm").read_bytes().split()[1:3])
-        except OSError:
-            return self._bytes_seen * BYTES_KEPT_PER_BYTE
-        return (resident - shared) * mmap.PAGESIZE
+        return resident_bytes() or self._bytes_seen * BYTES_KEPT_PER_BYTE
 
     def _forget(self) -> None:
         del self._tokenizer

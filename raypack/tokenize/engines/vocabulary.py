@@ -12,6 +12,7 @@ from raypack.core.ragged import Ragged, offsets_of
 from raypack.errors import ConfigError
 from raypack.tokenize.engines.engine import encode_around
 from raypack.tokenize.strings import bytes_of, strings, strings_of
+from raypack.tokenize.watchdog import RanOn, watch, watching
 
 # The first is the name that a new vocabulary gets.
 USUAL_NAMES = {
@@ -21,6 +22,7 @@ USUAL_NAMES = {
     "unk": ("<unk>", "[UNK]", "<UNK>"),
 }
 SMILES = r"\[[^\[\]]*\]|Br|Cl|->|<-|%\(\d+\)|%\d\d|[\s\S]"
+PATTERN_SECONDS, PATTERN_SECONDS_A_BYTE = 5, 3e-6
 _COUNTED = re.compile(r"(.+?)[ \t]+-?\d[\d.,]*(?:[eE][-+]?\d+)?(?: #fairseq:overwrite)?\s*")
 _LOOKS_SPECIAL = re.compile(r"<.+>|\[[A-Z]{3,}\]")
 
@@ -57,7 +59,15 @@ def split(texts: pa.Array, rule: str) -> tuple[pa.Array, np.ndarray]:
         return strings_of(Ragged(data.values, offsets_of(data.lengths[filled]))), offsets
     # A character that the pattern passes over is a token too, so that no text vanishes uncounted.
     pattern = re.compile(SMILES if rule == "smiles" else rule.removeprefix("regex:") + "\n" * _verbose(rule) + r"|\S")
-    found = [[match[0] for match in pattern.finditer(text) if match[0]] for text in texts.to_pylist()]
+    try:
+        with watching(PATTERN_SECONDS + PATTERN_SECONDS_A_BYTE * texts.nbytes, memory=False):
+            watch.call = object()
+            found = [[match[0] for match in pattern.finditer(text) if match[0]] for text in texts.to_pylist()]
+    except RanOn as limit:
+        raise ConfigError(
+            f"tokenizer.split: the pattern takes over {limit} on {texts.nbytes:,} bytes of text. A repeat inside a "
+            "repeat, as in (a+)+, can run for ever. Write it without one."
+        ) from None
     return strings([token for tokens in found for token in tokens]), offsets_of(list(map(len, found)))
 
 

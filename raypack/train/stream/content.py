@@ -42,5 +42,9 @@ class InputWatch:
         self.checksum, self.whole = content_checksum(listed)
 
     def check(self, read: list[InputFile]) -> None:
-        if (touched := changed_since_listed(read)) and content_checksum(self._listed) != (self.checksum, True):
+        if not (touched := changed_since_listed(read)):
+            return
+        # Samples cannot clear a file that is known to have been written to.
+        written = not self.whole and any(file.is_dated for file in touched)
+        if written or content_checksum(self._listed)[0] != self.checksum:
             raise InputError(f"{touched[0].name} changed while it was being streamed. Start again when it is complete.")

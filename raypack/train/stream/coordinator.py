@@ -71,8 +71,10 @@ def share(block: pa.Table, shape: Shape, units: Int64Array) -> pa.Table:
     return as_compact(take_units(rows.table, unit_offsets(rows.table), units), shape)
 
 
-@ray.remote(num_cpus=0)
+@ray.remote(num_cpus=0, max_restarts=-1)
 class Coordinator:
+    """A window follows from its request alone, so a restart loses only time and the references given out."""
+
     def __init__(self, job: Job, work: list[Work], seed: int, shuffle: bool, consumers: int) -> None:
         self._job, self._work, self._seed, self._shuffle = job, work, seed, shuffle
         self._latest: list[int | None] = [None] * consumers  # the epoch that each last asked for

@@ -5,6 +5,7 @@ nothing before them.
 """
 
 import logging
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 import ray
 
 from raypack.cluster.connect import connect
+from raypack.cluster.resources import ask_for_workers, total_cpus
 from raypack.cluster.visibility import require_on_every_node
 from raypack.config import Config
 from raypack.core.account import Counts
@@ -26,7 +28,7 @@ from raypack.job.messages import nothing_to_write, refuse_dedup
 from raypack.job.prepare import InputPlan, prepare
 from raypack.order.interleaving import WINDOW_CHUNKS, Mark
 from raypack.pipeline.runner import input_checks
-from raypack.pipeline.session import plain_errors
+from raypack.pipeline.session import lost_with_a_process, plain_errors
 from raypack.train.blocks import counted
 from raypack.train.feed import RAW, STATE_VERSION, Block, Cursor, Settings, require_same, seen_entries
 from raypack.train.overrides import reshape
@@ -37,6 +39,8 @@ from raypack.train.stream.merging import Merger, StrandCursor
 
 log = logging.getLogger(__name__)
 
+MOST_LOSSES = 12  # with no step between them; the waits outlast Ray's notice of a dead node
+
 
 class Opened(NamedTuple):
     """What rank 0 tells the others."""
@@ -46,6 +50,7 @@ class Opened(NamedTuple):
     vocab_size: int | None
     identity: str  # of the settings, the tokenizers and the input's sizes
     stamp: str  # the same with the input's paths and times, which is the first release's identity
+    versions: str  # of the inputs that have those in place of times
     content: str
     whole_content: bool
     corrections: list[str]
@@ -94,14 +99,25 @@ class StreamFeed:
         job = replace(
             job, shape=reshape(job.shape, job.config.model_dump(), lambda: tokenizers, overrides, settings.evaluate)
         )
+        if not total_cpus():
+            ask_for_workers()
         actor = Coordinator.options(**small_task())  # type: ignore[attr-defined]
         coordinator = actor.remote(job, plan.work, settings.seed, not settings.evaluate, consumers)
         vocab_size = max((tokenizer.vocab_size for tokenizer in tokenizers.values()), default=None)
         parts = fingerprint_parts(job, plan)
         repeats = {name: source.repeat for name, source in job.config.sources.items()}
         identities = digest(parts), digest(parts | {"inputs": plan.inputs.stamp})
+        versions = digest([file.version for file in plan.inputs.files if file.version])
         return Opened(
-            coordinator, job.shape, vocab_size, *identities, watch.checksum, watch.whole, corrections(job), repeats
+            coordinator,
+            job.shape,
+            vocab_size,
+            *identities,
+            versions,
+            watch.checksum,
+            watch.whole,
+            corrections(job),
+            repeats,
         )
 
     @property
@@ -131,6 +147,23 @@ class StreamFeed:
         return None
 
     def blocks(self, cursor: Cursor) -> Iterator[Block]:
+        """Where the coordinator or its chunks are lost, this goes on as a resume does."""
+        losses = 0
+        while True:
+            try:
+                for block in self._blocks(cursor):
+                    yield block
+                    cursor, losses = block.cursors[-1], 0
+                return
+            except Exception as error:
+                if not (loss := lost_with_a_process(error)) or (losses := losses + 1) > MOST_LOSSES:
+                    with plain_errors():
+                        raise
+            log.warning("The raw stream lost a process (%s), and makes its open windows again.", type(loss).__name__)
+            self._recent = {}
+            time.sleep(losses)
+
+    def _blocks(self, cursor: Cursor) -> Iterator[Block]:
         settings, place = self._settings, cursor.place
         merger = Merger(self.shape, self.names, place.strands)
         marks = tuple(strand.mark for strand in place.strands)
@@ -190,6 +223,7 @@ class StreamFeed:
             "plan_version": PLAN_VERSION,
             "data": digest([opened.identity, opened.content]),
             "stamp": opened.stamp,
+            "versions": opened.versions,
             "corrections": opened.corrections,
             **self._settings.to_json(),
             "epoch": cursor.epoch,
@@ -222,7 +256,8 @@ class StreamFeed:
             strand = StrandCursor(Mark(saved["work"], saved["chunk"]), saved["used"], saved.get("check"))
             place = StreamPlace(False, (strand,) if state["step"] else ())
             return Cursor(state["epoch"], state["step"], state["step"], place, np.zeros((len(self.names), 2), np.int64))
-        if state["stamp"] != opened.stamp and not opened.whole_content:
+        touched = (state["stamp"], state.get("versions", opened.versions)) != (opened.stamp, opened.versions)
+        if touched and not opened.whole_content:
             log.warning(
                 "The input has other paths or times than in the state. Its sizes, and samples of it, are the same."
             )

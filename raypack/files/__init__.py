@@ -1,0 +1,47 @@
+"""Local paths and URIs behind one pyarrow interface, with retries and without credentials in messages."""
+
+from raypack.files.filesystems import Status, children, open_location, status
+from raypack.files.locations import (
+    absolute,
+    canonical,
+    is_local,
+    is_uri,
+    join,
+    redact,
+    split_options,
+    without_credentials,
+)
+from raypack.files.retries import is_passing, retrying
+from raypack.files.transfer import (
+    TEMPORARY_PREFIX,
+    empties_first,
+    is_object_store,
+    read_bytes,
+    read_range,
+    side_by_side,
+    write_whole,
+)
+
+__all__ = [
+    "TEMPORARY_PREFIX",
+    "Status",
+    "absolute",
+    "canonical",
+    "children",
+    "empties_first",
+    "is_local",
+    "is_object_store",
+    "is_passing",
+    "is_uri",
+    "join",
+    "open_location",
+    "read_bytes",
+    "read_range",
+    "redact",
+    "retrying",
+    "side_by_side",
+    "split_options",
+    "status",
+    "without_credentials",
+    "write_whole",
+]

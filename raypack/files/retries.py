@@ -1,0 +1,78 @@
+"""The one layer of retries. docs/clusters.md states its limits."""
+
+import errno
+import logging
+import random
+import re
+import time
+from collections.abc import Callable
+from itertools import count
+from typing import TypeVar
+
+from raypack.files.locations import redact, without_credentials
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+ATTEMPTS = 6
+FIRST_WAIT_SECONDS = 0.5
+SILENCE_SECONDS = 10  # for how long a server may send nothing
+PATIENCE_SECONDS = 45  # after the first failure, for starting another try
+
+_LASTING_ERRNOS = {errno.ENOENT, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS}
+_LASTING_ERRNOS |= {errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG}
+_PASSING_ERRNOS = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EINTR}
+_PASSING_WORDS = re.compile(
+    r"NETWORK_CONNECTION|SLOW_DOWN|THROTTL|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|REQUEST_TIMEOUT|InternalError"
+    r"|HTTP status (429|5\d\d)|curlCode|timed out|[Cc]onnection (reset|aborted|closed)|Unavailable|Too Many Requests"
+    r"|UNAVAILABLE|DEADLINE_EXCEEDED|ServerBusy"
+)
+_CLIENTS = {"aiohttp", "httpx", "httpx2", "requests", "huggingface_hub"}
+_jitter = random.SystemRandom()  # leaves the program's own generator alone
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether another try could succeed: a dropped connection or a busy server, not a missing or corrupt file."""
+    if not isinstance(error, OSError) or error.errno in _LASTING_ERRNOS:
+        return False
+    return (
+        isinstance(error, ConnectionError | TimeoutError)
+        or error.errno in _PASSING_ERRNOS
+        or bool(_PASSING_WORDS.search(str(error)))
+    )
+
+
+def retrying(action: Callable[[], T], location: str = "") -> T:
+    """The result of a repeatable action, tried again after passing errors. It must not call this function itself."""
+    deadline = None
+    for attempt in count(1):
+        try:
+            return action()
+        except Exception as error:
+            failure = as_os_error(error)
+            deadline = deadline or time.monotonic() + PATIENCE_SECONDS
+            if attempt == ATTEMPTS or time.monotonic() > deadline or not is_passing(failure):
+                raise failure from failure.__cause__
+            words = without_credentials(str(failure) or type(failure).__name__, location).splitlines()[0].rstrip(".")
+        log.warning("%s: %s. Trying again (%d of %d).", redact(location), words, attempt + 1, ATTEMPTS)
+        time.sleep(FIRST_WAIT_SECONDS * 2 ** (attempt - 1) * _jitter.uniform(0.75, 1))
+    raise AssertionError
+
+
+def as_os_error(error: Exception) -> Exception:
+    """What an HTTP client's error means. fsspec reports each of them as a missing file, with the real one as cause."""
+    cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+    if isinstance(cause, TimeoutError):
+        return TimeoutError("the server timed out")
+    if isinstance(cause, ValueError) and "range requests" in str(cause):
+        return OSError("the server does not send parts of a file. Download it first")
+    if type(cause).__module__.partition(".")[0] not in _CLIENTS:
+        return error
+    status = getattr(cause, "status", None) or getattr(getattr(cause, "response", None), "status_code", None)
+    if status in (404, 410):
+        return FileNotFoundError(errno.ENOENT, "HTTP status 404")
+    if status:
+        return OSError(f"HTTP status {status}" + ". Check the address and your credentials" * (status in (401, 403)))
+    if isinstance(cause, ValueError):  # such as a malformed address or a bad certificate
+        return OSError(f"{type(cause).__name__}: {cause}")
+    return ConnectionError(str(cause) or type(cause).__name__)

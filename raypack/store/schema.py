@@ -1,0 +1,106 @@
+"""The types of what a dataset stores as JSON. Keys that a later release adds are ignored."""
+
+# These types are built as the module loads, for msgspec.
+# mypy: disable-error-code="misc, valid-type, operator"
+
+import re
+from collections import Counter
+from typing import Annotated, Any, Literal, NotRequired, TypedDict, get_origin, get_type_hints
+
+import msgspec
+
+from raypack.core.account import Counts, TokenCounts
+from raypack.core.field import Field, Shape
+from raypack.errors import DatasetError
+from raypack.read.inputs import InputFile, InputSource
+from raypack.store.folder import Folder
+from raypack.tokenize import Tokenizer
+from raypack.tokenize.tokenizer import DEFINITIONS
+
+# No path that leads out of the dataset's folder.
+_FileName = Annotated[str, msgspec.Meta(pattern=r"\A(?!(.*/)?\.\.(/|\Z))[^/\\\x00\n][^\\\x00\n]*\Z")]
+_TokenizerKey = Annotated[str, msgspec.Meta(pattern=r"\Atokenizer(-[^/\\\x00]*)?\Z")]
+
+
+def _like(kind: type, *required: str, **changes: Any) -> Any:
+    """A class's attributes as the keys of a JSON object. Those in `changes` are required, unless they say not."""
+    hints = {name: dict[str, int] if get_origin(own) is Counter else own for name, own in get_type_hints(kind).items()}
+    optional = {name: own if name in required else NotRequired[own] for name, own in hints.items()}
+    return TypedDict(kind.__name__, optional | changes)
+
+
+def _object(**keys: Any) -> Any:
+    return TypedDict("Object", keys)
+
+
+_fields = dict[str, _like(TokenCounts)]
+_totals = {name: NotRequired[int] for name in get_type_hints(TokenCounts) if name != "lengths"}
+_PLACE = {"file": str, "place": str}
+_SECTION = dict[str, Any]
+_TOKENIZERS = dict[
+    _TokenizerKey,
+    _like(Tokenizer, "name", "vocab_size", engine=Literal[*DEFINITIONS], files=list[_FileName], fingerprint=str),
+]
+MANIFEST_TYPE = _object(
+    fingerprint=str,
+    fingerprint_parts=_SECTION,
+    config=_object(
+        seed=int,
+        tokenizer=_SECTION | None,
+        fields=dict[str, _object(shift=bool | None, dropout=float | None)],
+        transform=_object(dropout_token=str | int),
+        output=_object(form=Literal["compact", "tensors"]),
+    ),
+    shape=_like(
+        Shape, fields=Annotated[list[Field], msgspec.Meta(min_length=1)], classes=NotRequired[dict[str, list[str]]]
+    ),
+    counts=_like(Counts, fields=_fields, sources=dict[str, _like(Counts, fields=_fields)], **_totals),
+    engine=str | None,
+    tokenizers=_TOKENIZERS,
+    sources=list[str],
+    bad_records=list[_object(**_PLACE, reason=str)],
+    warnings=NotRequired[dict[str, _object(**_PLACE, message=str)]],
+    validation=NotRequired[str],
+    corrections=NotRequired[list[str]],
+    input_checksums=NotRequired[list[list[str | None]]],
+)
+CLAIM_TYPE = _object(fingerprint_parts=_SECTION, tokenizers=_TOKENIZERS, corrections=NotRequired[list[str] | None])
+INPUTS_TYPE = _object(
+    sources=list[_like(InputSource, "name", inherited=NotRequired[_SECTION | None])],
+    files=list[_like(InputFile, "source", "location", "size", "mtime", "format")],
+    passed_over=list[str],
+)
+
+
+class DamagedJsonError(DatasetError):
+    pass
+
+
+def check(folder: Folder, name: str, data: Any, kind: Any) -> None:
+    try:
+        msgspec.convert(data, kind)
+    except msgspec.ValidationError as error:
+        words = re.sub(r"matching regex .* - at", "that is a name inside the folder - at", str(error))
+        raise damaged_json(folder, name, words) from None
+
+
+def check_manifest(folder: Folder, name: str, manifest: dict[str, Any]) -> None:
+    """The types, and that its parts name each other."""
+    check(folder, name, manifest, MANIFEST_TYPE)
+    fields, counts = manifest["shape"]["fields"], manifest["counts"]
+    needed = {
+        "config.fields": ([field["name"] for field in fields], manifest["config"]["fields"]),
+        "tokenizers": (filter(None, (field.get("tokenizer") for field in fields)), manifest["tokenizers"]),
+        "counts.sources": (manifest["sources"], counts["sources"]),
+        "counts.warnings": (manifest.get("warnings", ()), counts.get("warnings", ())),
+    } | {
+        f"tokenizers.{key}.files": ([DEFINITIONS[entry["engine"]]], entry["files"])
+        for key, entry in manifest["tokenizers"].items()
+    }
+    for key, (names, present) in needed.items():
+        if lacking := sorted(set(names) - set(present)):
+            raise damaged_json(folder, name, f"{key} lacks {lacking[0]!r}")
+
+
+def damaged_json(folder: Folder, name: str, words: object) -> DatasetError:
+    return DamagedJsonError(f"{folder.name(name)} is damaged: {words}. Run the job with --overwrite.")

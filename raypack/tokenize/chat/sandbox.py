@@ -1,0 +1,97 @@
+"""Jinja's sandbox, with limits on time and size.
+
+The watchdog stops whatever grows step by step. What makes a huge string in one step is refused here, beforehand.
+"""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from raypack.errors import ConfigError
+from raypack.tokenize.watchdog import RanOn, watching
+
+MOST_SECONDS = 5
+MOST_CHARACTERS = 1 << 28
+
+_LOOP_NUMBERS = {"first", "last", "index", "index0", "length"}
+_WIDENING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "tojson"}
+_GROWING = _WIDENING | {"replace", "join", "format"}
+_WIDTH = re.compile(r"[:%][-+ #<>^.]*(\d{9,18})")
+
+
+@contextlib.contextmanager
+def within_limits(field: str) -> Iterator[None]:
+    """Around any number of renders. Even under `on_bad_record: skip` this ends the job, which would crawl."""
+    try:
+        with watching(MOST_SECONDS):
+            yield
+    except RanOn as limit:
+        raise ConfigError(
+            f"fields.{field}: the chat template passes the limit of {limit} for one chat. Look for a loop or a string "
+            "in it that keeps growing."
+        ) from None
+
+
+def _allow(size: int) -> None:
+    if size > MOST_CHARACTERS:
+        raise RanOn(f"{MOST_CHARACTERS:,} characters")
+
+
+def _size(name: str, values: Sequence[Any]) -> int:
+    """Roughly what a string's method or a filter will make of its subject and arguments."""
+    texts = [value for value in values if isinstance(value, str)]
+    if name in _WIDENING:
+        return max((value for value in values if isinstance(value, int)), default=0)
+    if name == "replace":
+        return texts[0].count(texts[1]) * len(texts[2]) if len(texts) > 2 else 0
+    if name == "format":
+        return sum(map(int, _WIDTH.findall(texts[0]))) if texts else 0
+    items = next((value for value in values if isinstance(value, list | tuple)), ())
+    return sum(len(item) for item in items if isinstance(item, str)) + len(items) * min(map(len, texts), default=0)
+
+
+def sized(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @functools.wraps(function)  # which keeps Jinja's marks on a filter
+    def checked(*values: Any, **named: Any) -> Any:
+        _allow(_size(name, [*values, *named.values()]))
+        return function(*values, **named)
+
+    return checked
+
+
+def _joined(parts: Iterable[str]) -> str:
+    parts = list(parts)
+    _allow(sum(map(len, parts)))
+    return "".join(parts)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(["*", "**", "%"])
+    concat = staticmethod(_joined)
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.filters |= {name: sized(self.filters[name], name) for name in _GROWING & self.filters.keys()}
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Templates ask for these numbers at every message, and the sandbox's check of them took a quarter of the time.
+        if type(obj) is LoopContext and attribute in _LOOP_NUMBERS:
+            return getattr(obj, attribute)
+        found = super().getattr(obj, attribute)
+        if attribute in _GROWING and isinstance(obj, str):
+            return functools.partial(sized(lambda _, *values, **named: found(*values, **named), attribute), obj)
+        return found
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "*":
+            for items, count in (left, right), (right, left):
+                if isinstance(items, str | list | tuple) and isinstance(count, int):
+                    _allow(len(items) * count * (1 if isinstance(items, str) else 8))
+        elif operator == "%" and isinstance(left, str):
+            _allow(_size("format", [left]))
+        return super().call_binop(context, operator, left, right)
