@@ -64,6 +64,18 @@ def limit_running_tasks(dataset: Any, limit: Callable[[str], int | None]) -> Non
     dataset.context.set_config(key, [*(own for own in others if own.__qualname__ != Limited.__qualname__), Limited])
 
 
+def without_resource_budget(dataset: Any) -> None:
+    """Lets a Dataset submit more tasks than the cluster can run at once."""
+    from ray.data._internal.execution import backpressure_policy as policies
+
+    dataset.context.op_resource_reservation_enabled = False
+    # Up to Ray 2.55, the budget's policy fails without the reservation.
+    kept = [
+        own for own in policies.ENABLED_BACKPRESSURE_POLICIES if own is not policies.ResourceBudgetBackpressurePolicy
+    ]
+    dataset.context.set_config(policies.ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, kept)
+
+
 def container_cpus() -> int:
     from ray._private.utils import get_num_cpus
 

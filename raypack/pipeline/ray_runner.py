@@ -13,7 +13,7 @@ import ray.data
 from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 
 from raypack.cluster import resources
-from raypack.cluster.internals import limit_running_tasks
+from raypack.cluster.internals import limit_running_tasks, without_resource_budget
 from raypack.cluster.visibility import require_on_every_node
 from raypack.job.stages import Stage, Task, ToTensors
 from raypack.pipeline import actors
@@ -43,7 +43,8 @@ class RayRunner:
             options |= {"compute": TaskPoolStrategy(size=max(2 * resources.total_cpus(), QUEUED_TASKS))}
         resources.warn_if_no_cpu_is_free()
         ds = from_tasks(tasks, stages, options)
-        ds.context.op_resource_reservation_enabled = not fused
+        if fused:
+            without_resource_budget(ds)
         for batch in ds.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             yield from unwrap(batch)
 
@@ -61,7 +62,8 @@ def from_items(
     ds: Dataset = ray.data.from_items([as_item(task) for task in tasks], override_num_blocks=len(tasks))
     ds.context.target_max_block_size = 1  # a block is one chunk, and is sent on as soon as it exists
     ds.context.raise_original_map_exception = True
-    ds.context.enable_progress_bars = ds.context.print_on_execution_start = False
+    ds.context.enable_progress_bars = ds.context.enable_operator_progress_bars = False
+    ds.context.print_on_execution_start = False
 
     if not cut_apart:
         return chained(ds, stages, options, lazy, len(tasks))
