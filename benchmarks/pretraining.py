@@ -2,7 +2,8 @@
 
 python benchmarks/pretraining.py CORPUS [--peers datatrove trl]
 
-CORPUS is a folder of JSON Lines files with a `text` key. The peers need `pip install --group peers`.
+CORPUS is a folder of JSON Lines files with a `text` key. The bare gigatoken script always runs; the other peers
+need `pip install --group peers`.
 """
 
 import argparse
@@ -21,7 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--peers", nargs="*", choices=["datatrove", "trl"], default=["datatrove", "trl"])
-    parser.add_argument("--runs", type=int, default=3, help="of raypack; the median counts")
+    parser.add_argument("--runs", type=int, default=3, help="of raypack and the bare script; the median counts")
     arguments = parser.parse_args()
     corpus = arguments.corpus.resolve()
     with tempfile.TemporaryDirectory() as temporary:
@@ -29,10 +30,12 @@ def main() -> None:
         tokenizer, out = tokenizer_folder("openai-community/gpt2", scratch), scratch / "out"
         settings = {"input": {"paths": str(corpus)}, "tokenizer": str(tokenizer), "layout": {"length": LENGTH}}
         warm(corpus)
-        runs = []
+        runs, bare = [], []
         for _ in range(arguments.runs):
             runs.append(raypack_run(settings, out))
             counts = json.loads((out / "_manifest.json").read_text())["counts"]
+            shutil.rmtree(out)
+            bare.append(peer("with_gigatoken.py", corpus, tokenizer, out).seconds)
             shutil.rmtree(out)
         own = statistics.median(run.seconds for run in runs)
         print(f"{cores()} cores; {counts['tokens_written']:,} tokens in {counts['rows']:,} rows", end=", ")
@@ -40,6 +43,8 @@ def main() -> None:
         print(f"raypack    {own:7.1f} s  (runs: {', '.join(f'{run.seconds:.1f}' for run in runs)})")
         driver, worker = max(run.driver_mb for run in runs), max(run.worker_mb for run in runs)
         print(f"           peak memory: driver {driver:.0f} MB, largest other process {worker:.0f} MB", flush=True)
+        limit = statistics.median(bare)
+        print(f"gigatoken  {limit:7.1f} s  raypack takes {own / limit:.2f}x as long", flush=True)
         for name in arguments.peers:
             warm(corpus)
             if name == "datatrove":

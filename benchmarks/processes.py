@@ -1,5 +1,6 @@
 """Whole commands, timed from start to exit, with the peak memory of their processes."""
 
+import compileall
 import contextlib
 import json
 import os
@@ -58,6 +59,7 @@ def peer(script: str, *arguments: object) -> Measured:
 
 def raypack_run(settings: dict[str, Any], folder: Path, cpus: str | None = None) -> Measured:
     """`raypack run` without a cluster, into `folder`."""
+    compileall.compile_dir(PEERS.parents[1] / "raypack", quiet=1)  # as pip does when it installs
     config = folder.with_suffix(".yaml")
     config.write_text(json.dumps(settings | {"output": {"path": str(folder)}}))
     pinned = ["taskset", "-c", cpus] if cpus else []

@@ -45,7 +45,11 @@ def main() -> None:
         smollm2 = tokenizer_folder("HuggingFaceTB/SmolLM2-135M-Instruct", scratch)
         os.sched_setaffinity(0, {first, second})
         warm(large)
-        limit = statistics.median(peer("limit.py", large, gpt2, 2).seconds for _ in range(runs))
+        bare = []
+        for _ in range(runs):
+            bare.append(peer("with_gigatoken.py", large, gpt2, out).seconds)
+            shutil.rmtree(out)
+        limit = statistics.median(bare)
         with start_private(num_cpus=2):
             job_seconds(small, gpt2, out, 1)  # starts the workers
             little, two = job_seconds(small, gpt2, out, runs), job_seconds(large, gpt2, out, runs)

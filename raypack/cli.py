@@ -1,5 +1,6 @@
 """The `raypack` command. Each command imports what it needs, so that those without Ray start quickly."""
 
+import gc
 import json
 import logging
 import os
@@ -12,6 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
+from raypack.core.wording import amount
 from raypack.errors import ConfigError, DatasetError, RaypackError
 
 app = typer.Typer(
@@ -87,7 +89,7 @@ def preview(
         places = made.origin.locate([segment.example_id for segment in row])
         terminal.show_row(number, row, places, job.shape, PREVIEW_CHARACTERS)
     terminal.show_legend(job.shape, "special_text" in made.origin.notices)
-    terminal.say(f"The {'start of the ' if sampled else ''}first chunk gives {len(made.table):,} rows:")
+    terminal.say(f"The {'start of the ' if sampled else ''}first chunk gives {amount(len(made.table), 'row')}:")
     terminal.show_account(made.origin.counts)
     terminal.show_dropped(made.origin)
 
@@ -203,9 +205,9 @@ def verify(
         more = [f"and {len(found) - MOST_PROBLEMS:,} more"] if len(found) > MOST_PROBLEMS else []
         lines = "".join(f"\n  {line}" for line in found[:MOST_PROBLEMS] + more)
         raise DatasetError(f"{dataset.folder} is damaged:{lines}\nRunning its job again repairs damaged shards.")
-    say(
-        f"OK: {len(dataset.shards):,} shards match their checksums, and {dataset.counts.rows:,} rows match the account."
-    )
+    shards, stored = amount(len(dataset.shards), "shard"), amount(dataset.counts.rows, "row")
+    checksums = "matches its checksum" if len(dataset.shards) == 1 else "match their checksums"
+    say(f"OK: {shards} {checksums}, and {stored} {'matches' if dataset.counts.rows == 1 else 'match'} the account.")
     if model:
         from raypack.integrations.proof import compare_losses, load_model
 
@@ -213,8 +215,9 @@ def verify(
             raise DatasetError(f"{dataset.folder} has no rows to run the model on.")
         losses = compare_losses(load_model(model, dataset.shape), pa.concat_tables(dataset.sample(rows)), dataset.shape)
         words = (
-            f"{losses.packed:.6f} in rows and {losses.alone:.6f} example by example, over {losses.tokens:,} tokens in "
-            f"{losses.segments:,} segments; one token's differs by at most {losses.worst_token:.1e}"
+            f"{losses.packed:.6f} in rows and {losses.alone:.6f} example by example, over "
+            f"{amount(losses.tokens, 'token')} in {amount(losses.segments, 'segment')}; one token's differs by at "
+            f"most {losses.worst_token:.1e}"
         )
         if not losses.agree:
             raise DatasetError(f"The losses differ: {words}. This model does not keep the segments apart.")
@@ -248,7 +251,8 @@ def export(
     from raypack.store.manifest import StoredDataset
 
     for own, done in export_megatron(StoredDataset(directory), prefix, overwrite, by_source).items():
-        say(f"Wrote {own}.bin and {own}.idx: {done.documents:,} documents, {done.tokens:,} tokens as {done.dtype}.")
+        held = f"{amount(done.documents, 'document')}, {amount(done.tokens, 'token')} as {done.dtype}"
+        say(f"Wrote {own}.bin and {own}.idx: {held}.")
 
 
 def _print_lines(rows: list[dict[str, Any]]) -> None:
@@ -264,6 +268,7 @@ class _Plain(logging.Formatter):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    gc.set_threshold(50_000)  # at the default, collections are a fifth of the imports' time
     handler = logging.StreamHandler()
     handler.setFormatter(_Plain())
     log = logging.getLogger("raypack")

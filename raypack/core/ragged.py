@@ -37,6 +37,20 @@ def positions(lengths: npt.ArrayLike) -> Int64Array:
     return np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
 
 
+def as_arrow(numbers: npt.NDArray[Any]) -> pa.Array:
+    """Like `pa.array`, which would import pandas."""
+    if numbers.dtype == bool:
+        return pa.array(numbers)
+    data = pa.py_buffer(np.ascontiguousarray(numbers))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, data])
+
+
+def as_numpy(array: pa.Array) -> npt.NDArray[Any]:
+    """Like `to_numpy`, which would import pandas."""
+    plain = pa.types.is_signed_integer(array.type) and len(array) and not array.null_count
+    return np.from_dlpack(array) if plain else array.to_numpy(zero_copy_only=False)
+
+
 @dataclass(frozen=True)
 class Ragged:
     """Sequence `i` is `values[offsets[i]:offsets[i + 1]]`. The offsets run from 0 to `len(values)`."""
@@ -54,9 +68,9 @@ class Ragged:
         """A view of a list or large_list array without nulls."""
         if isinstance(array, pa.ChunkedArray):
             array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-        offsets = array.offsets.to_numpy().astype(np.int64) if len(array) else np.zeros(1, np.int64)
+        offsets = as_numpy(array.offsets).astype(np.int64) if len(array) else np.zeros(1, np.int64)
         values = array.values.slice(offsets[0], offsets[-1] - offsets[0])
-        return cls(values.to_numpy(zero_copy_only=False), offsets - offsets[0])
+        return cls(as_numpy(values), offsets - offsets[0])
 
     @classmethod
     def concat(cls, parts: Iterable["Ragged"]) -> "Ragged":
@@ -97,7 +111,7 @@ class Ragged:
             pa.py_buffer(self.offsets * self.values.itemsize),
             pa.py_buffer(np.ascontiguousarray(self.values).view(np.uint8)),
         ]
-        taken = pa.Array.from_buffers(pa.large_binary(), len(self), buffers).take(indices)
+        taken = pa.Array.from_buffers(pa.large_binary(), len(self), buffers).take(as_arrow(indices))
         return Ragged(np.frombuffer(taken.buffers()[2], dtype=self.values.dtype, count=offsets[-1]), offsets)
 
     def without(self, gaps: Int64Array) -> "Ragged":
@@ -133,7 +147,7 @@ class Ragged:
         return results
 
     def to_arrow(self) -> pa.ListArray:
-        return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), pa.array(self.values))
+        return pa.ListArray.from_arrays(as_arrow(self.offsets).cast(pa.int32()), as_arrow(self.values))
 
     def tolist(self) -> list[list[Any]]:
         return [self[index].tolist() for index in range(len(self))]

@@ -45,6 +45,14 @@ class Stage:
             started = time.perf_counter()
 
 
+def chunk_name(payload: Any) -> str:
+    if isinstance(payload, Task):
+        return f"Chunk {payload.work.index}-0 ({payload.work.describe()})"
+    if origin := getattr(payload, "origin", None):
+        return f"Chunk {origin.key[0]}-{origin.key[1]} ({origin.label})"
+    return "A part of the input"
+
+
 def stages_of(job: Job, tensors: bool, seed: int | None = None, epoch: int = 0) -> list[Stage]:
     """From a Task to compact rows or, with `tensors`, to those of one epoch's dropout."""
     stages = [

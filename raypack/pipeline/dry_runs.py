@@ -7,6 +7,7 @@ from functools import partial
 from raypack.core.account import Counts
 from raypack.core.chunk import BadRecord, ChunkSet, Key, Records, RowTable
 from raypack.core.field import Shape
+from raypack.core.wording import amount
 from raypack.errors import InputError
 from raypack.job.messages import naming_skipped, nothing_to_write
 from raypack.job.prepare import InputPlan, Job
@@ -61,7 +62,7 @@ def first_other_input(
     """Reads the finished chunks of these files again, and gives the first work item whose content is not as it was."""
     if not (tasks := kept_chunks(plan, outputs, inputs)):
         return None
-    log.info("Comparing %s input files that have another path or time with what was read.", f"{len(inputs):,}")
+    log.info("Comparing %s of another path or time with what was read.", amount(len(inputs), "input file"))
     if all(output.input_checksums and all(output.input_checksums.values()) for output in outputs if output.has_chunks):
         reading = split_after(stages_of(job, tensors=False), "read")[0]
         for key, checksum in runner().results(tasks, [*reading, Stage("compare", _input_checksum)]):

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypack.cluster.tries import counted_try
-from raypack.job.stages import Stage, Task
+from raypack.job.stages import Stage, chunk_name
 
 # The large arrays each take a column as they are, without a copy. Any beyond these go into the pickle.
 _ATTACHMENTS = 16
@@ -35,14 +35,6 @@ def apply_stage(stage: Stage, batch: pa.Table) -> Iterator[pa.Table]:
     for payload in unwrap(batch):
         with counted_try(stage.name, chunk_name(payload)):
             yield from map(wrap, stage(payload))
-
-
-def chunk_name(payload: Any) -> str:
-    if isinstance(payload, Task):
-        return f"Chunk {payload.work.index}-0 ({payload.work.describe()})"
-    if origin := getattr(payload, "origin", None):
-        return f"Chunk {origin.key[0]}-{origin.key[1]} ({origin.label})"
-    return "A part of the input"
 
 
 def as_item(payload: Any) -> dict[str, bytes]:

@@ -19,8 +19,8 @@ from raypack.core.field import Shape
 from raypack.errors import ConfigError
 from raypack.job.messages import refuse_dedup
 from raypack.job.prepare import Job, Selections, prepare, resolve_job
-from raypack.job.stages import Task, split_after, stages_of
-from raypack.pipeline.envelope import chunk_name, unwrap, wrap
+from raypack.job.stages import Task, chunk_name, split_after, stages_of
+from raypack.pipeline.envelope import unwrap, wrap
 from raypack.pipeline.ray_runner import chained, from_tasks, map_chunks
 from raypack.pipeline.rectangles import for_ray
 from raypack.pipeline.runner import input_checks

@@ -13,11 +13,14 @@ from raypack.cluster.environment import cluster_address, mention_started_cluster
 from raypack.config import Config
 from raypack.job.prepare import InputPlan, Job
 from raypack.job.stages import Stage, Task
+from raypack.pipeline.fork_runner import ForkRunner, can_fork
 from raypack.pipeline.local_runner import LocalRunner
 
 log = logging.getLogger(__name__)
 
 RAY_START_SECONDS = 10.0
+FORK_SECONDS = 0.5  # a shorter job gains nothing from more processes
+LONG_SECONDS = 300.0  # a longer one is worth Ray's start for its retries
 # Bytes of input that one core takes through all the stages in a second. Only the order of magnitude matters.
 FAST_RATE, MEDIUM_RATE, SLOW_RATE = 50e6, 8e6, 2e6
 
@@ -33,12 +36,14 @@ class Runner(Protocol):
 @contextlib.contextmanager
 def open_runner(config: Config, plan: InputPlan, tasks: list[Task], bytes_a_second: float) -> Iterator[Runner]:
     """The runner for these tasks. A private Ray ends with the block."""
-    on_ray, reason = _choose(config, _estimated_bytes(tasks) / bytes_a_second)
+    seconds = _estimated_bytes(tasks) / bytes_a_second
+    processes = usable_cpus() if seconds > FORK_SECONDS and _may_fork(config, plan) else 1
+    on_ray, reason = _choose(config, seconds, processes)
     log.info("Runner: %s (%s)", "ray" if on_ray else "local", reason)
     if not on_ray:
         if config.runner == "auto":
             mention_started_cluster()
-        yield LocalRunner()
+        yield ForkRunner(processes) if processes > 1 else LocalRunner()
         return
     from raypack.pipeline.ray_runner import RayRunner
     from raypack.pipeline.session import quiet_ray
@@ -49,8 +54,20 @@ def open_runner(config: Config, plan: InputPlan, tasks: list[Task], bytes_a_seco
         yield runner
 
 
-def _choose(config: Config, seconds: float) -> tuple[bool, str]:
-    """Whether to use Ray for a job that would take one core so long, and why."""
+def _may_fork(config: Config, plan: InputPlan) -> bool:
+    """The threads of torch and of a store's client do not survive a fork, and a user's `map` may use either."""
+    paths = [config.output.path or ".", *(file.location for file in plan.inputs.files)]
+    return (
+        config.runner == "auto"
+        and config.output.form == "compact"
+        and not any(source.map for source in config.sources.values())
+        and all(files.is_local(str(path)) for path in paths)
+        and can_fork()
+    )
+
+
+def _choose(config: Config, seconds: float, processes: int = 1) -> tuple[bool, str]:
+    """Whether to use Ray for a job that would take one core so long, and could fork so many processes; and why."""
     if config.runner != "auto":
         return config.runner == "ray", "as the config says"
     if cluster_address() or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
@@ -58,6 +75,8 @@ def _choose(config: Config, seconds: float) -> tuple[bool, str]:
     transform = config.transform
     if config.output.form == "tensors" and (transform.device == "cuda" or transform.actors != "auto"):
         return True, "a private Ray, for the transform's actors"
+    if processes > 1 and seconds / processes < LONG_SECONDS:
+        return False, f"in up to {processes} processes, since the job is too short to repay Ray's start"
     # Even on one core, a long job gains Ray's retries.
     if seconds - seconds / max(usable_cpus(), 2) > RAY_START_SECONDS:
         return True, "a private Ray, since the job is long"

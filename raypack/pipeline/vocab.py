@@ -10,6 +10,7 @@ from raypack.cluster.environment import shared_path
 from raypack.config import Config
 from raypack.core.account import Counts
 from raypack.core.chunk import Origin
+from raypack.core.wording import amount
 from raypack.errors import ConfigError
 from raypack.job.prepare import Selections, plan_input, selections_of
 from raypack.job.stages import Stage, Task, cut_chunks
@@ -51,10 +52,11 @@ def build_vocabularies(config: Config) -> Iterator[str]:
     for name, source in config.sources.items():
         check_bad_share(accounts[name], source, name)
     if skipped := sum(counts.records_dropped["bad_record"] for counts in accounts.values()):
-        yield f"Skipped {skipped:,} bad records."
+        yield f"Skipped {amount(skipped, 'bad record')}."
     for path, settings in wanted.items():
         lines = write_vocabulary(path, totals[path], settings)
-        yield f"Wrote {files.redact(path)}: {lines:,} tokens; the input has {len(totals[path]):,} different ones."
+        found = amount(len(totals[path]), "different one")
+        yield f"Wrote {files.redact(path)}: {amount(lines, 'token')}; the input has {found}."
 
 
 def _count(chunk: Chunk, config: Config, selections: Selections) -> list[Tally]:

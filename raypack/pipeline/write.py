@@ -10,6 +10,7 @@ from raypack.cluster.environment import shared_path
 from raypack.config import Config
 from raypack.core.chunk import ChunkSet, RowTable
 from raypack.core.field import Shape
+from raypack.core.wording import amount
 from raypack.errors import ConfigError, MissingInputError
 from raypack.job.announce import announce
 from raypack.job.header import asks_for_the_same_rows, manifest_header, tokenizer_files
@@ -123,7 +124,7 @@ def _write(runner: Callable[[], Runner], job: Job, plan: InputPlan, tasks: list[
     if any(output.to_repair for output in outputs):
         dry_runs.try_repairs(runner(), job, tasks, outputs)
     if done := main.chunks_done:
-        log.info("Resuming: %s finished chunks are kept.", f"{done:,}")
+        log.info("Resuming: keeping %s.", amount(done, "finished chunk"))
     if tasks:
         runner()  # a cluster that cannot take the job is refused before the folder is claimed
     for output in outputs:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from raypack.core.account import Counts, TokenCounts
 from raypack.core.chunk import Place, warning_line
 from raypack.core.field import Shape
+from raypack.core.wording import amount
 from raypack.store.manifest import StoredDataset
 
 CLASSES_SHOWN = 30
@@ -87,7 +88,7 @@ def rows_in_words(dataset: StoredDataset) -> str:
     counts = dataset.counts
     words = f"{counts.rows:,}"
     if counts.batches:
-        words += f" in {counts.batches:,} batches"
+        words += f" in {amount(counts.batches, 'batch')}"
     words += f", {fill(*counts.fields.values()):.2%} full"
     if dataset.shape.mode == "pack":
         words += f"; lower bound {counts.rows_lower_bound:,}"

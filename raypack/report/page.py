@@ -9,6 +9,7 @@ import numpy as np
 from raypack.core.account import TokenCounts
 from raypack.core.field import Field, Shape
 from raypack.core.widths import cell_lengths, row_widths
+from raypack.core.wording import amount
 from raypack.report import figures
 from raypack.report.decode import Passage, Segment, segments
 from raypack.report.printable import printable
@@ -24,6 +25,7 @@ def _template(name: str) -> jinja2.Template:
     loader = jinja2.PackageLoader("raypack", "report")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"number": "{:,}".format, "percent": figures.percent, "printable": printable}
+    environment.filters["amount"] = amount
     return environment.get_template(name)
 
 

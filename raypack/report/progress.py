@@ -5,6 +5,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from raypack.core.wording import amount
+
 LINE_SECONDS = 10.0
 
 
@@ -15,7 +17,7 @@ def progress(total_bytes: int, done_bytes: int) -> Iterator[Callable[[int, int],
     started = last_line = time.monotonic()
 
     def words() -> str:
-        return f"{tokens:,} tokens, {tokens / max(time.monotonic() - started, 1e-3) / 1e6:.1f} M/s"
+        return f"{amount(tokens, 'token')}, {tokens / max(time.monotonic() - started, 1e-3) / 1e6:.1f} M/s"
 
     def line() -> None:
         print(f"{min(done / total, 1):4.0%} of the input: {words()}", file=sys.stderr, flush=True)

@@ -10,6 +10,7 @@ from rich.text import Text
 from raypack.core.account import Counts
 from raypack.core.chunk import Origin, Place
 from raypack.core.field import Shape
+from raypack.core.wording import amount
 from raypack.report import figures
 from raypack.report.decode import Passage, Segment
 from raypack.report.figures import Estimate
@@ -62,7 +63,7 @@ def show_dropped(origin: Origin) -> None:
 def show_summary(dataset: StoredDataset) -> None:
     manifest, shards = dataset.header, dataset.shards
     stored = figures.size(sum(shard.bytes for shard in shards))
-    say(Text(printable(str(dataset.folder)), "bold"), f": {len(shards):,} shard{'s' * (len(shards) != 1)}, {stored}")
+    say(Text(printable(str(dataset.folder)), "bold"), f": {amount(len(shards), 'shard')}, {stored}")
     show_account(dataset.counts)
     _entry("rows", figures.rows_in_words(dataset))
     _entry("form", figures.form_in_words(dataset))
@@ -82,7 +83,7 @@ def show_details(dataset: StoredDataset) -> None:
         say("")
         for name, counts in sources.items():
             records = _listed(figures.record_account(Counts.from_json(counts)))
-            say(f"Source {name}: {records}; {counts['tokens_written']:,} tokens written")
+            say(f"Source {name}: {records}; {amount(counts['tokens_written'], 'token')} written")
     for field in dataset.shape.fields:
         say("")
         say(f"Example lengths in field {field.name} (rows hold {field.length:,}; too_long: {field.too_long})")
@@ -128,7 +129,7 @@ def _shortened(text: str, most: int | None) -> str:
 
 
 def show_estimates(records: int, estimates: list[Estimate]) -> None:
-    say(f"Estimated from the first {records:,} records:")
+    say(f"Estimated from the first {amount(records, 'record')}:")
     say(Text(f"{'length':>8}  {'layout':<7}{'padding':>9}{'tokens cut':>12}{'records split':>15}", "bold"))
     for row in estimates:
         say(f"{row.length:>8,}  {row.layout:<7}{row.padding:>9.1%}{row.truncated:>12.1%}{row.split:>15.1%}")
@@ -136,10 +137,12 @@ def show_estimates(records: int, estimates: list[Estimate]) -> None:
 
 def show_plan(name: str, plan: dict[str, Any]) -> None:
     """A mixture's plan, as `describe_plan` gives it."""
-    units = next(f"{plan[unit]:,} {unit}" for unit in ("rows", "batches") if unit in plan)
-    say(Text(printable(name), "bold"), f": an epoch of {plan['tokens']:,} tokens in {units}")
+    units = next(amount(plan[key], unit) for key, unit in (("rows", "row"), ("batches", "batch")) if key in plan)
+    say(Text(printable(name), "bold"), f": an epoch of {amount(plan['tokens'], 'token')} in {units}")
     width = max(len(printable(source)) for source in [*plan["sources"], "source"])
-    parts = [(f"Stage {n}, from {stage['from_tokens']:,} tokens", stage) for n, stage in enumerate(plan["stages"], 1)]
+    parts = [
+        (f"Stage {n}, from {amount(stage['from_tokens'], 'token')}", stage) for n, stage in enumerate(plan["stages"], 1)
+    ]
     for title, part in [*parts, ("The whole epoch", plan)] if parts[1:] else [("", plan)]:
         say(Text(f"\n{title}" if title else "", "bold"))
         say(Text(f"  {'source':<{width}}{'tokens':>18}{'trained':>18}{'share':>9}{'passes':>9}", "dim"))

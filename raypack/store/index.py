@@ -4,7 +4,8 @@ It is an Arrow IPC stream of one row, between the last row group and Parquet's f
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -110,7 +111,7 @@ def build_index(data: bytes, table: pa.Table, shape: Shape, measures: Int64Array
         for column, chunk in enumerate(map(metadata.row_group(group).column, numbers)):
             start = group_starts[group, column] = chunk.data_page_offset
             found[column] += find_pages(data, start, start + chunk.total_compressed_size)
-    rows, sizes, heads = np.array(found).T
+    rows, sizes, heads = np.fromiter(chain.from_iterable(chain(*found)), np.int64).reshape(len(found), -1, 3).T
     if (rows[:-1] != page_rows).any():
         raise AssertionError("pyarrow did not cut pages at max_rows_per_page")
 
@@ -118,9 +119,8 @@ def build_index(data: bytes, table: pa.Table, shape: Shape, measures: Int64Array
     before = np.cumsum(sizes, axis=0) - sizes
     bases = group_starts - before[::group_pages]
     starts, view = before + bases.repeat(group_pages, axis=0)[: len(sizes)], memoryview(data)
-    pages = [
-        view[start : start + size] for start, size in zip(starts.ravel().tolist(), sizes.ravel().tolist(), strict=True)
-    ]
+    spans = zip(starts.ravel().tolist(), (starts + sizes).ravel().tolist(), strict=True)
+    pages = (view[start:stop] for start, stop in spans)
 
     arrays: dict[str, npt.NDArray[Any]] = {
         measure_name(number): measures[:, number] for number in range(not shape.bucketed, measures.shape[1])
@@ -140,9 +140,9 @@ def build_index(data: bytes, table: pa.Table, shape: Shape, measures: Int64Array
     return _serialized({name: array for name, array in arrays.items() if name not in same}, layout)
 
 
-def page_checksums(pages: list[memoryview], columns: int) -> npt.NDArray[np.uint32]:
+def page_checksums(pages: Iterable[memoryview], columns: int) -> npt.NDArray[np.uint32]:
     """One for each page number, over all columns' pages with their headers. `pages` goes by number, then by column."""
-    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, pages), np.uint64, len(pages)).reshape(-1, columns)
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, pages), np.uint64).reshape(-1, columns)
     return (hashes * np.arange(1, 2 * columns, 2, dtype=np.uint64)).sum(axis=1).astype(np.uint32)
 
 

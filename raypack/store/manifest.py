@@ -15,6 +15,7 @@ from raypack.core.account import Counts
 from raypack.core.compact import as_compact
 from raypack.core.field import Shape
 from raypack.core.ragged import offsets_of
+from raypack.core.wording import amount
 from raypack.errors import DatasetError
 from raypack.read.inputs import Inputs
 from raypack.store.folder import Folder, MissingFileError
@@ -139,7 +140,9 @@ class StoredDataset:
         """One row as it is stored, by its number in the whole dataset."""
         starts = offsets_of([shard.rows for shard in self.shards])
         if not 0 <= number < starts[-1]:
-            raise DatasetError(f"There is no row {number}: {self.folder} has {starts[-1]:,} rows, numbered from 0.")
+            raise DatasetError(
+                f"There is no row {number}: {self.folder} has {amount(starts[-1], 'row')}, numbered from 0."
+            )
         index = int(np.searchsorted(starts, number, side="right")) - 1
         reader = ShardReader(self.folder, self.shards[index])
         group_starts = starts[index] + reader.group_offsets

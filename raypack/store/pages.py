@@ -3,7 +3,9 @@
 These are the pages that `encode_shard` makes: version 2, BYTE_STREAM_SPLIT, LZ4.
 """
 
+import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,17 @@ import pyarrow as pa
 from raypack.core.compiled import compiled
 from raypack.core.ragged import Int64Array, Ragged, offsets_of
 
-# From parquet.thrift: the fields of PageHeader and of DataPageHeaderV2, and the page's type and encoding.
-_TYPE, _COMPRESSED_SIZE, _DATA_PAGE_V2 = 1, 3, 8
-_ROWS, _ENCODING, _DEFINITION_BYTES, _REPETITION_BYTES, _IS_COMPRESSED = 3, 4, 5, 6, 7
-_EXPECTED = 3, 9  # DATA_PAGE_V2, BYTE_STREAM_SPLIT
-# Thrift's compact protocol.
-_TRUE, _FALSE, _INT32, _STRUCT = 1, 2, 5, 12
+# A PageHeader in Thrift's compact protocol, where N is a number.
+_HEADER = re.compile(
+    rb"""
+    \x15\x06 \x15N \x15(N) \x15N  # version 2; its size, its stored size and its crc
+    \x4c \x15N \x15N \x15(N)      # its values, nulls and rows
+    \x15\x12 \x15(N) \x15(N)      # byte stream split; the bytes of its definition and repetition levels
+    ([\x11\x12]) (?:\x1c\0)? \0\0 # whether it is compressed; empty statistics
+    """.replace(b"N", rb"[\x80-\xff]*+[\0-\x7f]"),
+    re.VERBOSE,
+)
+_TRUE = b"\x11"
 
 _LZ4 = pa.Codec("lz4_raw")
 
@@ -29,13 +36,12 @@ def find_pages(data: bytes, start: int, stop: int) -> Iterator[tuple[int, int, i
     The head is twice the bytes before the values, plus one if those are compressed.
     """
     while start < stop:
-        header, body = _struct(data, start)
-        details = header[_DATA_PAGE_V2]
-        if (header[_TYPE], details[_ENCODING]) != _EXPECTED:
+        if not (header := _HEADER.match(data, start)):
             raise ValueError("not a page that encode_shard asks for")
-        before_values = body - start + details[_DEFINITION_BYTES] + details[_REPETITION_BYTES]
-        size = body - start + header[_COMPRESSED_SIZE]
-        yield details[_ROWS], size, 2 * before_values + details.get(_IS_COMPRESSED, True)
+        stored, rows, definitions, repetitions, compressed = header.groups()
+        own = header.end() - start
+        size, before_values = own + _number(stored), own + _number(definitions) + _number(repetitions)
+        yield _number(rows), size, 2 * before_values + (compressed == _TRUE)
         start += size
 
 
@@ -94,22 +100,7 @@ def _interleave(
                 target[at] |= np.int64(planes[start + plane * stride + at]) << 8 * plane
 
 
-def _struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
-    """A Thrift struct of integers, booleans and structs, by field number; and where it ends."""
-    fields: dict[int, Any] = {}
-    number = 0
-    while tag := data[at]:
-        number, kind, at = number + (tag >> 4), tag & 15, at + 1
-        if kind == _INT32:  # seven bits a byte, lowest first, with the sign in the lowest bit
-            bits = shift = 0
-            while (byte := data[at]) > 127:
-                bits, shift, at = bits | (byte & 127) << shift, shift + 7, at + 1
-            bits, at = bits | byte << shift, at + 1
-            fields[number] = bits >> 1 ^ -(bits & 1)
-        elif kind == _STRUCT:
-            fields[number], at = _struct(data, at)
-        elif kind in (_TRUE, _FALSE):
-            fields[number] = kind == _TRUE
-        else:
-            raise ValueError("not a page header that encode_shard asks for")
-    return fields, at + 1
+@lru_cache(maxsize=1 << 15)
+def _number(varint: bytes) -> int:
+    """Seven bits a byte, lowest first, after a bit for the sign."""
+    return sum((byte & 127) << 7 * place for place, byte in enumerate(varint)) >> 1

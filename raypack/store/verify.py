@@ -12,6 +12,7 @@ from raypack.core.ragged import Ragged, offsets_of
 from raypack.core.trained import label_counts
 from raypack.core.units import TOKENS, measure_units
 from raypack.core.widths import cell_lengths
+from raypack.core.wording import amount
 from raypack.errors import DatasetError
 from raypack.store.manifest import INPUTS, StoredDataset, read_inputs
 from raypack.store.output.ownership import tokenizer_files
@@ -65,7 +66,7 @@ def _check_rows(source: Source, number: int, found: Counter[str]) -> Iterator[st
         return
     found["rows"] += len(table)
     if len(table) != shard.rows:
-        yield f"has {len(table):,} rows where the manifest says {shard.rows:,}"
+        yield f"has {amount(len(table), 'row')} where the manifest says {shard.rows:,}"
     ids = Ragged.from_arrow(table["example_ids"])
     found["records"] += len(np.unique(ids.values))
     wrong = [problem for field in shape.fields for problem in _check_field(table, field, ids, found)]
@@ -83,7 +84,7 @@ def _check_field(table: pa.Table, field: Field, ids: Ragged, found: Counter[str]
         yield f"has a row whose {field.column('seq_lengths')} do not add up to its tokens"
         return
     if (widest := cell_lengths(field, table).sums().max(initial=0)) > field.length:
-        yield f"has a row of {widest:,} tokens in field {field.name}, whose length is {field.length:,}"
+        yield f"has a row of {amount(widest, 'token')} in field {field.name}, whose length is {field.length:,}"
     if field.objective and not np.array_equal(
         Ragged.from_arrow(table[field.column("label_counts")]).values,
         label_counts(field, Ragged(tokens.values, offsets_of(lengths.values))),

@@ -1,10 +1,12 @@
 """The tokenize stage: records in, examples out."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
+from raypack.config.schema import FieldConfig
 from raypack.core.chunk import Examples, Records
 from raypack.core.field import Field
 from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of
@@ -18,6 +20,7 @@ from raypack.tokenize.fields.pairs import encode_pairs
 from raypack.tokenize.fields.values import read_values, warn_of_separators
 from raypack.tokenize.fields.words import aligned_tags, encode_words
 from raypack.tokenize.resolve import Tokenizing
+from raypack.tokenize.tokenizer import Tokenizer
 
 # Among the columns of records that are tokenized already: the end of a loss mask's name, and where pieces start.
 TRAINED, CUTS = ":trained", "raypack:cuts"
@@ -33,18 +36,13 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
         config = tokenizing.configs[field.name]
         if origin.tokenized:
             _add_stored(examples, records, field)
-        elif field.kind != "words":
-            _add_encoded(examples, records, field, tokenizing, findings)
-        elif field.role == "tags":
+        elif (field.kind, field.role) == ("words", "tags"):
             assert word_sizes is not None
             column, classes = records.columns[config.column or field.name], tokenizing.classes.get(field.name)
             examples.tokens[field.name] = aligned_tags(column, field, word_sizes, classes, findings)
         else:
-            column, tokenizer = (
-                records.columns[config.column or field.name],
-                tokenizing.tokenizers[str(field.tokenizer)],
-            )
-            examples.tokens[field.name], word_sizes = encode_words(column, field, tokenizer, problems)
+            sizes = _add_guarded(examples, records, field, tokenizing, findings)
+            word_sizes = word_sizes if sizes is None else sizes
         if field.spans:
             _warn_of_markers(examples.tokens[field.name], field.spans.tokens, field.name, findings)
     for name, kind in tokenizing.value_types.items():
@@ -87,14 +85,40 @@ def _add_stored(examples: Examples, records: Records, field: Field) -> None:
         examples.cuts = Ragged.from_arrow(columns[CUTS])
 
 
-def _add_encoded(
+def _add_guarded(
     examples: Examples, records: Records, field: Field, tokenizing: Tokenizing, findings: Findings
-) -> None:
-    """A sequence for every record, which is empty where the record gives none."""
-    config, tokenizer = tokenizing.configs[field.name], tokenizing.tokenizers.get(field.tokenizer or "")
-    mask = None
+) -> Ragged | None:
+    """As `_add_encoded`. If a fast engine is not the reference on a sample, the reference does the whole chunk."""
+    add = partial(_add_encoded, examples, records, field, tokenizing.configs[field.name], findings)
+    tokenizer, doubts = tokenizing.tokenizers.get(field.tokenizer or ""), list[str]()
+    word_sizes = add(tokenizer and replace(tokenizer, doubts=doubts))
+    if tokenizer and doubts:
+        fast, word_sizes = examples.tokens[field.name], add(tokenizer.on_reference())
+        words = (
+            "the fast engine and `tokenizers` give other ids for it, so its chunk went through `tokenizers`. Only a "
+            "sample of each chunk is compared. To be sure of every record, set tokenizer.engine: tokenizers."
+        )
+        for index in range(len(fast)):
+            if not np.array_equal(fast[index], examples.tokens[field.name][index]):
+                findings.warn(field.name, index, "engine_differs", words)
+    return word_sizes
+
+
+def _add_encoded(
+    examples: Examples,
+    records: Records,
+    field: Field,
+    config: FieldConfig,
+    findings: Findings,
+    tokenizer: Tokenizer | None,
+) -> Ragged | None:
+    """A sequence for every record, which is empty where the record gives none. Of words, returns each one's size."""
+    mask = word_sizes = None
     if tokenizer is None or field.kind == "tokens":
         ids, mask = encode_ids(records, field, config, findings)
+    elif field.kind == "words":
+        column = records.columns[config.column or field.name]
+        ids, word_sizes = encode_words(column, field, tokenizer, findings.problems)
     elif field.infill:
         texts, _, mode = checked_texts(records, field, config, tokenizer, findings)
         plain = tokenizer.encode(texts, mode)
@@ -113,6 +137,7 @@ def _add_encoded(
     examples.tokens[field.name] = ids
     if mask is not None:
         examples.trained[field.name] = mask
+    return word_sizes
 
 
 def _warn_of_markers(ids: Ragged, markers: tuple[int, ...], name: str, findings: Findings) -> None:

@@ -116,9 +116,7 @@ def _from_definition(name: str, found: dict[str, bytes], config: TokenizerConfig
         amended=amended or languages is not None,
     )
     tokenizer.adopt(reference)
-    if config.engine == "auto" and "merges" not in model:
-        return tokenizer  # gigatoken does BPE only, and takes a while to import
-    return with_engine(tokenizer, config.engine, where, chats)
+    return with_engine(tokenizer, spec, config.engine, where, chats)
 
 
 def _from_sentencepiece(name: str, found: dict[str, bytes], config: TokenizerConfig, where: str) -> Tokenizer:

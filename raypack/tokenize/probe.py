@@ -1,8 +1,11 @@
-"""Chooses a tokenizer's engine by trying gigatoken against the reference on awkward strings."""
+"""Chooses a tokenizer's engine by trying the fast ones against the reference on awkward strings."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from raypack.errors import ConfigError
+from raypack.tokenize.engines.by_word import goes_by_word
 from raypack.tokenize.engines.engine import Specials
 from raypack.tokenize.strings import strings
 from raypack.tokenize.tokenizer import Tokenizer
@@ -30,15 +33,18 @@ AWKWARD = (
 MOST_ADDED_TOKENS = 400
 
 
-def with_engine(tokenizer: Tokenizer, asked: str, where: str, chats: bool) -> Tokenizer:
+def with_engine(tokenizer: Tokenizer, spec: Mapping[str, Any], asked: str, where: str, chats: bool) -> Tokenizer:
     """The tokenizer on the fastest engine that gives the reference's ids, or on the one asked for."""
     if asked == "tokenizers":
         return tokenizer
-    fast = replace(tokenizer, engine="gigatoken")
-    objection = _objection(fast, tokenizer, chats)
-    if objection and asked == "gigatoken":
-        raise ConfigError(f"{where}.engine: gigatoken {objection}. Set it to auto.")
-    return tokenizer if objection else fast
+    if asked == "gigatoken" or "merges" in spec["model"]:  # it does BPE only, and takes a while to import
+        fast = replace(tokenizer, engine="gigatoken")
+        if not (objection := _objection(fast, tokenizer, chats)):
+            return fast
+        if asked == "gigatoken":
+            raise ConfigError(f"{where}.engine: gigatoken {objection}. Set it to auto.")
+    fast = replace(tokenizer, by_word=True)
+    return fast if goes_by_word(spec) and not _objection(fast, tokenizer, chats) else tokenizer
 
 
 def _objection(fast: Tokenizer, reference: Tokenizer, chats: bool) -> str | None:

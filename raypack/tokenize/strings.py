@@ -46,3 +46,17 @@ def slices(texts: pa.Array, size: int) -> Iterator[pa.Array]:
         stop = max(start + 1, int(np.searchsorted(offsets, offsets[start] + size, side="right")) - 1)
         yield texts.slice(start, stop - start)
         start = stop
+
+
+def code_points(data: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The characters outside ASCII that start at those places of UTF-8 text, and their sizes in bytes.
+
+    >>> [own.tolist() for own in code_points(np.frombuffer("aé日".encode(), np.uint8), np.array([1, 3]))]
+    [[233, 26085], [2, 3]]
+    """
+    lead = data[starts].astype(np.int32)
+    sizes = 2 + (lead >= 0xE0) + (lead >= 0xF0)
+    code = lead & (0x7F >> sizes)
+    for place in (1, 2, 3):
+        code = code << 6 | data.take(starts + place, mode="clip") & 0x3F
+    return code >> 6 * (4 - sizes), sizes

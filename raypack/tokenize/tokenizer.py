@@ -3,7 +3,7 @@
 import json
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Literal, Self, cast
@@ -16,11 +16,13 @@ import xxhash
 from raypack.core.by_name import by_name
 from raypack.core.checksums import hashed_settings
 from raypack.core.ragged import Ragged
+from raypack.tokenize.engines.by_word import ByWord
 from raypack.tokenize.engines.engine import Codec, Engine, Specials, spellings
 from raypack.tokenize.engines.giga import Giga
 from raypack.tokenize.engines.reference import Reference
 from raypack.tokenize.engines.sentence_piece import SentencePiece
 from raypack.tokenize.engines.vocabulary import Vocabulary
+from raypack.tokenize.guard import excerpts
 from raypack.tokenize.strings import slices, strings
 
 DEFINITIONS = {
@@ -38,7 +40,7 @@ _SAMPLE = [
 _FIRST_SETTINGS = {"vocab_size", "special_text", "split", "roles", "special_tokens", "added_tokens", "start_marker"}
 _FIRST_SETTINGS |= {"end_marker", "unknown_id", "byte_level", "chat_templates", "template_tokens"}
 # Stop tokens only confirm where a template ends a turn, and what was amended shows in the rest.
-_UNHASHED = ("name", "engine", "stop_tokens", "amended")
+_UNHASHED = ("name", "engine", "stop_tokens", "amended", "by_word")
 
 _live: OrderedDict[tuple[str, str, Specials], Engine] = OrderedDict()
 
@@ -67,6 +69,8 @@ class Tokenizer:
     target_start: tuple[int, ...] | None = None
     target_end: tuple[int, ...] | None = None
     amended: bool = False  # the files beside its definition changed its ids
+    by_word: bool = False  # `tokenizers` gets each distinct word once
+    doubts: list[str] | None = None  # if given, it gets the sampled text on which the engine is not the reference
 
     def __repr__(self) -> str:
         return f"Tokenizer({self.name!r}, engine={self.engine!r})"
@@ -107,11 +111,20 @@ class Tokenizer:
         return by_name(cls, description, files={name: bytes(data) for name, data in files.items()})
 
     def _settings(self) -> dict[str, Any]:
-        return {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.name != "files"}
+        return {
+            entry.name: getattr(self, entry.name) for entry in fields(self) if entry.name not in ("files", "doubts")
+        }
 
     def encode_slices(self, texts: pa.Array, specials: Specials | None = None) -> Iterator[Ragged]:
         """The ids, without markers, of a large_string array without nulls, a few texts at a time."""
-        engine = self._engine(specials or self.special_text)
+        specials = specials or self.special_text
+        engine = self._engine(specials)
+        if self.doubts is not None and engine is not (reference := self._reference(specials)):
+            sample = excerpts(texts)
+            pairs = zip(
+                sample.to_pylist(), engine.encode(sample).tolist(), reference.encode(sample).tolist(), strict=True
+            )
+            self.doubts.extend(text for text, ids, expected in pairs if ids != expected)
         # Arrow builds a vocabulary's hash table anew for each call.
         size = max(SLICE_BYTES, 64 * self.vocab_size) if self.engine == "vocabulary" else SLICE_BYTES
         return map(engine.encode, slices(texts, size))
@@ -134,6 +147,9 @@ class Tokenizer:
         ids = self.codec().encode(strings([token]))[0].tolist()
         return ids[0] if len(ids) == 1 and ids[0] != self.unknown_id else None
 
+    def on_reference(self) -> Self:
+        return replace(self, engine="tokenizers" if self.engine == "gigatoken" else self.engine, by_word=False)
+
     def codec(self) -> Codec:
         return cast(Codec, self._reference(self.special_text))
 
@@ -141,13 +157,15 @@ class Tokenizer:
         return self._engine(specials, "tokenizers" if self.engine == "gigatoken" else self.engine)
 
     def _engine(self, specials: Specials, name: str | None = None) -> Engine:
-        name = name or self.engine
-        if name == "gigatoken" and specials == "alias":
+        name = name or ("by_word" if self.by_word else self.engine)
+        if name in ("gigatoken", "by_word") and specials == "alias":
             return self._reference(specials)
         key = (self.fingerprint, name, specials)
         return self._keep(key, _live.get(key) or self._start(name, specials))
 
     def _start(self, name: str, specials: Specials) -> Engine:
+        if name == "by_word":
+            return ByWord(self._reference(specials))
         definition = self.files[DEFINITIONS[name]]
         if name == "gigatoken":
             return Giga(definition, specials, lambda: self._reference(specials))

@@ -10,6 +10,7 @@ import pyarrow as pa
 from raypack.core.account import Counts
 from raypack.core.field import Shape
 from raypack.core.ragged import Int64Array
+from raypack.core.wording import amount
 from raypack.errors import ConfigError, DatasetError
 from raypack.order.dealing import Dealing
 from raypack.order.steps import EqualSteps, Schedule, step_count
@@ -133,6 +134,6 @@ def position_of(steps: Sequence[EqualSteps], step: int) -> int:
     """Where a step starts. The step after the last is the epoch's end."""
     last = step_count(steps)
     if not 0 <= step <= last:
-        raise DatasetError(f"Cannot seek to step {step:,}: this epoch has {last:,} steps.")
+        raise DatasetError(f"Cannot seek to step {step:,}: this epoch has {amount(last, 'step')}.")
     part = next(part for part in reversed(steps) if part.step <= step)
     return min(part.start + (step - part.step) * part.size, part.stop)

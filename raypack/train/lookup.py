@@ -13,6 +13,7 @@ import numpy as np
 from raypack.config import Config, Mixture
 from raypack.core.ragged import Int64Array, Ragged
 from raypack.core.units import ROWS, groups_of
+from raypack.core.wording import amount
 from raypack.errors import ConfigError, DatasetError
 from raypack.job.prepare import inputs_of
 from raypack.order.dealing import Dealing
@@ -81,7 +82,9 @@ def step_records(data: str, state: Mapping[str, Any], step: int | None) -> tuple
     cursor = restored(feed, state)
     steps, step = feed.steps(cursor), cursor.step if step is None else step
     if not 0 <= step < (count := step_count(steps)):
-        raise DatasetError(f"There is no step {step:,}: epoch {cursor.epoch} has {count:,} steps, numbered from 0.")
+        raise DatasetError(
+            f"There is no step {step:,}: epoch {cursor.epoch} has {amount(count, 'step')}, numbered from 0."
+        )
     numbers, units, _ = feed.units(feed.seek(cursor, step), position_of(steps, step + 1) - position_of(steps, step))
     table, measures = sources.deal(
         Dealing(), len(units), numbers, units, units * 0, sources.measure(numbers, units, [])

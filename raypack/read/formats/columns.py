@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypack.core.chunk import Column
-from raypack.core.ragged import Int64Array, offsets_of
+from raypack.core.ragged import offsets_of
 from raypack.errors import InputError
 
 LIST_HINT = "; messages need a field of kind: chat, and ids one of kind: tokens"
@@ -74,10 +74,6 @@ def strings(values: Sequence[bytes | memoryview | None]) -> pa.Array:
         offsets = offsets_of(lengths)
     buffers = [validity, pa.py_buffer(offsets), pa.py_buffer(b"".join(filled))]
     return pa.Array.from_buffers(pa.large_string(), len(values), buffers)
-
-
-def arrow_indices(indices: Int64Array) -> pa.Array:
-    return pa.Array.from_buffers(pa.int64(), len(indices), [None, pa.py_buffer(np.ascontiguousarray(indices))])
 
 
 def joined(parts: list[Column], is_text: bool) -> Column:

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from raypack.core.chunk import Column
-from raypack.read.formats.columns import arrow_indices, strings
+from raypack.core.ragged import as_arrow
+from raypack.read.formats.columns import strings
 from raypack.read.formats.slices import Scan, Slice, scan_of
 from raypack.read.inputs import InputFile
 
@@ -69,7 +70,7 @@ def invalid_utf8(records: Sequence[bytes | memoryview | None]) -> dict[int, str]
     return faults
 
 
-def text_column(text: Slice, faults: dict[int, str], file: InputFile, as_arrow: bool) -> Column:
+def text_column(text: Slice, faults: dict[int, str], file: InputFile, arrow: bool) -> Column:
     is_smiles = file.format == "lines" and _SMILES_FILE.search(file.name)
     if is_smiles or file.format in ("documents", "separated"):
         records = [b"" if index in faults else bytes(record) for index, record in enumerate(text.records())]
@@ -78,8 +79,8 @@ def text_column(text: Slice, faults: dict[int, str], file: InputFile, as_arrow: 
     else:
         bounds = np.column_stack([text.starts, text.ends])
         bounds[list(faults), 1] = text.starts[list(faults)]
-        column = _between(text.data, bounds.ravel()).take(arrow_indices(np.arange(len(text)) * 2))
-    return column if as_arrow else column.to_pylist()
+        column = _between(text.data, bounds.ravel()).take(as_arrow(np.arange(len(text)) * 2))
+    return column if arrow else column.to_pylist()
 
 
 def _between(data: np.ndarray, offsets: np.ndarray) -> pa.Array:

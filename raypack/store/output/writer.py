@@ -14,6 +14,7 @@ from raypack import files
 from raypack.core.account import Counts
 from raypack.core.checksums import digest
 from raypack.core.chunk import BadRecord, ChunkSet, Key, Notice
+from raypack.core.wording import amount
 from raypack.errors import DatasetError
 from raypack.read import InputFile, Inputs, locate
 from raypack.store.folder import Folder
@@ -285,7 +286,7 @@ class Output:
         self.permit.check()
         if unfinished := [work for work in range(work_items) if self.missing(work)]:
             raise DatasetError(
-                f"{len(unfinished):,} parts of the input did not reach {self.folder}. Run the job again."
+                f"{amount(len(unfinished), 'part')} of the input did not reach {self.folder}. Run the job again."
             )
         sizes = self.folder.sizes()
         shards = [self.shards[key] for key in sorted(self.shards)]

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from raypack.core.ragged import BoolArray, Ragged
+from raypack.tokenize.strings import code_points
 
 BLOCK = 1 << 20
 LAST_NUMERAL = 0x1FFFF
@@ -60,12 +61,8 @@ def _cuts(data: np.ndarray) -> np.ndarray:
     starts = np.flatnonzero(data >= 0xC0)
     if len(starts) == 0:
         return spaced
-    lead = data[starts].astype(np.int32)
-    sizes = 2 + (lead >= 0xE0) + (lead >= 0xF0)
-    code = lead & (0x7F >> sizes)
-    for place in (1, 2, 3):
-        code = code << 6 | data.take(starts + place, mode="clip") & 0x3F
-    numeral = _numerals().take(code >> 6 * (4 - sizes), mode="clip") & (starts + sizes <= len(data))
+    codes, sizes = code_points(data, starts)
+    numeral = _numerals().take(codes, mode="clip") & (starts + sizes <= len(data))
     return np.concatenate([spaced, starts[numeral], starts[numeral] + sizes[numeral]])
 
 

@@ -8,6 +8,7 @@
 import contextlib
 import ctypes
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -24,7 +25,8 @@ from raypack.tokenize.watchdog import resident_bytes
 # by this much. The ids do not depend on when that is.
 MOST_GROWTH_BYTES = 512 << 20
 BYTES_KEPT_PER_BYTE = 4  # at worst; stands in for the process's size where that cannot be read
-TEXTS_BEFORE_BATCHES = 2000  # batches need awkward, whose import the probe and a preview can do without
+SHORT_TEXT_BYTES = 2048  # for longer texts, a call each is faster than a batch
+TEXTS_BEFORE_BATCHES = 50_000  # short ones; batches need awkward, whose import takes as long as so many calls
 MOST_STAND_INS = 32  # with more, ordinary text would go to the reference, and the probe would prove little
 
 
@@ -70,14 +72,16 @@ class Giga:
         if self._size() - self._size_at_load > MOST_GROWTH_BYTES:
             self._forget()
         self._bytes_seen += len(data.values)
-        self._texts_seen += len(data)
-        ids = self._one_by_one(data) if self._texts_seen <= TEXTS_BEFORE_BATCHES else self._batch(data)
+        short = len(data.values) < SHORT_TEXT_BYTES * len(data)
+        self._texts_seen += short * len(data)
+        ids = self._batch(data) if short and self._texts_seen > TEXTS_BEFORE_BATCHES else self._one_by_one(data)
         if self._has_stand_ins and ids.values.max(initial=0) >= self._first_stand_in:
             return self._without_stand_ins(ids, data)
         return ids
 
     def _one_by_one(self, data: Ragged) -> Ragged:
-        arrays = [self._tokenizer.encode(data[index].tobytes()) for index in range(len(data))]
+        encode, view = self._tokenizer.backend.encode, data.values.data
+        arrays = [encode(bytes(view[start:stop])) for start, stop in pairwise(data.offsets.tolist())]
         values = np.concatenate([np.zeros(0, np.uint32), *arrays])
         return Ragged(values.view(np.int32), offsets_of(list(map(len, arrays))))
 

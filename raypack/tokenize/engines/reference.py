@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from raypack.tokenize.strings import slices
 
 # 0.2x holds some 200 bytes for each byte that it is given, so it gets little at a time.
 MOST_BYTES_A_CALL = 1 << 18
+MOST_TEXTS_A_CALL = 64  # so that their encodings are made and freed within the CPU's cache
 CONTEXT = 200
 CUT_TRIES = 20
 _WORD_END = re.compile(r"(?<=[^\W\d_])(?:\s|[,;，。、])|(?<=\d)[\s,]")
@@ -43,14 +45,15 @@ class Reference:
         self._aliased = {id_of(twin): id_of(token) for twin, token in twins.items()}
 
     def encode(self, texts: pa.Array) -> Ragged:
-        arrays: list[np.ndarray] = []
+        parts = [Ragged.from_lists([])]
         for part in slices(texts, MOST_BYTES_A_CALL):
             batch = part.to_pylist()
-            arrays += [self._encode_long(batch[0])] if len(batch[0]) > MOST_BYTES_A_CALL else self._encode(batch)
-        values = np.concatenate([np.zeros(0, np.int32), *arrays], dtype=np.int32)
+            parts.append(self._encode_long(batch[0]) if len(batch[0]) > MOST_BYTES_A_CALL else self._encode(batch))
+        ids = Ragged.concat(parts)
+        values = ids.values
         for alias_id in np.intersect1d(values, list(self._aliased)).tolist() if self._aliased else ():
             values[values == alias_id] = self._aliased[alias_id]
-        return Ragged(values, offsets_of(list(map(len, arrays))))
+        return ids
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False)
@@ -60,13 +63,17 @@ class Reference:
 
     def markers(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The ids that the tokenizer puts before and after a text."""
-        for text in ("a b", "0", *sorted(self.vocabulary())[:1000]):
+        for text in self._trial_texts():
             bare = self._encode([text])[0].tolist()
             marked = self._tokenizer.encode(text, add_special_tokens=True, **self._options).ids
             for start in range(len(marked) if bare else 0):
                 if marked[start : start + len(bare)] == bare:
                     return tuple(marked[:start]), tuple(marked[start + len(bare) :])
         return (), ()
+
+    def _trial_texts(self) -> Iterator[str]:
+        yield from ("a b", "0")
+        yield from sorted(self.vocabulary())[:1000]
 
     def pair(self) -> tuple[tuple[int, ...], list[int], list[int]]:
         """The ids that the tokenizer puts between two texts, the token types up to the second, and those from it on.
@@ -81,14 +88,16 @@ class Reference:
         second = len(ids) - len(end) - size
         return tuple(ids[first:second]), types[: len(start) + 1] + types[first:second], types[second + size - 1 :]
 
-    def _encode(self, texts: list[str]) -> list[np.ndarray]:
+    def _encode(self, texts: list[str]) -> Ragged:
         if self._compiled:
             encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False, **self._options)
-            return [np.from_dlpack(encoding.ids_dlpack).astype(np.int32) for encoding in encodings]
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
+            arrays = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+            return Ragged(np.concatenate(arrays).astype(np.int32), offsets_of(list(map(len, arrays))))
+        encode = partial(self._tokenizer.encode_batch_fast, add_special_tokens=False)
+        batches = (texts[start : start + MOST_TEXTS_A_CALL] for start in range(0, len(texts), MOST_TEXTS_A_CALL))
+        return Ragged.from_lists([encoding.ids for batch in batches for encoding in encode(batch)])
 
-    def _encode_long(self, text: str) -> np.ndarray:
+    def _encode_long(self, text: str) -> Ragged:
         """The same ids as for the whole text, from pieces.
 
         Each piece is read after some of the text before it, whose ids are then left off, because many tokenizers
@@ -98,15 +107,15 @@ class Reference:
         for cut, context_ids in [*self._cuts(text), (len(text), 0)]:
             parts.append(self._encode([text[max(start - CONTEXT, 0) : cut]])[0][known:])
             start, known = cut, context_ids
-        return np.concatenate(parts)
+        return Ragged(np.concatenate(parts), offsets_of([sum(map(len, parts))]))
 
     def _cuts(self, text: str) -> Iterator[tuple[int, int]]:
         """Ends of words that no token crosses, each with the number of ids in the context before it."""
         position, tries = MOST_BYTES_A_CALL, 0
         while match := _WORD_END.search(text, position):
             cut = match.start()
-            before, across = self._encode([text[cut - CONTEXT : cut], text[cut - CONTEXT : cut + CONTEXT]])
-            clean = np.array_equal(before, across[: len(before)])
+            before, across = self._encode([text[cut - CONTEXT : cut], text[cut - CONTEXT : cut + CONTEXT]]).tolist()
+            clean = before == across[: len(before)]
             if clean:
                 yield cut, len(before)
             tries = 0 if clean else (tries + 1) % CUT_TRIES

@@ -1,12 +1,15 @@
 """Puts start and end markers around examples."""
 
 from collections.abc import Iterable
+from itertools import chain, pairwise
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
 from raypack.core.ragged import BoolArray, Ragged, offsets_of
+
+_LONG = 2048  # values a sequence, from which a loop in Python beats Arrow's kernel
 
 
 def surround(sequences: Ragged, start: np.ndarray, end: np.ndarray, starts: BoolArray, ends: BoolArray) -> Ragged:
@@ -29,9 +32,12 @@ def repeated(marker: npt.ArrayLike, wanted: BoolArray) -> Ragged:
 
 def joined(*parts: Ragged, dtype: npt.DTypeLike = np.int32) -> Ragged:
     """Each sequence of the first part, followed by the same one of the others."""
+    offsets = np.sum([part.offsets for part in parts], axis=0)
+    if offsets[-1] > _LONG * len(parts[0]):
+        pieces = [[part.values[start:stop] for start, stop in pairwise(part.offsets.tolist())] for part in parts]
+        return Ragged(np.concatenate(list(chain(*zip(*pieces, strict=True))), dtype=dtype, casting="unsafe"), offsets)
     import pyarrow.compute as pc
 
-    offsets = np.sum([part.offsets for part in parts], axis=0)
     binaries = [_as_binary(Ragged(part.values.astype(dtype, copy=False), part.offsets)) for part in parts]
     # Joined as byte strings, each sequence is one memcpy.
     whole = pc.binary_join_element_wise(*binaries, _as_binary(Ragged.from_lists([[]]))[0])

@@ -1,0 +1,77 @@
+import json
+import random
+
+import pytest
+
+from raypack.config.schema import TokenizerConfig
+from raypack.tokenize import load_tokenizer
+from raypack.tokenize.engines import by_word
+from raypack.tokenize.strings import strings
+from tests.tokenize.support import BERT, T5, loaded, reference_ids
+
+# Blanks, what normalizers remove or turn into blanks, marks that join a blank or a letter, and special tokens' parts.
+ALPHABET = [*"    \n\n\t\rab.,'`#1é日▁\xa0\u3000\u200b\ufeff\0\x1b\xb4\u0301\u0340\u0600\u0d4e\ufb01Σ🎉\U00020000"]
+ALPHABET += ["</s>", "[SEP]", "<extra_id_0>", "the", "x" * 101]
+METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+ONE_SPACE = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
+
+
+def awkward_texts(count=3000):
+    draw = random.Random(0)
+    return ["".join(draw.choices(ALPHABET, k=draw.randrange(14))) for _ in range(count)]
+
+
+def t5_with(folder, pre_tokenizer=METASPACE, normalizers=(), **token):
+    spec = json.loads(loaded(T5).files["tokenizer.json"])
+    spec["normalizer"] = {"type": "Sequence", "normalizers": [spec["normalizer"], *normalizers]}
+    spec["added_tokens"][-1] |= token
+    (folder / "tokenizer.json").write_text(json.dumps(spec | {"pre_tokenizer": pre_tokenizer}))
+    return load_tokenizer(TokenizerConfig(name=folder))
+
+
+@pytest.mark.parametrize("name", [T5, BERT])
+@pytest.mark.parametrize("specials", ["text", "token"])
+def test_the_ids_are_the_references_also_as_the_table_starts_afresh(name, specials, monkeypatch):
+    monkeypatch.setattr(by_word, "MOST_WORDS", 500)
+    monkeypatch.setattr("raypack.tokenize.tokenizer.SLICE_BYTES", 2000)
+    texts = awkward_texts()
+    assert loaded(name).by_word
+    assert loaded(name).encode(strings(texts), specials).tolist() == reference_ids(
+        name, texts, False, specials == "text"
+    )
+
+
+@pytest.mark.parametrize("normalizers", [[], [ONE_SPACE], [{"type": "NFKD"}, {"type": "StripAccents"}, ONE_SPACE]])
+def test_the_same_where_blanks_become_tokens(tmp_path, normalizers):
+    tokenizer, texts = t5_with(tmp_path, normalizers=normalizers), strings(awkward_texts())
+    assert tokenizer.by_word and tokenizer.encode(texts).tolist() == tokenizer.on_reference().encode(texts).tolist()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"pre_tokenizer": METASPACE | {"split": False}},
+        {"normalizers": [{"type": "Replace", "pattern": {"String": "New York"}, "content": "NY"}]},
+        {"content": "New York", "special": False},
+        {"rstrip": True},
+    ],
+)
+def test_a_rule_that_reaches_into_the_next_word_keeps_texts_whole(tmp_path, change):
+    assert not t5_with(tmp_path, **change).by_word
+
+
+def test_a_word_goes_to_the_reference_once():
+    class Noting:
+        def encode(self, texts):
+            fed.extend(texts.to_pylist())
+            return loaded(BERT).codec().encode(texts)
+
+    fed, engine = [], by_word.ByWord(Noting())
+    for _ in range(2):
+        engine.encode(strings(["ein Wort ein Wort ein Wort", "одно слово слово"]))
+    assert fed.count(" Wort") == fed.count(" слово") == 1
+
+
+def test_asking_for_tokenizers_gives_the_library_alone_and_the_same_fingerprint():
+    plain = loaded(T5, engine="tokenizers")
+    assert not plain.by_word and plain.fingerprint == loaded(T5).fingerprint
