@@ -7,6 +7,8 @@ from collections.abc import Generator
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from raypack.core.memory import release_freed
+
 T = TypeVar("T")
 
 _END = object()
@@ -27,6 +29,7 @@ def prefetched(items: Generator[T, None, None], depth: int) -> Generator[T, None
             ready.put((_END, error))
         finally:
             items.close()  # it may have a thread of its own
+            release_freed()  # each epoch has new threads
 
     def stop() -> None:
         abandoned.set()

@@ -5,8 +5,6 @@
 - A rule that makes each digit a word of its own is applied here, in digits.py.
 """
 
-import contextlib
-import ctypes
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -15,6 +13,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from raypack.core.memory import release_freed
 from raypack.core.ragged import Ragged, offsets_of
 from raypack.tokenize.engines.digits import cut_at_digits, take_digit_rule
 from raypack.tokenize.engines.engine import Engine, Specials
@@ -55,9 +54,7 @@ class Giga:
 
     def _forget(self) -> None:
         del self._tokenizer
-        # glibc keeps small freed blocks, which would count as part of the process's size at the next load.
-        with contextlib.suppress(AttributeError, OSError, TypeError):
-            ctypes.CDLL(None).malloc_trim(0)
+        release_freed()  # or it would count as part of the process's size at the next load
         self._load()
 
     def encode(self, texts: pa.Array) -> Ragged:
