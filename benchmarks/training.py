@@ -24,7 +24,6 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "packed": {"layout": {"length": LENGTH}},
     "bucketed": {"layout": {"mode": "pad", "length": LENGTH}, "bucket": {"max_tokens": ROWS * LENGTH}},
     "padded to the batch's longest": {"layout": {"mode": "pad", "length": LENGTH, "pad_to": "longest"}},
-    "padded to the length": {"layout": {"mode": "pad", "length": LENGTH}},
 }
 
 

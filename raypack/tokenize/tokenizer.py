@@ -165,7 +165,7 @@ class Tokenizer:
 
     def _start(self, name: str, specials: Specials) -> Engine:
         if name == "by_word":
-            return ByWord(self._reference(specials))
+            return ByWord(self.files[DEFINITIONS[self.engine]], self._reference(specials))
         definition = self.files[DEFINITIONS[name]]
         if name == "gigatoken":
             return Giga(definition, specials, lambda: self._reference(specials))

@@ -10,7 +10,9 @@ from raypack.tokenize.strings import strings
 from tests.tokenize.support import BERT, T5, loaded, reference_ids
 
 # Blanks, what normalizers remove or turn into blanks, marks that join a blank or a letter, and special tokens' parts.
-ALPHABET = [*"    \n\n\t\rab.,'`#1é日▁\xa0\u3000\u200b\ufeff\0\x1b\xb4\u0301\u0340\u0600\u0d4e\ufb01Σ🎉\U00020000"]
+ALPHABET = [
+    *"    \n\n\t\rab.,'`#_=[\u0338\u3099か1é日語▁\xa0\u3000\u200b\ufeff\0\x1b\xb4\u0301\u0340\u0600\u0d4e\ufb01Σ🎉\U00020000"
+]
 ALPHABET += ["</s>", "[SEP]", "<extra_id_0>", "the", "x" * 101]
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
 ONE_SPACE = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
@@ -60,13 +62,19 @@ def test_a_rule_that_reaches_into_the_next_word_keeps_texts_whole(tmp_path, chan
     assert not t5_with(tmp_path, **change).by_word
 
 
+def test_bert_cuts_no_added_token():
+    tokenizer = load_tokenizer(TokenizerConfig(name=BERT, add_tokens=["c++", "a.b", "日語"]))
+    texts = strings(["in c++, a.b and 日語日", *awkward_texts(500)])
+    assert tokenizer.by_word and tokenizer.encode(texts).tolist() == tokenizer.on_reference().encode(texts).tolist()
+
+
 def test_a_word_goes_to_the_reference_once():
     class Noting:
         def encode(self, texts):
             fed.extend(texts.to_pylist())
             return loaded(BERT).codec().encode(texts)
 
-    fed, engine = [], by_word.ByWord(Noting())
+    fed, engine = [], by_word.ByWord(loaded(BERT).files["tokenizer.json"], Noting())
     for _ in range(2):
         engine.encode(strings(["ein Wort ein Wort ein Wort", "одно слово слово"]))
     assert fed.count(" Wort") == fed.count(" слово") == 1

@@ -1,17 +1,19 @@
 """The reference's ids, with each distinct word tokenized once. For tokenizers such as BERT's, T5's and XLM-R's.
 
 A *word* here is a stretch of text with the white space before it. It ends only after a character at which the reference
-has shown that the two sides do not touch.
+has shown that the two sides do not touch, or before one that BERT sets apart.
 """
 
 import re
+import string
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
-from raypack.core.ragged import Int64Array, Ragged, as_arrow, as_numpy, offsets_of
+from raypack.core.ragged import BoolArray, Int64Array, Ragged, as_arrow, as_numpy, offsets_of
 from raypack.tokenize.engines.engine import Engine
 from raypack.tokenize.strings import bytes_of, code_points, strings, strings_of
 
@@ -50,9 +52,23 @@ def goes_by_word(spec: Mapping[str, Any]) -> bool:
     )
 
 
+def _set_apart(spec: Mapping[str, Any]) -> BoolArray:
+    """By first byte: characters that BERT's rules make words of their own, and that no added token holds."""
+    apart, normalizer = np.zeros(256, bool), spec.get("normalizer") or {}
+    if (spec["pre_tokenizer"].get("type"), normalizer.get("type")) == ("BertPreTokenizer", "BertNormalizer"):
+        apart[list(string.punctuation.encode())] = True
+        apart[0xE5:0xEA] = normalizer["handle_chinese_chars"]  # U+5000 to U+9FFF
+        for token in spec.get("added_tokens") or []:
+            apart[list(token["content"].encode())] = False
+            # These look at what follows them, or may be normalized to other bytes.
+            if token["single_word"] or (token["normalized"] and not token["content"].isascii()):
+                return np.zeros(256, bool)
+    return apart
+
+
 class ByWord:
-    def __init__(self, reference: Engine) -> None:
-        self._reference = reference
+    def __init__(self, definition: bytes, reference: Engine) -> None:
+        self._reference, self._apart = reference, _set_apart(msgspec.json.decode(definition))
         self._ids: dict[bytes, bytes] = {}
         self._characters = np.full(0x110000, _UNTRIED, np.int8)
 
@@ -60,6 +76,8 @@ class ByWord:
         data = bytes_of(texts)
         starts = np.zeros(len(data.values) + 1, bool)
         starts[data.offsets] = starts[self._word_ends(data.values)] = True
+        if self._apart.any():
+            starts[:-1] |= self._apart.take(data.values)
         words = Ragged(data.values, np.flatnonzero(starts))
         coded = strings_of(words).dictionary_encode()
         ids = self._look_up(coded.dictionary).take(as_numpy(coded.indices))
