@@ -2,7 +2,7 @@
 
     python benchmarks/packing.py DATA
 
-DATA holds length_histograms.json, gsm8k.train.jsonl.gz and multi30k.train.{en,de}.gz; see docs/layout.md.
+DATA holds length_histograms.json, gsm8k.train.jsonl.gz and multi30k.train.{en,de}.gz; see docs/performance.md.
 """
 
 import argparse

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import time
@@ -81,6 +82,11 @@ def examples_of(rows, prefix=""):
             pieces[example].append((offset, row[prefix + "input_ids"][start : start + length]))
             start += length
     return {example: [id_ for _, ids in sorted(pieces[example]) for id_ in ids] for example in sorted(pieces)}
+
+
+def code_blocks(page):
+    """A Markdown page's, each with its language."""
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
 def wait_until(condition, seconds=90):

@@ -13,11 +13,12 @@ from typing import NamedTuple
 import psutil
 import pytest
 import torch
+import yaml
 
 import raypack
 from raypack.cluster.connect import private_environment
 from tests.pipeline.faults import long_job, unbroken, wait_for_shards
-from tests.samples import ROOT, save, shard_bytes
+from tests.samples import ROOT, code_blocks, save, shard_bytes
 
 
 class Nodes(NamedTuple):
@@ -52,6 +53,7 @@ def nodes():
         for folder in ("jobs", "configs"):
             shutil.copytree(ROOT / folder, f"{scratch}/work/{folder}")
         environment = os.environ | private_environment(Path(scratch)) | {"RAY_TMPDIR": scratch}
+        environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         os.mkdir(f"{scratch}/ray")
         dashboard = free_port()
         line = [sys.executable, Path(__file__).with_name("two_nodes.py"), scratch, dashboard, free_port()]
@@ -70,16 +72,23 @@ def test_paths_that_would_lose_the_result_are_refused(nodes, tmp_path):
     assert status != 0 and "cannot see output.path" in log, log
 
 
-def test_training_checkpoints_and_goes_on_with_other_workers(nodes, tmp_path, gpt2):
-    job = ["jobs/train.py", "configs/pretrain.yaml", f"tokenizer.name={gpt2}", f"output.path={tmp_path}/out"]
-    for overrides, epochs in [
-        (["train.epochs=1", "train.micro_batch_size=1", "train.learning_rate=0.01"], 1),
-        (["train.workers=1"], 2),
-    ]:
-        status, log = nodes.run(*job, *overrides)
-        assert status == 0, log
-        state = torch.load(max(tmp_path.glob("out-runs/run/checkpoint_*/state.pt")))
-        steps = epochs * len(raypack.Loader(tmp_path / "out", global_batch_size=4))
+def test_the_guide_writes_trains_and_goes_on_with_other_workers(nodes, tmp_path, gpt2):
+    address, work = (option.partition("=")[2] for option in nodes.submit[3:5])
+    settings = yaml.safe_load((config := Path(work, "configs/pretrain.yaml")).read_text())
+    config.write_text(
+        yaml.safe_dump(settings | {"tokenizer": gpt2, "train": settings["train"] | {"micro_batch_size": 1}})
+    )
+    environment = nodes.environment | {"HEAD": address, "SHARED": str(tmp_path)}
+    commands = [code for _, code in code_blocks(ROOT / "docs/guides/cluster.md")]
+    for epochs, command in zip(range(3), commands, strict=True):
+        done = subprocess.run(
+            command, shell=True, cwd=work, env=environment, text=True, capture_output=True, timeout=300
+        )
+        assert done.returncode == 0 and (tmp_path / "corpus/_manifest.json").exists(), done.stdout + done.stderr
+        if not epochs:
+            continue
+        state = torch.load(max(tmp_path.glob("corpus-runs/run/checkpoint_*/state.pt")))
+        steps = epochs * len(raypack.Loader(tmp_path / "corpus", global_batch_size=4))
         assert (state["loader"]["epoch"], state["optimizer"]["state"][0]["step"]) == (epochs, steps)
         assert state["optimizer"]["param_groups"][0]["lr"] == 0.01  # a run that started afresh would have the config's
 

@@ -10,9 +10,8 @@ from raypack.tokenize.strings import strings
 from tests.tokenize.support import BERT, T5, loaded, reference_ids
 
 # Blanks, what normalizers remove or turn into blanks, marks that join a blank or a letter, and special tokens' parts.
-ALPHABET = [
-    *"    \n\n\t\rab.,'`#_=[\u0338\u3099か1é日語▁\xa0\u3000\u200b\ufeff\0\x1b\xb4\u0301\u0340\u0600\u0d4e\ufb01Σ🎉\U00020000"
-]
+ALPHABET = [*"    \n\n\t\rab.,'`#_=[1é日語か▁Σ🎉\U00020000"]
+ALPHABET += "\xa0\u3000\u200b\ufeff\0\x1b\xb4\u0301\u0338\u0340\u3099\u0600\u0d4e\ufb01"
 ALPHABET += ["</s>", "[SEP]", "<extra_id_0>", "the", "x" * 101]
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
 ONE_SPACE = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
