@@ -4,14 +4,17 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test test-quick test-tokenizers-1 lint
+.PHONY: demo test test-long test-quick test-tokenizers-1 lint
 
 demo: $(VENV)/.product
 	$(BIN)/raypack run configs/pretrain.yaml runner=ray --overwrite
 	$(BIN)/raypack inspect out/pretrain --row 0
 
 test: $(VENV)/.tools
-	$(PYTEST)
+	$(PYTEST) -m 'not long'
+
+test-long: $(VENV)/.tools
+	$(PYTEST) -m long
 
 test-quick: $(VENV)/.tools
 	$(PYTEST) -m 'not slow'

@@ -15,7 +15,7 @@ os.environ.pop("RAY_ADDRESS", None)
 @pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"cluster", "nodes"} & set(getattr(item, "fixturenames", ())):
+        if {"cluster", "nodes"} & set(getattr(item, "fixturenames", ())) or item.get_closest_marker("long"):
             item.add_marker("slow")
         if item.get_closest_marker("slow"):  # a group stays in one process, so each cluster starts once
             item.add_marker(pytest.mark.xdist_group("shared" if "cluster" in item.fixturenames else "own"))

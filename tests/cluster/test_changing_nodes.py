@@ -12,7 +12,7 @@ import pytest
 from raypack.cluster.connect import private_environment
 from tests.samples import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture(scope="module")

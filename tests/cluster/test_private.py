@@ -33,6 +33,7 @@ def alive(processes):
 @pytest.mark.parametrize(
     ("send", "ending"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)], ids=["ctrl_c", "term"]
 )
+@pytest.mark.long
 def test_a_private_ray_on_one_cpu_stays_on_loopback_and_goes_with_a_signal(tmp_path, send, ending):
     settings = long_job(tmp_path, 6000)
     one_cpu = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]

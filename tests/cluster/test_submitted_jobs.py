@@ -63,6 +63,7 @@ def nodes():
             yield Nodes([*submit, "--"], environment, int(owner.stdout.readline()))
 
 
+@pytest.mark.long
 def test_paths_that_would_lose_the_result_are_refused(nodes, tmp_path):
     config = save(tmp_path, long_job(tmp_path, 10))
     status, log = nodes.run("jobs/preprocess.py", config, "output.path=out")
@@ -72,6 +73,7 @@ def test_paths_that_would_lose_the_result_are_refused(nodes, tmp_path):
     assert status != 0 and "cannot see output.path" in log, log
 
 
+@pytest.mark.long
 def test_the_guide_writes_trains_and_goes_on_with_other_workers(nodes, tmp_path, gpt2):
     address, work = (option.partition("=")[2] for option in nodes.submit[3:5])
     settings = yaml.safe_load((config := Path(work, "configs/pretrain.yaml")).read_text())
@@ -93,6 +95,7 @@ def test_the_guide_writes_trains_and_goes_on_with_other_workers(nodes, tmp_path,
         assert state["optimizer"]["param_groups"][0]["lr"] == 0.01  # a run that started afresh would have the config's
 
 
+@pytest.mark.long
 def test_two_nodes_write_what_one_does_even_when_one_dies(nodes, tmp_path):
     settings = long_job(tmp_path, 6000)
     job = nodes.start("jobs/preprocess.py", save(tmp_path, settings))

@@ -186,6 +186,7 @@ def test_lightning_cannot_divide_twice_or_step_too_early(steps, message):
         fit(lambda model, batch: model(**raypack.model_inputs(batch)).loss, loader(), accumulate_grad_batches=steps)
 
 
+@pytest.mark.long
 def test_lightnings_prefetch_loses_no_step_of_raw_text(cluster, tmp_path):
     from lightning.pytorch.callbacks import ModelCheckpoint
 

@@ -119,6 +119,7 @@ def on_two_ranks(*arguments):
 @pytest.mark.parametrize(
     ("heading", "checkpoint"), [("Trainer", "runs/trainer/checkpoint-1"), ("Lightning", "runs/step=1.ckpt")]
 )
+@pytest.mark.long
 def test_two_ranks_equal_a_plain_loop(heading, checkpoint):
     ranks = on_two_ranks(recipes.__name__, heading, checkpoint)
     steps = trainer_steps(*(drawn for _, drawn, _ in ranks)) if heading == "Trainer" else loader_steps("out/chat", 8)

@@ -33,6 +33,7 @@ def dying(function, marks, chunk, times):
     return call
 
 
+@pytest.mark.long
 def test_a_killed_worker_costs_nothing_but_time(tmp_path, monkeypatch):
     settings = long_job(tmp_path, 300)
     expected = unbroken(settings, tmp_path)
@@ -41,6 +42,7 @@ def test_a_killed_worker_costs_nothing_but_time(tmp_path, monkeypatch):
     assert (tmp_path / "death-0").exists() and shard_bytes(tmp_path / "out") == expected
 
 
+@pytest.mark.long
 def test_a_killed_actor_costs_nothing_but_time(tmp_path, monkeypatch):
     output = {"path": str(tmp_path / "out"), "form": "tensors"}
     settings = long_job(tmp_path, 300, output=output, transform={"dropout": 0.2, "dropout_token": 99})
@@ -57,6 +59,7 @@ def test_a_killed_actor_costs_nothing_but_time(tmp_path, monkeypatch):
     assert (tmp_path / "death-0").exists() and shard_bytes(tmp_path / "out") == expected
 
 
+@pytest.mark.long
 def test_a_chunk_that_keeps_crashing_is_named(tmp_path, monkeypatch):
     settings = long_job(tmp_path, 300)
     with monkeypatch.context() as patch:
@@ -68,6 +71,7 @@ def test_a_chunk_that_keeps_crashing_is_named(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("use", ["stream", "dataset", "vocab"])
+@pytest.mark.long
 def test_a_chunk_that_keeps_crashing_ends_work_that_has_no_output_folder(tmp_path, use):
     def kill(record):
         (tmp_path / f"death-{os.getpid()}").touch()
@@ -112,6 +116,7 @@ def test_a_full_disk_leaves_no_part_of_a_shard_and_the_other_runner_resumes(
     check_rerun(settings, tmp_path, resumer)
 
 
+@pytest.mark.long
 def test_a_killed_driver_is_resumed_but_not_under_another_plan_version(tmp_path, cluster, monkeypatch):
     settings = long_job(tmp_path)
     with start_command("run", save(tmp_path, settings), environment=cluster) as driver:

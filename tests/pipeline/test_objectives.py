@@ -98,6 +98,7 @@ def test_a_mixture_draws_each_pass_afresh_and_refuses_another_objective(tmp_path
 
 
 @pytest.mark.parametrize("objective", TOKENIZERS)
+@pytest.mark.long
 def test_actors_the_stream_and_ray_data_give_the_written_draw(cluster, tmp_path, objective):
     settings = job(tmp_path, objective, form="tensors", transform={"device": "cpu"}, **LAYOUTS[0])
     run(settings)

@@ -93,6 +93,7 @@ def test_where_map_and_dedup_equal_the_reference(corpus, place, monkeypatch):
     assert shard_bytes("out") == whole
 
 
+@pytest.mark.long
 def test_both_runners_write_the_same_bytes_though_a_worker_is_killed(corpus, place, cluster):
     sources, settings = corpus
     for source in settings["input"]:

@@ -72,6 +72,7 @@ def joined_steps(folder, name, workers):
     return [[example for part in step for example in part] for step in zip(*own, strict=True)]
 
 
+@pytest.mark.long
 def test_a_run_killed_on_two_workers_and_resumed_on_three_equals_an_unbroken_one(tmp_path):
     learner, folders = make_learner(), {}
     for name, count in {"seven": 7, "one": 1, "other": 90, "main": 400}.items():
@@ -119,6 +120,7 @@ def test_a_run_killed_on_two_workers_and_resumed_on_three_equals_an_unbroken_one
     assert joined_steps(tmp_path, "one", 3) == [[0]]
 
 
+@pytest.mark.long
 def test_rays_own_ingest_keeps_bucketed_batches_whole_while_trainers_hold_every_cpu(tmp_path):
     settings = ids_job(tmp_path, id_lists(200), layout={"mode": "pad", "length": 32}, bucket={"max_tokens": 128})
     batches = run(settings)["counts"]["batches"]
@@ -134,6 +136,7 @@ def test_rays_own_ingest_keeps_bucketed_batches_whole_while_trainers_hold_every_
         assert len(shapes) == batches // 2 and all(rows * width <= 128 for rows, width in shapes)
 
 
+@pytest.mark.long
 def test_the_vae_learns_from_a_vocabulary_built_on_ray(tmp_path, cluster, cli, monkeypatch):
     monkeypatch.chdir(ROOT)
     job = ["configs/smiles_vae.yaml", f"tokenizer.vocab={tmp_path}/vocab.txt", f"output.path={tmp_path}/out"]
