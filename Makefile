@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadgroup
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: demo test test-long test-quick test-tokenizers-1 lint
 

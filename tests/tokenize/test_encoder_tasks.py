@@ -2,6 +2,7 @@
 
 import csv
 import random
+from functools import cache
 
 import numpy as np
 import pytest
@@ -22,6 +23,13 @@ def write(folder, records, fields, tokenizer=BERT, name="out", **layout):
     return run(settings | {"layout": {"mode": "pad"} | layout, "output": {"path": folder / name}})
 
 
+@cache
+def auto_tokenizer(name, **settings):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name, **settings)
+
+
 def columns(folder, *names, mask="attention_mask"):
     (batch,) = raypack.Loader(folder, global_batch_size=500, evaluate=True)
     rows = (batch["example_ids"][:, 0] >= 0).nonzero().flatten().tolist()
@@ -37,9 +45,8 @@ def test_pairs_equal_the_tokenizers(tmp_path, name, length, side):
     records = [{"a": a, "b": b} for a, b in [*pairs, ("only one", "")]]
     layout = {"length": length, "too_long": "truncate", "truncation_side": side}
     counts = write(tmp_path, records, {"a": {"pair": "b"}}, name, **layout)["counts"]
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(name, truncation_side=side)
+    tokenizer = auto_tokenizer(name)
+    tokenizer.truncation_side = side
     expected = tokenizer(
         *map(list, zip(*pairs, strict=True)), truncation=True, max_length=length, return_token_type_ids=True
     )
@@ -78,9 +85,8 @@ def test_tags_are_aligned_as_by_word_ids(tmp_path, name, length):
     records = [{"tags": rng.choices(TAGS, k=size), "words": rng.choices(WORDS, k=size)} for size in sizes]
     fields = {"tags": {"kind": "words", "role": "tags", "classes": "auto"}, "words": {"kind": "words"}}
     manifest = write(tmp_path, records, fields, name, length=length, too_long="truncate")
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(name, **({"add_prefix_space": True} if name == ROBERTA else {}))
+    tokenizer = auto_tokenizer(name, **({"add_prefix_space": True} if name == ROBERTA else {}))
+    tokenizer.truncation_side = "right"
     encoded = tokenizer([own["words"] for own in records], is_split_into_words=True, truncation=True, max_length=length)
     labels = [
         [

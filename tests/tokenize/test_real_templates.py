@@ -1,6 +1,7 @@
 """Every chat template that trl ships, on every kind of chat."""
 
 import re
+from functools import cache
 
 import pytest
 
@@ -21,11 +22,14 @@ def stage_for(folder, name, **field):
     return Stage(tokenizer=write_tokenizer(folder, name), fields={"chat": field})
 
 
+@cache
+def compiled(name):
+    return ChatTemplate((FOLDER / f"{name}.jinja").read_text(), TOKENS)
+
+
 def rendered(name, messages, tools, mark=""):
     try:
-        return ChatTemplate((FOLDER / f"{name}.jinja").read_text(), TOKENS).render(
-            read_messages(messages), tools, mark=mark
-        )
+        return compiled(name).render(read_messages(messages), tools, mark=mark)
     except (BadChat, FileNotFoundError):
         return ""
 
