@@ -1,6 +1,8 @@
 """Small inputs that would take all memory or time. The kernel holds each one's process to 2 GB and a minute."""
 
 import resource
+import subprocess
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,17 +12,27 @@ import raypack
 from raypack.errors import ConfigError
 from raypack.job.prepare import prepare
 from raypack.read import cut
-from tests.samples import command, id_lists, ids_job, run, save, write_jsonl
+from raypack.tokenize.chat import sandbox
+from raypack.tokenize.engines import vocabulary
+from tests.samples import id_lists, ids_job, run, save, write_jsonl
 
 
-def refusal(folder, settings):
+def refusal(folder, settings, shorten=None):
+    """The message of `raypack preview`. `shorten` is a module and its limit of 5 seconds, which becomes 1."""
+
     def cap():
         resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9,) * 2)
         resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 
-    status, _, message = command("preview", save(folder, settings), preexec_fn=cap)
-    assert status == 1 and "Traceback" not in message, message
-    return message
+    code = "from raypack import cli; cli.main()"
+    if shorten:
+        module, name = shorten
+        assert getattr(module, name) == 5
+        code = f"import {module.__name__} as module; module.{name} = 1; {code}"
+    line = [sys.executable, "-c", code, "preview", save(folder, settings)]
+    done = subprocess.run(line, text=True, capture_output=True, preexec_fn=cap, timeout=240)
+    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
+    return done.stderr
 
 
 @pytest.fixture
@@ -69,7 +81,8 @@ def test_a_chat_template_that_runs_on(tmp_path, words, template):
     words["tokenizer"]["chat_template"] = str(tmp_path / "chat.jinja")
     source = {"paths": write_jsonl(tmp_path / "in.jsonl", [{"chat": chat}] * 50), "on_bad_record": "skip"}
     settings = words | {"input": source, "fields": {"chat": {"kind": "chat"}}}
-    assert "the chat template passes the limit" in refusal(tmp_path, settings)
+    shorten = (sandbox, "MOST_SECONDS") if "for b in" in template else None  # the others pass limits of size
+    assert "the chat template passes the limit" in refusal(tmp_path, settings, shorten)
 
 
 @pytest.mark.parametrize(
@@ -85,17 +98,17 @@ def test_a_chat_template_that_runs_on(tmp_path, words, template):
     ],
 )
 def test_a_template_makes_no_huge_string_in_one_step(expression):
-    from raypack.tokenize.chat.sandbox import within_limits
     from raypack.tokenize.chat.template import ChatTemplate
 
-    with pytest.raises(ConfigError, match="characters"), within_limits("chat"):
+    with pytest.raises(ConfigError, match="characters"), sandbox.within_limits("chat"):
         ChatTemplate("{{ " + expression + " }}", {}).render([])
 
 
 def test_a_pattern_that_backtracks(tmp_path, words):
     words["tokenizer"]["split"] = {"regex": "(a+)+b"}
     source = write_jsonl(tmp_path / "in.jsonl", [{"text": "a" * 60}])
-    assert "tokenizer.split: the pattern takes over 5 seconds" in refusal(tmp_path, words | {"input": source})
+    message = refusal(tmp_path, words | {"input": source}, (vocabulary, "PATTERN_SECONDS"))
+    assert "tokenizer.split: the pattern takes over 1 second" in message
 
 
 @pytest.mark.parametrize(("records", "chunk_mb"), [(1, 0.000001), (30_000, 0.00002)])

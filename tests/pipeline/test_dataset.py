@@ -17,6 +17,12 @@ pytestmark = pytest.mark.usefixtures("cluster")
 EXAMPLES = id_lists(300)
 
 
+@pytest.fixture
+def gpu():
+    """Waits until earlier tests' actors have given the GPU back."""
+    wait_until(lambda: gc.collect() >= 0 and ray.available_resources().get("GPU") == 1)
+
+
 def plain(row):
     return {name: np.asarray(value).tolist() for name, value in row.items()}
 
@@ -29,23 +35,26 @@ def test_compact_rows_are_those_that_run_writes(tmp_path):
     assert [plain(row) for row in ds.take_all()] == stored_rows(tmp_path / "out")
 
 
-def test_tensors_of_several_chunks_stack_in_iter_torch_batches(tmp_path):
+def test_tensors_of_several_chunks_stack_in_iter_torch_batches_while_an_actor_holds_its_share_of_a_gpu(tmp_path, gpu):
     records = [{"ids": ids, "weight": number / 2, "point": [number, 1.0]} for number, ids in enumerate(EXAMPLES)]
     fields = {"ids": {"kind": "tokens"}, "weight": {"kind": "value"}, "point": {"kind": "value"}}
-    settings = ids_job(tmp_path, [], fields=fields)
+    settings = ids_job(tmp_path, [], fields=fields, transform={"gpus_per_actor": 0.5})
     write_jsonl(tmp_path / "in.jsonl", records)
-    found = {}
+    found, free = {}, set()
     for batch in raypack.dataset(raypack.Config(**settings)).iter_torch_batches(batch_size=50):
+        free.add(ray.available_resources().get("GPU", 0))
         assert batch["input_ids"].shape[1:] == (32,)
         for row, segment in (batch["example_ids"] >= 0).nonzero().tolist():
             ids = batch["input_ids"][row][batch["segment_ids"][row] == segment + 1].tolist()
             values = {name: batch[name][row, segment].tolist() for name in ("weight", "point")}
             found[int(batch["example_ids"][row, segment])] = {"ids": ids} | values
     assert [found[number] for number in sorted(found)] == records
+    assert 0.5 in free
 
 
 def test_a_bucketed_row_is_one_whole_batch(tmp_path):
-    settings = ids_job(tmp_path, EXAMPLES, layout={"mode": "pad", "length": 32}, bucket={"max_tokens": 128})
+    layout = {"layout": {"mode": "pad", "length": 32}, "bucket": {"max_tokens": 128}}
+    settings = ids_job(tmp_path, EXAMPLES, transform={"device": "cpu"}, **layout)
     batches = list(raypack.dataset(raypack.Config(**settings)).iter_torch_batches(batch_size=1))
     shapes = {tuple(batch["input_ids"].shape) for batch in batches}
     assert len(shapes) > 3 and all(one == 1 and rows * width <= 128 for one, rows, width in shapes)
@@ -61,11 +70,8 @@ def test_records_can_come_from_any_ray_dataset(tmp_path):
         raypack.dataset(config, records=records.drop_columns(["ids"]), form="compact").take_all()
 
 
+@pytest.mark.usefixtures("gpu")
 class TestActors:
-    @pytest.fixture(autouse=True)
-    def _earlier_actors_give_their_gpu_back(self):
-        wait_until(lambda: gc.collect() >= 0 and ray.available_resources().get("GPU") == 1)
-
     def test_they_share_the_gpus_that_are_free(self):
         assert plan_actors(TransformConfig(), 10) == Actors(1, 0.25)
         assert plan_actors(TransformConfig(actors=8), 10) == Actors(8, 0.12)
@@ -79,17 +85,13 @@ class TestActors:
         monkeypatch.setattr(resources, "total_cpus", lambda: 0)
         assert plan_actors(TransformConfig(device="cpu"), 10) == Actors(1, 0, most=10)
 
-    def test_too_many_shares_are_refused_moved_to_the_cpu_or_waited_for(self):
+    def test_too_many_shares_are_refused_moved_to_the_cpu_or_waited_for(self, monkeypatch):
+        monkeypatch.setattr(resources, "RELEASE_SECONDS", 0.3)
         greedy = {"actors": 3, "gpus_per_actor": 0.5}
         with pytest.raises(ClusterError, match=r"needs 3 x 0\.5 GPU, but 1 of the cluster's 1 are free"):
             plan_actors(TransformConfig(device="cuda", **greedy), 10)
         assert plan_actors(TransformConfig(**greedy), 10) == Actors(3, 0)
         assert plan_actors(TransformConfig(device="cuda", wait_for_gpus=True, **greedy), 10) == Actors(3, 0.5)
-
-    def test_they_hold_their_share_while_they_run(self, tmp_path):
-        config = raypack.Config(**ids_job(tmp_path, EXAMPLES, transform={"gpus_per_actor": 0.5}))
-        free = {ray.available_resources().get("GPU", 0) for _ in raypack.dataset(config).iter_batches(batch_size=16)}
-        assert 0.5 in free
 
     def test_a_dataset_does_not_wait_for_gpus_that_were_taken_after_it_was_built(self, tmp_path):
         built = {

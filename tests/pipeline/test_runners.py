@@ -5,19 +5,22 @@ import sys
 
 import pytest
 import yaml
+from ray import cloudpickle
 
 import raypack
 from raypack.errors import ConfigError
 from raypack.job import stages
 from raypack.job.prepare import prepare
 from raypack.pipeline import runner
-from tests.samples import ROOT, id_lists, ids_job, jsonl, run, save
+from raypack.pipeline.envelope import unwrap, wrap
+from tests.samples import ROOT, id_lists, ids_job, jsonl, run, save, shard_bytes
 from tests.store.released import contents
 
 JOBS = sorted(path.stem for path in ROOT.glob("configs/*.yaml") if "input" in yaml.safe_load(path.read_text()))
+ON_RAY = ["chat", "smiles_vae", "translation_packed"]  # a template; a vocabulary and buckets; two fields as tensors
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", ON_RAY)
 def test_both_runners_write_the_same_bytes(name, cluster, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(ROOT)
     overrides = [f"output.path={tmp_path}/out/data", "chunk_mb=0.002"]
@@ -31,6 +34,24 @@ def test_both_runners_write_the_same_bytes(name, cluster, tmp_path, monkeypatch,
         written.append(contents((tmp_path / "out").rename(tmp_path / choice)))
         del written[-1]["data/_timings.json"]
     assert written[0] == written[1] and "data/_manifest.json" in written[0]
+
+
+@pytest.mark.parametrize("name", [name for name in JOBS if name not in ON_RAY])
+def test_stages_and_chunks_write_the_same_bytes_once_serialized_as_for_ray(name, tmp_path, monkeypatch):
+    def written(folder):
+        overrides = [f"output.path={tmp_path / folder}", "chunk_mb=0.002", "runner=local"]
+        counts = raypack.run(raypack.load_config(f"configs/{name}.yaml", overrides))["counts"]
+        return counts, shard_bytes(tmp_path / folder)
+
+    def as_in_a_worker(stage, payload):
+        sent.append(stage.name)
+        for result in call(cloudpickle.loads(cloudpickle.dumps(stage)), *unwrap(wrap(payload))):
+            yield from unwrap(wrap(result))
+
+    monkeypatch.chdir(ROOT)
+    expected, call, sent = written("plain"), stages.Stage.__call__, []
+    monkeypatch.setattr(stages.Stage, "__call__", as_in_a_worker)
+    assert written("serialized") == expected and "tokenize" in sent
 
 
 def test_a_small_job_imports_neither_ray_nor_torch(tmp_path, monkeypatch):
