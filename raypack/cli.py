@@ -155,10 +155,11 @@ def _write_page(path: Path, page: str) -> None:
 
 def _inspect_dataset(directory: str, row: int | None, as_json: bool, html: Path | None) -> None:
     from raypack.core.compact import as_compact
+    from raypack.job.stored import read_inputs, tokenizers_of
     from raypack.read import Inputs, locate
     from raypack.report import figures, terminal
     from raypack.report.decode import segments
-    from raypack.store.manifest import StoredDataset, read_inputs, read_manifest
+    from raypack.store.manifest import StoredDataset, read_manifest
 
     dataset = StoredDataset(directory)
     if html:
@@ -167,7 +168,7 @@ def _inspect_dataset(directory: str, row: int | None, as_json: bool, html: Path 
         _write_page(html, render_page(dataset))
     if row is not None:
         stored = dataset.row(row)
-        decoded = segments(as_compact(stored, dataset.shape), dataset.shape, dataset.tokenizers, dataset.seed)
+        decoded = segments(as_compact(stored, dataset.shape), dataset.shape, tokenizers_of(dataset), dataset.seed)
         inputs = read_inputs(dataset.folder) or Inputs([], [])
         places = locate(inputs, [segment.example_id for segment in decoded])
         if as_json:
@@ -196,9 +197,9 @@ def verify(
     """Check a dataset's checksums and invariants."""
     import pyarrow as pa
 
+    from raypack.job.verify import problems
     from raypack.report.terminal import say
     from raypack.store.manifest import StoredDataset
-    from raypack.store.verify import problems
 
     dataset = StoredDataset(directory)
     if found := list(problems(dataset)):

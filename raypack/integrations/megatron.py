@@ -54,7 +54,7 @@ def _export(dataset: StoredDataset, field: Field, shards: Sequence[Shard], prefi
     binary, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
     # Ids that came as they are need not be within any vocabulary.
     known = field.kind == "text" and field.tokenizer is not None
-    small = known and dataset.tokenizers[str(field.tokenizer)].vocab_size < _MOST_FOR_UINT16
+    small = known and dataset.header["tokenizers"][field.tokenizer]["vocab_size"] < _MOST_FOR_UINT16
     dtype = np.dtype("<u2" if small else "<i4")
 
     documents = tokens = 0

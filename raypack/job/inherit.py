@@ -11,11 +11,12 @@ from raypack.config import Config, FieldConfig, SourceConfig, TokenizerConfig
 from raypack.config.messages import explain
 from raypack.core.field import Field, Shape
 from raypack.errors import ConfigError, DatasetError, MissingInputError
+from raypack.job.stored import read_inputs, tokenizers_of
 from raypack.read import Inputs
 from raypack.read.find.listing import parquet_files
 from raypack.read.inputs import InputSource
 from raypack.store.folder import Folder
-from raypack.store.manifest import INPUTS, StoredDataset, read_inputs
+from raypack.store.manifest import INPUTS, StoredDataset
 from raypack.store.shard import Shard
 from raypack.store.source import Source
 from raypack.tokenize import Tokenizer, Tokenizing
@@ -77,7 +78,7 @@ class Inheritance:
     def tokenizers(self, given: Config) -> dict[str, Tokenizer]:
         """By field: those that the job does not name itself."""
         return {
-            name: source.tokenizers()[field.tokenizer]
+            name: tokenizers_of(source.dataset)[field.tokenizer]
             for name in self.config.fields
             for source, field in self._theirs(name)[:1]
             if field.tokenizer and not (given.tokenizer or (name in given.fields and given.fields[name].tokenizer))
@@ -96,7 +97,7 @@ class Inheritance:
         for field in tokenizing.fields:
             theirs, own = self._theirs(field.name), tokenizing.tokenizers.get(field.tokenizer or "")
             for source, stored in theirs:
-                other = source.tokenizers().get(stored.tokenizer or "")
+                other = tokenizers_of(source.dataset).get(stored.tokenizer or "")
                 if own and other and own.fingerprint != other.fingerprint and not own.gives_the_ids_of(other):
                     raise ConfigError(
                         f"input.dataset: {source.folder} has the ids of {other.name}, and field {field.name} "

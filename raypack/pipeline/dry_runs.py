@@ -10,12 +10,12 @@ from raypack.core.field import Shape
 from raypack.core.wording import amount
 from raypack.errors import InputError
 from raypack.job.messages import naming_skipped, nothing_to_write
+from raypack.job.output.receipt import Receipt, encoded
+from raypack.job.output.writer import Output
 from raypack.job.prepare import InputPlan, Job
 from raypack.job.stages import Stage, Task, split_after, stages_of
 from raypack.pipeline.runner import Runner
 from raypack.read import InputFile, Work, check_bad_share
-from raypack.store.output.receipt import Receipt, encoded
-from raypack.store.output.writer import Output
 
 log = logging.getLogger(__name__)
 

@@ -15,6 +15,9 @@ from raypack.errors import ConfigError, MissingInputError
 from raypack.job.announce import announce
 from raypack.job.header import asks_for_the_same_rows, manifest_header, tokenizer_files
 from raypack.job.messages import naming_skipped, nothing_to_write
+from raypack.job.output.ownership import locked, other_job
+from raypack.job.output.receipt import Permit, Receipt
+from raypack.job.output.writer import Output
 from raypack.job.prepare import InputPlan, Job, prepare
 from raypack.job.stages import Stage, Task, stages_of
 from raypack.pipeline import dry_runs
@@ -26,10 +29,7 @@ from raypack.report.figures import warning_lines
 from raypack.report.progress import progress
 from raypack.store.folder import Folder
 from raypack.store.manifest import MANIFEST, StoredDataset, read_manifest
-from raypack.store.output.ownership import locked, other_job
-from raypack.store.output.receipt import Permit, Receipt
-from raypack.store.output.writer import Output, find_faults
-from raypack.store.shard import Shard
+from raypack.store.shard import Shard, find_faults
 
 log = logging.getLogger(__name__)
 

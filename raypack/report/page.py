@@ -10,6 +10,7 @@ from raypack.core.account import TokenCounts
 from raypack.core.field import Field, Shape
 from raypack.core.widths import cell_lengths, row_widths
 from raypack.core.wording import amount
+from raypack.job.stored import tokenizers_of
 from raypack.report import figures
 from raypack.report.decode import Passage, Segment, segments
 from raypack.report.printable import printable
@@ -36,7 +37,7 @@ def render_plan(name: str, plan: dict[str, Any]) -> str:
 
 def render_page(dataset: StoredDataset) -> str:
     shape, counts = dataset.shape, dataset.counts
-    rows = [segments(row, shape, dataset.tokenizers, dataset.seed) for row in dataset.sample(PICTURED_ROWS)]
+    rows = [segments(row, shape, tokenizers_of(dataset), dataset.seed) for row in dataset.sample(PICTURED_ROWS)]
     fields = [
         {
             "field": field,

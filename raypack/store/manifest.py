@@ -17,12 +17,10 @@ from raypack.core.field import Shape
 from raypack.core.ragged import offsets_of
 from raypack.core.wording import amount
 from raypack.errors import DatasetError
-from raypack.read.inputs import Inputs
 from raypack.store.folder import Folder, MissingFileError
 from raypack.store.reader import ShardReader
-from raypack.store.schema import INPUTS_TYPE, DamagedJsonError, check, check_manifest, damaged_json
+from raypack.store.schema import check_manifest, damaged_json
 from raypack.store.shard import NAME, Shard, Shards, damaged, size_fault
-from raypack.tokenize import Tokenizer
 
 FORMAT_VERSION = 2
 MOST_SHARDS_LISTED = 20_000
@@ -44,23 +42,6 @@ def read_manifest(folder: Folder) -> dict[str, Any] | None:
     """The folder's manifest, or None where raypack wrote none."""
     manifest = folder.read_json(MANIFEST)
     return manifest if manifest and is_known_format(folder, manifest.get("format_version")) else None
-
-
-def read_inputs(folder: Folder) -> Inputs | None:
-    """The files that a dataset was made from, or None where that list is missing or damaged."""
-
-    def checked(data: Any) -> None:
-        check(folder, INPUTS, data, INPUTS_TYPE)
-        for source in data["sources"]:
-            if source.get("inherited") is not None:
-                checked(source["inherited"])
-
-    try:
-        checked(saved := folder.read_json(INPUTS) or {})
-    except DamagedJsonError:
-        return None
-    inputs = Inputs.from_json(saved)
-    return inputs if {file.source for file in inputs.files} <= {source.name for source in inputs.sources} else None
 
 
 def is_known_format(folder: Folder, version: Any) -> bool:
@@ -113,15 +94,6 @@ class StoredDataset:
         for number, shard in enumerate(self.shards):
             hasher.update((" " * bool(number) + (shard.rows_checksum or shard.checksum)).encode())
         return hasher.hexdigest()
-
-    @cached_property
-    def tokenizers(self) -> dict[str, Tokenizer]:
-        return {
-            key: Tokenizer.restore(
-                entry, {name: self.folder.read(tokenizer_file(key, name)).to_pybytes() for name in entry["files"]}
-            )
-            for key, entry in self.header["tokenizers"].items()
-        }
 
     def require_shards(self) -> None:
         """Refuse a dataset with a shard that is missing or has another size, unless listing it would take long."""

@@ -12,64 +12,54 @@ import msgspec
 from raypack.core.account import Counts, TokenCounts
 from raypack.core.field import Field, Shape
 from raypack.errors import DatasetError
-from raypack.read.inputs import InputFile, InputSource
 from raypack.store.folder import Folder
-from raypack.tokenize import Tokenizer
-from raypack.tokenize.tokenizer import DEFINITIONS
 
 # No path that leads out of the dataset's folder.
 _FileName = Annotated[str, msgspec.Meta(pattern=r"\A(?!(.*/)?\.\.(/|\Z))[^/\\\x00\n][^\\\x00\n]*\Z")]
 _TokenizerKey = Annotated[str, msgspec.Meta(pattern=r"\Atokenizer(-[^/\\\x00]*)?\Z")]
 
 
-def _like(kind: type, *required: str, **changes: Any) -> Any:
+def json_type(kind: type, *required: str, **changes: Any) -> Any:
     """A class's attributes as the keys of a JSON object. Those in `changes` are required, unless they say not."""
     hints = {name: dict[str, int] if get_origin(own) is Counter else own for name, own in get_type_hints(kind).items()}
     optional = {name: own if name in required else NotRequired[own] for name, own in hints.items()}
     return TypedDict(kind.__name__, optional | changes)
 
 
-def _object(**keys: Any) -> Any:
+def json_object(**keys: Any) -> Any:
+    """The type of a JSON object with these keys."""
     return TypedDict("Object", keys)
 
 
-_fields = dict[str, _like(TokenCounts)]
+_fields = dict[str, json_type(TokenCounts)]
 _totals = {name: NotRequired[int] for name in get_type_hints(TokenCounts) if name != "lengths"}
 _PLACE = {"file": str, "place": str}
 _SECTION = dict[str, Any]
-_TOKENIZERS = dict[
-    _TokenizerKey,
-    _like(Tokenizer, "name", "vocab_size", engine=Literal[*DEFINITIONS], files=list[_FileName], fingerprint=str),
-]
-MANIFEST_TYPE = _object(
+_TOKENIZERS = dict[_TokenizerKey, json_object(name=str, vocab_size=int, files=list[_FileName], fingerprint=str)]
+MANIFEST_TYPE = json_object(
     fingerprint=str,
     fingerprint_parts=_SECTION,
-    config=_object(
+    config=json_object(
         seed=int,
         tokenizer=_SECTION | None,
-        fields=dict[str, _object(shift=bool | None, dropout=float | None)],
-        transform=_object(dropout_token=str | int),
-        output=_object(form=Literal["compact", "tensors"]),
+        fields=dict[str, json_object(shift=bool | None, dropout=float | None)],
+        transform=json_object(dropout_token=str | int),
+        output=json_object(form=Literal["compact", "tensors"]),
     ),
-    shape=_like(
+    shape=json_type(
         Shape, fields=Annotated[list[Field], msgspec.Meta(min_length=1)], classes=NotRequired[dict[str, list[str]]]
     ),
-    counts=_like(Counts, fields=_fields, sources=dict[str, _like(Counts, fields=_fields)], **_totals),
+    counts=json_type(Counts, fields=_fields, sources=dict[str, json_type(Counts, fields=_fields)], **_totals),
     engine=str | None,
     tokenizers=_TOKENIZERS,
     sources=list[str],
-    bad_records=list[_object(**_PLACE, reason=str)],
-    warnings=NotRequired[dict[str, _object(**_PLACE, message=str)]],
+    bad_records=list[json_object(**_PLACE, reason=str)],
+    warnings=NotRequired[dict[str, json_object(**_PLACE, message=str)]],
     validation=NotRequired[str],
     corrections=NotRequired[list[str]],
     input_checksums=NotRequired[list[list[str | None]]],
 )
-CLAIM_TYPE = _object(fingerprint_parts=_SECTION, tokenizers=_TOKENIZERS, corrections=NotRequired[list[str] | None])
-INPUTS_TYPE = _object(
-    sources=list[_like(InputSource, "name", inherited=NotRequired[_SECTION | None])],
-    files=list[_like(InputFile, "source", "location", "size", "mtime", "format")],
-    passed_over=list[str],
-)
+CLAIM_TYPE = json_object(fingerprint_parts=_SECTION, tokenizers=_TOKENIZERS, corrections=NotRequired[list[str] | None])
 
 
 class DamagedJsonError(DatasetError):
@@ -93,9 +83,6 @@ def check_manifest(folder: Folder, name: str, manifest: dict[str, Any]) -> None:
         "tokenizers": (filter(None, (field.get("tokenizer") for field in fields)), manifest["tokenizers"]),
         "counts.sources": (manifest["sources"], counts["sources"]),
         "counts.warnings": (manifest.get("warnings", ()), counts.get("warnings", ())),
-    } | {
-        f"tokenizers.{key}.files": ([DEFINITIONS[entry["engine"]]], entry["files"])
-        for key, entry in manifest["tokenizers"].items()
     }
     for key, (names, present) in needed.items():
         if lacking := sorted(set(names) - set(present)):

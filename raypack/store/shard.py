@@ -3,7 +3,9 @@
 import re
 from array import array
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -17,6 +19,7 @@ from raypack.store.folder import Folder, MissingFileError
 
 # With a split's name in theirs, `datasets` takes a folder's shards and leaves its other files.
 NAME = re.compile(r"part-(\d{8})-(\d{6})-(train|validation)\.parquet")
+THREADS = 8
 _READ_BYTES = 2**23
 
 
@@ -86,6 +89,11 @@ def fault(folder: Folder, shard: Shard) -> str | None:
         return folder.reading_once(shard.path, lambda file: fault_in(file, shard))
     except MissingFileError:
         return size_fault(shard, None)
+
+
+def find_faults(folder: Folder, shards: Sequence[Shard]) -> list[str | None]:
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(partial(fault, folder), shards))
 
 
 def fault_in(file: pa.NativeFile, shard: Shard) -> str | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,9 +18,6 @@ from raypack.store.index import ShardIndex
 from raypack.store.manifest import StoredDataset
 from raypack.store.reader import ShardReader, read_footer
 from raypack.store.take import ShardRows, take_pages
-
-if TYPE_CHECKING:
-    from raypack.tokenize import Tokenizer
 
 INDEXES_KEPT = 128  # unless an order raises the budget to what it works on at a time
 FOOTER_COLUMNS_KEPT = 2**16  # a parsed footer takes about 500 bytes for each column of each row group
@@ -59,9 +56,6 @@ class Source:
 
     def __len__(self) -> int:
         return int(self.unit_offsets[-1])
-
-    def tokenizers(self) -> dict[str, "Tokenizer"]:
-        return self.dataset.tokenizers
 
     def total(self, count: str) -> int:
         """A count of the account, such as `tokens_written`, over all fields."""

@@ -14,26 +14,16 @@ from raypack.core.units import TOKENS, measure_units
 from raypack.core.widths import cell_lengths
 from raypack.core.wording import amount
 from raypack.errors import DatasetError
-from raypack.store.manifest import INPUTS, StoredDataset, read_inputs
-from raypack.store.output.ownership import tokenizer_files
-from raypack.store.output.writer import find_faults
-from raypack.store.shard import NAME
+from raypack.store.manifest import StoredDataset
+from raypack.store.shard import NAME, find_faults
 from raypack.store.source import Source
 
 
-def problems(dataset: StoredDataset) -> Iterator[str]:
-    """All that is wrong, in words."""
+def row_problems(dataset: StoredDataset) -> Iterator[str]:
+    """All that is wrong with the account and the shards, in words."""
     folder, counts = dataset.folder, dataset.counts
     yield from (f"the account does not balance: {problem}" for problem in counts.imbalances())
-    names = set(folder.sizes())
-    yield from (f"{name} is missing" for name in sorted({INPUTS, *tokenizer_files(dataset.header)} - names))
-    if INPUTS in names and read_inputs(folder) is None:
-        yield f"{INPUTS} cannot be read"
-    if tokenizer_files(dataset.header) <= names:
-        for key, tokenizer in dataset.tokenizers.items():
-            if tokenizer.fingerprint != dataset.header["tokenizers"][key]["fingerprint"]:
-                yield f"the files in _{key}/ are not those that were saved"
-    stray = set(filter(NAME.fullmatch, names)) - {shard.path for shard in dataset.shards}
+    stray = set(filter(NAME.fullmatch, folder.sizes())) - {shard.path for shard in dataset.shards}
     yield from (f"{name} is not in the manifest, and other readers would take its rows" for name in sorted(stray))
 
     found: Counter[str] = Counter()

@@ -8,6 +8,7 @@ from typing import Any
 from raypack.core.field import Field, Shape
 from raypack.core.objective import Objective
 from raypack.errors import DatasetError
+from raypack.job.stored import tokenizers_of
 from raypack.store.source import Source
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,9 @@ def _require_one_tokenizer(sources: Mapping[str, Source], number: int) -> None:
     first = next(iter(known), "")
     for name, key in known.items():
         if described[name]["fingerprint"] != described[first]["fingerprint"] and not (
-            sources[name].tokenizers()[key].gives_the_ids_of(sources[first].tokenizers()[known[first]])
+            tokenizers_of(sources[name].dataset)[key].gives_the_ids_of(
+                tokenizers_of(sources[first].dataset)[known[first]]
+            )
         ):
             raise DatasetError(
                 f"The sources {first} and {name} cannot be mixed: they have other tokenizers "

@@ -16,11 +16,11 @@ from raypack.core.units import ROWS, groups_of
 from raypack.core.wording import amount
 from raypack.errors import ConfigError, DatasetError
 from raypack.job.prepare import inputs_of
+from raypack.job.stored import read_inputs
 from raypack.order.dealing import Dealing
 from raypack.order.steps import step_count
 from raypack.read import Inputs
 from raypack.read import locate as locate_in
-from raypack.store.manifest import read_inputs
 from raypack.train.feed import WRITTEN, Settings, check_state, position_of, require_same, restored, schedule_of
 from raypack.train.sources import Sources
 from raypack.train.written import written_feed

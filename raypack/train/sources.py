@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ from raypack import files
 from raypack.config import Mixture, load_mixture
 from raypack.core import randomness
 from raypack.core.account import Counts
+from raypack.core.field import Shape
 from raypack.core.ragged import Int64Array, Ragged, offsets_of
 from raypack.core.units import COST, ROWS, TRAINED, groups_of, in_order
 from raypack.errors import ConfigError, DatasetError
+from raypack.job.stored import tokenizers_of
 from raypack.order.dealing import Dealing
 from raypack.store.manifest import StoredDataset
 from raypack.store.source import Source
@@ -56,10 +59,7 @@ class Sources:
         pa.default_memory_pool().release_unused()  # a large manifest's bytes
         self.all = list(self.by_name.values())
         self._input_offsets = offsets_of([len(source.accounts) for source in self.all])
-        shapes = {
-            name: reshape(source.shape, source.dataset.header["config"], source.tokenizers, overrides or {}, evaluate)
-            for name, source in self.by_name.items()
-        }
+        shapes = {name: _reshaped(source, overrides or {}, evaluate) for name, source in self.by_name.items()}
         self.shape = common_shape(self.by_name, shapes)
         configs = [source.dataset.header["config"] for source in self.all]
         if all(config["output"]["form"] == "tensors" for config in configs):
@@ -146,6 +146,11 @@ class Sources:
         columns |= {SOURCE_ID: np.full(len(table), number), NOISE_KEY: keys.repeat(sizes)}
         table = pa.table({name: columns[name] for name in sorted(columns)})
         return table.cast(pa.schema([_as_stored(column) for column in table.schema]))
+
+
+def _reshaped(source: Source, overrides: Mapping[str, Any], evaluate: bool) -> Shape:
+    dataset = source.dataset
+    return reshape(source.shape, dataset.header["config"], partial(tokenizers_of, dataset), overrides, evaluate)
 
 
 def _as_stored(column: pa.Field) -> pa.Field:

@@ -8,11 +8,11 @@ import pytest
 import raypack
 from raypack.errors import ClusterError, DatasetError
 from raypack.job import fingerprint, stages
+from raypack.job.output.ownership import locked
 from raypack.pipeline import actors, write
 from raypack.pipeline.envelope import unwrap
 from raypack.pipeline.vocab import build_vocabularies
 from raypack.store.folder import Folder
-from raypack.store.output.ownership import locked
 from tests.pipeline.faults import check_rerun, long_job, unbroken, wait_for_shards
 from tests.samples import run, save, shard_bytes, start_command, write_jsonl
 

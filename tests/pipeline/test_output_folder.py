@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from raypack.errors import DatasetError, InputError
+from raypack.job.verify import problems
 from raypack.store.manifest import StoredDataset
-from raypack.store.verify import problems
 from tests.samples import documents, id_lists, ids_job, run, shard_bytes, text_job, write_jsonl
 from tests.store.released import contents
 

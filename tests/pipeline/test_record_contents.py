@@ -9,6 +9,7 @@ import pytest
 
 import raypack
 from raypack.errors import ConfigError, DatasetError, InputError
+from raypack.job.stored import tokenizers_of
 from raypack.store.manifest import StoredDataset
 from tests.samples import run, save, stored_rows, write_jsonl
 from tests.tokenize.support import BERT, GPT2, SMOL, T5
@@ -26,7 +27,7 @@ class Written:
     def __init__(self, folder, manifest):
         self.warnings, self.counts = manifest["warnings"], manifest["counts"]
         self.rows = sorted(stored_rows(folder), key=lambda row: row["example_ids"])
-        self._tokenizer = StoredDataset(folder).tokenizers.get("tokenizer")
+        self._tokenizer = tokenizers_of(StoredDataset(folder)).get("tokenizer")
 
     def texts(self, column="input_ids"):
         return [self._tokenizer.decode([token for token in row[column] if token >= 0]) for row in self.rows]

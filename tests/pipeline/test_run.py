@@ -6,8 +6,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from raypack.errors import DatasetError, InputError
+from raypack.job.verify import problems
 from raypack.store.manifest import StoredDataset
-from raypack.store.verify import problems
 from tests.samples import (
     documents,
     examples_of,

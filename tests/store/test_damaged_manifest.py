@@ -5,10 +5,10 @@ import pytest
 
 import raypack
 from raypack.errors import DatasetError, RaypackError
+from raypack.job.verify import problems
 from raypack.report import terminal
 from raypack.report.page import render_page
 from raypack.store.manifest import StoredDataset
-from raypack.store.verify import problems
 from tests.samples import run, write_jsonl
 
 

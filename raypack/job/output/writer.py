@@ -16,6 +16,9 @@ from raypack.core.checksums import digest
 from raypack.core.chunk import BadRecord, ChunkSet, Key, Notice
 from raypack.core.wording import amount
 from raypack.errors import DatasetError
+from raypack.job.output import ownership
+from raypack.job.output.receipt import PROGRESS, Permit, Receipt, read_receipt
+from raypack.job.stored import read_inputs
 from raypack.read import InputFile, Inputs, locate
 from raypack.store.folder import Folder
 from raypack.store.manifest import (
@@ -27,26 +30,17 @@ from raypack.store.manifest import (
     TIMINGS,
     StoredDataset,
     is_known_format,
-    read_inputs,
     read_manifest,
 )
-from raypack.store.output import ownership
-from raypack.store.output.receipt import PROGRESS, Permit, Receipt, read_receipt
 from raypack.store.schema import CLAIM_TYPE, DamagedJsonError, check, check_manifest
-from raypack.store.shard import NAME, Shard, damaged, fault, size_fault
+from raypack.store.shard import NAME, THREADS, Shard, damaged, find_faults, size_fault
 
 log = logging.getLogger(__name__)
 
 FindFaults = Callable[[Folder, Sequence[Shard]], Iterable[str | None]]
 
-THREADS = 8
 SPARE_CLAIM = f"{PROGRESS}/job"
 LISTED_BAD_RECORDS = 100  # in the manifest; BAD_RECORDS has them all
-
-
-def find_faults(folder: Folder, shards: Sequence[Shard]) -> list[str | None]:
-    with ThreadPoolExecutor(THREADS) as pool:
-        return list(pool.map(partial(fault, folder), shards))
 
 
 class Output:

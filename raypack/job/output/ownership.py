@@ -10,9 +10,9 @@ from typing import Any
 from raypack import files
 from raypack.errors import DatasetError
 from raypack.files import TEMPORARY_PREFIX
+from raypack.job.output.receipt import PROGRESS
 from raypack.store.folder import Folder
 from raypack.store.manifest import BAD_RECORDS, CLAIM, INPUTS, MANIFEST, TIMINGS, tokenizer_file
-from raypack.store.output.receipt import PROGRESS
 from raypack.store.shard import NAME
 
 _CHANGES = {
