@@ -14,10 +14,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from raypack.core.columns import token_tensors
 from raypack.core.field import Field, Shape
 from raypack.core.ragged import Ragged, offsets_of
 from raypack.transform.runs import HOST_DEVICES, upload
-from raypack.transform.tensors import Transform, token_columns
+from raypack.transform.tensors import Transform
 
 LENGTH = 2048
 SEGMENTS = 4
@@ -86,7 +87,7 @@ def main() -> None:
             if device == "cuda":
                 if transform.table(table) != Transform(shape, 0, "cpu").table(table):
                     raise SystemExit("the GPU's output differs from the CPU's")
-                jobs["bare copy"] = partial(bare_copy, table, len(token_columns(shape, shape.fields[0])))
+                jobs["bare copy"] = partial(bare_copy, table, len(token_tensors(shape, shape.fields[0])))
             for label, job in jobs.items():
                 each = seconds(job, device) / tokens
                 print(f"{name:16}{device:6}{label:16}{each * 1e9:7.1f} ns a token{1e-6 / each:7.0f} M tokens/s")

@@ -18,7 +18,7 @@ def too_long_policy(config: Config, name: str) -> TooLong:
         raise ConfigError(
             f"layout.algorithm: concat cuts anywhere, and {field.objective.name} needs whole pieces. Use auto."
         )
-    if field.objective and (field.objective.name, asked) == ("infill", "truncate"):
+    if field.objective and field.objective.rewrites_text and asked == "truncate":
         raise ConfigError(
             f"{too_long_key(config, name)}: truncating would cut off the middle. Use split, drop or fail."
         )

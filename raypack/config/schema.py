@@ -27,6 +27,7 @@ from pydantic import (
 from raypack.config.messages import explain
 from raypack.config.tokenizer_objects import is_tokenizer, saved_files
 from raypack.errors import ConfigError
+from raypack.objectives import OBJECTIVES
 
 Auto = Literal["auto"]
 TooLong = Literal["auto", "split", "truncate", "drop", "fail"]
@@ -180,24 +181,37 @@ class CommonStart(Section):
 
 
 class ObjectiveConfig(Section):
-    name: Literal["masked", "spans", "infill"]
+    name: str
     rate: Annotated[float, Field(gt=0, le=1)] | None = None
     mean_span: Annotated[float, Field(ge=1)] = 3.0
     spm_rate: Share = 0.5
     tokens: Tokens = ()
+
+    @property
+    def rewrites_text(self) -> bool:
+        return OBJECTIVES[self.name].rewrites_text
 
     @model_validator(mode="before")
     @classmethod
     def _name_alone(cls, data: Any) -> Any:
         return {"name": data} if isinstance(data, str) else data
 
+    @field_validator("name")
+    @classmethod
+    def _known_name(cls, name: str) -> str:
+        if name not in OBJECTIVES:
+            *others, last = map(repr, OBJECTIVES)
+            raise ValueError(f"expected {', '.join(others)} or {last}; got {name!r}")
+        return name
+
     @model_validator(mode="after")
     def _keys_suit_the_name(self) -> Self:
-        for key, name in {"mean_span": "spans", "spm_rate": "infill"}.items():
-            if self.name != name and getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"{key} applies only to {name}")
-        if self.name == "spans" and self.rate == 1:
-            raise ValueError("rate must be below 1, since a kept token stands before each span")
+        own = OBJECTIVES[self.name]
+        for other in OBJECTIVES.values():
+            for key in set(other.own_keys) - set(own.own_keys):
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    raise ValueError(f"{key} applies only to {other.name}")
+        own.check(self)
         return self
 
 
@@ -239,22 +253,24 @@ class FieldConfig(Section):
             return data
         objective = data.get("objective")
         name = objective.get("name") if isinstance(objective, dict) else getattr(objective, "name", objective)
-        encoder = name in ("masked", "spans") or data.get("pair") or data.get("kind") == "words"
-        return {"role": "encoder"} | data if encoder else data
+        if data.get("pair") or data.get("kind") == "words":
+            return {"role": "encoder"} | data
+        role = OBJECTIVES[name].roles[0] if isinstance(name, str) and name in OBJECTIVES else "causal"
+        return data if role == "causal" else {"role": role} | data
 
     @model_validator(mode="after")
     def _keys_suit_each_other(self) -> Self:
-        objective = self.objective and self.objective.name
-        roles = {"masked": ["encoder"], "spans": ["encoder"], "infill": ["causal"], "words": ["encoder", "tags"]}
-        for what in (objective, self.pair and "pair", self.kind):
-            if self.role not in (allowed := (roles | {"pair": ["encoder"]}).get(what or "", [self.role])):
+        objective = OBJECTIVES[self.objective.name] if self.objective else None
+        roles = {objective.name: objective.roles} if objective else {}
+        roles |= {"pair": ("encoder",)} if self.pair else {}
+        roles |= {"words": ("encoder", "tags")} if self.kind == "words" else {}
+        for what, allowed in roles.items():
+            if self.role not in allowed:
                 raise ValueError(f"a field with {what} has role: {' or '.join(allowed)}, so leave the role out")
-        clashing = ["prompt", "labels", "loss_mask", *["dropout"] * (objective != "infill")]
-        for key in [*clashing, *["pair"] * (objective != "masked")] if objective else ():
-            if getattr(self, key):
-                raise ValueError(f"objective: {objective} decides the input and the labels, so give no {key}")
-        if objective == "infill" and self.kind != "text":
-            raise ValueError("infill cuts text before it is tokenized, so it needs kind: text")
+        if objective and (key := next((key for key in objective.excluded_keys if getattr(self, key)), None)):
+            raise ValueError(f"objective: {objective.name} decides the input and the labels, so give no {key}")
+        if objective and objective.rewrites_text and self.kind != "text":
+            raise ValueError(f"{objective.name} cuts text before it is tokenized, so it needs kind: text")
         if self.classes and (self.dtype != "auto" or (self.kind == "words" and self.role != "tags")):
             raise ValueError("classes is for a value field without a dtype, or for role: tags")
         return self

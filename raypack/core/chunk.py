@@ -1,7 +1,7 @@
 """What a chunk holds between stages: records, then examples, then rows."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -14,6 +14,7 @@ from raypack.core.ragged import Int64Array, Ragged
 from raypack.errors import InputError
 
 DROPS_SHOWN = 3
+LOSS_MASK = "loss_mask"  # true for the tokens that are trained on
 
 # How a reader hands over a column:
 #   text      a large_string array, null where the record has no value
@@ -165,22 +166,34 @@ class Records:
 
 @dataclass
 class Examples:
+    """A chunk's tokenized records."""
+
     origin: Origin
     ids: Int64Array
     tokens: dict[str, Ragged]  # int32, markers included, for every sequence field
-    trained: dict[str, Ragged] = field(default_factory=dict)  # bool, beside the tokens of each masked field
+    # What has an entry for each token, such as a LOSS_MASK, by its field and its name. It is cut as the tokens are.
+    per_token: dict[tuple[str, str], Ragged] = field(default_factory=dict)
     values: dict[str, pa.Array] = field(default_factory=dict)  # the value fields, and each pair's offsets
     cuts: Ragged | None = None  # where the pieces of the only field start, for the examples that come in pieces
 
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def trained(self) -> Mapping[str, Ragged]:
+        """The loss mask of each field that has one."""
+        return {owner: mask for (owner, name), mask in self.per_token.items() if name == LOSS_MASK}
+
+    def recut(self, cut: Callable[[Ragged], Ragged], only: str | None = None) -> "Examples":
+        """The same change to the tokens of every field, or of one, and to all that lies beside them."""
+        tokens = {name: cut(ids) if only in (None, name) else ids for name, ids in self.tokens.items()}
+        beside = {key: cut(own) if only in (None, key[0]) else own for key, own in self.per_token.items()}
+        return replace(self, tokens=tokens, per_token=beside)
+
     def take(self, indices: Int64Array) -> "Examples":
         return replace(
-            self,
+            self.recut(lambda sequences: sequences.take(indices)),
             ids=self.ids[indices],
-            tokens={name: tokens.take(indices) for name, tokens in self.tokens.items()},
-            trained={name: mask.take(indices) for name, mask in self.trained.items()},
             values={name: values.take(np.asarray(indices)) for name, values in self.values.items()},
             cuts=None if self.cuts is None else self.cuts.take(indices),
         )

@@ -1,36 +1,26 @@
 """A job's fields and row shape with every `auto` decided. The manifest stores them for the Loader."""
 
-from bisect import bisect_right
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from dataclasses import field as attribute
 from functools import cached_property
 from typing import Any, Literal, Self
 
 from raypack.core.by_name import by_name
-from raypack.core.objective import Infill, Objective, Pair
-
-IGNORE = -100  # the label of a token that carries no loss
+from raypack.core.columns import IGNORE as IGNORE
+from raypack.core.objective import Objective
 
 Kind = Literal["text", "chat", "tokens", "words"]
 Role = Literal["causal", "encoder", "decoder", "tags"]
 TooLong = Literal["split", "truncate", "drop", "fail"]
 
-SEQUENCE_COLUMNS = (
-    "input_ids",
-    "seq_lengths",
-    "example_offsets",
-    "labels",
-    "segment_ids",
-    "position_ids",
-    "attention_mask",
-    "shift_labels",
-    "noised_input_ids",
-)
-# What a field has besides, if its config has that key.
-OPTIONAL_COLUMNS = {
-    "objective": ("label_counts", "original_ids", "original_lengths"),
-    "pair": ("pair_offsets", "token_type_ids"),
-}
-SHARED_COLUMNS = ("example_ids", "batch_id", "num_trained_tokens", "dp_size", "last_in_step")
+
+@dataclass(frozen=True)
+class Pair:
+    """How a field joins two texts into one sequence."""
+
+    middle: tuple[int, ...]  # the ids between its two texts
+    types: tuple[int, ...]  # a token type for each id of the markers and the middle, and one for each text
 
 
 @dataclass(frozen=True)
@@ -56,8 +46,7 @@ class Field:
     dropout: float = 0.0
     dropout_id: int | None = None
     tokenizer: str | None = None  # its key among the job's tokenizers
-    objective: Objective | None = None
-    infill: Infill | None = None
+    objective: Objective = attribute(default_factory=Objective)
     pair: Pair | None = None
 
     def column(self, name: str) -> str:
@@ -69,37 +58,25 @@ class Field:
 
     @property
     def labelled(self) -> bool:
-        return self.role != "encoder" or self.objective is not None
-
-    @property
-    def spans(self) -> Objective | None:
-        return self.objective if self.objective and self.objective.name == "spans" else None
-
-    @property
-    def segment_columns(self) -> list[str]:
-        """Without the prefix."""
-        optional = {"label_counts": self.objective, "pair_offsets": self.pair}
-        return ["seq_lengths", "example_offsets", *(name for name, needed in optional.items() if needed)]
+        return self.role != "encoder" or self.objective.drawn is not None
 
     def cells(self, lengths: Any) -> Any:
-        """The cells that stored segments take. Under span corruption, the role tells the input from the target."""
-        if not self.spans:
-            return lengths
-        noise, spans = self.spans.chosen(lengths - self.markers), self.spans.spans(lengths - self.markers)
-        return noise + spans + len(self.end_marker) if self.role == "decoder" else lengths - noise + spans
+        """The cells that stored segments of these lengths take."""
+        return self.objective.cells(self, lengths)
 
     def longest(self, cells: int) -> int:
         """The longest stored segment that takes no more cells, in any of its sequences."""
-        if not self.spans:
-            return cells
-        sides = replace(self, role="encoder"), replace(self, role="decoder")
-        lengths = range(self.markers, 2 * cells + 1)
-        return self.markers - 1 + bisect_right(lengths, cells, key=lambda size: max(s.cells(size) for s in sides))
+        return self.objective.longest(self, cells)
+
+    def to_json(self) -> dict[str, Any]:
+        own = asdict(self)
+        named = self.objective.name != Objective.name
+        return own | {"objective": {"name": self.objective.name} | own["objective"] if named else None}
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        parts: dict[str, Any] = {"objective": Objective, "infill": Infill, "pair": Pair}
-        return by_name(cls, data, **{key: by_name(kind, data[key]) for key, kind in parts.items() if data.get(key)})
+    def from_json(cls, data: dict[str, Any], objective_of: Callable[[Any], Objective]) -> Self:
+        pair = data.get("pair") and by_name(Pair, data["pair"])
+        return by_name(cls, data, objective=objective_of(data.get("objective")), pair=pair)
 
     def untrained_head(self, example_offsets: Any = 0) -> Any:
         """How many of a segment's first tokens are never a target, given where it starts in its example.
@@ -127,13 +104,9 @@ class Shape:
 
     @cached_property
     def sequences(self) -> tuple[Field, ...]:
-        """What is padded to a width of its own: each field, and the target of span corruption."""
-        field = self.fields[0]
-        if not field.spans:
-            return self.fields
-        target = replace(field, role="decoder")
-        width = -(-int(target.cells(field.longest(field.length))) // self.pad_multiple) * self.pad_multiple
-        return field, replace(target, length=min(max(width, 1), field.length))
+        """What is padded to a width of its own: each field, and any target that its objective makes."""
+        targets = (target for field in self.fields for target in field.objective.targets(field, self.pad_multiple))
+        return *self.fields, *targets
 
     @property
     def label(self) -> str | None:
@@ -141,16 +114,12 @@ class Shape:
         names = [name for name, _ in self.classes if name in self.values]
         return names[0] if len(names) == 1 and not any(field.labelled for field in self.fields) else None
 
-    @property
-    def segment_columns(self) -> list[str]:
-        """The columns that, where present, have an entry for each segment."""
-        own = [field.column(name) for field in self.fields for name in field.segment_columns]
-        return ["example_ids", *own, *(self.values if self.mode == "pack" else ())]
-
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"classes": {name: list(names) for name, names in self.classes}}
+        classes = {name: list(names) for name, names in self.classes}
+        return asdict(self) | {"fields": [field.to_json() for field in self.fields], "classes": classes}
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
+    def from_json(cls, data: dict[str, Any], objective_of: Callable[[Any], Objective]) -> Self:
         classes = tuple((name, tuple(names)) for name, names in data.get("classes", {}).items())
-        return by_name(cls, data, fields=tuple(map(Field.from_json, data["fields"])), classes=classes)
+        fields = tuple(Field.from_json(field, objective_of) for field in data["fields"])
+        return by_name(cls, data, fields=fields, classes=classes)

@@ -37,6 +37,17 @@ def positions(lengths: npt.ArrayLike) -> Int64Array:
     return np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
 
 
+def stretches(ids: set[int]) -> list[tuple[int, int]]:
+    """The first and last of each run of consecutive numbers.
+
+    >>> stretches({0, 1, 2, 100})
+    [(0, 2), (100, 100)]
+    """
+    lows = sorted(token for token in ids if token - 1 not in ids)
+    highs = sorted(token for token in ids if token + 1 not in ids)
+    return list(zip(lows, highs, strict=True))
+
+
 def as_arrow(numbers: npt.NDArray[Any]) -> pa.Array:
     """Like `pa.array`, which would import pandas."""
     if numbers.dtype == bool:
@@ -45,10 +56,27 @@ def as_arrow(numbers: npt.NDArray[Any]) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, data])
 
 
+def is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind)
+
+
 def as_numpy(array: pa.Array) -> npt.NDArray[Any]:
     """Like `to_numpy`, which would import pandas."""
-    plain = pa.types.is_signed_integer(array.type) and len(array) and not array.null_count
+    plain = is_number(array.type) and len(array) and not array.null_count
     return np.from_dlpack(array) if plain else array.to_numpy(zero_copy_only=False)
+
+
+def list_array(values: pa.Array, offsets: Int64Array) -> pa.ListArray:
+    """Like casting the offsets to int32, which would import Arrow's compute functions."""
+    if offsets[-1] >= 2**31:
+        raise pa.ArrowInvalid(f"{offsets[-1]:,} values are too many for one list array")
+    return pa.ListArray.from_arrays(as_arrow(offsets.astype(np.int32)), values)
+
+
+def numpy_dtype(kind: pa.DataType) -> np.dtype:
+    """Of an integer or float type. Arrow's own `to_pandas_dtype` would import pandas."""
+    letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
+    return np.dtype(f"<{letter}{kind.byte_width}")
 
 
 @dataclass(frozen=True)
@@ -102,6 +130,8 @@ class Ragged:
         offsets = offsets_of(self.offsets[indices + 1] - self.offsets[indices])
         if offsets[-1] == 0:
             return Ragged(self.values[:0], offsets)
+        if offsets[-1] == len(self.values) and (indices[1:] > indices[:-1]).all():  # only empty ones are left out
+            return Ragged(self.values, offsets)
         if offsets[-1] >= _LONG * len(indices):
             spans = zip(self.offsets[indices].tolist(), self.offsets[indices + 1].tolist(), strict=True)
             return Ragged(np.concatenate([self.values[start:stop] for start, stop in spans]), offsets)
@@ -132,6 +162,17 @@ class Ragged:
         """
         return self._reduced(np.add)
 
+    def count_after(self, skipped: Int64Array) -> Int64Array:
+        """Each sequence's true flags, leaving out its first few.
+
+        >>> Ragged.from_lists([[1, 1, 0], [], [1, 1]], bool).count_after(np.array([1, 1, 0])).tolist()
+        [1, 0, 2]
+        """
+        counts, skipped = self.sums(), np.minimum(skipped, self.lengths)
+        for place in range(skipped.max(initial=0)):
+            counts[skipped > place] -= self.values[self.offsets[:-1][skipped > place] + place]
+        return counts
+
     def maxima(self) -> Int64Array:
         """Each sequence's largest value, and 0 for an empty one.
 
@@ -147,7 +188,7 @@ class Ragged:
         return results
 
     def to_arrow(self) -> pa.ListArray:
-        return pa.ListArray.from_arrays(as_arrow(self.offsets).cast(pa.int32()), as_arrow(self.values))
+        return list_array(as_arrow(self.values), self.offsets)
 
     def tolist(self) -> list[list[Any]]:
         return [self[index].tolist() for index in range(len(self))]

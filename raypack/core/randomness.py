@@ -8,6 +8,7 @@ import xxhash
 GOLDEN = 0x9E3779B97F4A7C15
 MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 SHIFTS = (30, 27, 31)
+DRAW_BITS = 31  # of the random numbers that dropout and the objectives draw on a device
 
 
 def key(*parts: int | str) -> int:

@@ -6,14 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from raypack.core.field import Shape
-from raypack.core.ragged import Int64Array, Ragged, offsets_of, positions
+from raypack.core.ragged import Int64Array, Ragged, is_number, offsets_of, positions
 from raypack.core.trained import trained_tokens
 from raypack.core.widths import batch_edges
 
 # The columns of a table of measures. TRAINED is the first of one for each field.
 ROWS, TOKENS, COST, TRAINED = range(4)
-
-IDS = pa.list_(pa.int32())
 
 
 def unit_offsets(table: pa.Table) -> Int64Array:
@@ -57,12 +55,16 @@ def unit_rows(offsets: Int64Array, units: Int64Array) -> Ragged:
 def take_rows(table: pa.Table, rows: Int64Array) -> pa.Table:
     """As `table.take`, which would build an index for every token."""
     columns = [
-        Ragged.from_arrow(column).take(rows).to_arrow().cast(column.type)
-        if name.endswith(("input_ids", "labels")) and column.type == IDS and not column.null_count
-        else column.take(rows)
-        for name, column in zip(table.column_names, table.columns, strict=True)
+        Ragged.from_arrow(column).take(rows).to_arrow().cast(column.type) if _is_flat(column) else column.take(rows)
+        for column in table.columns
     ]
     return pa.Table.from_arrays(columns, schema=table.schema)
+
+
+def _is_flat(column: pa.ChunkedArray) -> bool:
+    """Whether it has lists of numbers, and no null."""
+    numbers = pa.types.is_list(column.type) and is_number(column.type.value_type)
+    return numbers and not any(chunk.null_count or chunk.values.null_count for chunk in column.chunks)
 
 
 def take_units(table: pa.Table, offsets: Int64Array, units: Int64Array) -> pa.Table:

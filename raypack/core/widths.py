@@ -5,7 +5,8 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from raypack.core.field import Field, Shape
-from raypack.core.ragged import Int64Array, Ragged
+from raypack.core.lists import Lists
+from raypack.core.ragged import Int64Array, Ragged, as_numpy
 
 
 def padded(lengths: npt.ArrayLike, multiple: int, limit: npt.ArrayLike) -> Int64Array:
@@ -19,14 +20,13 @@ def padded(lengths: npt.ArrayLike, multiple: int, limit: npt.ArrayLike) -> Int64
 
 def batch_edges(table: pa.Table) -> Int64Array:
     """The row at which each bucketed batch starts, and the number of rows."""
-    changes = np.flatnonzero(np.diff(table["batch_id"].to_numpy())) + 1
+    changes = np.flatnonzero(np.diff(as_numpy(table["batch_id"].combine_chunks()))) + 1
     return np.concatenate([[0], changes, [len(table)]])
 
 
 def cell_lengths(field: Field, table: pa.Table) -> Ragged:
     """For each compact row, the cells that each of its segments takes."""
-    stored = Ragged.from_arrow(table[field.column("seq_lengths")])
-    return Ragged(field.cells(stored.values), stored.offsets)
+    return Lists(table).cells(field)
 
 
 def row_widths(shape: Shape, field: Field, table: pa.Table) -> Int64Array:

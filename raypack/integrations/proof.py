@@ -46,8 +46,8 @@ def load_model(name: str, shape: Shape) -> Any:
         raise ConfigError("--model needs transformers: pip install 'raypack[transformers]'") from None
     source, target = _tasks(shape)[0]
     loader: Any = transformers.AutoModelForCausalLM
-    if target.objective:
-        loader = transformers.AutoModelForSeq2SeqLM if target.spans else transformers.AutoModelForMaskedLM
+    if target.objective.drawn:
+        loader = transformers.AutoModelForSeq2SeqLM if _has_own_target(target) else transformers.AutoModelForMaskedLM
     elif source:
         tags = target.role == "tags"
         loader = transformers.AutoModelForTokenClassification if tags else transformers.AutoModelForSeq2SeqLM
@@ -95,7 +95,9 @@ def _compare(model: Any, compact: pa.Table, shape: Shape) -> Losses:
             packed.append(_token_losses(output.logits, inputs["labels"], shifted=shifts))
             reported += float(output.loss) * len(packed[-1])
             alone += (
-                _drawn_alone(model, batch, target) if target.objective else _losses_alone(model, rows, source, target)
+                _drawn_alone(model, batch, target)
+                if target.objective.drawn
+                else _losses_alone(model, rows, source, target)
             )
     tokens = sum(map(len, alone))
     if not tokens:
@@ -142,7 +144,7 @@ def _losses_alone(model: Any, rows: pa.Table, source: Field | None, target: Fiel
 def _drawn_alone(model: Any, batch: dict[str, Any], field: Field) -> Iterator[Tensor]:
     """The same for an objective, whose draw is the batch's."""
     segments = batch[field.column("segment_ids")]
-    targets = batch["decoder_segment_ids"] if field.spans else segments
+    targets = batch["decoder_segment_ids"] if _has_own_target(field) else segments
     for row, count in enumerate(segments.amax(dim=1).tolist()):
         for number in range(1, count + 1):
             names = ["input_ids", *(["token_type_ids"] if field.pair and any(field.pair.types) else [])]
@@ -158,9 +160,14 @@ def _token_losses(logits: Tensor, labels: Tensor, shifted: bool) -> Tensor:
     return cross_entropy(logits[trained].float(), labels[trained], reduction="none")
 
 
+def _has_own_target(field: Field) -> bool:
+    """Whether its objective makes a sequence for a decoder, as span corruption does."""
+    return bool(field.objective.targets(field, 1))
+
+
 def _tasks(shape: Shape) -> list[tuple[Field | None, Field]]:
     """Each field with labels, beside the encoder field that it is predicted from, if any."""
-    if drawn := [field for field in shape.fields if field.objective]:
+    if drawn := [field for field in shape.fields if field.objective.drawn]:
         return [(field, field) for field in drawn]
     encoders = [field for field in shape.fields if field.role == "encoder"]
     targets = [field for field in shape.fields if field.role != "encoder"]
@@ -172,7 +179,8 @@ def _tasks(shape: Shape) -> list[tuple[Field | None, Field]]:
 
 def _check_role(config: Any, source: Field | None, target: Field) -> None:
     needs_both = source is not None and target.role != "tags"
-    if target.role != "tags" and (target.spans or not target.objective) and config.is_encoder_decoder != needs_both:
+    has_decoder = _has_own_target(target) or not target.objective.drawn
+    if target.role != "tags" and has_decoder and config.is_encoder_decoder != needs_both:
         kind = "an encoder-decoder model, such as T5" if needs_both else "a causal language model, such as GPT-2"
         raise ConfigError(f"--model: field {target.name} ({target.role}) needs {kind}, not {config.model_type}.")
 

@@ -107,7 +107,7 @@ class Inheritance:
                 key: getattr(theirs[0][1], key) for key in ("start_marker", "language_marker", "end_marker")
             }
             for source, stored in theirs:
-                cut_to_fit = field.objective or field.pair
+                cut_to_fit = field.objective.drawn or field.pair
                 if stored.pair != theirs[0][1].pair or (
                     cut_to_fit and any(getattr(stored, key) != getattr(field, key) for key in markers)
                 ):
@@ -209,12 +209,12 @@ def _merged(name: str, given: FieldConfig, stored: dict[str, Any], config: Confi
             raise ConfigError(
                 f"fields.{name}.{key} differs from the dataset's, whose text is not tokenized again. Leave it out."
             )
-    if (
-        "objective" in given.model_fields_set
-        and given.objective != theirs.objective
-        and any(own and own.name == "infill" for own in (given.objective, theirs.objective))
-    ):
-        raise ConfigError(f"fields.{name}.objective: infill is made before tokenizing, so it cannot be changed here.")
+    if "objective" in given.model_fields_set and given.objective != theirs.objective:
+        for own in filter(None, (given.objective, theirs.objective)):
+            if own.rewrites_text:
+                raise ConfigError(
+                    f"fields.{name}.objective: {own.name} is made before tokenizing, so it cannot be changed here."
+                )
     cleared = dict.fromkeys({"length", "too_long", "truncation_side"} & config.layout.model_fields_set)
     cleared |= {"tokenizer": None} if config.tokenizer else {}
     merged = theirs.model_copy(update=cleared | {key: getattr(given, key) for key in given.model_fields_set})

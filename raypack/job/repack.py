@@ -38,7 +38,7 @@ def read_shards(chunk: Chunk, shards: SourceShards, shape: Shape, selection: Sel
             columns[field.name + TRAINED] = Ragged(trained.astype(np.int32), ids.offsets).to_arrow()
         if field.pair:
             columns[field.column("pair_offsets")] = pa.array(examples.by_segment(stored.column("pair_offsets")).values)
-        if stored.infill:
+        if stored.objective.rewrites_text:
             columns[CUTS] = _infilled_pieces(examples, ids, stored).to_arrow()
     own = Selection(dict.fromkeys(columns, "any"), where=selection.where)
     for name, *_ in selection.where:
@@ -53,8 +53,7 @@ def read_shards(chunk: Chunk, shards: SourceShards, shape: Shape, selection: Sel
 
 def _infilled_pieces(examples: StoredExamples, ids: Ragged, field: Field) -> Ragged:
     """The transformed examples keep their pieces."""
-    assert field.infill
     firsts = ids.values.take(ids.offsets[:-1] + len(field.start_marker), mode="clip")
-    lengths, transformed = examples.by_segment(field.column("seq_lengths")), firsts == field.infill.tokens[0]
+    lengths, transformed = examples.by_segment(field.column("seq_lengths")), firsts == field.objective.reserved_ids[0]
     starts = offsets_of(lengths.values)[:-1] - ids.offsets[:-1].repeat(lengths.lengths)
     return Ragged(starts[transformed.repeat(lengths.lengths)], offsets_of(lengths.lengths * transformed))

@@ -8,7 +8,6 @@ from raypack.core.account import length_bins
 from raypack.core.chunk import Examples
 from raypack.core.field import Field, Shape
 from raypack.core.ragged import BoolArray, Int64Array
-from raypack.core.trained import count_after, ordinary_tokens
 from raypack.errors import InputError
 from raypack.layout.segments import Segments
 from raypack.layout.shape import length_limit
@@ -63,9 +62,8 @@ def _nothing_to_train(examples: Examples, shape: Shape) -> BoolArray:
     for field in shape.fields:
         if field.masked and field.role != "encoder":
             mask = examples.trained[field.name]
-            nothing |= count_after(mask, np.full(len(mask), field.untrained_head())) <= 0
-        elif field.objective:
-            nothing |= ordinary_tokens(field, examples.tokens[field.name]) <= 0
+            nothing |= mask.count_after(np.full(len(mask), field.untrained_head())) <= 0
+        nothing |= field.objective.usable_tokens(field, examples.tokens[field.name]) <= 0
     return nothing
 
 

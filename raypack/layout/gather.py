@@ -1,11 +1,14 @@
 """Copies segments into compact rows, once."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 
-from raypack.core.field import IGNORE, Shape
-from raypack.core.ragged import Int64Array, Ragged, offsets_of
-from raypack.core.trained import label_counts
+from raypack.core.chunk import LOSS_MASK
+from raypack.core.columns import IGNORE, columns_of
+from raypack.core.field import Shape
+from raypack.core.ragged import Int64Array, as_arrow, list_array, offsets_of
 from raypack.errors import ConfigError
 from raypack.layout.arrange import Arrangement
 
@@ -17,30 +20,26 @@ def gather(arrangement: Arrangement, shape: Shape, concatenated: bool) -> pa.Tab
     order = np.argsort(arrangement.rows, kind="stable")
     rows = offsets_of(np.bincount(arrangement.rows))
     pieces = arrangement.segments.pieces.take(order)
-    columns = {}
+    entries: dict[str, Any] = {"example_ids": pieces.ids, **pieces.values}
+    if arrangement.batches is not None:
+        entries["batch_id"] = batch_ids(pieces.origin.key, arrangement.batches)
     for field in shape.fields:
         tokens = pieces.tokens[field.name]
-        cells = tokens.offsets[rows]
-        columns[field.column("input_ids")] = Ragged(tokens.values, cells).to_arrow()
+        own = {name: beside.values for (owner, name), beside in pieces.per_token.items() if owner == field.name}
+        own |= {"input_ids": tokens.values, "seq_lengths": tokens.lengths, **field.objective.entries(field, tokens)}
         if field.masked:
-            labels = np.where(pieces.trained[field.name].values, tokens.values, np.int32(IGNORE))
-            columns[field.column("labels")] = Ragged(labels, cells).to_arrow()
-        columns[field.column("seq_lengths")] = Ragged(tokens.lengths.astype(np.int32), rows).to_arrow()
+            own["labels"] = np.where(own.pop(LOSS_MASK), tokens.values, np.int32(IGNORE))
         if field.too_long == "split" or concatenated:
-            columns[field.column("example_offsets")] = Ragged(arrangement.segments.offsets[order], rows).to_arrow()
-        if field.objective:
-            columns[field.column("label_counts")] = Ragged(
-                label_counts(field, tokens).astype(np.int32), rows
-            ).to_arrow()
-        if field.pair:
-            name = field.column("pair_offsets")
-            columns[name] = Ragged(pieces.values[name].to_numpy(), rows).to_arrow()
-    columns["example_ids"] = Ragged(pieces.ids, rows).to_arrow()
-    if arrangement.batches is not None:
-        columns["batch_id"] = pa.array(batch_ids(pieces.origin.key, arrangement.batches))
-    for name in shape.values:
-        values = pieces.values[name]
-        columns[name] = values if shape.mode == "pad" else pa.ListArray.from_arrays(pa.array(rows, pa.int32()), values)
+            own["example_offsets"] = arrangement.segments.offsets[order]
+        entries |= {field.column(name): values for name, values in own.items()}
+
+    columns = {}
+    for column in columns_of(shape, "compact", entries):
+        values = entries[column.name]
+        if isinstance(values, np.ndarray):
+            values = as_arrow(values.astype(column.numpy_dtype, copy=False))
+        edges = pieces.tokens[column.field.name].offsets[rows] if column.field and column.per == "token" else rows
+        columns[column.name] = values if column.per == "row" else list_array(values, edges)
     return pa.table(columns)
 
 

@@ -23,13 +23,11 @@ class Segments:
 
     def cut(self, parents: Int64Array, starts: Int64Array) -> "Segments":
         """Finer pieces of the only field, each given by its segment and its start there. No token is copied."""
-        ((name, tokens),) = self.pieces.tokens.items()
+        (tokens,) = self.pieces.tokens.values()
         offsets = np.append(tokens.offsets[parents] + starts, len(tokens.values))
         pieces = replace(
-            self.pieces,
+            self.pieces.recut(lambda sequences: Ragged(sequences.values, offsets)),
             ids=self.pieces.ids[parents],
-            tokens={name: Ragged(tokens.values, offsets)},
-            trained={name: Ragged(mask.values, offsets) for name, mask in self.pieces.trained.items()},
             values={name: values.take(parents) for name, values in self.pieces.values.items()},
             cuts=None,
         )

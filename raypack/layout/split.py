@@ -13,7 +13,7 @@ from raypack.tokenize.fields.markers import surround
 
 
 def split(examples: Examples, field: Field, limit: int) -> Segments:
-    if field.objective:
+    if field.objective.drawn:
         examples = _with_inner_markers(examples, field, limit)
     lengths, cuts = examples.tokens[field.name].lengths, examples.cuts
     pieces = np.maximum(-(-lengths // limit), 1)

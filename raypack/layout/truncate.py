@@ -16,13 +16,10 @@ def truncate(examples: Examples, field: Field, limit: int) -> Examples:
         return _longest_first(examples, field, limit)
     left = field.truncation_side == "left"
     tail = limit - len(field.start_marker + field.language_marker) if left else len(field.end_marker)
-    tokens = examples.tokens[field.name]
-    trained = dict(examples.trained)
-    if field.name in trained:
-        mask = trained[field.name] = head_and_tail(trained[field.name], limit, tail)
-        if not left:
-            mask.values[mask.offsets[1:][tokens.lengths > limit, None] - 1 - np.arange(tail)] = False
-    return replace(examples, tokens=examples.tokens | {field.name: head_and_tail(tokens, limit, tail)}, trained=trained)
+    shorter = examples.recut(lambda sequences: head_and_tail(sequences, limit, tail), field.name)
+    if not left and (mask := shorter.trained.get(field.name)) is not None:
+        mask.values[mask.offsets[1:][examples.tokens[field.name].lengths > limit, None] - 1 - np.arange(tail)] = False
+    return shorter
 
 
 def head_and_tail(sequences: Ragged, limit: int, tail: int) -> Ragged:
@@ -48,7 +45,6 @@ def _longest_first(examples: Examples, field: Field, limit: int) -> Examples:
     lost = sizes - np.minimum(sizes, np.where(is_shorter, shorter, room - shorter))
     gaps = np.stack([starts, starts + lost] if field.truncation_side == "left" else [stops - lost, stops], axis=2)
     return replace(
-        examples,
-        tokens=examples.tokens | {field.name: tokens.without(gaps.reshape(-1, 4))},
+        examples.recut(lambda sequences: sequences.without(gaps.reshape(-1, 4)), field.name),
         values=examples.values | {name: pa.array(seconds - lost[:, 0], pa.int32())},
     )

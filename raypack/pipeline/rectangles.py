@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from ray.data.extensions import ArrowVariableShapedTensorArray
 
+from raypack.core.columns import columns_of
 from raypack.core.field import Shape
 from raypack.core.ragged import Ragged, positions
 from raypack.core.units import unit_offsets
@@ -16,17 +17,19 @@ SLICE_ROWS = 256
 
 def for_ray(table: pa.Table, shape: Shape, most_segments: int | None) -> Iterator[pa.Table]:
     """Compact rows (no `most_segments`) stay ragged. Tensors get their per-segment columns filled out."""
-    if shape.fields[0].spans and most_segments is not None:
-        table = table.drop_columns(["original_ids", "original_lengths"])
+    if most_segments is not None:
+        originals = [field.column(own.name) for field in shape.fields for own in field.objective.originals(field)]
+        table = table.drop_columns(originals)
     if shape.bucketed:
         yield _batches(table, shape, ragged=most_segments is None)
     elif most_segments is None or shape.mode == "pad":
         yield table
     else:
+        by_segment = [own.name for own in columns_of(shape, "compact", table.column_names) if own.per == "segment"]
         # Ray stacks rows of different chunks, so the width has to be the most that any row could have.
         for start in range(0, len(table), SLICE_ROWS):
             rows = table.slice(start, SLICE_ROWS).combine_chunks()
-            for name in set(shape.segment_columns) & set(rows.column_names):
+            for name in by_segment:
                 if (filled := _rectangle(rows[name].chunk(0), name, most_segments)) is not None:
                     rows = rows.set_column(rows.column_names.index(name), name, _nested(filled))
             yield rows

@@ -36,7 +36,7 @@ class Segment(NamedTuple):
 def segments(row: pa.Table, shape: Shape, tokenizers: Mapping[str, Tokenizer], seed: int = 0) -> list[Segment]:
     """Of one compact row. An objective is shown in the first epoch's draw."""
     (cells,), classes = row.to_pylist(), dict(shape.classes)
-    drawn = {field: _drawn(row, shape, field, seed) for field in shape.fields if field.objective}
+    drawn = {field: _drawn(row, shape, field, seed) for field in shape.fields if field.objective.drawn}
     result = []
     for number, example_id in enumerate(cells["example_ids"]):
         offsets = cells.get(shape.fields[0].column("example_offsets"))
@@ -49,8 +49,10 @@ def segments(row: pa.Table, shape: Shape, tokenizers: Mapping[str, Tokenizer], s
                 tokenizer = None
             decode = tokenizer.decode if tokenizer else partial(_spelled, names=classes.get(field.name))
             texts[field.name] = decode(ids)
-            if field.objective:
-                passages[field.name] = _predicted(ids, drawn[field][own], decode, bool(field.spans))
+            if field in drawn:
+                passages[field.name] = _predicted(
+                    ids, drawn[field][own], decode, len(shape.sequences) > len(shape.fields)
+                )
                 continue
             trained = (np.array(cells[field.column("labels")][own] if field.masked else ids) != IGNORE) & field.labelled
             trained[: field.untrained_head(offset)] = False
@@ -84,7 +86,7 @@ def _passages(ids: list[int], trained: BoolArray, decode: Decode, shown: list[st
 
 
 def _predicted(ids: list[int], fed: Int64Array, decode: Decode, spans: bool) -> list[Passage]:
-    """What is predicted is shown after what the input has in its place."""
+    """What is predicted is shown after what the input has in its place: token by token, or in whole `spans`."""
     changes = (np.diff(fed) != 0) | ((fed[1:] != IGNORE) & (not spans))
     passages = []
     for start, stop in pairwise([0, *(np.flatnonzero(changes) + 1).tolist(), len(ids)]):

@@ -96,7 +96,7 @@ def rows_in_words(dataset: StoredDataset) -> str:
 
 
 def objective_legend(shape: Shape) -> str:
-    drawn = any(field.objective for field in shape.fields)
+    drawn = any(field.objective.drawn for field in shape.fields)
     return " In the first epoch, the model sees what is before an arrow, and predicts what is after it." * drawn
 
 
@@ -110,7 +110,7 @@ def class_lines(shape: Shape) -> list[str]:
 
 def form_in_words(dataset: StoredDataset) -> str:
     fields = dataset.shape.fields
-    kinds = [("spans" if field.spans else "masks") for field in fields if field.objective]
+    kinds = [field.objective.drawn for field in fields if field.objective.drawn]
     noise = " and ".join(dict.fromkeys(kinds + ["dropout" for field in fields if field.dropout]))
     if dataset.header["config"]["output"]["form"] == "tensors":
         return "tensors: padded and labelled as stored" + f", with one draw of {noise}" * bool(noise)

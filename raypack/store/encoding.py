@@ -15,7 +15,7 @@ from raypack.core.chunk import RowTable
 from raypack.core.compact import as_compact
 from raypack.core.field import Shape
 from raypack.core.ragged import Int64Array
-from raypack.core.units import IDS, ROWS, TOKENS, TRAINED, measure_units, unit_offsets
+from raypack.core.units import ROWS, TOKENS, TRAINED, measure_units, unit_offsets
 from raypack.store.index import build_index, holds_tokens, leaf_of, paged_columns
 from raypack.store.shard import Shard, checksum
 
@@ -23,6 +23,7 @@ from raypack.store.shard import Shard, checksum
 GROUP_TOKENS, GROUP_ROWS, GROUP_VALUE_BYTES = 2**18, 1024, 2**18
 # A row costs the decoding of its page. A smaller page compresses worse, and slows other readers down.
 PAGE_ROWS, LEAST_PAGE_TOKENS, MOST_PAGE_TOKENS = 4, 2**11, 2**12
+IDS = pa.list_(pa.int32())
 COUNTS_KEY = b"raypack.unit_counts"  # format 1's footer has each unit's rows and trained tokens under it
 
 

@@ -21,7 +21,7 @@ class StoredExamples:
         lengths = Ragged.from_arrow(self._table[field.column("seq_lengths")]).values
         segments = Ragged(Ragged.from_arrow(self._table[field.column(column)]).values, offsets_of(lengths))
         joined = segments.take(self._order)
-        if field.objective:  # each piece has markers of its own
+        if field.objective.drawn:  # each piece has markers of its own
             first = np.isin(np.arange(len(joined) + 1), [*self._firsts, len(joined)])
             heads, tails = len(field.start_marker) * ~first[:-1], len(field.end_marker) * ~first[1:]
             joined = joined.without(np.c_[0 * heads, heads, joined.lengths - tails, joined.lengths])

@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from raypack.core.compact import derived_columns, length_columns
+from raypack.core.columns import columns_of
+from raypack.core.compact import form_of
 from raypack.core.field import Shape
 from raypack.core.ragged import Int64Array, Ragged, offsets_of
 from raypack.core.units import COST, ROWS, TOKENS, TRAINED
@@ -30,16 +31,12 @@ def measure_name(measure: int) -> str:
 
 def paged_columns(table: pa.Table, shape: Shape) -> dict[str, str]:
     """The columns that are read by page, each with the name of the index's array of its values in each row."""
-    by_token = length_columns(shape)
-    skipped = derived_columns(shape, table.column_names) | set(shape.values)
+    form = form_of(table.column_names, shape)
+    kinds = {"segment": _SEGMENTS, "row": _ONE}
     return {
-        name: by_token[name].replace("seq_lengths", "cells")
-        if name in by_token
-        else _ONE
-        if name == "batch_id"
-        else _SEGMENTS
-        for name in table.column_names
-        if name not in skipped
+        column.name: column.field.column("cells") if column.field and column.per == "token" else kinds[column.per]
+        for column in columns_of(shape, form, table.column_names)
+        if column.dtype is not None and not column.derived
     }
 
 

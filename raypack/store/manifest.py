@@ -14,9 +14,11 @@ import xxhash
 from raypack.core.account import Counts
 from raypack.core.compact import as_compact
 from raypack.core.field import Shape
+from raypack.core.objective import Objective
 from raypack.core.ragged import offsets_of
 from raypack.core.wording import amount
 from raypack.errors import DatasetError
+from raypack.objectives import OBJECTIVES
 from raypack.store.folder import Folder, MissingFileError
 from raypack.store.reader import ShardReader
 from raypack.store.schema import check_manifest, damaged_json
@@ -65,7 +67,7 @@ class StoredDataset:
             raise DatasetError(_why_no_manifest(folder))
         check_manifest(folder, MANIFEST, self.header)
         try:
-            self.shape = Shape.from_json(self.header["shape"])
+            self.shape = Shape.from_json(_with_infill_as_objective(self.header["shape"]), _objective_of)
             self.counts = Counts.from_json(self.header["counts"])
             entries = msgspec.json.decode(parts["shards"], type=list[msgspec.Raw])
             self.shards: Sequence[Shard] = Shards(map(msgspec.json.Decoder(Shard).decode, entries))
@@ -125,6 +127,19 @@ class StoredDataset:
         """Up to that many rows, spread evenly over the dataset, each in compact form."""
         numbers = np.linspace(0, self.counts.rows, min(rows, self.counts.rows), endpoint=False).astype(int)
         return [as_compact(self.row(number), self.shape) for number in numbers.tolist()]
+
+
+def _objective_of(stored: dict[str, Any] | None) -> Objective:
+    return msgspec.convert(stored, OBJECTIVES[stored["name"]]) if stored else Objective()
+
+
+def _with_infill_as_objective(shape: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 has the settings of fill-in-the-middle under a key of their own."""
+    fields = [
+        own | {"objective": {"name": "infill", **own["infill"]}} if own.get("infill") else own
+        for own in shape["fields"]
+    ]
+    return shape | {"fields": fields}
 
 
 def _why_no_manifest(folder: Folder) -> str:

@@ -36,6 +36,7 @@ _totals = {name: NotRequired[int] for name in get_type_hints(TokenCounts) if nam
 _PLACE = {"file": str, "place": str}
 _SECTION = dict[str, Any]
 _TOKENIZERS = dict[_TokenizerKey, json_object(name=str, vocab_size=int, files=list[_FileName], fingerprint=str)]
+_FIELD = json_type(Field, "name", "length", objective=NotRequired[_SECTION | None], infill=NotRequired[_SECTION | None])
 MANIFEST_TYPE = json_object(
     fingerprint=str,
     fingerprint_parts=_SECTION,
@@ -47,7 +48,7 @@ MANIFEST_TYPE = json_object(
         output=json_object(form=Literal["compact", "tensors"]),
     ),
     shape=json_type(
-        Shape, fields=Annotated[list[Field], msgspec.Meta(min_length=1)], classes=NotRequired[dict[str, list[str]]]
+        Shape, fields=Annotated[list[_FIELD], msgspec.Meta(min_length=1)], classes=NotRequired[dict[str, list[str]]]
     ),
     counts=json_type(Counts, fields=_fields, sources=dict[str, json_type(Counts, fields=_fields)], **_totals),
     engine=str | None,

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from raypack import files
 from raypack.core.checksums import digest
-from raypack.core.compact import compact, compact_schema
+from raypack.core.compact import as_compact, compact
 from raypack.core.ragged import Int64Array, Ragged, offsets_of
 from raypack.core.units import COST, ROWS, TOKENS, TRAINED, groups_of, in_order, take_rows, tokens_and_cost, unit_rows
 from raypack.errors import DatasetError
@@ -64,7 +64,7 @@ class Source:
     @cached_property
     def schema(self) -> pa.Schema:
         """Of the compact rows that `take` gives."""
-        return compact_schema(self._reader(0).schema, self.shape)
+        return as_compact(self._reader(0).schema.empty_table(), self.shape).schema
 
     def inputs_of(self, units: Int64Array) -> Int64Array:
         """Each unit's input source, as an index into `accounts`."""

@@ -9,7 +9,6 @@ import pyarrow as pa
 from raypack.core.checksums import table_checksum
 from raypack.core.field import Field
 from raypack.core.ragged import Ragged, offsets_of
-from raypack.core.trained import label_counts
 from raypack.core.units import TOKENS, measure_units
 from raypack.core.widths import cell_lengths
 from raypack.core.wording import amount
@@ -75,11 +74,10 @@ def _check_field(table: pa.Table, field: Field, ids: Ragged, found: Counter[str]
         return
     if (widest := cell_lengths(field, table).sums().max(initial=0)) > field.length:
         yield f"has a row of {amount(widest, 'token')} in field {field.name}, whose length is {field.length:,}"
-    if field.objective and not np.array_equal(
-        Ragged.from_arrow(table[field.column("label_counts")]).values,
-        label_counts(field, Ragged(tokens.values, offsets_of(lengths.values))),
-    ):
-        yield f"has {field.column('label_counts')} that do not follow from its tokens"
+    for own, entries in field.objective.entries(field, Ragged(tokens.values, offsets_of(lengths.values))).items():
+        stored = Ragged.from_arrow(table[field.column(own)]).values
+        if not np.array_equal(stored, entries.astype(stored.dtype)):
+            yield f"has {field.column(own)} that do not follow from its tokens"
     name = field.column("example_offsets")
     starts = Ragged.from_arrow(table[name]).values if name in table.column_names else np.zeros_like(ids.values)
     order = np.lexsort((starts, ids.values))

@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from raypack.config.schema import FieldConfig
-from raypack.core.chunk import Examples, Records
+from raypack.core.chunk import LOSS_MASK, Examples, Records
 from raypack.core.field import Field
-from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of
+from raypack.core.ragged import BoolArray, Int64Array, Ragged
+from raypack.objectives.infill import Infill
 from raypack.tokenize.fields.classes import class_ids
 from raypack.tokenize.fields.encode import checked_texts, encode_texts
 from raypack.tokenize.fields.findings import Findings, Problems
@@ -43,8 +44,8 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
         else:
             sizes = _add_guarded(examples, records, field, tokenizing, findings)
             word_sizes = word_sizes if sizes is None else sizes
-        if field.spans:
-            _warn_of_markers(examples.tokens[field.name], field.spans.tokens, field.name, findings)
+        if not field.objective.rewrites_text:
+            _warn_of_markers(examples.tokens[field.name], field, findings)
     for name, kind in tokenizing.value_types.items():
         config = tokenizing.configs[name]
         column = records.columns[name if origin.tokenized else config.column or name]
@@ -54,7 +55,7 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
         examples.values[name] = read_values(column, name, kind, config.dtype == "auto", problems)
         if origin.semicolons and config.dtype == "auto":
             warn_of_separators(column, name, findings)
-    tokens, trained = examples.tokens, examples.trained
+    tokens = examples.tokens
     keep = np.logical_and.reduce([ids.lengths > 0 for ids in tokens.values()])
     _check_tags(tokenizing.fields, tokens, keep, problems)
     keep[list(problems)] = False
@@ -65,9 +66,7 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
     kept = np.flatnonzero(keep)
     origin.drop("empty", np.setdiff1d(records.ids[~keep], records.ids[list(problems)]))
     if len(kept) < len(keep):
-        examples = replace(examples, tokens={}, trained={}).take(kept)
-        examples.tokens = {name: _select(ids, kept) for name, ids in tokens.items()}
-        examples.trained = {name: _select(mask, kept) for name, mask in trained.items()}
+        examples = examples.take(kept)
     for field in tokenizing.fields:
         origin.counts.of(field.name).tokens_in += len(examples.tokens[field.name].values)
         origin.counts.of(field.name).tokens_unknown += int(unknown[field.name][kept].sum())
@@ -78,7 +77,7 @@ def _add_stored(examples: Examples, records: Records, field: Field) -> None:
     columns = records.columns
     ids = examples.tokens[field.name] = Ragged.from_arrow(columns[field.name])
     if (mask := columns.get(field.name + TRAINED)) is not None:
-        examples.trained[field.name] = Ragged(Ragged.from_arrow(mask).values != 0, ids.offsets)
+        examples.per_token[field.name, LOSS_MASK] = Ragged(Ragged.from_arrow(mask).values != 0, ids.offsets)
     if field.pair:
         examples.values[field.column("pair_offsets")] = columns[field.column("pair_offsets")]
     if CUTS in columns:
@@ -119,11 +118,11 @@ def _add_encoded(
     elif field.kind == "words":
         column = records.columns[config.column or field.name]
         ids, word_sizes = encode_words(column, field, tokenizer, findings.problems)
-    elif field.infill:
+    elif isinstance(field.objective, Infill):
         texts, _, mode = checked_texts(records, field, config, tokenizer, findings)
         plain = tokenizer.encode(texts, mode)
-        _warn_of_markers(plain, field.infill.tokens, field.name, findings)
-        ids, examples.cuts = infilled(texts, plain, records.ids, field, tokenizer, mode)
+        _warn_of_markers(plain, field, findings)
+        ids, examples.cuts = infilled(texts, plain, records.ids, field, field.objective, tokenizer, mode)
     elif field.pair:
         ids, seconds = encode_pairs(records, field, config, tokenizer, findings)
         examples.values[field.column("pair_offsets")] = pa.array(seconds, pa.int32())
@@ -136,14 +135,16 @@ def _add_encoded(
         ids, mask = add_markers(ids, turns if field.masked else None, field.start_marker, field.end_marker)
     examples.tokens[field.name] = ids
     if mask is not None:
-        examples.trained[field.name] = mask
+        examples.per_token[field.name, LOSS_MASK] = mask
     return word_sizes
 
 
-def _warn_of_markers(ids: Ragged, markers: tuple[int, ...], name: str, findings: Findings) -> None:
+def _warn_of_markers(ids: Ragged, field: Field, findings: Findings) -> None:
+    if not (markers := field.objective.reserved_ids):
+        return
     words = "its text gives one of the objective's own tokens, and a model cannot tell the two apart."
     for index in np.flatnonzero(Ragged(np.isin(ids.values, markers), ids.offsets).sums()).tolist():
-        findings.warn(name, index, "objective_token", words)
+        findings.warn(field.name, index, "objective_token", words)
 
 
 def _unknown(ids: Ragged, field: Field, tokenizing: Tokenizing, keep: BoolArray, findings: Findings) -> Int64Array:
@@ -175,9 +176,3 @@ def _check_tags(fields: tuple[Field, ...], tokens: dict[str, Ragged], filled: np
                 f"field {name} has {lengths[index]} tags for the {expected[index]} tokens of field {encoders[0]}, "
                 "start and end markers included",
             )
-
-
-def _select(sequences: Ragged, indices: Int64Array) -> Ragged:
-    offsets = offsets_of(sequences.lengths[indices])
-    only_empty_ones_go = offsets[-1] == len(sequences.values)
-    return Ragged(sequences.values, offsets) if only_empty_ones_go else sequences.take(indices)

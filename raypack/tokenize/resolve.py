@@ -9,18 +9,22 @@ from dataclasses import field as attribute
 import pyarrow as pa
 
 from raypack.config.columns import parse_template, templates_of
-from raypack.config.fields import field_dropout, field_shift, too_long_policy
+from raypack.config.fields import field_dropout, field_shift, most_cells, too_long_policy
 from raypack.config.schema import Config, FieldConfig, TokenizerConfig
 from raypack.core.chunk import Records
-from raypack.core.field import IGNORE, OPTIONAL_COLUMNS, SEQUENCE_COLUMNS, SHARED_COLUMNS, Field, TooLong
+from raypack.core.columns import columns_of
+from raypack.core.field import IGNORE, Field, Shape, TooLong
 from raypack.errors import ConfigError
+from raypack.objectives import OBJECTIVES
+from raypack.objectives.setup import Setup
 from raypack.tokenize.fields.pairs import pair_of
 from raypack.tokenize.fields.values import infer_type
 from raypack.tokenize.load import load_tokenizer
-from raypack.tokenize.objectives import with_objective
 from raypack.tokenize.tokenizer import Tokenizer
 
 log = logging.getLogger("raypack")
+
+_STEP_KEYS = ("num_trained_tokens", "dp_size", "last_in_step")  # the Loader adds them to each batch
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,6 @@ def resolve_fields(
     """
     sequences = {name: field for name, field in config.fields.items() if field.kind != "value"}
     policies = {name: too_long_policy(config, name) for name in sequences}
-    _check_names(config, list(sequences))
     keys, tokenizers = _load_tokenizers(config, sequences, stored or {})
     fields = {}
     for name, field in sequences.items():
@@ -64,8 +67,12 @@ def resolve_fields(
         own = _resolve(name, config, prefix, policies[name], keys.get(name), tokenizer)
         if tokenizer and field.pair:
             own = replace(own, pair=pair_of(own, tokenizer))
-        fields[name] = with_objective(own, config, tokenizer) if tokenizer and field.objective else own
+        if tokenizer and field.objective:
+            setup = Setup(own, field.objective, tokenizer, most_cells(config, own.length), config.seed)
+            own = OBJECTIVES[field.objective.name].resolve(setup)
+        fields[name] = own
     fields = {name: fields.get(name) or _tags(name, config, list(fields.values())) for name in sequences}
+    _check_names(config, fields)
     sections = {name: field.tokenizer or config.tokenizer for name, field in sequences.items()}
     quiet = {(name, "special_text") for name, own in sections.items() if own and "special_text" in own.model_fields_set}
     return Tokenizing(
@@ -205,12 +212,18 @@ def dropout_id(name: str, token: int | str, tokenizer: Tokenizer | None) -> int:
     return unk
 
 
-def _check_names(config: Config, sequences: list[str]) -> None:
-    owners = dict.fromkeys(SHARED_COLUMNS, "every dataset")
+def _check_names(config: Config, sequences: Mapping[str, Field]) -> None:
+    """No two fields may have a column of one name, under any layout or with any of the Loader's settings."""
+    with_everything = tuple(replace(field, role="causal", shift=True, dropout=1.0) for field in sequences.values())
+    shape = Shape(with_everything, mode="pad", bucketed=True)
+    shared = [column.name for column in columns_of(shape, "compact") if column.field is None]
+    owners = dict.fromkeys([*shared, *_STEP_KEYS], "every dataset")
+    taken = {
+        field.name: [own.name for own in columns_of(replace(shape, fields=(field,)), "tensors") if own.field]
+        for field in with_everything
+    }
     for name, field in sorted(config.fields.items(), key=lambda entry: entry[1].kind == "value"):
-        prefix = f"{name}_" if len(sequences) > 1 else ""
-        optional = [column for key, columns in OPTIONAL_COLUMNS.items() if getattr(field, key) for column in columns]
-        for column in [name] if field.kind == "value" else [prefix + own for own in (*SEQUENCE_COLUMNS, *optional)]:
+        for column in taken.get(name, [name]):
             if column in owners:
                 raise ConfigError(
                     f"fields.{name}: {column} is a stored column of {owners[column]}. "

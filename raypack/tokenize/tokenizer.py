@@ -147,6 +147,10 @@ class Tokenizer:
         ids = self.codec().encode(strings([token]))[0].tolist()
         return ids[0] if len(ids) == 1 and ids[0] != self.unknown_id else None
 
+    def starts_texts_with_a_space(self) -> bool:
+        """Whether two texts that are tokenized apart gain a space between them, as under SentencePiece."""
+        return self.decode(self.encode(strings(["a", "b"])).values) != "ab"
+
     def on_reference(self) -> Self:
         return replace(self, engine="tokenizers" if self.engine == "gigatoken" else self.engine, by_word=False)
 

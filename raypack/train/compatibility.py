@@ -53,17 +53,18 @@ def _shape_difference(one: Shape, other: Shape) -> str | None:
         pairs.append(("transform.dropout_token", a.dropout and a.dropout_id, b.dropout and b.dropout_id))
         pairs.append(("bos", a.untrained_head(), b.untrained_head()))
         pairs += [("objective", _objective(a), _objective(b)), ("pair", a.pair, b.pair)]
-        if a.objective or a.pair:
+        if a.objective.drawn or a.pair:
             pairs.append(("bos and eos", (a.start_marker, a.end_marker), (b.start_marker, b.end_marker)))
-        if a.objective:
+        if a.objective.drawn:
             pairs.append(("their special tokens", a.special_ids, b.special_ids))
     key, first, second = next((pair for pair in pairs if pair[1] != pair[2]), (None, None, None))
     remedy = "Give the Loader a transform" if key and key.startswith("transform") else "Write one of them again"
     return key and f"{key} ({first} and {second}). {remedy} to make them the same"
 
 
-def _objective(field: Field) -> Objective | None:
-    return field.objective and replace(field.objective, fixed_seed=None)
+def _objective(field: Field) -> Objective:
+    """As far as it matters once the rows are made."""
+    return Objective() if field.objective.rewrites_text else replace(field.objective, fixed_seed=None)
 
 
 def _value_difference(one: Source, other: Source) -> str | None:

@@ -29,7 +29,7 @@ def checked_overrides(transform: Mapping[str, Any] | TransformConfig | None) -> 
 
 
 def with_one_draw(field: Field, seed: int) -> Field:
-    return replace(field, objective=replace(field.objective, fixed_seed=seed)) if field.objective else field
+    return replace(field, objective=replace(field.objective, fixed_seed=seed)) if field.objective.drawn else field
 
 
 def reshape(

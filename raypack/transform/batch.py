@@ -15,7 +15,7 @@ from torch import Tensor
 from raypack.core.field import Shape
 from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of, positions
 from raypack.transform.padding import fill_around, pad_flat
-from raypack.transform.runs import upload
+from raypack.transform.runs import tensor_dtype, upload
 
 
 class Batch(dict[str, Any]):
@@ -90,9 +90,10 @@ class SegmentCells:
         row_widths = self._widths.repeat(cut.sizes)
         self._real = positions(row_widths) < segments.repeat(row_widths)
 
-    def views(self, values: npt.NDArray[Any], fill: int) -> list[Tensor]:
-        """From an integer for each segment."""
-        return self._cut.views(upload(fill_around(values, self._real, fill, np.int64), self._device), self._widths)
+    def views(self, values: npt.NDArray[Any], fill: float) -> list[Tensor]:
+        """From a number for each segment."""
+        cells = fill_around(values, self._real, fill, tensor_dtype(values))
+        return self._cut.views(upload(cells, self._device), self._widths)
 
 
 def _by_segment(lists: Ragged, rows: int, fill: int, device: torch.device) -> Tensor:
@@ -147,4 +148,4 @@ def _lengths(lists: pa.Array) -> Int64Array:
 
 
 def _widened(values: npt.NDArray[Any]) -> npt.NDArray[Any]:
-    return values.astype(np.int64, copy=False) if values.dtype.kind in "iu" else values
+    return values.astype(tensor_dtype(values), copy=False)

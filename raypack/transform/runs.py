@@ -30,6 +30,11 @@ def upload(array: npt.NDArray[Any], device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.to(device)
 
 
+def tensor_dtype(values: npt.NDArray[Any]) -> np.dtype:
+    """A batch has all its integers as int64."""
+    return np.dtype(np.int64) if values.dtype.kind in "iu" else values.dtype
+
+
 def shift(cells: Tensor, ends: Int64Array, fill: int) -> Tensor:
     """Each cell's successor in its own run, and `fill` in each run's last. A run stops just before its end.
 
@@ -120,17 +125,19 @@ class Runs:
         )
         return starts + (keys[starts + ranks] - (starts << 32)) % lengths
 
-    def spread(self, values: npt.NDArray[Any] | Tensor, fill: int) -> Tensor:
-        """The segments' joined ids in their cells as int64, with `fill` as padding."""
+    def spread(self, values: npt.NDArray[Any] | Tensor, fill: float) -> Tensor:
+        """The segments' joined values in their cells, with `fill` as padding. Integers become int64."""
         if len(values) != self._token_offsets[-1]:
             raise ValueError(f"{len(values)} values for segments of {self._token_offsets[-1]}")
         if self._on_host:
-            cells = np.empty(self._offsets[-1], np.int64)
-            compiled(_spread_runs)(np.asarray(values), self._is_segment, fill, self._offsets, cells)
+            values = np.asarray(values)
+            cells = np.empty(self._offsets[-1], tensor_dtype(values))
+            compiled(_spread_runs)(values, self._is_segment, fill, self._offsets, cells)
             return torch.from_numpy(cells)
         uploaded = values if isinstance(values, Tensor) else upload(values, self.device)
         strip = uploaded.new_full((self._padding.max(initial=0),), fill)
-        return torch.cat([uploaded, strip]).index_select(0, self._sources).long()
+        laid = torch.cat([uploaded, strip]).index_select(0, self._sources)
+        return laid if laid.is_floating_point() else laid.long()
 
     def _by_run(self, by_segment: Int64Array, by_padding: int | Int64Array) -> Int64Array:
         by_run = np.empty(len(self._is_segment), dtype=np.int64)
@@ -170,7 +177,7 @@ def _count_runs(firsts: Int64Array, step: int, offsets: Int64Array, cells: Int64
 
 
 def _spread_runs(
-    values: npt.NDArray[Any], is_segment: BoolArray, fill: int, offsets: Int64Array, cells: Int64Array
+    values: npt.NDArray[Any], is_segment: BoolArray, fill: float, offsets: Int64Array, cells: npt.NDArray[Any]
 ) -> None:
     for number in range(len(is_segment)):
         run = cells[offsets[number] : offsets[number + 1]]

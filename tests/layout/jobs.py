@@ -6,7 +6,7 @@ import numpy as np
 
 from raypack.config import Config
 from raypack.core.account import Counts, TokenCounts
-from raypack.core.chunk import Examples, Origin
+from raypack.core.chunk import LOSS_MASK, Examples, Origin
 from raypack.core.field import Field
 from raypack.core.ragged import Ragged
 from raypack.layout import bucket, lay_out, resolve_shape
@@ -25,7 +25,7 @@ def examples_of(tokens, trained=None, values=None, key=(0, 0)):
         Origin(key=key, counts=Counts(records_read=count, fields=made)),
         np.arange(count, dtype=np.int64),
         {name: Ragged.from_lists(lists) for name, lists in tokens.items()},
-        {name: Ragged.from_lists(lists, bool) for name, lists in (trained or {}).items()},
+        {(name, LOSS_MASK): Ragged.from_lists(lists, bool) for name, lists in (trained or {}).items()},
         values or {},
     )
 

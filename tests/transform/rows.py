@@ -4,9 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from raypack.core.field import IGNORE, Field, Shape
-from raypack.core.objective import Objective
 from raypack.core.ragged import Ragged
-from raypack.core.trained import label_counts
+from raypack.objectives import Masked, Spans
 
 INTS = pa.list_(pa.int32())
 
@@ -65,17 +64,17 @@ CLS, END, MASK, SENTINELS = 1, 2, 5, tuple(range(400, 200, -1))
 
 
 def masked_field(rate, length):
-    objective = Objective("masked", rate, (MASK,), vocab_size=100)
+    objective = Masked(rate, (MASK,), vocab_size=100)
     markers = {"start_marker": (CLS,), "end_marker": (END,), "special_ids": (0, CLS, END, MASK, 99)}
     return Field("text", length, role="encoder", objective=objective, **markers)
 
 
 def spans_field(rate, mean, length, **settings):
-    objective = Objective("spans", rate, SENTINELS, mean)
+    objective = Spans(rate, SENTINELS, mean)
     return Field("text", length, role="encoder", end_marker=(END,), objective=objective, **settings)
 
 
 def drawn_table(shape, rows, **columns):
     """Compact rows of a field with an objective."""
-    counts = [label_counts(shape.fields[0], Ragged.from_lists(row)).tolist() for row in rows]
+    counts = [shape.fields[0].objective.count_labels(shape.fields[0], Ragged.from_lists(row)).tolist() for row in rows]
     return compact_table(shape, rows, label_counts=pa.array(counts, pa.list_(pa.int32())), **columns)

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from raypack.core.ragged import Ragged, offsets_of
-from raypack.transform import tensors
+from raypack.transform import draws, tensors
 from raypack.transform.batch import Cut
-from raypack.transform.objectives import draws
 from raypack.transform.runs import Runs
 from raypack.transform.tensors import Transform
 from tests.transform.rows import compact_table, one_field, random_rows

@@ -10,7 +10,7 @@ import pytest
 
 from raypack.core.compact import compact
 from raypack.core.field import Field, Shape
-from raypack.core.objective import Objective
+from raypack.objectives import Spans
 from raypack.transform.tensors import Transform
 from tests.transform.rows import CLS, END, MASK, SENTINELS, drawn_table, masked_field, spans_field
 
@@ -71,7 +71,11 @@ def test_putting_the_spans_back_gives_every_example(rate, mean, mode, start):
 )
 def test_the_longest_text_for_512_is_t5s(rate, mean, n, target, sentinels):
     field = spans_field(rate, mean, length=512)
-    assert (field.longest(512) - 1, Shape((field,)).sequences[1].length, field.spans.spans(n)) == (n, target, sentinels)
+    assert (field.longest(512) - 1, Shape((field,)).sequences[1].length, field.objective.spans(n)) == (
+        n,
+        target,
+        sentinels,
+    )
 
 
 def test_every_way_to_lay_the_spans_is_as_likely():
@@ -127,7 +131,7 @@ def test_a_draw_follows_seed_epoch_and_example_alone(field):
 
 
 def test_spans_without_markers():
-    shape = Shape((Field("text", 8, role="encoder", objective=Objective("spans", 0.5, SENTINELS)),), mode="pad")
+    shape = Shape((Field("text", 8, role="encoder", objective=Spans(0.5, SENTINELS)),), mode="pad")
     batch = Transform(shape, 0).batch(drawn_table(shape, [[[10]], [[11, 12]]]))
     assert by_segment(batch, "input_ids") == [[10], [11, SENTINELS[0]]]
     assert batch["labels"][:, :3].tolist() == [[-100] * 3, [SENTINELS[0], 12, -100]]

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from raypack.core import randomness
 from raypack.core.field import Field
-from raypack.core.objective import Infill
 from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of
+from raypack.objectives.infill import Infill
 from raypack.tokenize.engines.engine import Specials, any_of, spellings
 from raypack.tokenize.fields.markers import add_markers
 from raypack.tokenize.fields.masks import token_widths
@@ -26,19 +26,24 @@ class Piece(NamedTuple):
 
 
 def infilled(
-    texts: pa.Array, plain: Ragged, example_ids: Int64Array, field: Field, tokenizer: Tokenizer, mode: Specials
+    texts: pa.Array,
+    plain: Ragged,
+    example_ids: Int64Array,
+    field: Field,
+    infill: Infill,
+    tokenizer: Tokenizer,
+    mode: Specials,
 ) -> tuple[Ragged, Ragged]:
     """From the texts and their bare ids: the examples, and where the pieces of the transformed ones start."""
-    assert field.infill
-    chosen = _drawn(field.infill, "documents", field.infill.rate, example_ids) & (plain.lengths > 0)
-    documents = _Documents(texts, example_ids, np.flatnonzero(chosen).tolist(), field, tokenizer, mode)
+    chosen = _drawn(infill, "documents", infill.rate, example_ids) & (plain.lengths > 0)
+    documents = _Documents(texts, example_ids, np.flatnonzero(chosen).tolist(), field, infill, tokenizer, mode)
     pending = [piece for record in documents.texts for piece in documents.divided(record, plain[record])]
     done = {}
     while pending:
         made, pending = zip(pending, documents.transformed(pending), strict=True), []
         for piece, ids in made:
             middle = documents.allowed(piece.record, (piece.start + piece.stop) // 2)
-            if len(ids) > (field.infill.limit or len(ids)) and middle > piece.start:
+            if len(ids) > (infill.limit or len(ids)) and middle > piece.start:
                 pending += [piece._replace(stop=middle), piece._replace(start=middle)]
             else:
                 done[piece] = ids
@@ -62,12 +67,18 @@ class _Documents:
     """Those of a chunk that are transformed."""
 
     def __init__(
-        self, texts: pa.Array, ids: Int64Array, records: list[int], field: Field, tokenizer: Tokenizer, mode: Specials
+        self,
+        texts: pa.Array,
+        ids: Int64Array,
+        records: list[int],
+        field: Field,
+        infill: Infill,
+        tokenizer: Tokenizer,
+        mode: Specials,
     ) -> None:
-        assert field.infill
         self.texts: dict[int, str] = {record: texts[record].as_py() for record in records}
-        self._ids, self._field, self._infill, self._tokenizer, self._mode = ids, field, field.infill, tokenizer, mode
-        self._suffix_first = _drawn(field.infill, "order", field.infill.spm_rate, ids)
+        self._ids, self._field, self._infill, self._tokenizer, self._mode = ids, field, infill, tokenizer, mode
+        self._suffix_first = _drawn(infill, "order", infill.spm_rate, ids)
         spelled = spellings(tokenizer.special_tokens, mode)
         self._specials, self._reach = any_of(spelled), max(map(len, spelled), default=0)
 

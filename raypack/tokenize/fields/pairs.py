@@ -6,8 +6,7 @@ import numpy as np
 
 from raypack.config.schema import FieldConfig
 from raypack.core.chunk import Records
-from raypack.core.field import Field
-from raypack.core.objective import Pair
+from raypack.core.field import Field, Pair
 from raypack.core.ragged import Int64Array, Ragged
 from raypack.tokenize.engines.reference import Reference
 from raypack.tokenize.fields.encode import encode_texts

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from raypack.core.field import Field
-from raypack.transform.objectives.draws import DRAW_BITS, draws, is_ordinary
+from raypack.core.randomness import DRAW_BITS
+from raypack.transform.draws import draws, is_ordinary
 
 
 def noised(input_ids: Tensor, real: Tensor, counters: Tensor, field: Field) -> Tensor:

@@ -1,0 +1,108 @@
+"""The one declaration of a row's columns. Gathering, storing, loading and padding all loop over it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from raypack.core.ragged import numpy_dtype
+
+if TYPE_CHECKING:
+    from raypack.core.field import Field, Shape
+
+IGNORE = -100  # the label of a token that carries no loss
+INT32, INT64 = pa.int32(), pa.int64()
+
+Form = Literal["compact", "tensors"]
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of rows. One with an entry for each token or segment is stored as a list in each row."""
+
+    name: str
+    per: Literal["token", "segment", "row"]
+    dtype: pa.DataType | None = INT32  # of an entry; None for a value field, whose data decides it
+    fill: int | float = 0  # what pads it
+    field: "Field | None" = None  # the sequence that it belongs to, whose prefix its name has
+    derived: bool = False  # the transform makes it from the others, so it is never read back
+    original_of: str | None = None  # stored tensors keep that compact column here, since a draw has taken its name
+
+    @property
+    def own_name(self) -> str:
+        """Without its field's prefix."""
+        return self.name.removeprefix(self.field.prefix if self.field else "")
+
+    @property
+    def numpy_dtype(self) -> np.dtype:
+        return numpy_dtype(self.dtype)
+
+    def of(self, field: "Field") -> "Column":
+        """The same column as one of that field's."""
+        original_of = self.original_of and field.column(self.original_of)
+        return replace(self, name=field.column(self.name), field=field, original_of=original_of)
+
+
+def columns_of(shape: "Shape", form: Form, among: Collection[str] | None = None) -> tuple[Column, ...]:
+    """The columns in their stored order, or those of them that are `among` a table's.
+
+    Rows have all of them but `example_offsets`, which they have only where examples can be split.
+
+    >>> from raypack.core.field import Field, Shape
+    >>> [column.name for column in columns_of(Shape((Field("text", 8),), values=("score",)), "compact")]
+    ['input_ids', 'seq_lengths', 'example_offsets', 'example_ids', 'score']
+    """
+    columns = [column.of(field) for field in shape.fields for column in _compact_columns(field)]
+    columns.append(Column("example_ids", "segment", INT64, fill=-1))
+    if shape.bucketed:
+        columns.append(Column("batch_id", "row", INT64, fill=-1))
+    classes = dict(shape.classes)
+    for name in shape.values:
+        columns.append(Column(name, "segment" if shape.mode == "pack" else "row", None, IGNORE * (name in classes)))
+    if form == "tensors":
+        columns = _as_tensors(shape, columns)
+    return tuple(column for column in columns if among is None or column.name in among)
+
+
+def _compact_columns(field: "Field") -> list[Column]:
+    columns = [Column("input_ids", "token", fill=field.pad_id)]
+    if field.masked:
+        columns.append(Column("labels", "token", fill=IGNORE))
+    columns += [Column("seq_lengths", "segment"), Column("example_offsets", "segment", INT64)]
+    columns += field.objective.columns(field)
+    if field.pair:
+        columns.append(Column("pair_offsets", "segment"))
+    return columns
+
+
+def token_tensors(shape: "Shape", sequence: "Field") -> tuple[Column, ...]:
+    """What the transform gives for each cell of one of the shape's sequences."""
+    stored = {column.name: column for column in _compact_columns(sequence) if column.per == "token"}
+    usual = [stored.pop("input_ids"), _derived("segment_ids"), _derived("position_ids")]
+    labels = stored.pop("labels", _derived("labels", IGNORE))
+    if sequence.labelled:
+        usual.append(labels)
+    if shape.mode == "pad":
+        usual.append(_derived("attention_mask"))
+    if sequence.labelled and sequence.shift:
+        usual.append(_derived("shift_labels", IGNORE))
+    if sequence.dropout > 0:  # stored tensors keep their draw
+        usual.append(Column("noised_input_ids", "token", fill=sequence.pad_id))
+    columns = sequence.objective.tensors(sequence, [*usual, *stored.values()])
+    if sequence.pair:
+        columns.append(_derived("token_type_ids"))
+    return tuple(column.of(sequence) for column in columns)
+
+
+def _derived(name: str, fill: int = 0) -> Column:
+    return Column(name, "token", fill=fill, derived=True)
+
+
+def _as_tensors(shape: "Shape", compact: list[Column]) -> list[Column]:
+    added = [column.of(field) for field in shape.fields for column in field.objective.originals(field)]
+    added += [column for sequence in shape.sequences for column in token_tensors(shape, sequence)]
+    redrawn = {column.original_of for column in added}
+    columns = {column.name: column for column in [*compact, *added]}
+    return [replace(column, derived=True) if name in redrawn else column for name, column in columns.items()]

@@ -1,0 +1,51 @@
+"""Compact rows seen as NumPy arrays."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from raypack.core.ragged import Int64Array, Ragged, offsets_of
+from raypack.errors import DatasetError
+
+if TYPE_CHECKING:
+    from raypack.core.field import Field
+
+
+class Lists(dict[str, Ragged]):
+    """A table's list columns as NumPy views, each made once. A slice cuts those of the whole, which costs less."""
+
+    def __init__(self, table: pa.Table, make: Callable[[str], Ragged] | None = None) -> None:
+        self.table = table
+        self.names = table.schema.names
+        self._make = make or (lambda name: Ragged.from_arrow(table.column(name)))
+
+    def __missing__(self, name: str) -> Ragged:
+        self[name] = self._make(name)
+        return self[name]
+
+    def entries(self, field: "Field", column: str) -> npt.NDArray[Any]:
+        """One of a field's columns, with all its rows joined."""
+        return self[field.column(column)].values
+
+    def example_offsets(self, field: "Field") -> Int64Array | int:
+        """Where each segment starts in its example."""
+        return self.entries(field, "example_offsets") if field.column("example_offsets") in self.names else 0
+
+    def cells(self, field: "Field") -> Ragged:
+        """For each row, the cells that each of its segments takes."""
+        stored = self[field.column("seq_lengths")]
+        return Ragged(field.cells(stored.values), stored.offsets)
+
+    def tokens(self, field: "Field", column: str = "input_ids") -> Ragged:
+        """A column that has an entry for each token, by segment."""
+        name, lengths = field.column(column), self[field.column("seq_lengths")]
+        offsets = offsets_of(lengths.values)
+        if not np.array_equal(self[name].offsets, offsets[lengths.offsets]):
+            raise DatasetError(f"{name} is not as long as seq_lengths says. The transform takes compact rows.")
+        return Ragged(self[name].values, offsets)
+
+    def slice(self, start: int, stop: int) -> "Lists":
+        return Lists(self.table.slice(start, stop - start), lambda name: self[name].slice(start, stop))

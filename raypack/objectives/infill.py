@@ -1,0 +1,58 @@
+"""The settings of fill-in-the-middle. It cuts text, so `tokenize/fields/infill.py` does the work."""
+
+import logging
+from dataclasses import dataclass
+
+from raypack.core.field import Field
+from raypack.core.objective import Objective
+from raypack.objectives.setup import Setup
+
+USUAL_RATE = 0.5
+# Before the prefix, the suffix and the middle.
+MARKERS = (
+    *(
+        tuple(form.format(part) for part in ("prefix", "suffix", "middle"))
+        for form in ("<fim_{}>", "<|fim_{}|>", "<fim-{}>")
+    ),
+    ("[PREFIX]", "[SUFFIX]", "[MIDDLE]"),
+    ("<PRE>", "<SUF>", "<MID>"),
+    ("▁<PRE>", "▁<SUF>", "▁<MID>"),
+    ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
+    ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),
+)
+
+log = logging.getLogger("raypack")
+
+
+@dataclass(frozen=True)
+class Infill(Objective):
+    """A share of the documents have their middle moved to their end, and are then trained on as any text is."""
+
+    name = "infill"
+    roles = ("causal",)
+    own_keys = ("spm_rate",)
+    excluded_keys = ("prompt", "labels", "loss_mask", "pair")
+    rewrites_text = True
+
+    rate: float
+    spm_rate: float
+    tokens: tuple[int, ...]  # before the prefix, the suffix and the middle
+    seed: int
+    limit: int | None = None  # longer documents are divided first
+
+    @classmethod
+    def resolve(cls, setup: Setup) -> Field:
+        setup.require_room(own_tokens=3)
+        setup.require_only_field()
+        markers = setup.find_tokens("markers for the prefix, suffix and middle", 3, list(MARKERS))
+        if setup.tokenizer.starts_texts_with_a_space():
+            log.warning(
+                "%s starts each text with a new word, so each cut of infill gains a space.", setup.tokenizer.name
+            )
+        limit = setup.cells if setup.field.too_long == "split" else None
+        objective = cls(setup.asked.rate or USUAL_RATE, setup.asked.spm_rate, markers, setup.seed, limit)
+        return setup.field_with(objective, markers)
+
+    @property
+    def reserved_ids(self) -> tuple[int, ...]:
+        return self.tokens

@@ -1,1 +1,0 @@
-"""The noise that a model is trained under."""
