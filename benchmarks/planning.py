@@ -51,7 +51,7 @@ def main() -> None:
     config = Config(input={"paths": "/corpus"}, tokenizer="openai-community/gpt2")
     opened = []
 
-    def look(file: InputFile, encoding: str) -> bool:
+    def look(file: InputFile, source: InputSource) -> bool:
         opened.append(file)
         return True
 

@@ -24,8 +24,10 @@ from pydantic import (
     model_validator,
 )
 
+from raypack.config.formats import public_formats
 from raypack.config.messages import explain
 from raypack.config.tokenizer_objects import is_tokenizer, saved_files
+from raypack.core.wording import one_of
 from raypack.errors import ConfigError
 from raypack.objectives import OBJECTIVES
 
@@ -65,7 +67,9 @@ class SourceConfig(Section):
     aligned: Annotated[dict[str, Locations], Field(min_length=1)] | None = None
     dataset: Location | None = None
     source: str | None = None
-    format: Literal["auto", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "lines", "documents"] = "auto"
+    format: str = Field(
+        default="auto", json_schema_extra=lambda schema: schema.update(enum=["auto", *public_formats()])
+    )
     encoding: str = "auto"
     on_bad_record: Literal["fail", "skip"] = "fail"
     max_bad_share: Share = 0.01
@@ -77,6 +81,13 @@ class SourceConfig(Section):
     separator: str | None = None
     where: tuple[Condition, ...] = ()
     map: str | Callable[[dict[str, Any]], Any] | None = None
+
+    @field_validator("format")
+    @classmethod
+    def _known_format(cls, format: str) -> str:
+        if format not in (known := ["auto", *public_formats()]):
+            raise ValueError(f"expected {one_of(list(map(repr, known)))}; got {format[:80]!r}")
+        return format
 
     @field_validator("where", mode="before")
     @classmethod

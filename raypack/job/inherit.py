@@ -8,6 +8,7 @@ import pyarrow as pa
 from pydantic import ValidationError
 
 from raypack.config import Config, FieldConfig, SourceConfig, TokenizerConfig
+from raypack.config.formats import SHARD
 from raypack.config.messages import explain
 from raypack.core.field import Field, Shape
 from raypack.errors import ConfigError, DatasetError, MissingInputError
@@ -237,5 +238,5 @@ def _listed(name: str, source: Source, section: SourceConfig) -> Inputs:
         first += before.slots(own) * own.passes
     inherited = Inputs([file for file in before.files if file.source == own.name], [own])
     found = parquet_files(name, source.folder.location)
-    shards = [found[shard.path]._replace(format="shard") for shard in source.shards]
+    shards = [found[shard.path]._replace(format=SHARD) for shard in source.shards]
     return Inputs(shards, [InputSource(name, section.repeat, inherited=inherited, first_slot=first)])

@@ -9,31 +9,12 @@ from typing import Any, NamedTuple, Self
 import xxhash
 
 from raypack import files
+from raypack.config.formats import format_of_extension
 from raypack.core.by_name import by_name
+from raypack.read.formats.base import format_of
 from raypack.read.limits import PLACE_BITS
 
-FORMATS = {
-    "jsonl": "jsonl",
-    "ndjson": "jsonl",
-    "jsonlines": "jsonl",
-    "json": "json",
-    "parquet": "parquet",
-    "pq": "parquet",
-    "arrow": "arrow",
-    "feather": "arrow",
-    "ipc": "arrow",
-    "csv": "csv",
-    "tsv": "tsv",
-    "tab": "tsv",
-    "txt": "lines",
-    "text": "lines",
-    "smi": "lines",
-    "smiles": "lines",
-}
 COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
-TYPED_FORMATS = ("parquet", "arrow")
-LINE_FORMATS = ("jsonl", "json", "lines")
-UNTYPED_FORMATS = ("csv", "tsv", "lines", "separated")  # every value is written as text, so "12" may be a number
 
 
 def kind_of(name: str) -> tuple[str | None, str | None]:
@@ -44,7 +25,7 @@ def kind_of(name: str) -> tuple[str | None, str | None]:
     """
     suffixes = name.lower().split(".")[1:]
     compression = COMPRESSIONS[suffixes.pop()] if suffixes and suffixes[-1] in COMPRESSIONS else None
-    return FORMATS.get(suffixes[-1]) if suffixes else None, compression
+    return format_of_extension(suffixes[-1]) if suffixes else None, compression
 
 
 class InputFile(NamedTuple):
@@ -66,7 +47,7 @@ class InputFile(NamedTuple):
     @property
     def estimated_bytes(self) -> int:
         """Its size when unpacked, at the ratios usual for prose."""
-        return self.size * (3 if self.compression else 2 if self.format in ("parquet", "shard") else 1)
+        return self.size * (3 if self.compression else format_of(self).expansion)
 
     @property
     def is_dated(self) -> bool:
@@ -92,6 +73,10 @@ class InputFile(NamedTuple):
 
 
 FileSet = tuple[InputFile, ...]  # what one slot reads: a file, or line-aligned files side by side
+
+
+def name_of(file_set: FileSet) -> str:
+    return " + ".join(file.name for file in file_set)
 
 
 class InputSource(NamedTuple):

@@ -9,20 +9,17 @@ import xxhash
 
 from raypack.config.schema import SourceConfig
 from raypack.core.account import Counts
-from raypack.core.checksums import hash_array
-from raypack.core.chunk import Column, Origin, Records, Wanted
+from raypack.core.chunk import Column, Origin, Records
 from raypack.core.ragged import Int64Array
 from raypack.errors import InputError
 from raypack.read.chunks.cutting import Chunk
-from raypack.read.chunks.fragments import Fragment, fragments_of
-from raypack.read.chunks.places import LineMap, name_of
+from raypack.read.chunks.fragments import fragments_of
+from raypack.read.chunks.places import LineMap
 from raypack.read.chunks.plan import Extent
-from raypack.read.formats.columns import Parsed, joined, missing_column, strings
-from raypack.read.formats.csv_records import parse_csv
-from raypack.read.formats.json_records import keys_in, parse_json
+from raypack.read.formats.base import Fragment, format_of
+from raypack.read.formats.columns import Parsed, joined, missing_column
 from raypack.read.formats.tables import parse_table
-from raypack.read.formats.text_records import text_column, unreadable
-from raypack.read.inputs import UNTYPED_FORMATS, FileSet, InputSource
+from raypack.read.inputs import InputSource, name_of
 from raypack.read.limits import MIB, PLACE_BITS
 from raypack.read.selection import Candidates, Selection
 
@@ -33,7 +30,7 @@ SEARCH_BYTES = 64 * MIB  # how far into a JSON file a key is sought before it co
 def read(chunk: Chunk, selection: Selection) -> Records:
     """The chunk's good records. It adds to `chunk.origin`, so a chunk is read once."""
     origin, reading, theirs = chunk.origin, chunk.reading, selection.asked
-    fragments: Iterable[Fragment]
+    fragments: Iterable[Fragment[Any]]
     if isinstance(chunk.content, Extent):
         fragments = fragments_of(chunk.content, reading.source, MIB, None if selection.mapper else list(theirs))
     else:
@@ -47,18 +44,17 @@ def read(chunk: Chunk, selection: Selection) -> Records:
     count, hasher = 0, xxhash.xxh3_64(bytes([origin.last]))
     for fragment in fragments:
         slot = reading.first_slot + fragment.number
-        parsed = _parse(fragment, theirs)
-        data = fragment.table and fragment.table.data
-        _hash_content(
-            hasher, fragment, data.columns if data and selection.mapper else [parsed.columns[name] for name in hashed]
-        )
-        untyped.append(np.full(len(fragment.places), fragment.file_set[0].format in UNTYPED_FORMATS))
+        format = format_of(fragment.file_set[0])
+        parsed = format.parse(fragment, theirs)
+        hasher.update(np.ascontiguousarray(fragment.places).data)
+        format.hash(hasher, fragment, None if selection.mapper else [parsed.columns[name] for name in hashed])
+        untyped.append(np.full(len(fragment.places), format.untyped))
         if not count:
-            origin.untyped = fragment.file_set[0].format in UNTYPED_FORMATS
-        origin.semicolons |= bool(fragment.dialect and fragment.dialect.delimiter == b";")
+            origin.untyped = format.untyped
+        origin.semicolons |= parsed.semicolons
         for name in theirs:
             if name in parsed.lacking and (slot, name) not in known:
-                _require_key(fragment.file_set, reading.source, name, fragment)
+                _require_key(reading.source, name, fragment)
             if name in parsed.lacking or len(parsed.faults) < len(fragment.places):
                 known.add((slot, name))
             if len(fragment.places):
@@ -66,11 +62,11 @@ def read(chunk: Chunk, selection: Selection) -> Records:
         whole.faults |= {count + index: reason for index, reason in parsed.faults.items()}
         whole.culprits |= {count + index: file for index, file in parsed.culprits.items()}
         id_parts.append(fragment.places | slot << PLACE_BITS)
-        line_parts.append(fragment.texts[0].lines if fragment.texts else fragment.places)
-        if fragment.unit == "block":
-            origin.cut_file = fragment.file_set[0]
+        line_parts.append(fragment.places if fragment.lines is None else fragment.lines)
+        if fragment.wording is None:
+            origin.cut_from = fragment.file_set, reading.source
         elif slot not in origin.slots:
-            origin.slots[slot] = name_of(fragment.file_set), fragment.unit
+            origin.slots[slot] = name_of(fragment.file_set), fragment.wording
         if fragment.has_fault:
             damage += range(count, count + len(fragment.places))
         count += len(fragment.places)
@@ -78,7 +74,7 @@ def read(chunk: Chunk, selection: Selection) -> Records:
             break
 
     ids = np.concatenate(id_parts)
-    if not origin.cut_file:
+    if not origin.cut_from:
         origin.line_map = LineMap.of(ids, np.concatenate(line_parts))
     chosen = reading.sample(ids)
     origin.checksum = hasher.hexdigest()
@@ -104,56 +100,13 @@ def check_bad_share(counts: Counts, source: SourceConfig, name: str = "input") -
         )
 
 
-def _parse(fragment: Fragment, wanted: Wanted) -> Parsed:
-    file = fragment.file_set[0]
-    if table := fragment.table:
-        if table.data is not None:
-            return parse_table(table.data, wanted, file.name, table.present)
-        nothing = [None] * table.rows
-        columns = {name: strings(nothing) if how == "text" else nothing for name, how in wanted.items()}
-        return Parsed(columns, dict.fromkeys(range(table.rows), table.fault or ""))
-    if fragment.dialect:
-        return parse_csv(fragment.texts[0], fragment.dialect, wanted, file.name)
-    if file.format in ("jsonl", "json"):
-        return parse_json(fragment.texts[0], wanted)
-    parsed = Parsed()
-    texts = {}
-    for member, text in zip(fragment.file_set, fragment.texts, strict=True):
-        texts[member.column or "text"] = text
-        faults = unreadable(text)
-        parsed.faults = faults | parsed.faults
-        parsed.culprits = dict.fromkeys(faults, member.name) | parsed.culprits if faults else parsed.culprits
-    for name, how in wanted.items():
-        if name in texts:
-            parsed.columns[name] = text_column(texts[name], parsed.faults, file, how == "text")
-        elif how == "record":
-            lists = [text_column(own, parsed.faults, file, False) for own in texts.values()]
-            parsed.columns[name] = [dict(zip(texts, values, strict=True)) for values in zip(*lists, strict=True)]
-        elif how == "optional":
-            parsed.columns[name] = [None] * len(fragment.places)
-        else:
-            raise missing_column(name_of(fragment.file_set), name, texts)
-    return parsed
-
-
-def _hash_content(hasher: Any, fragment: Fragment, columns: list[Column]) -> None:
-    """Text by its bytes, which is cheapest. A table by the columns that are read, since the others are skipped."""
-    hasher.update(np.ascontiguousarray(fragment.places))
-    hasher.update(ascii(fragment.dialect and fragment.dialect.header).encode())
-    for text in fragment.texts:
-        hasher.update(text.data)
-    for column in columns if fragment.table else ():
-        if isinstance(column, pa.Array):
-            hash_array(hasher, column)
-
-
-def _require_key(file_set: FileSet, source: InputSource, name: str, lacking: Fragment) -> None:
+def _require_key(source: InputSource, name: str, lacking: Fragment[Any]) -> None:
     """Tell records that lack a key from a wrong name, by the file's start, which no chunk size changes."""
-    searched = 0
-    for fragment in fragments_of(Extent(0, [file_set], file_set[0].size, True), source, MIB):
-        if len(parse_json(fragment.texts[0], {name: "any"}).faults) < len(fragment.places):
+    file, searched = lacking.file_set[0], 0
+    for fragment in fragments_of(Extent(0, [lacking.file_set], file.size, True), source, MIB):
+        if len(format_of(file).parse(fragment, {name: "any"}).faults) < len(fragment.places):
             return
         searched += fragment.size
         if searched > SEARCH_BYTES:
             break
-    raise missing_column(file_set[0].name, name, keys_in(lacking.texts[0]))
+    raise missing_column(file.name, name, format_of(file).columns_in(lacking))

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from raypack.errors import InputError
-from raypack.read.chunks import ranges
+from raypack.read.formats import ranges
 from tests.read.job import read_all
 
 fuzz = settings(
@@ -35,7 +35,7 @@ def test_lines(write, content, chunk_mb, block, bom):
     lines = [(number, line.removesuffix("\r")) for number, line in enumerate(content.split("\n"), 1)]
     expected = [(f"line {number}", line) for number, line in lines if line.strip(" \r")]
     data = ("\ufeff" * bom + content).encode()
-    with mock.patch.object(ranges, "BLOCK", block), mock.patch("raypack.read.chunks.places.BLOCK", block):
+    with mock.patch.object(ranges, "BLOCK", block):
         for path in (write("a.txt", data), write("a.txt.gz", gzip.compress(data))):
             result = read_all(path, chunk_mb=chunk_mb)
             assert [(place.place, text) for place, text in zip(result.places, result.text, strict=True)] == expected

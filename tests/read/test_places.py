@@ -4,7 +4,7 @@ import os
 import pickle
 
 from raypack.read import Selection, cut, list_inputs, locate, read
-from raypack.read.chunks import places
+from raypack.read.formats import ranges
 from tests.read.job import config_of, read_all, work_of
 
 MIB = 1 << 20
@@ -43,7 +43,7 @@ def test_a_file_that_is_gone_gives_an_approximate_place(write):
 
 
 def test_far_into_a_file_a_place_is_a_byte(write, monkeypatch):
-    monkeypatch.setattr(places, "COUNT_LOCAL_BYTES", MIB)
+    monkeypatch.setattr(ranges, "COUNT_LOCAL_BYTES", MIB)
     found = locate(stored(config_of(write("a.txt", LONG_FILE))), [1, 2 * MIB + 1])
     assert [place.place for place in found] == ["line 3", f"byte {2 * MIB + 1024}"]
 

@@ -31,7 +31,7 @@ def test_chunks_grow_with_input_and_row_length_between_bounds():
 
 def test_a_large_file_is_cut_evenly_and_small_ones_make_runs():
     config, inputs = synthetic([1000 * MIB] + [1000] * 10_000)
-    work = plan_work(config, inputs, 20 * MIB, look=lambda file, encoding: True)
+    work = plan_work(config, inputs, 20 * MIB, look=lambda file, source: True)
     assert [item.stored_bytes for item in work] == [20 * MIB] * 50 + [2_000_000] * 5
     assert [item.index for item in work] == list(range(55))
     assert work[1].describe() == "/corpus/0.jsonl, bytes 20,971,520 to 41,943,039"

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from raypack.core.ragged import offsets_of
-from raypack.read.chunks.fragments import Fragment, fragments_of
+from raypack.read.chunks.fragments import fragments_of
 from raypack.read.chunks.places import FileOrigin
 from raypack.read.chunks.plan import Extent, Pass, Work, most_bytes
+from raypack.read.formats.base import Fragment
 from raypack.read.limits import MIB
 
 

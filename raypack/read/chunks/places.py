@@ -2,27 +2,18 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from raypack import files
+from raypack.config.formats import FORMATS
 from raypack.core.chunk import Origin, Place
 from raypack.core.ragged import Int64Array
-from raypack.errors import RaypackError
-from raypack.read.chunks.fragments import PlaceKind, fragments_of
-from raypack.read.chunks.plan import Extent, look_into
-from raypack.read.chunks.ranges import BLOCK, range_slices
-from raypack.read.inputs import LINE_FORMATS, TYPED_FORMATS, FileSet, InputFile, Inputs, InputSource
-from raypack.read.limits import MIB, PLACE_BITS, PLACE_MASK
-from raypack.read.reader import FileReader
-
-# Past these offsets, counting lines would cost more than the chunk itself.
-COUNT_LOCAL_BYTES = 1024 * MIB
-COUNT_REMOTE_BYTES = 128 * MIB
+from raypack.read.formats.base import FileFormat, format_of, in_words
+from raypack.read.inputs import FileSet, Inputs, InputSource, name_of
+from raypack.read.limits import PLACE_BITS, PLACE_MASK
 
 
 class LineMap(NamedTuple):
@@ -45,9 +36,9 @@ class LineMap(NamedTuple):
 class FileOrigin(Origin):
     """`read` fills in what `locate` needs."""
 
-    slots: dict[int, tuple[str, PlaceKind]] = field(default_factory=dict)  # the file's name, and how to put its places
+    slots: dict[int, tuple[str, str]] = field(default_factory=dict)  # the file's name, and its fragments' wording
     line_map: LineMap = field(default_factory=LineMap)
-    cut_file: InputFile | None = None  # of which the chunk is a byte range
+    cut_from: tuple[FileSet, InputSource] | None = None  # for a part of a file, whose format has to look places up
     inherited: tuple[Inputs, int] | None = None  # for a dataset's examples: its input, and the slot where that starts
 
     def locate(self, example_ids: Sequence[int]) -> list[Place]:
@@ -56,54 +47,14 @@ class FileOrigin(Origin):
             return []
         if self.inherited:
             return locate(self.inherited[0], (ids - (self.inherited[1] << PLACE_BITS)).tolist())
-        if self.cut_file:
-            name = self.cut_file.name
-            return [Place(name, words) for words in _block_words(self.cut_file, (ids & PLACE_MASK).tolist())]
+        if self.cut_from:
+            name = name_of(self.cut_from[0])
+            return [Place(name, words) for words in _look_up(*self.cut_from, (ids & PLACE_MASK).tolist())]
         places = []
         for example_id, line in zip(ids.tolist(), self.line_map.lines(ids).tolist(), strict=True):
-            name, unit = self.slots[example_id >> PLACE_BITS]
-            places.append(Place(name, _words(unit, example_id & PLACE_MASK, line)))
+            name, wording = self.slots[example_id >> PLACE_BITS]
+            places.append(Place(name, in_words(wording, example_id & PLACE_MASK, line)))
         return places
-
-
-def name_of(file_set: FileSet) -> str:
-    return " + ".join(file.name for file in file_set)
-
-
-def _words(unit: PlaceKind, place: int, line: int) -> str:
-    if unit == "item":
-        return f"line {line}, record {place + 1}"
-    return {"row": f"row {place + 1}", "document": "the whole file"}.get(unit, f"line {line}")
-
-
-def _roughly(file: InputFile, place: int) -> str:
-    block, record = divmod(place, BLOCK)
-    if block and file.format in LINE_FORMATS and not (file.compression or file.column):
-        return f"near byte {block * BLOCK}" + (f", {record} records on" if record else "")
-    return f"record {place + 1}"
-
-
-def _block_words(file: InputFile, places: list[int]) -> list[str]:
-    words: dict[int, str] = {}
-    with suppress(RaypackError), FileReader(file) as reader:
-        offsets = dict(_offsets(reader, set(places)))
-        limit = COUNT_LOCAL_BYTES if files.is_local(file.location) else COUNT_REMOTE_BYTES
-        reader.wanted_end = min(max(offsets.values(), default=0), limit)
-        position, line = 0, 1
-        for place, offset in sorted(offsets.items()):
-            if offset <= limit:
-                for start in range(position, offset, MIB):
-                    line += reader.at(start, min(MIB, offset - start)).count(b"\n")
-                position = offset
-            words[place] = f"line {line}" if offset <= limit else f"byte {offset}"
-    return [words.get(place) or _roughly(file, place) for place in places]
-
-
-def _offsets(reader: FileReader, places: set[int]) -> Iterator[tuple[int, int]]:
-    for block in sorted({place // BLOCK * BLOCK for place in places}):
-        for text, found in range_slices(reader, block, min(block + BLOCK, reader.file.size)):
-            pairs = zip(found.tolist(), (text.starts + text.offset).tolist(), strict=True)
-            yield from (pair for pair in pairs if pair[0] in places)
 
 
 def locate(inputs: Inputs | dict[str, Any], example_ids: Sequence[int]) -> list[Place]:
@@ -131,18 +82,6 @@ def locate(inputs: Inputs | dict[str, Any], example_ids: Sequence[int]) -> list[
 
 
 def _look_up(file_set: FileSet, source: InputSource, places: list[int]) -> list[str]:
-    file = file_set[0]
-    if file.column or file.format in (*TYPED_FORMATS, "documents"):
-        unit: PlaceKind = "line" if file.column else "document" if file.format == "documents" else "row"
-        return [_words(unit, place, place + 1) for place in places]
-    words, last = {}, max(places)
-    with suppress(RaypackError):
-        if file.format in LINE_FORMATS and look_into(file, source.encoding):
-            return _block_words(file, places)
-        for fragment in fragments_of(Extent(0, [file_set], file.size, True), source, MIB):
-            here = np.isin(fragment.places, places)
-            for place, line in zip(fragment.places[here].tolist(), fragment.texts[0].lines[here].tolist(), strict=True):
-                words[place] = _words(fragment.unit, place, line)
-            if last in words:
-                break
-    return [words.get(place) or _roughly(file, place) for place in places]
+    # A dataset of a later release may be from a format that this one lacks.
+    format = format_of(file_set[0]) if file_set[0].format in FORMATS else FileFormat()
+    return format.locate(file_set, source, places)

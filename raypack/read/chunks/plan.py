@@ -10,10 +10,8 @@ from raypack.config.schema import Config
 from raypack.core import randomness
 from raypack.core.ragged import BoolArray, Int64Array
 from raypack.errors import ConfigError
-from raypack.read.formats.encoding import open_text
-from raypack.read.formats.json_records import is_json_lines
-from raypack.read.formats.tables import RowGroupSize, row_groups
-from raypack.read.inputs import LINE_FORMATS, FileSet, InputFile, Inputs, InputSource
+from raypack.read.formats.base import CutPoints, RowGroupSize, format_of
+from raypack.read.inputs import FileSet, InputFile, Inputs, InputSource, name_of
 from raypack.read.limits import (
     MAX_CHUNKS,
     MAX_SMALL_CHUNKS,
@@ -53,7 +51,7 @@ class Extent(NamedTuple):
     file_sets: Sequence[FileSet]
     stored_bytes: int
     streamed: bool
-    part: range | None = None  # bytes, or Parquet row groups
+    part: range | None = None  # in the format's `part_unit`
 
 
 class Work(NamedTuple):
@@ -86,12 +84,11 @@ class Work(NamedTuple):
 
     def describe(self) -> str:
         file_sets, part = self.extent.file_sets, self.extent.part
-        words = " + ".join(file.name for file in file_sets[0])
+        words = name_of(file_sets[0])
         if len(file_sets) > 1:
             words += f" to {file_sets[-1][0].name} ({len(file_sets):,} files)"
         if part:
-            unit = "row groups" if file_sets[0][0].format == "parquet" else "bytes"
-            words += f", {unit} {part.start:,} to {part.stop - 1:,}"
+            words += f", {format_of(file_sets[0][0]).part_unit} {part.start:,} to {part.stop - 1:,}"
         return words + (f", pass {self.repeat + 1}" if self.repeat else "")
 
 
@@ -118,27 +115,21 @@ def most_bytes(chunk_bytes: int) -> int:
     return chunk_bytes * 4 // 3
 
 
-CutPoints = bool | list[RowGroupSize]  # whether a text file can be cut at any byte; or a Parquet file's row groups
+Look = Callable[[InputFile, InputSource], CutPoints]
 
 
-def look_into(file: InputFile, encoding: str) -> CutPoints:
+def look_into(file: InputFile, source: InputSource) -> CutPoints:
     with FileReader(file) as reader:
-        if file.format == "parquet":
-            return row_groups(reader)
-        reader.wanted_end = 0
-        text = open_text(reader, encoding)
-        return text.offset is not None and (file.format == "lines" or is_json_lines(text.head, file.format))
+        return format_of(file).cut_points(reader, source)
 
 
-def plan_work(
-    config: Config, inputs: Inputs, chunk_bytes: int, look: Callable[[InputFile, str], CutPoints] = look_into
-) -> list[Work]:
+def plan_work(config: Config, inputs: Inputs, chunk_bytes: int, look: Look = look_into) -> list[Work]:
     """Work items in input order. Only files that are too large for a chunk are opened, by `look`."""
     work: list[Work] = []
     slot = 0
     for source in inputs.sources:
         settings, file_sets = config.sources[source.name], inputs.file_sets[source.name]
-        extents = list(_extents(file_sets, _cut_points(file_sets, source.encoding, chunk_bytes, look), chunk_bytes))
+        extents = list(_extents(file_sets, _cut_points(file_sets, source, chunk_bytes, look), chunk_bytes))
         key = randomness.key("repeat", config.seed, source.name)
         skip_bad = settings.on_bad_record == "skip"
         for repeat in range(source.passes):
@@ -149,21 +140,17 @@ def plan_work(
     return work
 
 
-def _cut_points(
-    file_sets: list[FileSet], encoding: str, chunk_bytes: int, look: Callable[[InputFile, str], CutPoints]
-) -> dict[int, CutPoints]:
+def _cut_points(file_sets: list[FileSet], source: InputSource, chunk_bytes: int, look: Look) -> dict[int, CutPoints]:
     most = most_bytes(chunk_bytes)
     large = {
         number: file
         for number, (file, *_) in enumerate(file_sets)
-        if file.estimated_bytes > most
-        and not (file.compression or file.column)
-        and file.format in (*LINE_FORMATS, "parquet")
+        if file.estimated_bytes > most and not file.compression and format_of(file).cuttable
     }
     if all(files.is_local(file.location) for file in large.values()):
-        return {number: look(file, encoding) for number, file in large.items()}
+        return {number: look(file, source) for number, file in large.items()}
     with ThreadPoolExecutor(THREADS) as pool:
-        return dict(zip(large, pool.map(lambda file: look(file, encoding), large.values()), strict=True))
+        return dict(zip(large, pool.map(lambda file: look(file, source), large.values()), strict=True))
 
 
 def _extents(file_sets: list[FileSet], cut_points: dict[int, CutPoints], chunk_bytes: int) -> Iterator[Extent]:
@@ -179,8 +166,8 @@ def _extents(file_sets: list[FileSet], cut_points: dict[int, CutPoints], chunk_b
         else:
             stored = [file for file_set in members for file in file_set]
             # What a packed file expands to is unknown until it is read.
-            packed = any(file.compression or file.column or file.format in ("parquet", "arrow") for file in stored)
-            streamed = packed or (sizes[run.start] > most and stored[0].format not in ("documents", "shard"))
+            packed = any(file.compression or format_of(file).self_contained for file in stored)
+            streamed = packed or (sizes[run.start] > most and format_of(stored[0]).divisible)
             yield Extent(run.start, members, sum(file.size for file in stored), streamed)
 
 

@@ -7,17 +7,19 @@ from functools import cache
 
 from raypack import files
 from raypack.config.columns import content_columns
+from raypack.config.formats import ALIGNED_MEMBER, formats_by_key, public_formats
 from raypack.config.schema import Config, SourceConfig
+from raypack.core.wording import one_of
 from raypack.errors import ConfigError, InputError, MissingInputError
 from raypack.read.find.search import Search
 from raypack.read.find.walk import Entry, look_up, remote_entries
+from raypack.read.formats.base import format_named
 from raypack.read.formats.columns import their_name
-from raypack.read.inputs import TYPED_FORMATS, InputFile, Inputs, InputSource, kind_of
+from raypack.read.inputs import InputFile, Inputs, InputSource, kind_of
 from raypack.read.limits import MAX_SLOTS, PLACE_MASK
 from raypack.read.reader import cannot_read
 
 _MOST_LOOKED_UP = 32
-_FORMAT_ADVICE = "Set input.format to jsonl, json, parquet, arrow, csv, tsv, lines or documents."
 
 
 def list_inputs(config: Config, written: Mapping[str, Inputs] | None = None) -> Inputs:
@@ -106,7 +108,7 @@ def _check(name: str, source: SourceConfig) -> None:
             raise ConfigError(
                 f"{name}.encoding: {source.encoding!r} is unknown. Use a name such as utf-8, utf-16-le or cp1252."
             ) from None
-    if source.aligned and source.format not in ("auto", "lines"):
+    if source.aligned and source.format not in ("auto", ALIGNED_MEMBER):
         raise ConfigError(f"{name}.format: aligned files are read as lines, not as {source.format}.")
     if source.separator and "\n" in source.separator.strip():
         raise ConfigError(f"{name}.separator is one line, or blank_line.")
@@ -124,7 +126,9 @@ def _expand(
         matches = sorted(search.expand(path))
     except OSError as error:
         raise cannot_read(location, error) from None
-    given = "lines" if source.aligned else None if source.format == "auto" else source.format
+    given = ALIGNED_MEMBER if source.aligned else None if source.format == "auto" else source.format
+    format_advice = f"Set input.format to {one_of(public_formats())}."
+    special_keys = {key: formats for key, formats in formats_by_key().items() if getattr(source, key) is not None}
     listed, unknown = [], False
     for entry, named in matches:
         claimed, compression = kind_of(entry.name)
@@ -134,15 +138,15 @@ def _expand(
             unknown = True
             continue
         if format is None:
-            raise InputError(f"{files.redact(entry.path)}: its name does not tell its format. {_FORMAT_ADVICE}")
-        for key, formats in {"columns": ("csv", "tsv"), "delimiter": ("csv", "tsv"), "separator": ("lines",)}.items():
-            if getattr(source, key) is not None and (format not in formats or column):
+            raise InputError(f"{files.redact(entry.path)}: its name does not tell its format. {format_advice}")
+        for key, formats in special_keys.items():
+            if format not in formats or column:
                 kind = "aligned lines" if column else format
                 raise ConfigError(
                     f"{name}.{key} is for {' and '.join(formats)}, and {files.redact(entry.path)} is read as "
                     f"{kind}. See {name}.format."
                 )
-        format = format if source.separator is None else "separated"
+        format = format_named(format).variant(source) or format
         if problem := _unreadable(entry.size, format, compression):
             raise InputError(f"{files.redact(entry.path)} {problem}")
         about = entry.size, entry.mtime, format, compression, column, entry.ctime
@@ -152,7 +156,7 @@ def _expand(
         if not search.passed_over:
             raise MissingInputError(f"{key}: no file matches {files.redact(location)}. Check the path.")
         some = ", ".join(os.path.basename(path.rstrip("/")) for path in sorted(search.passed_over)[:5])
-        advice = _FORMAT_ADVICE if unknown else "Name such a file in full to read it."
+        advice = format_advice if unknown else "Name such a file in full to read it."
         raise MissingInputError(f"{key}: {files.redact(location)} has no data file, only such as {some}. {advice}")
     return listed, search.passed_over
 
@@ -162,6 +166,6 @@ def _unreadable(size: int, format: str, compression: str | None) -> str | None:
         return "is a broken link, a pipe or of unknown size. Save the data in an ordinary file."
     if size > PLACE_MASK:
         return "is over the limit of 1 TiB for one file. Split it."
-    if compression and format in TYPED_FORMATS:
+    if compression and not format_named(format).compressible:
         return f"is {format} inside {compression}, which cannot be read in parts. Decompress it."
     return None

@@ -5,16 +5,34 @@ from contextlib import ExitStack
 from itertools import chain
 
 from raypack.errors import InputError
+from raypack.read.formats.base import ReadRequest
 from raypack.read.formats.encoding import open_text
+from raypack.read.formats.plain_text import PlainTextFormat, line_column
 from raypack.read.formats.slices import Slice, scan_all_lines, slices
+from raypack.read.formats.text_base import BY_LINE, TextContent, TextFragment, text_fragment
 from raypack.read.inputs import FileSet, InputFile
 from raypack.read.reader import FileReader
 
 
-def aligned_slices(file_set: FileSet, encoding: str, step: int) -> Iterator[tuple[tuple[Slice, ...], float]]:
+class AlignedFormat(PlainTextFormat):
+    """Line n of each file of a set makes record n."""
+
+    self_contained = True
+    wording = BY_LINE
+    column = staticmethod(line_column)
+
+    def fragments(self, reader: FileReader, request: ReadRequest) -> Iterator[TextFragment]:
+        for texts, done in _aligned_slices(reader, request.file_set, request.source.encoding, request.step):
+            yield text_fragment(texts[0].lines - 1, TextContent(texts), BY_LINE, done)
+
+
+def _aligned_slices(
+    first: FileReader, file_set: FileSet, encoding: str, step: int
+) -> Iterator[tuple[tuple[Slice, ...], float]]:
     """Slices of the same lines from each file, and the share of the first file that is then read."""
     with ExitStack() as stack:
-        texts = [open_text(stack.enter_context(FileReader(file)), encoding) for file in file_set]
+        readers = [first, *(stack.enter_context(FileReader(file)) for file in file_set[1:])]
+        texts = [open_text(reader, encoding) for reader in readers]
         streams = [slices(text.blocks, scan_all_lines, max(step // len(file_set), 1)) for text in texts]
         current = [next(stream, None) for stream in streams]
         done = 0

@@ -25,6 +25,7 @@ class Parsed:
     faults: dict[int, str] = field(default_factory=dict)  # why, by the record's index
     lacking: set[str] = field(default_factory=set)  # needed keys that none of these JSON objects has
     culprits: dict[int, str] = field(default_factory=dict)  # which of several aligned files a fault is in
+    semicolons: bool = False  # they are from a CSV of the kind that has decimal commas
 
 
 def their_name(ours: str, rename: dict[str, str]) -> str:

@@ -6,25 +6,60 @@ neither says where a record starts.
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
+
 from raypack.core.chunk import Wanted
 from raypack.errors import InputError
 from raypack.read import limits
+from raypack.read.formats.base import ReadRequest
 from raypack.read.formats.columns import Parsed, missing_column, strings
-from raypack.read.formats.slices import Scan, Slice, scan_lines, scan_of
+from raypack.read.formats.encoding import open_text
+from raypack.read.formats.slices import Scan, Slice, scan_lines, scan_of, slices
+from raypack.read.formats.text_base import BY_LINE, TextFormat, TextFragment, numbered
 from raypack.read.formats.text_records import unreadable
 from raypack.read.inputs import InputSource
+from raypack.read.reader import FileReader
 
 HEADER_WITHIN_ROWS = 50
 
 _DELIMITERS = (b",", b";", b"\t", b"|")
 _NO_DELIMITER = b"\xff"  # for a single column: UTF-8 has no such byte
 _INSIDE_QUOTES = rb'(?:[^"]++|"")*+'
+
+
+class CsvFormat(TextFormat):
+    """Rows of delimited values below a header."""
+
+    untyped = True
+    tabs_expected = False
+
+    def fragments(self, reader: FileReader, request: ReadRequest) -> Iterator[TextFragment]:
+        stream = open_text(reader, request.source.encoding)
+        dialect = find_dialect(reader.file.name, stream.head, self.tabs_expected, request.source)
+        rows = _below_header(slices(stream.blocks, dialect.scan, request.step), dialect.header_line)
+        return numbered(rows, stream, BY_LINE, dialect)
+
+    def parse(self, fragment: TextFragment, wanted: Wanted) -> Parsed:
+        return parse_csv(fragment.content.texts[0], fragment.content.dialect, wanted, fragment.file_set[0].name)
+
+
+class TsvFormat(CsvFormat):
+    """The same, but a tab is tried first."""
+
+    tabs_expected = True
+
+
+def _below_header(found: Iterable[Slice], header_line: int) -> Iterator[Slice]:
+    """The header's slice stays even if that empties it, so that its columns are checked."""
+    for text in found:
+        above = 0 if text.fault else int(np.searchsorted(text.lines, header_line, side="right"))
+        yield text.part(above, len(text)) if above else text
 
 
 class _Patterns(NamedTuple):
@@ -121,15 +156,15 @@ def _key(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
-def find_dialect(where: str, head: bytes, format: str, source: InputSource) -> Dialect:
+def find_dialect(where: str, head: bytes, tabs: bool, source: InputSource) -> Dialect:
     """The delimiter and header under which most of the job's columns appear."""
     delimiters = (
         [source.delimiter.encode()]
         if source.delimiter
-        else sorted(_DELIMITERS, key=lambda mark: format == "tsv" and mark != b"\t")
+        else sorted(_DELIMITERS, key=lambda mark: tabs and mark != b"\t")
     )
     if source.header:
-        return _without_header(head, delimiters, source.header, format)
+        return _without_header(head, delimiters, source.header, tabs)
     keys = set(map(_key, source.columns))
     best: tuple[tuple[int, ...], Dialect, list[bytes]] | None = None
     for delimiter in delimiters:
@@ -154,7 +189,7 @@ def find_dialect(where: str, head: bytes, format: str, source: InputSource) -> D
         raise InputError(f"{where}, line {dialect.header_line}: lines end in CR alone. Save the file with LF or CRLF.")
     quotes_all = rows[0].lstrip().startswith(b'"')
     if len(dialect.header) <= 1:
-        return replace(dialect, delimiter=_NO_DELIMITER, bare_quotes=format == "tsv", quotes_all=quotes_all)
+        return replace(dialect, delimiter=_NO_DELIMITER, bare_quotes=tabs, quotes_all=quotes_all)
     sample = [re.sub(b'"' + _INSIDE_QUOTES + b'"', b"", row) for row in rows[:20]]
     padded = all(value[:1] in b" " for row in sample for value in row.split(dialect.delimiter)[1:])
     return replace(dialect, quotes_all=quotes_all, padded=padded and dialect.delimiter + b" " in sample[0])
@@ -166,11 +201,11 @@ def _first_rows(dialect: Dialect, head: bytes) -> tuple[Scan, list[bytes], list[
     return scan, rows, [[value.decode(errors="replace") for value in dialect.values(row) or []] for row in rows]
 
 
-def _without_header(head: bytes, delimiters: Sequence[bytes], header: tuple[str, ...], format: str) -> Dialect:
+def _without_header(head: bytes, delimiters: Sequence[bytes], header: tuple[str, ...], tabs: bool) -> Dialect:
     """The delimiter that gives most rows the named columns. A first row with their names is a header after all."""
     dialects = [Dialect(mark, mark == b"\t", header) for mark in delimiters]
     if len(header) == 1:
-        dialects = [Dialect(_NO_DELIMITER, format == "tsv", header)]
+        dialects = [Dialect(_NO_DELIMITER, tabs, header)]
     dialect = max(dialects, key=lambda own: sum(len(row) == len(header) for row in _first_rows(own, head)[2]))
     scan, _, table = _first_rows(dialect, head)
     named = table and list(map(_key, table[0])) == list(map(_key, header))
@@ -183,7 +218,7 @@ def parse_csv(text: Slice, dialect: Dialect, wanted: Wanted, where: str) -> Pars
         for name, how in wanted.items()
         if how != "record"
     }
-    parsed = Parsed(faults=unreadable(text))
+    parsed = Parsed(faults=unreadable(text), semicolons=dialect.delimiter == b";")
     width = len(dialect.header)
     header = f"the header on line {dialect.header_line}" if dialect.header_line else "input.columns"
     named = max((index + 1 for index, name in enumerate(dialect.header) if name.strip()), default=0)

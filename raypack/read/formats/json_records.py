@@ -18,7 +18,9 @@ import pyarrow.json
 from raypack.core.chunk import Column, Wanted
 from raypack.read.formats.archives import Damaged
 from raypack.read.formats.columns import LIST_HINT, Parsed, splits, strings
-from raypack.read.formats.slices import Scan, Slice, scan_of
+from raypack.read.formats.encoding import Utf8Stream
+from raypack.read.formats.slices import Scan, Slice, scan_of, slices
+from raypack.read.formats.text_base import LineBasedFormat, TextFragment, numbered
 from raypack.read.formats.text_records import unreadable
 
 ABSENT: Any = object()
@@ -34,20 +36,46 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _KINDS = {bool: "a boolean", int: "a number", float: "a number", list: "a list", dict: "an object", str: "a string"}
 
 
-def is_json_lines(head: bytes, format: str) -> bool:
-    r"""Whether a file holds a value a line. Its name decides only where its start could be either.
+class JsonFormat(LineBasedFormat):
+    """JSON objects: in arrays, on their own, or one a line."""
 
-    >>> is_json_lines(b'{"a": 1}\n{"a": 2}', "json"), is_json_lines(b'[{"a": 1}]', "jsonl")
+    lines_expected = False
+
+    def has_a_record_a_line(self, head: bytes) -> bool:
+        return is_json_lines(head, self.lines_expected)
+
+    def other_layout(self, stream: Utf8Stream, step: int) -> Iterator[TextFragment]:
+        return numbered(
+            slices(stream.blocks, ValueScanner(), step, by_line=False), stream, "line {line}, record {number}"
+        )
+
+    def parse(self, fragment: TextFragment, wanted: Wanted) -> Parsed:
+        return parse_json(fragment.content.texts[0], wanted)
+
+    def columns_in(self, fragment: TextFragment) -> Iterator[str]:
+        return keys_in(fragment.content.texts[0])
+
+
+class JsonLinesFormat(JsonFormat):
+    """The same, but a file whose start could be either is taken to have an object a line."""
+
+    lines_expected = True
+
+
+def is_json_lines(head: bytes, expected: bool) -> bool:
+    r"""Whether a file holds a value a line. What is `expected` decides only where its start could be either.
+
+    >>> is_json_lines(b'{"a": 1}\n{"a": 2}', False), is_json_lines(b'[{"a": 1}]', True)
     (True, False)
     """
     first, newline, rest = head.lstrip().partition(b"\n")
     first = first.rstrip()
     if first.startswith(b"["):
         opens_array = re.match(rb"\s*\[\s*(\{|\]\s*\Z)", head) and (first == b"[" or not rest.startswith(b"{"))
-        return format == "jsonl" and not (opens_array or first.endswith(b"},"))
+        return expected and not (opens_array or first.endswith(b"},"))
     if first == b"{":
         return False
-    return format == "jsonl" or not newline or first.endswith(b"}") or rest.startswith(b"{")
+    return expected or not newline or first.endswith(b"}") or rest.startswith(b"{")
 
 
 class ValueScanner:

@@ -6,21 +6,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raypack.core.chunk import Wanted
+from raypack.core.checksums import hash_array
+from raypack.core.chunk import Column, Wanted
 from raypack.errors import InputError
+from raypack.read.formats.base import FileFormat, Fragment, ReadRequest, RowGroupSize
 from raypack.read.formats.columns import LIST_HINT, Parsed, missing_column, splits, strings
 from raypack.read.formats.expansion import check_batch, check_row_group
 from raypack.read.formats.text_records import invalid_utf8
+from raypack.read.inputs import InputSource
 from raypack.read.limits import MAX_RECORD_BYTES, MIB
 from raypack.read.reader import FileReader, lfs_fault
 
 _MOST_BATCH_ROWS = 1024  # a dictionary's values may be far longer than the stored size tells
 _DAMAGE = (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError)  # but never a lack of memory
-
-
-class RowGroupSize(NamedTuple):
-    rows: int
-    bytes: int  # uncompressed, but still encoded
 
 
 class TableSlice(NamedTuple):
@@ -32,6 +30,65 @@ class TableSlice(NamedTuple):
     fault: str | None = None
     present: tuple[str, ...] = ()  # the file's columns, where `data` has only some
     done: float = 0.0  # the share of the file, or of the chosen row groups, that is read after these rows
+
+
+class TableFormat(FileFormat[TableSlice]):
+    """A format of typed columns."""
+
+    self_contained, compressible = True, False
+    wording = "row {number}"
+
+    def batches(self, reader: FileReader, request: ReadRequest) -> Iterator[TableSlice]:
+        raise NotImplementedError
+
+    def fragments(self, reader: FileReader, request: ReadRequest) -> Iterator[Fragment[TableSlice]]:
+        for table in self.batches(reader, request) if reader.file.size else ():
+            places, size = (
+                np.arange(table.first, table.first + table.rows),
+                0 if table.data is None else table.data.nbytes,
+            )
+            yield Fragment(places, table, size, self.wording, has_fault=bool(table.fault), done=table.done)
+
+    def parse(self, fragment: Fragment[TableSlice], wanted: Wanted) -> Parsed:
+        table = fragment.content
+        if table.data is not None:
+            return parse_table(table.data, wanted, fragment.file_set[0].name, table.present)
+        nothing = [None] * table.rows
+        columns = {name: strings(nothing) if how == "text" else nothing for name, how in wanted.items()}
+        return Parsed(columns, dict.fromkeys(range(table.rows), table.fault or ""))
+
+    def hash(self, hasher: Any, fragment: Fragment[TableSlice], columns: list[Column] | None) -> None:
+        """By the columns that are read, since the others are skipped."""
+        hasher.update(b"None")  # stored checksums have this where a CSV file has its header
+        data = fragment.content.data
+        for column in columns if columns is not None else data.columns if data else ():
+            if isinstance(column, pa.Array):
+                hash_array(hasher, column)
+
+
+class ParquetFormat(TableFormat):
+    """Parquet, of which workers read row groups side by side."""
+
+    expansion, cuttable, part_unit = 2, True, "row groups"
+
+    def cut_points(self, reader: FileReader, source: InputSource) -> list[RowGroupSize]:
+        return row_groups(reader)
+
+    def batches(self, reader: FileReader, request: ReadRequest) -> Iterator[TableSlice]:
+        return parquet_batches(reader, request.step, request.part, request.names)
+
+
+class ArrowFormat(TableFormat):
+    """Arrow's IPC streams and files."""
+
+    def batches(self, reader: FileReader, request: ReadRequest) -> Iterator[TableSlice]:
+        return arrow_batches(reader, request.step)
+
+
+class ShardFormat(FileFormat[None]):
+    """A written dataset's shards. They are planned here as files, and `job/repack.py` reads them whole."""
+
+    expansion, divisible = ParquetFormat.expansion, False
 
 
 def row_groups(reader: FileReader) -> list[RowGroupSize]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from raypack import files
 from raypack.core.ragged import Int64Array
 from raypack.read.formats.slices import Slice, scan_lines, slices
 from raypack.read.limits import MIB
@@ -15,6 +16,9 @@ from raypack.read.reader import FileReader
 
 BLOCK = MIB
 STEP = MIB // 2  # parsed while it is still in the cache
+# Past these offsets, counting lines would cost more than the chunk itself.
+COUNT_LOCAL_BYTES = 1024 * MIB
+COUNT_REMOTE_BYTES = 128 * MIB
 
 
 def with_block_places(found: Iterable[Slice]) -> Iterator[tuple[Slice, Int64Array]]:
@@ -59,3 +63,25 @@ def _lines_until(reader: FileReader, position: int, end: int) -> Iterator[bytes]
         if newline:
             return
         position, size = position + len(block), min(2 * size, 8 * MIB)
+
+
+def counted_lines(reader: FileReader, places: set[int]) -> dict[int, str]:
+    """Each place in words: its line, counted from the file's start, or its byte where that is too far."""
+    offsets = dict(_offsets(reader, places))
+    limit = COUNT_LOCAL_BYTES if files.is_local(reader.file.location) else COUNT_REMOTE_BYTES
+    reader.wanted_end = min(max(offsets.values(), default=0), limit)
+    words, position, line = {}, 0, 1
+    for place, offset in sorted(offsets.items()):
+        if offset <= limit:
+            for start in range(position, offset, MIB):
+                line += reader.at(start, min(MIB, offset - start)).count(b"\n")
+            position = offset
+        words[place] = f"line {line}" if offset <= limit else f"byte {offset}"
+    return words
+
+
+def _offsets(reader: FileReader, places: set[int]) -> Iterator[tuple[int, int]]:
+    for block in sorted({place // BLOCK * BLOCK for place in places}):
+        for text, found in range_slices(reader, block, min(block + BLOCK, reader.file.size)):
+            pairs = zip(found.tolist(), (text.starts + text.offset).tolist(), strict=True)
+            yield from (pair for pair in pairs if pair[0] in places)

@@ -1,0 +1,145 @@
+"""Plain text: a record a line, a file, or a stretch between separators."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+
+from raypack.config.schema import SourceConfig
+from raypack.core.chunk import Wanted
+from raypack.errors import RaypackError
+from raypack.read.formats.base import ReadRequest
+from raypack.read.formats.columns import Parsed, missing_column, strings
+from raypack.read.formats.encoding import open_text
+from raypack.read.formats.slices import Scan, Slice, scan_of, slices
+from raypack.read.formats.text_base import BY_LINE, LineBasedFormat, TextFormat, TextFragment, numbered
+from raypack.read.formats.text_records import as_strings, unreadable
+from raypack.read.inputs import InputFile, InputSource, name_of
+from raypack.read.reader import FileReader
+
+SHORT_LINE = 120
+WHOLE_FILE = "the whole file"
+
+_SMILES_FILE = re.compile(r"\.smi(les)?(\.(gz|gzip|zst|zstd|bz2|xz))?($|\?)", re.I)
+_WORDS = re.compile(rb"\S")
+
+
+class PlainTextFormat(TextFormat):
+    """A format whose records are text as it stands. A file gives the column `text`, unless it is given another."""
+
+    untyped = True
+
+    def parse(self, fragment: TextFragment, wanted: Wanted) -> Parsed:
+        parsed, texts = Parsed(), {}
+        for member, text in zip(fragment.file_set, fragment.content.texts, strict=True):
+            texts[member.column or "text"] = text
+            faults = unreadable(text)
+            parsed.faults = faults | parsed.faults
+            parsed.culprits = dict.fromkeys(faults, member.name) | parsed.culprits if faults else parsed.culprits
+        file = fragment.file_set[0]
+        for name, how in wanted.items():
+            if name in texts:
+                column = self.column(texts[name], parsed.faults, file)
+                parsed.columns[name] = column if how == "text" else column.to_pylist()
+            elif how == "record":
+                lists = [self.column(own, parsed.faults, file).to_pylist() for own in texts.values()]
+                parsed.columns[name] = [dict(zip(texts, values, strict=True)) for values in zip(*lists, strict=True)]
+            elif how == "optional":
+                parsed.columns[name] = [None] * len(fragment.places)
+            else:
+                raise missing_column(name_of(fragment.file_set), name, texts)
+        return parsed
+
+    def column(self, text: Slice, faults: dict[int, str], file: InputFile) -> pa.Array:
+        return strings([record.replace(b"\r\n", b"\n") for record in _readable(text, faults)])
+
+
+def line_column(text: Slice, faults: dict[int, str], file: InputFile) -> pa.Array:
+    if _SMILES_FILE.search(file.name):  # what follows the first white space is the molecule's name
+        return strings([b"".join(record.split()[:1]) for record in _readable(text, faults)])
+    return as_strings(text, faults)
+
+
+def _readable(text: Slice, faults: dict[int, str]) -> list[bytes]:
+    return [b"" if index in faults else bytes(record) for index, record in enumerate(text.records())]
+
+
+class LinesFormat(PlainTextFormat, LineBasedFormat):
+    """Each line that is not blank is a record."""
+
+    column = staticmethod(line_column)
+
+    def variant(self, source: SourceConfig) -> str | None:
+        return None if source.separator is None else "separated"
+
+    def prose_hint(self, file: InputFile, source: InputSource) -> str | None:
+        if not _is_running_text(file, source.encoding):
+            return None
+        return (
+            f"each line of {file.name} becomes an example, without its newline. If documents span lines, "
+            "set input.separator to blank_line or to the line between them, or set input.format: documents."
+        )
+
+
+class DocumentsFormat(PlainTextFormat):
+    """Each file is one record."""
+
+    untyped = divisible = False
+    wording = WHOLE_FILE
+
+    def fragments(self, reader: FileReader, request: ReadRequest) -> Iterator[TextFragment]:
+        stream = open_text(reader, request.source.encoding)
+        return numbered(slices(stream.blocks, DocumentScanner(), request.step, by_line=False), stream, WHOLE_FILE)
+
+
+class SeparatedFormat(PlainTextFormat):
+    """The stretches between the lines that `input.separator` names are records."""
+
+    def fragments(self, reader: FileReader, request: ReadRequest) -> Iterator[TextFragment]:
+        stream, scanner = open_text(reader, request.source.encoding), SeparatedScanner(request.source.separator or "")
+        return numbered(slices(stream.blocks, scanner, request.step, by_line=False), stream, BY_LINE)
+
+
+class DocumentScanner:
+    """Finds one record in a file, even in an empty one."""
+
+    def __init__(self) -> None:
+        self._found = False
+
+    def __call__(self, text: bytes, final: bool) -> Scan:
+        if self._found or not final:
+            return scan_of(b"", [], [], 0)
+        self._found = True
+        zero = np.zeros(1, np.int64)
+        return Scan(zero, zero + len(text), zero, len(text), 0)
+
+
+class SeparatedScanner:
+    """Finds the documents between separator lines, without the blank lines at their ends."""
+
+    def __init__(self, separator: str) -> None:
+        self._line = re.compile(rb"^[ \t\r]*" + re.escape(separator.encode()) + rb"[ \t\r]*(?:\n|\Z)", re.M)
+
+    def __call__(self, text: bytes, final: bool) -> Scan:
+        lines = [match.span() for match in self._line.finditer(text) if final or match[0].endswith(b"\n")]
+        starts, ends, used = [], [], 0
+        for stop, following in [*lines, (len(text), len(text))] if final else lines:
+            if words := _WORDS.search(text, used, stop):
+                starts.append(max(text.rfind(b"\n", used, words.start()) + 1, used))
+                ends.append(used + len(text[used:stop].rstrip()))
+            used = following
+        return scan_of(text, starts, ends, used)
+
+
+def _is_running_text(file: InputFile, encoding: str) -> bool:
+    """Short lines, with blank ones among them or with few that end a sentence."""
+    with suppress(RaypackError), FileReader(file) as reader:
+        reader.wanted_end = 0
+        lines = [line.strip() for line in open_text(reader, encoding).head.decode(errors="ignore").strip().split("\n")]
+        filled = sorted(filter(None, lines), key=len)
+        ended = sum(line.rstrip("\"')]”’»")[-1:] in ".!?。！？…" for line in filled)
+        short = len(filled) > 1 and len(filled[len(filled) // 2]) < SHORT_LINE and any(" " in line for line in filled)
+        return short and (len(filled) < len(lines) or 2 * ended < len(filled) or "<|endoftext|>" in filled)
+    return False
