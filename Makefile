@@ -22,7 +22,7 @@ test-quick: $(VENV)/.tools
 # transformers holds tokenizers below 1, so 1.x goes into a folder of its own.
 test-tokenizers-1: $(VENV)/.tools
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/tokenizers-1 'tokenizers>=1,<2'
-	PYTHONPATH=$(VENV)/tokenizers-1 $(BIN)/pytest -q tests/tokenize tests/pipeline/test_fork_runner.py
+	PYTHONPATH=$(VENV)/tokenizers-1 $(BIN)/pytest -q tests/tokenize tests/pipeline/test_process_runner.py
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

@@ -72,8 +72,7 @@ def connect(hidden: bool = False) -> Callable[[], None]:
         undo.callback(ray.shutdown)
     else:
         mention_started_cluster()
-        cpus = max(1, min(usable_cpus(), internals.container_cpus()))
-        undo.enter_context(start_private(num_cpus=cpus, hidden=hidden))
+        undo.enter_context(start_private(num_cpus=usable_cpus(), hidden=hidden))
     return undo.close
 
 

@@ -76,12 +76,6 @@ def without_resource_budget(dataset: Any) -> None:
     dataset.context.set_config(policies.ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, kept)
 
 
-def container_cpus() -> int:
-    from ray._private.utils import get_num_cpus
-
-    return int(get_num_cpus(override_docker_cpu_warning=True))
-
-
 def reload_settings() -> None:
     """Ray reads its environment variables once."""
     from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]

@@ -394,7 +394,7 @@ class Config(TopLevel):
     chunk_mb: Auto | Annotated[PositiveFloat, Field(le=256)] = "auto"
     shuffle: bool = True
     seed: NonNegativeInt = 0
-    runner: Literal["auto", "ray", "local"] = "auto"
+    runner: Literal["auto", "ray", "processes", "local"] = "auto"
 
     if TYPE_CHECKING:  # sections may be given as dicts
 

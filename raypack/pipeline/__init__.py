@@ -1,4 +1,4 @@
-"""The two runners, and the commands that run a job's stages on them. Importing this package loads no Ray."""
+"""The runners, and the commands that run a job's stages on them. Importing this package loads no Ray."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The two passes that find a job's duplicates, on either runner. The driver holds a few numbers for each chunk."""
+"""The two passes that find a job's duplicates, on any runner. The driver holds a few numbers for each chunk."""
 
 import contextlib
 import logging

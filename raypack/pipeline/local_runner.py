@@ -1,6 +1,6 @@
 """The stages as a loop in this process."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -20,11 +20,11 @@ class LocalRunner:
     def require_visible(self, checks: Mapping[str, Callable[[], object]]) -> None:
         """There is no other node that could lack a path."""
 
-    def results(self, tasks: Sequence[Any], stages: list[Stage]) -> Iterator[Any]:
-        return in_process(tasks, list(map(_on_local_device, stages)))
+    def results(self, tasks: Sequence[Any], stages: list[Stage]) -> Generator[Any, None, None]:
+        yield from in_process(tasks, list(map(on_local_device, stages)))
 
 
-def _on_local_device(stage: Stage) -> Stage:
+def on_local_device(stage: Stage) -> Stage:
     if not isinstance(stage.function, ToTensors) or stage.function.settings.device == "cpu":
         return stage
     import torch

@@ -5,7 +5,7 @@ Stages that ask for the same resources fuse into one task, so a chunk of a plain
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -34,7 +34,7 @@ class RayRunner:
     def require_visible(self, checks: Mapping[str, Callable[[], object]]) -> None:
         require_on_every_node(checks)
 
-    def results(self, tasks: Sequence[Any], stages: list[Stage]) -> Iterator[Any]:
+    def results(self, tasks: Sequence[Any], stages: list[Stage]) -> Generator[Any, None, None]:
         options = resources.task_options(beside_trainers=False)
         fused = not any(isinstance(stage.function, ToTensors) for stage in stages) and not _has_archives(tasks)
         if fused:

@@ -3,98 +3,98 @@
 import contextlib
 import logging
 import math
+import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
 from raypack import files
 from raypack.cluster.environment import cluster_address, mention_started_cluster, usable_cpus
 from raypack.config import Config
-from raypack.job.prepare import InputPlan, Job
+from raypack.errors import ConfigError
+from raypack.job.prepare import InputPlan
 from raypack.job.stages import Stage, Task
-from raypack.pipeline.fork_runner import ForkRunner, can_fork
 from raypack.pipeline.local_runner import LocalRunner
+from raypack.pipeline.process_runner import ProcessRunner
+from raypack.pipeline.workers import can_fork, pickled
 
 log = logging.getLogger(__name__)
 
-RAY_START_SECONDS = 10.0
-FORK_SECONDS = 0.5  # a shorter job gains nothing from more processes
-LONG_SECONDS = 300.0  # a longer one is worth Ray's start for its retries
-# Bytes of input that one core takes through all the stages in a second. Only the order of magnitude matters.
-FAST_RATE, MEDIUM_RATE, SLOW_RATE = 50e6, 8e6, 2e6
+# In bytes of input that remain to be read, unpacked. docs/clusters.md states the same.
+SMALL_JOB_BYTES = 10**7  # a smaller one is about one chunk, and gains nothing from more processes
+LONG_JOB_BYTES = 10**10  # a larger one is worth Ray's start for its retries
 
 
 class Runner(Protocol):
     def require_visible(self, checks: Mapping[str, Callable[[], object]]) -> None:
         """Fail unless each check passes wherever a stage may run. The keys name what the checks look for."""
 
-    def results(self, tasks: Sequence[Any], stages: list[Stage]) -> Iterator[Any]:
-        """What the last stage gives, in any order, for each input of the first."""
+    def results(self, tasks: Sequence[Any], stages: list[Stage]) -> Generator[Any, None, None]:
+        """What the last stage gives, in any order, for each input of the first. Closing it ends the work."""
 
 
 @contextlib.contextmanager
-def open_runner(config: Config, plan: InputPlan, tasks: list[Task], bytes_a_second: float) -> Iterator[Runner]:
-    """The runner for these tasks. A private Ray ends with the block."""
-    seconds = _estimated_bytes(tasks) / bytes_a_second
-    processes = usable_cpus() if seconds > FORK_SECONDS and _may_fork(config, plan) else 1
-    on_ray, reason = _choose(config, seconds, processes)
-    log.info("Runner: %s (%s)", "ray" if on_ray else "local", reason)
-    if not on_ray:
-        if config.runner == "auto":
-            mention_started_cluster()
-        yield ForkRunner(processes) if processes > 1 else LocalRunner()
-        return
-    from raypack.pipeline.ray_runner import RayRunner
-    from raypack.pipeline.session import quiet_ray
+def open_runner(config: Config, plan: InputPlan, tasks: list[Task]) -> Iterator[Runner]:
+    """The runner for these tasks. Its processes, or a private Ray, end with the block."""
+    locations = [str(config.output.path or "."), *(file.location for file in plan.inputs.files)]
+    name, reason = choose_runner(config, _estimated_bytes(tasks), locations)
+    log.info("Runner: %s (%s)", name, reason)
+    if name != "ray" and config.runner == "auto":
+        mention_started_cluster()
+    if name == "local":
+        yield LocalRunner()
+    elif name == "processes":
+        with contextlib.closing(ProcessRunner(usable_cpus(), _may_fork(config, locations))) as processes:
+            yield processes
+    else:
+        from raypack.pipeline.ray_runner import RayRunner
+        from raypack.pipeline.session import quiet_ray
 
-    with quiet_ray():
-        runner = RayRunner()
-        runner.require_visible(input_checks(plan))
-        yield runner
-
-
-def _may_fork(config: Config, plan: InputPlan) -> bool:
-    """The threads of torch and of a store's client do not survive a fork, and a user's `map` may use either."""
-    paths = [config.output.path or ".", *(file.location for file in plan.inputs.files)]
-    return (
-        config.runner == "auto"
-        and config.output.form == "compact"
-        and not any(source.map for source in config.sources.values())
-        and all(files.is_local(str(path)) for path in paths)
-        and can_fork()
-    )
+        with quiet_ray():
+            runner = RayRunner()
+            runner.require_visible(input_checks(plan))
+            yield runner
 
 
-def _choose(config: Config, seconds: float, processes: int = 1) -> tuple[bool, str]:
-    """Whether to use Ray for a job that would take one core so long, and could fork so many processes; and why."""
+def choose_runner(config: Config, input_bytes: float, locations: Sequence[str] = ()) -> tuple[str, str]:
+    """The name of the runner for a job that has so much to read and uses these paths, and why it gets that one."""
+    if config.runner == "processes" and (obstacle := _obstacle_to_processes(config, locations)):
+        raise ConfigError(f"runner: processes cannot run this job, since {obstacle}. Set runner: local.")
     if config.runner != "auto":
-        return config.runner == "ray", "as the config says"
+        return config.runner, "as the config says"
     if cluster_address() or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
-        return True, "a cluster is at hand"
-    transform = config.transform
-    if config.output.form == "tensors" and (transform.device == "cuda" or transform.actors != "auto"):
-        return True, "a private Ray, for the transform's actors"
-    if processes > 1 and seconds / processes < LONG_SECONDS:
-        return False, f"in up to {processes} processes, since the job is too short to repay Ray's start"
-    # Even on one core, a long job gains Ray's retries.
-    if seconds - seconds / max(usable_cpus(), 2) > RAY_START_SECONDS:
-        return True, "a private Ray, since the job is long"
-    return False, "in this process, since the job is too short to repay Ray's start"
+        return "ray", "a cluster is at hand"
+    if config.output.form == "tensors" and (config.transform.device == "cuda" or config.transform.actors != "auto"):
+        return "ray", "a private Ray, for the transform's actors"
+    if input_bytes > LONG_JOB_BYTES:
+        return "ray", f"a private Ray, since there are over {LONG_JOB_BYTES / 1e9:g} GB to read"
+    if input_bytes < SMALL_JOB_BYTES:
+        return "local", f"there are under {SMALL_JOB_BYTES / 1e6:g} MB to read"
+    if obstacle := "there is one CPU" if usable_cpus() == 1 else _obstacle_to_processes(config, locations):
+        return "local", obstacle
+    return "processes", f"up to {usable_cpus()}, one for each CPU"
 
 
-def speed_of(job: Job) -> float:
-    """Roughly the bytes of input that one core takes through the job's stages in a second."""
+def _obstacle_to_processes(config: Config, locations: Sequence[str]) -> str | None:
+    if os.name != "posix":
+        return "worker processes need Linux or macOS"
+    if any(location.startswith("memory://") for location in locations):
+        return "no other process can see a memory:// path"
+    for name, source in config.sources.items():
+        try:
+            if callable(source.map):
+                pickled(source.map)
+        except Exception as error:  # a user's object may raise anything
+            return f"{name}.map cannot be sent to another process: {error}"
+    return None
 
-    def rate(kind: str, tokenizer: str | None) -> float:
-        engine = job.tokenizing.tokenizers[tokenizer].engine if tokenizer and kind != "tokens" else None
-        if engine in ("tokenizers", "sentencepiece"):
-            return SLOW_RATE
-        return FAST_RATE if (engine, kind) == ("gigatoken", "text") else MEDIUM_RATE
 
-    if job.shards.keys() == job.config.sources.keys():
-        return FAST_RATE
-    return min(rate(field.kind, field.tokenizer) for field in job.shape.fields)
+def _may_fork(config: Config, locations: Sequence[str]) -> bool:
+    """A store's client has threads, which do not survive a fork. A user's `map` may have them too, or open files."""
+    return (
+        not any(source.map for source in config.sources.values()) and all(map(files.is_local, locations)) and can_fork()
+    )
 
 
 def _estimated_bytes(tasks: list[Task]) -> float:

@@ -14,7 +14,7 @@ from raypack.core.wording import amount
 from raypack.errors import ConfigError
 from raypack.job.prepare import Selections, plan_input, selections_of
 from raypack.job.stages import Stage, Task, cut_chunks
-from raypack.pipeline.runner import MEDIUM_RATE, open_runner
+from raypack.pipeline.runner import open_runner
 from raypack.read import Chunk, check_bad_share, read
 from raypack.report.progress import progress
 from raypack.tokenize import count_tokens, vocabularies_to_build, write_vocabulary
@@ -41,7 +41,7 @@ def build_vocabularies(config: Config) -> Iterator[str]:
         [Stage("cut", cut_chunks), Stage("count", partial(_count, config=config, selections=selections_of(config)))],
     )
     with (
-        open_runner(config, plan, tasks, MEDIUM_RATE) as runner,
+        open_runner(config, plan, tasks) as runner,
         progress(sum(item.stored_bytes for item in work), 0) as advance,
     ):
         for origin, counters in runner.results(tasks, stages):

@@ -23,7 +23,7 @@ from raypack.job.stages import Stage, Task, stages_of
 from raypack.pipeline import dry_runs
 from raypack.pipeline.dedup import knowing_duplicates
 from raypack.pipeline.records import as_input
-from raypack.pipeline.runner import Runner, open_runner, speed_of
+from raypack.pipeline.runner import Runner, choose_runner, open_runner
 from raypack.read import Inputs, changed_since_listed, check_bad_share
 from raypack.report.figures import warning_lines
 from raypack.report.progress import progress
@@ -81,7 +81,7 @@ def _run(config: Config, inputs: Inputs | None, overwrite: bool) -> dict[str, An
         tasks = [Task(work, chunks) for work in plan.work if (chunks := _missing(outputs, work.index))]
         unconfirmed = set().union(*(output.unconfirmed for output in outputs))
         expected = tasks + dry_runs.kept_chunks(plan, outputs, unconfirmed)
-        runner = cache(lambda: held.enter_context(open_runner(config, plan, expected, speed_of(job))))
+        runner = cache(lambda: held.enter_context(open_runner(config, plan, expected)))
         if config.dedup and tasks:
             job = held.enter_context(knowing_duplicates(runner(), job, plan, outputs[0].folder))
         if dry_runs.first_other_input(runner, job, plan, outputs, unconfirmed):
@@ -176,7 +176,8 @@ def _finished_without_input(config: Config) -> dict[str, Any] | None:
 
 
 def _find_faults(config: Config, folder: Folder, shards: Sequence[Shard]) -> list[str | None]:
-    if config.runner == "local" or sum(entry.bytes for entry in shards) <= MOST_BYTES_CHECKED_BY_DRIVER:
+    size = sum(entry.bytes for entry in shards)
+    if size <= MOST_BYTES_CHECKED_BY_DRIVER or choose_runner(config, size)[0] != "ray":
         return find_faults(folder, shards)
     import ray
 

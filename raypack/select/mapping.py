@@ -27,7 +27,8 @@ class Mapper:
     @classmethod
     def of(cls, given: str | Function, key: str) -> "Mapper":
         function = _imported(given, key, os.getcwd()) if isinstance(given, str) else given
-        return cls(given, key, os.getcwd(), code_hash(function))
+        in_script = isinstance(given, str) and given.startswith("__main__:")  # which no worker can import
+        return cls(function if in_script else given, key, os.getcwd(), code_hash(function))
 
     def apply(self, records: list[Any], faults: dict[int, str]) -> list[dict[str, Any] | None]:
         """None where the function gives that or fails, and for records that are None already."""

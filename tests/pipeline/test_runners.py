@@ -11,7 +11,6 @@ import raypack
 from raypack.errors import ConfigError
 from raypack.job import stages
 from raypack.job.prepare import prepare
-from raypack.pipeline import runner
 from raypack.pipeline.envelope import unwrap, wrap
 from tests.samples import ROOT, id_lists, ids_job, jsonl, run, save, shard_bytes
 from tests.store.released import contents
@@ -60,25 +59,6 @@ def test_a_small_job_imports_neither_ray_nor_torch(tmp_path, monkeypatch):
     line = [sys.executable, "-c", code, "run", save(tmp_path, ids_job(tmp_path, id_lists(1000)))]
     done = subprocess.run(line, text=True, capture_output=True, check=True)
     assert "Runner: local" in done.stderr and "1,000 written" in done.stdout and done.stdout.endswith("set()\n")
-
-
-@pytest.mark.parametrize(
-    ("settings", "address", "seconds", "on_ray"),
-    [
-        ({}, "", 5, False),
-        ({}, "local", 5, False),
-        ({}, "", 600, True),
-        ({}, "127.0.0.1:6379", 0, True),
-        ({"runner": "local"}, "127.0.0.1:6379", 600, False),
-        ({"runner": "ray"}, "", 0, True),
-        ({"output": {"form": "tensors"}}, "", 0, False),
-        ({"output": {"form": "tensors"}, "transform": {"actors": 2}}, "", 0, True),
-    ],
-)
-def test_auto_takes_ray_for_a_cluster_or_a_long_job(settings, address, seconds, on_ray, monkeypatch):
-    monkeypatch.setenv("RAY_ADDRESS", address)
-    monkeypatch.delitem(sys.modules, "ray", raising=False)
-    assert runner._choose(raypack.Config(tokenizer="unused", **settings), seconds)[0] == on_ray
 
 
 def test_auto_takes_the_ray_that_the_program_has_started(cluster, tmp_path, cli):

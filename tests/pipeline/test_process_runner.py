@@ -1,16 +1,17 @@
-"""Each job is a command of its own, since a process with threads, as pytest's, does not fork."""
+"""`runner: processes`. A job that is to fork is a command of its own, since pytest's process may have threads."""
 
 import gzip
 import os
 import signal
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
 
 import raypack
-from raypack.job.prepare import prepare
+from raypack.errors import ConfigError
 from raypack.pipeline import runner
 from tests.samples import ROOT, id_lists, ids_job, jsonl, run, save, shard_bytes, wait_until
 
@@ -20,7 +21,7 @@ from raypack import cli
 from raypack.job import stages
 from raypack.pipeline import runner
 
-runner.FORK_SECONDS, runner.usable_cpus, bucket = 0, lambda: 3, stages.bucket_examples
+runner.SMALL_JOB_BYTES, runner.usable_cpus, bucket = 0, lambda: 3, stages.bucket_examples
 
 def watched(examples, job):
     chunk = examples.origin.key[0]
@@ -44,7 +45,7 @@ def test_the_bytes_are_those_of_one_process(name, tmp_path, monkeypatch):
     job = [f"configs/{name}.yaml", "chunk_mb=0.002", "dedup=true"]
     log = forked(*job, f"output.path={tmp_path}/forked").communicate()[1]
     raypack.run(raypack.load_config(job[0], [*job[1:], "runner=local", f"output.path={tmp_path}/one"]))
-    assert "in up to 3 processes" in log and len(shard_bytes(tmp_path / "one")) > 3
+    assert "Runner: processes (up to 3," in log and len(shard_bytes(tmp_path / "one")) > 3
     assert shard_bytes(tmp_path / "forked") == shard_bytes(tmp_path / "one")
 
 
@@ -82,15 +83,32 @@ def test_no_worker_outlives_the_job(tmp_path, send, number, status):
 
 
 @pytest.mark.parametrize(
-    ("change", "forks"),
-    [
-        ({}, True),
-        ({"runner": "local"}, False),
-        ({"output": {"form": "tensors"}}, False),
-        ({"output": {"path": "s3://bucket/out"}}, False),
-    ],
+    ("source", "location", "forks"),
+    [({}, "/out", True), ({"map": "a:b"}, "/out", False), ({}, "s3://bucket/out", False)],
 )
-def test_only_what_survives_a_fork_is_forked(tmp_path, monkeypatch, change, forks):
+def test_only_what_survives_a_fork_is_forked(monkeypatch, source, location, forks):
     monkeypatch.setattr(runner, "can_fork", lambda: True)
-    settings = ids_job(tmp_path, [[1, 2]]) | {"runner": "auto"}
-    assert runner._may_fork(raypack.Config(**settings | change), prepare(raypack.Config(**settings))[1]) == forks
+    assert runner._may_fork(raypack.Config(input={"paths": "in"} | source, tokenizer="unused"), [location]) == forks
+
+
+def test_spawned_workers_run_a_lambda_through_every_pass_and_end_with_the_job(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "usable_cpus", lambda: 2)
+    settings = ids_job(tmp_path, id_lists(200) * 2, dedup=True)
+    settings["input"]["map"] = lambda record: (tmp_path / f"{os.getpid()}.pid").touch() or {"ids": record["ids"][::-1]}
+    written = {}
+    for name in ("processes", "local"):
+        run(settings | {"runner": name, "output": {"path": tmp_path / name, "form": "tensors"}})
+        written[name] = shard_bytes(tmp_path / name)
+    workers = {int(path.stem) for path in tmp_path.glob("*.pid")} - {os.getpid()}
+    assert len(workers) == 2 and not any(map(psutil.pid_exists, workers))
+    assert written["processes"] == written["local"] and len(written["local"]) > 3
+
+
+def test_a_map_that_cannot_be_sent_is_refused_by_name_and_runs_locally_under_auto(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "ray", raising=False)
+    monkeypatch.setattr(runner, "usable_cpus", lambda: 2)
+    settings, lock = ids_job(tmp_path, [[1, 2]]), threading.Lock()
+    settings["input"]["map"] = lambda record: lock and record
+    assert runner.choose_runner(raypack.Config(**settings), 1e8)[0] == "local"
+    with pytest.raises(ConfigError, match=r"input\.map cannot be sent to another process.*Set runner: local"):
+        run(settings | {"runner": "processes"})
