@@ -83,6 +83,11 @@ def write_whole(filesystem: pafs.FileSystem, path: str, data: bytes | pa.Buffer)
         raise
 
 
+def move_whole(filesystem: pafs.FileSystem, old: str, new: str) -> None:
+    """Rename a file or, in an object store, copy it there."""
+    filesystem.copy_file(old, new) if is_object_store(filesystem) else _rename(filesystem, old, new)
+
+
 def _rename(filesystem: pafs.FileSystem, old: str, new: str) -> None:
     try:
         os.replace(old, new) if filesystem.type_name == "local" else filesystem.move(old, new)

@@ -104,6 +104,11 @@ class Folder:
     def write_json(self, name: str, data: dict[str, Any], indent: int | None = None) -> None:
         self.write(name, json.dumps(data, indent=indent, default=str).encode() + b"\n")
 
+    def move(self, old: str, new: str) -> None:
+        """Give a file another name. An object store keeps it under the old one too."""
+        source = files.open_location(files.join(self.location, old))[1]
+        self._do("write", new, lambda filesystem, path: files.move_whole(filesystem, source, path))
+
     def remove(self, name: str) -> None:
         """Remove a file, and the subfolder that this leaves empty."""
 
