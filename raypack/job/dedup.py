@@ -45,11 +45,6 @@ class Scratch:
 
         return list(files.side_by_side(self.folder.location, part, names))
 
-    def remove(self) -> None:
-        for name in self.folder.sizes():
-            if name.startswith(self.prefix):
-                self.folder.remove(name)
-
 
 def _name(key: Key) -> str:
     return f"chunk-{key[0]}-{key[1]}"

@@ -13,6 +13,7 @@ from raypack.job.dedup import GROUP_BITS, Duplicates, Scratch, search_part, writ
 from raypack.job.prepare import InputPlan, Job
 from raypack.job.stages import Stage, Task, split_after, stages_of
 from raypack.pipeline.runner import Runner
+from raypack.pipeline.scratch import scratch_files
 from raypack.store.folder import Folder
 
 log = logging.getLogger(__name__)
@@ -24,9 +25,7 @@ RECORDS_A_PART = 2**20  # about 100 MB while it is sorted
 def knowing_duplicates(runner: Runner, job: Job, plan: InputPlan, folder: Folder) -> Iterator[Job]:
     """The job, with its duplicates in temporary files of the output folder."""
     scratch = Scratch(folder, f"{TEMPORARY_PREFIX}dedup-{uuid.uuid4().hex[:8]}-")
-    try:
-        scratch.folder.write(f"{scratch.prefix}probe", b"")
-        runner.require_visible({f"output.path {folder}": partial(folder.read, f"{scratch.prefix}probe")})
+    with scratch_files(runner, folder, scratch.prefix):
         reading = split_after(stages_of(job, tensors=False), "read")[0]
         firsts = [Task(work) for work in plan.work if not work.repeat]
         sizes = dict(runner.results(firsts, [*reading, Stage("hash", partial(write_hashes, scratch=scratch))]))
@@ -45,5 +44,3 @@ def knowing_duplicates(runner: Runner, job: Job, plan: InputPlan, folder: Folder
             [work.reading.first_slot - first.reading.first_slot for work, first in pairs],
         )
         yield replace(job, duplicates=duplicates)
-    finally:
-        scratch.remove()

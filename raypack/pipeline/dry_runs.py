@@ -4,41 +4,18 @@ import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from raypack.core.account import Counts
-from raypack.core.chunk import BadRecord, ChunkSet, Key, Records, RowTable
+from raypack.core.chunk import Key, Records, RowTable
 from raypack.core.field import Shape
 from raypack.core.wording import amount
 from raypack.errors import InputError
-from raypack.job.messages import naming_skipped, nothing_to_write
 from raypack.job.output.receipt import Receipt, encoded
 from raypack.job.output.writer import Output
 from raypack.job.prepare import InputPlan, Job
 from raypack.job.stages import Stage, Task, split_after, stages_of
 from raypack.pipeline.runner import Runner
-from raypack.read import InputFile, Work, check_bad_share
+from raypack.read import InputFile, Work
 
 log = logging.getLogger(__name__)
-
-
-def try_first_chunks(runner: Runner, job: Job, plan: InputPlan, outputs: list[Output]) -> None:
-    """Fail as the job would on each source's first chunk, or because no chunk gives a row."""
-    firsts = [Task(work, ChunkSet(frozenset([0]), None)) for work in plan.first_work]
-    receipts = [receipt for receipt in _remade(runner, job, firsts, outputs) if not receipt.held_out]
-    for receipt in receipts:
-        if receipt.last and sum(work.source == receipt.source for work in plan.work) == 1:  # the whole source
-            with naming_skipped(receipt.bad):
-                check_bad_share(receipt.counts, job.config.sources[receipt.source], receipt.source)
-    if any(receipt.shard for receipt in receipts):
-        return
-    total, skipped = Counts(), list[BadRecord]()
-    for receipt in _remade(runner, job, list(map(Task, plan.work)), outputs):
-        if not receipt.held_out:
-            if receipt.shard:
-                return
-            total.add(receipt.counts)
-            skipped += receipt.bad
-    with naming_skipped(skipped):
-        raise nothing_to_write(total)
 
 
 def try_repairs(runner: Runner, job: Job, tasks: list[Task], outputs: list[Output]) -> None:

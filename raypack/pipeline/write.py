@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -23,7 +24,9 @@ from raypack.job.stages import Stage, Task, stages_of
 from raypack.pipeline import dry_runs
 from raypack.pipeline.dedup import knowing_duplicates
 from raypack.pipeline.records import as_input
+from raypack.pipeline.replacing import claiming_when_safe, first_chunks_ahead
 from raypack.pipeline.runner import Runner, choose_runner, open_runner
+from raypack.pipeline.scratch import scratch_files
 from raypack.read import Inputs, changed_since_listed, check_bad_share
 from raypack.report.figures import warning_lines
 from raypack.report.progress import progress
@@ -118,27 +121,33 @@ def _missing(outputs: list[Output], work: int) -> ChunkSet:
 
 
 def _write(runner: Callable[[], Runner], job: Job, plan: InputPlan, tasks: list[Task], outputs: list[Output]) -> None:
-    main = outputs[0]
-    if any(output.to_remove for output in outputs):
-        dry_runs.try_first_chunks(runner(), job, plan, outputs)
+    main, replacing = outputs[0], any(output.to_remove for output in outputs)
     if any(output.to_repair for output in outputs):
         dry_runs.try_repairs(runner(), job, tasks, outputs)
     if done := main.chunks_done:
         log.info("Resuming: keeping %s.", amount(done, "finished chunk"))
     if tasks:
         runner()  # a cluster that cannot take the job is refused before the folder is claimed
-    for output in outputs:
+    for output in () if replacing else outputs:
         output.claim()
     if not tasks:
         return
-    runner().require_visible({f"output.path {main.folder}": main.permit.check})
     targets = [
-        (output.permit, {task.work.index: output.missing(task.work.index) for task in tasks}) for output in outputs
+        (replace(output.permit, early=replacing), {task.work.index: output.missing(task.work.index) for task in tasks})
+        for output in outputs
     ]
     stages = stages_of(job, tensors=job.config.output.form == "tensors")
     stages.append(Stage("write", partial(_write_rows, shape=job.shape, targets=targets)))
-    with progress(sum(work.stored_bytes for work in plan.work), main.stored_bytes) as advance:
-        for receipt in runner().results(tasks, stages):
+    with contextlib.ExitStack() as held:
+        if replacing:
+            for output in outputs:
+                held.enter_context(scratch_files(runner(), output.folder, output.permit.early_prefix))
+        else:
+            runner().require_visible({f"output.path {main.folder}": main.permit.check})
+        advance = held.enter_context(progress(sum(work.stored_bytes for work in plan.work), main.stored_bytes))
+        results = runner().results(first_chunks_ahead(plan) if replacing else tasks, stages)
+        held.callback(results.close)
+        for receipt in claiming_when_safe(results, job, plan, outputs) if replacing else results:
             outputs[receipt.held_out].record(receipt)
             advance(receipt.stored_bytes, sum(field.tokens_written for field in receipt.counts.fields.values()))
 

@@ -1,7 +1,7 @@
 """What a worker leaves in an unfinished folder: a shard, then a receipt that says the chunk is done."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from raypack.core.account import Counts
@@ -9,6 +9,7 @@ from raypack.core.by_name import by_name
 from raypack.core.chunk import BadRecord, Key, Notice, RowTable
 from raypack.core.field import Shape
 from raypack.errors import ClusterError, DatasetError
+from raypack.files import TEMPORARY_PREFIX
 from raypack.store.encoding import encode_shard
 from raypack.store.folder import Folder
 from raypack.store.manifest import CLAIM
@@ -30,9 +31,11 @@ class Receipt:
     shard: Shard | None  # none where the chunk gave no rows
     input_checksum: str | None = None  # the first release kept none
     notices: dict[str, Notice] = field(default_factory=dict)
+    early: bool = False  # its shard still has a temporary name, and the receipt itself is not in the folder yet
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"counts": self.counts.to_json(), "shard": self.shard and self.shard.to_json()}
+        stored = {name: value for name, value in vars(self).items() if name != "early"}
+        return stored | {"counts": self.counts.to_json(), "shard": self.shard and self.shard.to_json()}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
@@ -52,6 +55,11 @@ class Permit:
     folder: Folder
     run: str
     format_version: int
+    early: bool = False  # it may be used before the folder is claimed
+
+    @property
+    def early_prefix(self) -> str:
+        return f"{TEMPORARY_PREFIX}{self.run}-"
 
     def check(self) -> None:
         claim = self.folder.read_json(CLAIM)
@@ -64,12 +72,30 @@ class Permit:
             raise DatasetError(f"Another run has taken over {self.folder}. This one stopped, and the other goes on.")
 
     def write(self, rows: RowTable, shape: Shape) -> Receipt:
-        self.check()
         started = time.perf_counter()
         receipt, data = encoded(rows, shape, self.format_version)
+        if self.early:
+            receipt.early = (self.folder.read_json(CLAIM) or {}).get("run") != self.run
+        else:
+            self.check()
         if receipt.shard:
-            self.folder.write(receipt.shard.path, data)
+            self.folder.write(self._early_name(receipt) if receipt.early else receipt.shard.path, data)
         receipt.seconds["write"] = time.perf_counter() - started
+        return receipt if receipt.early else self._filed(receipt)
+
+    def settle(self, receipt: Receipt) -> Receipt:
+        """Once the folder is claimed, gives a shard that was written early its real name."""
+        if not receipt.early:
+            return receipt
+        self.check()
+        if receipt.shard:
+            self.folder.move(self._early_name(receipt), receipt.shard.path)
+        return self._filed(replace(receipt, early=False))
+
+    def _early_name(self, receipt: Receipt) -> str:
+        return f"{self.early_prefix}{receipt.key[0]}-{receipt.key[1]}"
+
+    def _filed(self, receipt: Receipt) -> Receipt:
         self.folder.write_json(f"{PROGRESS}/{receipt.key[0]}-{receipt.key[1]}.json", receipt.to_json())
         return receipt
 
