@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from raypack.store.manifest import encode_manifest
+
 LISTED = 1000  # keys in one answer, as on S3
 
 
@@ -40,7 +42,7 @@ class Server:
         manifest, names = enlarged(json.loads(contents["_manifest.json"]), shards)
         self.objects = {f"real/data/{name}": data for name, data in contents.items()}
         self.objects |= {f"huge/data/{name}": contents[real] for name, real in names.items()}
-        self.objects["huge/data/_manifest.json"] = json.dumps(manifest, indent=1).encode()
+        self.objects["huge/data/_manifest.json"] = encode_manifest(manifest)
         self.keys = sorted(self.objects)
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

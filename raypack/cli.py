@@ -195,8 +195,6 @@ def verify(
     rows: Annotated[int, typer.Option(min=1, help="How many rows the model is run on.")] = 8,
 ) -> None:
     """Check a dataset's checksums and invariants."""
-    import pyarrow as pa
-
     from raypack.job.verify import problems
     from raypack.report.terminal import say
     from raypack.store.manifest import StoredDataset
@@ -211,10 +209,11 @@ def verify(
     say(f"OK: {shards} {checksums}, and {stored} {'matches' if dataset.counts.rows == 1 else 'match'} the account.")
     if model:
         from raypack.integrations.proof import compare_losses, load_model
+        from raypack.store.source import Source
 
         if not dataset.shards:
             raise DatasetError(f"{dataset.folder} has no rows to run the model on.")
-        losses = compare_losses(load_model(model, dataset.shape), pa.concat_tables(dataset.sample(rows)), dataset.shape)
+        losses = compare_losses(load_model(model, dataset.shape), Source(dataset).sample(rows), dataset.shape)
         words = (
             f"{losses.packed:.6f} in rows and {losses.alone:.6f} example by example, over "
             f"{amount(losses.tokens, 'token')} in {amount(losses.segments, 'segment')}; one token's differs by at "

@@ -101,6 +101,8 @@ class Shape:
     pad_multiple: int = 1
     dropout_unit: Literal["token", "step"] = "token"
     classes: tuple[tuple[str, tuple[str, ...]], ...] = ()  # the fields whose names became ids, each with the names
+    # The value fields that no tensor can hold in every batch, and so come as lists in all. None if that is not known.
+    list_values: tuple[str, ...] | None = None
 
     @cached_property
     def sequences(self) -> tuple[Field, ...]:

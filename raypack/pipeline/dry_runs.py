@@ -14,6 +14,7 @@ from raypack.job.prepare import InputPlan, Job
 from raypack.job.stages import Stage, Task, split_after, stages_of
 from raypack.pipeline.runner import Runner
 from raypack.read import InputFile, Work
+from raypack.store.manifest import MANIFEST
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,18 @@ def try_repairs(runner: Runner, job: Job, tasks: list[Task], outputs: list[Outpu
     for receipt in _remade(runner, job, [task for task in tasks if task.work.index in damaged], outputs):
         if receipt.key in outputs[receipt.held_out].to_repair:
             outputs[receipt.held_out].require_same_rows(receipt)
+
+
+def recover_manifests(runner: Runner, job: Job, plan: InputPlan, outputs: list[Output]) -> None:
+    """Makes every chunk again, and records those that a folder with a damaged manifest turns out to hold."""
+    for receipt in _remade(runner, job, list(map(Task, plan.work)), outputs):
+        output = outputs[receipt.held_out]
+        if output.recovery and (receipt.shard is None or output.recovery.can_keep(receipt.shard)):
+            output.record(receipt)
+    for output in outputs:
+        if output.recovery:
+            output.recovery.finish()
+            log.warning("Mending %s, which was damaged.", output.folder.name(MANIFEST))
 
 
 def kept_chunks(plan: InputPlan, outputs: list[Output], inputs: set[InputFile]) -> list[Task]:

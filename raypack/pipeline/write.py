@@ -81,7 +81,7 @@ def _run(config: Config, inputs: Inputs | None, overwrite: bool) -> dict[str, An
             log.info("%s is complete, and its shards match their checksums.", outputs[0].folder)
             return manifests[0]
 
-        tasks = [Task(work, chunks) for work in plan.work if (chunks := _missing(outputs, work.index))]
+        tasks = _tasks(plan, outputs)
         unconfirmed = set().union(*(output.unconfirmed for output in outputs))
         expected = tasks + dry_runs.kept_chunks(plan, outputs, unconfirmed)
         runner = cache(lambda: held.enter_context(open_runner(config, plan, expected)))
@@ -93,6 +93,9 @@ def _run(config: Config, inputs: Inputs | None, overwrite: bool) -> dict[str, An
             kept = dry_runs.kept_chunks(plan, outputs, set(plan.inputs.files))
             if dry_runs.first_other_rows(runner(), job, plan, outputs, kept):
                 raise outputs[0].predates_error()
+        if any(output.recovery for output in outputs):
+            dry_runs.recover_manifests(runner(), job, plan, outputs)
+            tasks = _tasks(plan, outputs)
         _write(runner, job, plan, tasks, outputs)
         dry_runs.require_unchanged(runner, job, plan, outputs, set(changed_since_listed(plan.inputs.files)))
         if not outputs[0].was_finished:
@@ -116,8 +119,10 @@ def _outputs(job: Job, plan: InputPlan) -> list[Output]:
     return [main, Output(sibling, header, plan.inputs, saved)]
 
 
-def _missing(outputs: list[Output], work: int) -> ChunkSet:
-    return outputs[0].missing(work) | outputs[-1].missing(work)
+def _tasks(plan: InputPlan, outputs: list[Output]) -> list[Task]:
+    """The chunks that either output lacks."""
+    tasks = (Task(work, outputs[0].missing(work.index) | outputs[-1].missing(work.index)) for work in plan.work)
+    return [task for task in tasks if task.chunks]
 
 
 def _write(runner: Callable[[], Runner], job: Job, plan: InputPlan, tasks: list[Task], outputs: list[Output]) -> None:

@@ -112,7 +112,7 @@ def form_in_words(dataset: StoredDataset) -> str:
     fields = dataset.shape.fields
     kinds = [field.objective.drawn for field in fields if field.objective.drawn]
     noise = " and ".join(dict.fromkeys(kinds + ["dropout" for field in fields if field.dropout]))
-    if dataset.header["config"]["output"]["form"] == "tensors":
+    if dataset.form == "tensors":
         return "tensors: padded and labelled as stored" + f", with one draw of {noise}" * bool(noise)
     return "compact: the Loader pads and labels rows as it reads" + f", with a fresh draw of {noise} each epoch" * bool(
         noise

@@ -5,8 +5,10 @@ from typing import Any
 
 import jinja2
 import numpy as np
+import pyarrow as pa
 
 from raypack.core.account import TokenCounts
+from raypack.core.columns import columns_of
 from raypack.core.field import Field, Shape
 from raypack.core.widths import cell_lengths, row_widths
 from raypack.core.wording import amount
@@ -15,6 +17,8 @@ from raypack.report import figures
 from raypack.report.decode import Passage, Segment, segments
 from raypack.report.printable import printable
 from raypack.store.manifest import TIMINGS, StoredDataset
+from raypack.store.reader import ShardReader
+from raypack.store.source import Source
 
 PICTURED_ROWS = 32
 DECODED_ROWS = 3
@@ -37,7 +41,8 @@ def render_plan(name: str, plan: dict[str, Any]) -> str:
 
 def render_page(dataset: StoredDataset) -> str:
     shape, counts = dataset.shape, dataset.counts
-    rows = [segments(row, shape, tokenizers_of(dataset), dataset.seed) for row in dataset.sample(PICTURED_ROWS)]
+    sample = Source(dataset).sample(PICTURED_ROWS) if dataset.shards else pa.table({})
+    rows = [segments(sample.slice(row, 1), shape, tokenizers_of(dataset), dataset.seed) for row in range(len(sample))]
     fields = [
         {
             "field": field,
@@ -100,10 +105,13 @@ def _picture(rows: list[list[Segment]], field: Field) -> list[list[tuple[int, Pa
 
 
 def _fill_bands(dataset: StoredDataset) -> dict[str, int]:
-    """Rows by how full they are, in the first row group of shards from all over the dataset."""
+    """Rows by how full they are, in shards from all over the dataset."""
     bands, shape = dict.fromkeys(FILL_BANDS, 0), dataset.shape
+    needed = {"batch_id", *(field.column("seq_lengths") for field in shape.fields)}
+    names = {own.name: own.original_of or own.name for own in columns_of(shape, dataset.form) if not own.derived}
+    stored = {name: compact for name, compact in names.items() if compact in needed}
     for shard in dataset.shards[:: max(1, len(dataset.shards) // FILL_SHARDS)]:
-        table = dataset.compact_rows(shard, 0)
+        table = ShardReader(dataset.folder, shard).read(columns=list(stored)).rename_columns(list(stored.values()))
         used = sum(cell_lengths(field, table).sums() for field in shape.sequences)
         for share in np.divide(used, sum(row_widths(shape, field, table) for field in shape.sequences)):
             bands[next(band for band, least in FILL_BANDS.items() if share >= least)] += 1

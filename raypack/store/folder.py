@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -88,6 +89,14 @@ class Folder:
         """Parts of a file, each by its start and length."""
         return self.reading(name, lambda file: [files.read_range(file, *own) for own in ranges])
 
+    def read_many(self, wanted: Sequence[tuple[str, Sequence[tuple[int, int]]]]) -> list[list[bytes]]:
+        """`read_ranges` for several files. Behind a URI each range is a request, and they are made side by side."""
+        if files.is_local(self.location):
+            return [self.read_ranges(name, ranges) for name, ranges in wanted]
+        requests = [(name, [one]) for name, ranges in wanted for one in ranges]
+        answers = files.side_by_side(self.location, lambda request: self.read_ranges(*request)[0], requests)
+        return [list(islice(answers, len(ranges))) for _, ranges in wanted]
+
     def read_json(self, name: str) -> dict[str, Any] | None:
         """The object in a file, or None where the file is missing or holds something else."""
         try:
@@ -101,8 +110,8 @@ class Folder:
     def write(self, name: str, data: bytes | pa.Buffer) -> None:
         self._do("write", name, lambda filesystem, path: files.write_whole(filesystem, path, data))
 
-    def write_json(self, name: str, data: dict[str, Any], indent: int | None = None) -> None:
-        self.write(name, json.dumps(data, indent=indent, default=str).encode() + b"\n")
+    def write_json(self, name: str, data: dict[str, Any]) -> None:
+        self.write(name, json.dumps(data, default=str).encode() + b"\n")
 
     def move(self, old: str, new: str) -> None:
         """Give a file another name. An object store keeps it under the old one too."""

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ import pyarrow as pa
 import xxhash
 
 from raypack.core.account import Counts
+from raypack.core.columns import Form
 from raypack.core.compact import as_compact
 from raypack.core.field import Shape
 from raypack.core.objective import Objective
@@ -20,11 +21,13 @@ from raypack.core.wording import amount
 from raypack.errors import DatasetError
 from raypack.objectives import OBJECTIVES
 from raypack.store.folder import Folder, MissingFileError
+from raypack.store.legacy.manifest import find_list_values, upgraded_shape
 from raypack.store.reader import ShardReader
 from raypack.store.schema import check_manifest, damaged_json
 from raypack.store.shard import NAME, Shard, Shards, damaged, size_fault
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_FIRST_WITH_CHECKSUM = 3
 MOST_SHARDS_LISTED = 20_000
 _FOR_EACH_CHUNK = ("shards", "input_checksums")
 
@@ -40,10 +43,58 @@ def tokenizer_file(key: str, name: str) -> str:
     return f"_{key}/{name}"
 
 
+class DamagedManifestError(DatasetError):
+    """The manifest's bytes are not those that were written."""
+
+
+def encode_manifest(manifest: Mapping[str, Any]) -> bytes:
+    """The file's bytes, with a checksum of all the other keys."""
+    if manifest["format_version"] >= _FIRST_WITH_CHECKSUM:
+        parts = {key: json.dumps(value, default=str).encode() for key, value in manifest.items()}
+        manifest = {**manifest, "checksum": _checksum(parts)}
+    return json.dumps(manifest, indent=1, default=str).encode() + b"\n"
+
+
 def read_manifest(folder: Folder) -> dict[str, Any] | None:
-    """The folder's manifest, or None where raypack wrote none."""
-    manifest = folder.read_json(MANIFEST)
-    return manifest if manifest and is_known_format(folder, manifest.get("format_version")) else None
+    """The folder's manifest, or None where nothing shows that raypack wrote one."""
+    return {key: json.loads(bytes(part)) for key, part in _checked_parts(folder).items()} or None
+
+
+def _checked_parts(folder: Folder) -> dict[str, msgspec.Raw]:
+    """Each key's JSON text. As dicts, the entries of a hundred thousand shards would take several times the memory."""
+    try:
+        parts = msgspec.json.decode(folder.read(MANIFEST), type=dict[str, msgspec.Raw])
+    except (MissingFileError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return {}
+    stated, version = (bytes(parts.get(key, b"")).strip(b'"') for key in ("checksum", "format_version"))
+    number = int(version) if version.isdigit() else None
+    # The version may be what is damaged, so a later one is believed only if the rest does not fit this one.
+    own_version = stated == _checksum({**parts, "format_version": str(FORMAT_VERSION).encode()}).encode()
+    if own_version and number == FORMAT_VERSION:
+        return parts
+    if own_version:
+        later = f" Upgrade raypack if it should have format_version {number}." if (number or 0) > FORMAT_VERSION else ""
+        raise _damaged_manifest(folder, later)
+    if not is_known_format(folder, number):
+        return {}
+    if stated or (number or 0) >= _FIRST_WITH_CHECKSUM:
+        raise _damaged_manifest(folder)
+    return parts
+
+
+def _damaged_manifest(folder: Folder, more: str = "") -> DatasetError:
+    return DamagedManifestError(
+        f"{folder.name(MANIFEST)} is damaged: it does not match its checksum. Run its job again to mend it.{more}"
+    )
+
+
+def _checksum(parts: Mapping[str, Any]) -> str:
+    """White space does not count, so that a change of line endings or indentation does no harm."""
+    hasher = xxhash.xxh3_128()
+    for key in sorted(parts.keys() - {"checksum"}):
+        hasher.update(json.dumps(key).encode())
+        hasher.update(msgspec.json.format(parts[key], indent=-1))
+    return f"xxh3_128:{hasher.hexdigest()}"
 
 
 def is_known_format(folder: Folder, version: Any) -> bool:
@@ -55,19 +106,16 @@ def is_known_format(folder: Folder, version: Any) -> bool:
 
 
 class StoredDataset:
+    """A finished dataset. `header` is its manifest, without what grows with the number of chunks."""
+
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.folder = folder = Folder(location)
-        # Key by key: as dicts, the entries of a hundred thousand shards would take several times the memory.
-        try:
-            parts = msgspec.json.decode(folder.read(MANIFEST), type=dict[str, msgspec.Raw])
-        except (MissingFileError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            parts = {}
-        self.header = {key: json.loads(bytes(part)) for key, part in parts.items() if key not in _FOR_EACH_CHUNK}
-        if not is_known_format(folder, self.header.get("format_version")):
+        if not (parts := _checked_parts(folder)):
             raise DatasetError(_why_no_manifest(folder))
+        self.header = {key: json.loads(bytes(part)) for key, part in parts.items() if key not in _FOR_EACH_CHUNK}
         check_manifest(folder, MANIFEST, self.header)
         try:
-            self.shape = Shape.from_json(_with_infill_as_objective(self.header["shape"]), _objective_of)
+            self.shape = Shape.from_json(upgraded_shape(self.header["shape"]), _objective_of)
             self.counts = Counts.from_json(self.header["counts"])
             entries = msgspec.json.decode(parts["shards"], type=list[msgspec.Raw])
             self.shards: Sequence[Shard] = Shards(map(msgspec.json.Decoder(Shard).decode, entries))
@@ -83,6 +131,16 @@ class StoredDataset:
     @property
     def seed(self) -> int:
         return self.header["config"]["seed"]
+
+    @property
+    def form(self) -> Form:
+        return self.header["config"]["output"]["form"]
+
+    @cached_property
+    def list_values(self) -> tuple[str, ...] | None:
+        """As in `Shape`."""
+        known = self.shape.list_values
+        return find_list_values(self.folder, self.shards, self.shape) if known is None else known
 
     @cached_property
     def source_counts(self) -> dict[str, Counts]:
@@ -106,9 +164,9 @@ class StoredDataset:
             if fault := size_fault(shard, sizes.get(shard.path)):
                 raise damaged(self.folder, shard, fault)
 
-    def compact_rows(self, shard: Shard, group: int | None = None) -> pa.Table:
-        """A shard's rows in compact form, or those of one row group."""
-        return as_compact(ShardReader(self.folder, shard).read(group), self.shape)
+    def compact_rows(self, shard: Shard) -> pa.Table:
+        """A shard's rows in compact form."""
+        return as_compact(ShardReader(self.folder, shard).read(), self.shape)
 
     def row(self, number: int) -> pa.Table:
         """One row as it is stored, by its number in the whole dataset."""
@@ -123,23 +181,9 @@ class StoredDataset:
         group = int(np.searchsorted(group_starts, number, side="right") - 1)
         return reader.read(group).slice(number - group_starts[group], 1)
 
-    def sample(self, rows: int) -> list[pa.Table]:
-        """Up to that many rows, spread evenly over the dataset, each in compact form."""
-        numbers = np.linspace(0, self.counts.rows, min(rows, self.counts.rows), endpoint=False).astype(int)
-        return [as_compact(self.row(number), self.shape) for number in numbers.tolist()]
-
 
 def _objective_of(stored: dict[str, Any] | None) -> Objective:
     return msgspec.convert(stored, OBJECTIVES[stored["name"]]) if stored else Objective()
-
-
-def _with_infill_as_objective(shape: dict[str, Any]) -> dict[str, Any]:
-    """Format 2 has the settings of fill-in-the-middle under a key of their own."""
-    fields = [
-        own | {"objective": {"name": "infill", **own["infill"]}} if own.get("infill") else own
-        for own in shape["fields"]
-    ]
-    return shape | {"fields": fields}
 
 
 def _why_no_manifest(folder: Folder) -> str:
@@ -147,7 +191,7 @@ def _why_no_manifest(folder: Folder) -> str:
     if CLAIM in names:
         return f"{folder} is unfinished: its job is running, or stopped early. Run the job again to finish it."
     if MANIFEST in names:
-        return f"{folder.name(MANIFEST)} is damaged, or is not raypack's."
+        return f"{folder.name(MANIFEST)} is damaged, or is not raypack's. If it is damaged, run its job again."
     if not names:
         return f"There is no dataset at {folder}: the folder is missing or empty."
     return f"{folder} is not a raypack dataset: it has no {MANIFEST}."

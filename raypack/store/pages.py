@@ -1,106 +1,127 @@
-"""Parquet data pages of integers, found and decoded without Arrow, which cannot read less than a row group.
+"""A column of numbers as uncompressed Parquet pages, in which each row lies at a place that its offset gives."""
 
-These are the pages that `encode_shard` makes: version 2, BYTE_STREAM_SPLIT, LZ4.
-"""
-
-import re
-from collections.abc import Iterator
-from functools import lru_cache
-from typing import Any
+import zlib
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
-import pyarrow as pa
 
-from raypack.core.compiled import compiled
-from raypack.core.ragged import Int64Array, Ragged, offsets_of
+from raypack.core.columns import Column
+from raypack.core.ragged import Int64Array, Ragged
+from raypack.store import thrift
+from raypack.store.bits import pack
+from raypack.store.footer import ColumnChunk
+from raypack.store.thrift import I32, Struct
 
-# A PageHeader in Thrift's compact protocol, where N is a number.
-_HEADER = re.compile(
-    rb"""
-    \x15\x06 \x15N \x15(N) \x15N  # version 2; its size, its stored size and its crc
-    \x4c \x15N \x15N \x15(N)      # its values, nulls and rows
-    \x15\x12 \x15(N) \x15(N)      # byte stream split; the bytes of its definition and repetition levels
-    ([\x11\x12]) (?:\x1c\0)? \0\0 # whether it is compressed; empty statistics
-    """.replace(b"N", rb"[\x80-\xff]*+[\0-\x7f]"),
-    re.VERBOSE,
-)
-_TRUE = b"\x11"
+PAGE_VALUES = 2**26  # and a row more. A page's size is a 32-bit number, and other readers load a page whole.
 
-_LZ4 = pa.Codec("lz4_raw")
+# Constants of Parquet's specification.
+_PHYSICAL_TYPES = {"<i4": 1, "<i8": 2, "<f4": 4, "<f8": 5}
+_PLAIN, _RLE, _RLE_DICTIONARY = 0, 3, 8
+_DATA_PAGE, _DICTIONARY_PAGE = 0, 2
+_UNCOMPRESSED = 0
 
 
-def find_pages(data: bytes, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-    """For each page of a column chunk: its rows, its bytes, and its `head`, which `page_values` takes.
+class Placement(NamedTuple):
+    """Where a column's values lie in a shard, and how wide they are."""
 
-    The head is twice the bytes before the values, plus one if those are compressed.
+    dtype: str
+    bits: int
+    low: int  # what a stored 0 stands for
+    first_rows: list[int]  # of each page
+    starts: list[int]  # the byte of each page's first value
+
+    def first_bits(self, offsets: Int64Array, rows: Int64Array) -> Int64Array:
+        """The bit in the file at which each of these rows starts, given the offsets of all rows.
+
+        >>> Placement("<i4", 17, 0, [0], [100]).first_bits(np.array([0, 3, 5]), np.array([0, 1])).tolist()
+        [800, 851]
+        """
+        if len(self.starts) == 1:
+            return 8 * self.starts[0] + self.bits * offsets[rows]
+        pages = np.searchsorted(self.first_rows, rows, side="right") - 1
+        return 8 * np.array(self.starts)[pages] + self.bits * (offsets[rows] - offsets[self.first_rows][pages])
+
+    def byte_ranges(self, first_bits: Int64Array, counts: Int64Array) -> tuple[Int64Array, Int64Array]:
+        """The first byte, and the byte after the last, that hold any bit of each row."""
+        return first_bits >> 3, first_bits + self.bits * counts + 7 >> 3
+
+
+def encode_column(column: Column, rows: Ragged, start: int) -> tuple[list[Any], ColumnChunk, Placement]:
+    """The bytes of a column chunk that begins at `start` in the file, in parts; and what footer and index say of it."""
+    dtype, is_list = rows.values.dtype, column.per != "row"
+    dictionary, bits = _dictionary(rows.values) if column.per == "token" else (None, 8 * dtype.itemsize)
+    low, encoding = (0, _PLAIN) if dictionary is None else (int(dictionary[0]), _RLE_DICTIONARY)
+    parts = []
+    if dictionary is not None:
+        parts = _page(
+            _DICTIONARY_PAGE, {7: {1: I32(len(dictionary)), 2: I32(_PLAIN)}}, [dictionary.view(np.uint8).data]
+        )
+    dictionary_size, starts, count = _size(parts), [], 0
+
+    first_rows = np.unique(rows.offsets[:-1] // PAGE_VALUES, return_index=True)[1].tolist()
+    for page in (rows.slice(*edges) for edges in pairwise([*first_rows, len(rows)])):
+        levels = _list_levels(page.lengths) if is_list else _runs(np.array([len(page)]), np.array([1]))
+        if dictionary is None:
+            values = np.ascontiguousarray(page.values).view(np.uint8).data
+        else:
+            values = pack(page.values, low, bits).data
+            levels += bytes([bits]) + thrift.varint(len(values) // bits << 1 | 1)  # one bit-packed run
+        own = int(np.maximum(page.lengths, 1).sum())
+        parts += _page(_DATA_PAGE, {5: {1: I32(own), 2: I32(encoding), 3: I32(_RLE), 4: I32(_RLE)}}, [levels, values])
+        starts.append(start + _size(parts) - len(values))
+        count += own
+
+    path = [column.name.encode(), *([b"list", b"element"] if is_list else [])]
+    encodings, size = sorted({_PLAIN, _RLE, encoding}), _size(parts)
+    kind = _PHYSICAL_TYPES[dtype.str]
+    chunk = ColumnChunk(path, kind, encodings, _UNCOMPRESSED, count, start, size, size, dictionary_size)
+    return parts, chunk, Placement(dtype.str, bits, low, first_rows, starts)
+
+
+def _dictionary(values: np.ndarray) -> tuple[np.ndarray | None, int]:
+    """A dictionary of all integers from the lowest value or 0 to the highest, if that saves space; and a value's bits.
+
+    An id is then its own index, so it takes only the bits of the vocabulary, and no reader of raypack's looks it up.
     """
-    while start < stop:
-        if not (header := _HEADER.match(data, start)):
-            raise ValueError("not a page that encode_shard asks for")
-        stored, rows, definitions, repetitions, compressed = header.groups()
-        own = header.end() - start
-        size, before_values = own + _number(stored), own + _number(definitions) + _number(repetitions)
-        yield _number(rows), size, 2 * before_values + (compressed == _TRUE)
-        start += size
+    if values.dtype == np.int32:
+        low, high = int(values.min(initial=0)), int(values.max(initial=0))
+        bits = (high - low).bit_length()
+        bits = 8 if bits <= 8 else max(bits, 16)  # whole bytes are copied, where bits have to be shifted
+        if 32 * (high - low + 1) + bits * len(values) < 32 * len(values):
+            return np.arange(low, high + 1, dtype="<i4"), bits
+    return None, 8 * values.itemsize
 
 
-def page_values(
-    data: memoryview, starts: Int64Array, stops: Int64Array, heads: Int64Array, sizes: Int64Array
-) -> tuple[bytes | memoryview, Int64Array]:
-    """The values of the pages at those places in `data`, which decode to `sizes` bytes; and where each page's begin.
+def _page(kind: int, details: Struct, body: list[Any]) -> list[Any]:
+    crc = 0
+    for part in body:
+        crc = zlib.crc32(part, crc)
+    size = I32(_size(body))
+    return [thrift.encode({1: I32(kind), 2: size, 3: size, 4: I32((crc ^ 2**31) - 2**31)} | details), *body]
 
-    A page's values are byte planes: every value's lowest byte, then every second, and so on.
+
+def _size(parts: list[Any]) -> int:
+    return sum(map(len, parts))
+
+
+def _list_levels(lengths: Int64Array) -> bytes:
+    """Repetition levels, which are 0 at each row's start; then definition levels, 3 for a value and 1 for no value."""
+    entries = np.maximum(lengths, 1)
+    repetition = _runs(np.c_[np.ones_like(entries), entries - 1].ravel(), np.tile([0, 1], len(entries)))
+    levels = np.where(lengths > 0, 3, 1)
+    changes = np.flatnonzero(np.diff(levels, prepend=0))
+    return repetition + _runs(np.add.reduceat(entries, changes), levels[changes])
+
+
+def _runs(counts: Int64Array, levels: Int64Array) -> bytes:
+    """Levels in run-length encoding, after its size. A run is twice its count as a varint, then its level.
+
+    >>> _runs(np.array([1, 0, 200]), np.array([0, 1, 1])).hex(" ")
+    '05 00 00 00 02 00 90 03 01'
     """
-    starts, compressed = starts + (heads >> 1), (heads & 1 > 0) & (sizes > 0)
-    if not compressed.any():  # as with most small pages
-        return data, starts
-    pages = zip(starts.tolist(), stops.tolist(), sizes.tolist(), compressed.tolist(), strict=True)
-    planes = [
-        _LZ4.decompress(data[start:stop], size, True) if packed else data[start : start + size]
-        for start, stop, size, packed in pages
-    ]
-    return b"".join(planes), offsets_of(sizes)[:-1]
-
-
-def copy_rows(
-    planes: bytes | memoryview, starts: Int64Array, strides: Int64Array, target: Ragged, places: Int64Array
-) -> None:
-    """Fills the rows at `places` of an integer target from byte planes.
-
-    A row's lowest bytes begin at its entry in `starts`, and each next plane `strides` further on.
-
-    >>> target = Ragged.from_lists([[0, 0]])
-    >>> copy_rows(bytes([9, 5, 6, 0, 1, 0, 0, 0, 0, 0, 0, 0]), np.array([1]), np.array([3]), target, np.array([0]))
-    >>> target.tolist()
-    [[261, 6]]
-    """
-    ends = starts + (target.values.itemsize - 1) * strides + target.offsets[places + 1] - target.offsets[places]
-    if ends.max(initial=0) > len(planes):  # the compiled loop checks no bounds
-        raise ValueError("the pages hold fewer values than the index says")
-    compiled(_interleave)(np.frombuffer(planes, np.uint8), starts, strides, target.values, target.offsets, places)
-
-
-def _interleave(
-    planes: npt.NDArray[np.uint8],
-    starts: Int64Array,
-    strides: Int64Array,
-    values: npt.NDArray[Any],
-    offsets: Int64Array,
-    places: Int64Array,
-) -> None:
-    for row, place in enumerate(places):
-        target, start, stride = values[offsets[place] : offsets[place + 1]], starts[row], strides[row]
-        low, second = planes[start:], planes[start + stride :]
-        third, high = planes[start + 2 * stride :], planes[start + 3 * stride :]
-        for at in range(len(target)):
-            target[at] = low[at] | second[at] << 8 | third[at] << 16 | high[at] << 24
-        for plane in range(4, values.itemsize):
-            for at in range(len(target)):
-                target[at] |= np.int64(planes[start + plane * stride + at]) << 8 * plane
-
-
-@lru_cache(maxsize=1 << 15)
-def _number(varint: bytes) -> int:
-    """Seven bits a byte, lowest first, after a bit for the sign."""
-    return sum((byte & 127) << 7 * place for place, byte in enumerate(varint)) >> 1
+    heads, levels = counts[counts > 0, None] << 1, levels[counts > 0]
+    rest = heads >> np.arange(0, int(heads.max()).bit_length(), 7)
+    runs = np.c_[rest & 127 | (rest > 127) << 7, levels].astype(np.uint8)
+    data = runs[np.c_[rest > 0, np.ones(len(levels), bool)]].tobytes()
+    return len(data).to_bytes(4, "little") + data

@@ -1,24 +1,21 @@
-"""Reading a shard through Arrow, a row group at a time."""
+"""Reading a shard through pyarrow, as any other program would."""
 
-import base64
-import zlib
-
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypack import files
-from raypack.core.ragged import Int64Array, offsets_of
-from raypack.store.encoding import COUNTS_KEY
+from raypack.core.ragged import offsets_of
 from raypack.store.folder import Folder
 from raypack.store.shard import Shard, checksum, damaged, fault_in
 
 
-def read_footer(folder: Folder, shard: Shard) -> pa.Buffer:
-    (footer,) = folder.read_ranges(shard.path, [(shard.bytes - shard.footer_bytes, shard.footer_bytes)])
-    if checksum(footer) != shard.footer_checksum:
+def read_footer(folder: Folder, shard: Shard, before: int = 0) -> pa.Buffer:
+    """The index and the footer, which are checked, after so many of the bytes before them."""
+    size = shard.footer_bytes + before
+    data = pa.py_buffer(folder.read_ranges(shard.path, [(shard.bytes - size, size)])[0])
+    if len(data) != size or checksum(data[before:]) != shard.footer_checksum:
         raise damaged(folder, shard, "has a footer that does not match its checksum")
-    return pa.py_buffer(footer)
+    return data
 
 
 class ShardReader:
@@ -34,11 +31,6 @@ class ShardReader:
     @property
     def schema(self) -> pa.Schema:
         return self.metadata.schema.to_arrow_schema().remove_metadata()
-
-    def format_1_counts(self) -> Int64Array:
-        """`[units, 1 + fields]`: each unit's rows, then its trained tokens in each field."""
-        counts = zlib.decompress(base64.b64decode(self.metadata.metadata[COUNTS_KEY]))
-        return np.frombuffer(counts, "<i4").reshape(self.shard.units, -1)
 
     def read(self, group: int | None = None, columns: list[str] | None = None) -> pa.Table:
         """One row group, or all."""

@@ -14,6 +14,7 @@ import pyarrow as pa
 import xxhash
 
 from raypack import files
+from raypack.core.chunk import Origin
 from raypack.errors import DatasetError
 from raypack.store.folder import Folder, MissingFileError
 
@@ -25,16 +26,24 @@ _READ_BYTES = 2**23
 
 @dataclass(frozen=True, slots=True)
 class Shard:
+    """A shard's entry in the manifest."""
+
     path: str
     rows: int
     bytes: int
     checksum: str
     units: int
-    footer_bytes: int  # at the file's end: Parquet's footer and, in format 2, the index before it
+    footer_bytes: int  # at the file's end: the index and Parquet's footer
     footer_checksum: str
-    units_per_group: int | None = None  # format 1: in every row group but the last
-    tokens: int | None = None  # format 2
-    rows_checksum: str | None = None  # format 2: of the values, however they are encoded
+    units_per_group: int | None = None  # only in format 1, which has none of the following
+    tokens: int | None = None
+    rows_checksum: str | None = None  # of the values, however they are encoded
+    segment_bytes: int | None = None  # just before the index: the columns that are not by token; none in format 2
+
+    @property
+    def format_version(self) -> int:
+        """A dataset that was begun in format 2, and finished or repaired since, has shards of both later formats."""
+        return 1 if self.rows_checksum is None else 2 if self.segment_bytes is None else 3
 
     @property
     def key(self) -> tuple[int, int]:
@@ -71,6 +80,11 @@ class Shards(Sequence[Shard]):
 
 
 _VALUES = attrgetter(*(entry.name for entry in fields(Shard)))
+
+
+def shard_name(origin: Origin) -> str:
+    work, chunk = origin.key
+    return f"part-{work:08}-{chunk:06}-{'validation' if origin.held_out else 'train'}.parquet"
 
 
 def checksum(data: pa.Buffer | bytes) -> str:

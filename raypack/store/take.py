@@ -1,94 +1,180 @@
-"""Rows of format 2 shards by their numbers, from only the pages that hold them."""
+"""Rows of format 3 shards by their numbers, from only the bytes that hold them."""
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from raypack import files
-from raypack.core.ragged import Int64Array, Ragged, offsets_of
+from raypack.core.ragged import Int64Array, Ragged, as_arrow, offsets_of, positions
+from raypack.core.units import groups_of, in_order, take_rows
+from raypack.store.bits import unpack
+from raypack.store.cache import Cache
 from raypack.store.folder import Folder
-from raypack.store.index import ShardIndex, holds_tokens, page_checksums
-from raypack.store.pages import copy_rows, page_values
+from raypack.store.index import FlatColumn, Hashes, ShardIndex, hash_bytes, hash_entries, row_checksums
+from raypack.store.reader import read_footer
 from raypack.store.shard import Shard, damaged
 
-# Pages of small columns are read in one piece across gaps of up to so many bytes.
-LOCAL_GAP, REMOTE_GAP = 2**12, 2**16
+# The columns with an entry for each segment are kept with the index, so that a row costs one read for each column by
+# token. A Loader keeps up to about a thousand indexes, and where all would not fit in this, it reads those columns too.
+HELD_BYTES, INDEXES_HELD = 2**30, 1024  # as stored; in memory they take about half
+GROUP_BYTES_KEPT = 2**26
+# Ranges that lie so near are read as one. Those of tokens must touch, so that no rank fetches the others' tokens.
+SEGMENT_GAP = 2**14
 
 
 class ShardRows(NamedTuple):
+    """Some rows that are wanted from one shard."""
+
     shard: Shard
-    shard_index: ShardIndex
+    shard_index: Any
     rows: Int64Array  # within the shard
     places: Int64Array  # of each in the result
 
 
-def take_pages(folder: Folder, wanted: Sequence[ShardRows]) -> pa.Table:
-    """The rows' paged columns, as they are stored."""
-    local = files.is_local(folder.location)
-    reads = [_ShardRead(part, LOCAL_GAP if local else REMOTE_GAP) for part in wanted]
-    index, count = wanted[0].shard_index, sum(len(part.rows) for part in wanted)
-    targets = []
-    for kind, width in zip(index.columns.values(), index.widths, strict=True):
-        lengths = np.empty(count, np.int64)
-        for read in reads:
-            lengths[read.wanted.places] = read.lengths[kind][read.page_of_row, read.row_in_page]
-        targets.append(Ragged(np.empty(lengths.sum(), f"i{width}"), offsets_of(lengths)))
+class FlatShards:
+    """Reads a dataset's shards of format 3."""
 
-    def fetch(request: tuple[Shard, list[tuple[int, int]]]) -> list[bytes]:
-        return folder.read_ranges(request[0].path, request[1])
+    def __init__(self, folder: Folder, shards: int) -> None:
+        self.folder, self.groups = folder, group_cache()
+        self._most_held = HELD_BYTES // min(shards, INDEXES_HELD)
 
-    # On a disk a file is opened once for all its ranges. Behind a URI each is a request of its own.
-    requests = [
-        (read.wanted.shard, ranges)
-        for read in reads
-        for ranges in ([read.ranges] if local else [[one] for one in read.ranges])
-    ]
-    fetched = (data for answer in files.side_by_side(folder.location, fetch, requests) for data in answer)
-    for read in reads:
-        read.decode(folder, islice(fetched, len(read.ranges)), targets)
-    columns = [
-        pa.array(rows.values) if name == "batch_id" else rows.to_arrow()
-        for name, rows in zip(index.columns, targets, strict=True)
-    ]
-    return pa.Table.from_arrays(columns, list(index.columns))
+    def fetch_index(self, shard: Shard) -> pa.Buffer:
+        held = shard.segment_bytes or 0
+        return read_footer(self.folder, shard, before=held if held <= self._most_held else 0)
+
+    def parse_index(self, shard: Shard, fetched: pa.Buffer, with_cost: bool) -> ShardIndex:
+        index = ShardIndex(fetched[-shard.footer_bytes :], with_cost)
+        if len(fetched) > shard.footer_bytes:
+            index.hold(fetched, shard.bytes - len(fetched))
+        return index
+
+    def take(self, wanted: Sequence[ShardRows]) -> pa.Table:
+        """The rows as they are stored, without derived columns. Each is checked against its checksum."""
+        reads = list(map(_ShardRead, wanted))
+        fetched = self.folder.read_many([(read.wanted.shard.path, read.ranges) for read in reads])
+        for read, data in zip(reads, fetched, strict=True):
+            read.receive(data)
+        order = np.argsort(np.concatenate([part.places for part in wanted]))
+        columns, hashes = {}, []
+        for number, column in enumerate(wanted[0].shard_index.columns):
+            rows, own = _joined(column, [read.columns[number] for read in reads], order)
+            columns[column.name] = as_arrow(rows.values) if column.per == "row" else rows.to_arrow()
+            hashes.append(own)
+        expected = np.concatenate([part.shard_index.arrays["checksums"][part.rows] for part in wanted])[order]
+        if len(wrong := np.flatnonzero(row_checksums(hashes) != expected)):
+            shard = next(part.shard for part in wanted if wrong[0] in part.places)
+            raise damaged(self.folder, shard, "has a row that does not match its checksum")
+        if wanted[0].shard_index.values:
+            values = take_from_groups(
+                self.folder, wanted, lambda index: index.values.offsets, self._values, self.groups
+            )
+            columns |= zip(values.column_names, values.columns, strict=True)
+        return pa.Table.from_arrays(list(columns.values()), list(columns))
+
+    def _values(self, part: ShardRows, group: int) -> pa.Table:
+        values = part.shard_index.values
+        pages = self.folder.read_ranges(part.shard.path, values.ranges(group))
+        if not values.matches(group, pages):
+            raise damaged(self.folder, part.shard, "has values that do not match their checksum")
+        return values.decode(group, pages)
+
+
+class _ColumnRead:
+    """One column of some rows of one shard: its entries where the index holds them, or else each row's bytes."""
+
+    def __init__(self, column: FlatColumn, index: ShardIndex, offsets: Int64Array, rows: Int64Array) -> None:
+        self.placement, self.counts = column.placement, offsets[rows + 1] - offsets[rows]
+        self.entries: np.ndarray | None = None
+        self.pieces: list[Any] = []
+        self.ranges: list[tuple[int, int]] = []
+        if column.name in index.held:
+            held, low = index.held[column.name]
+            dtype = np.dtype(self.placement.dtype)
+            bits = held[offsets[rows].repeat(self.counts) + positions(self.counts)].astype(f"u{dtype.itemsize}")
+            self.entries = bits.view(dtype) + low if low else bits.view(dtype)
+            return
+        self.first_bits = self.placement.first_bits(offsets, rows)
+        self._starts, self._stops = self.placement.byte_ranges(self.first_bits, self.counts)
+        apart = self._starts[1:] - self._stops[:-1] > (0 if column.per == "token" else SEGMENT_GAP)
+        self._firsts = np.flatnonzero(np.append(True, apart))  # of each range's rows
+        starts, stops = self._starts[self._firsts], self._stops[np.append(apart, True)]
+        self.ranges = list(zip(starts.tolist(), (stops - starts).tolist(), strict=True))
+
+    def receive(self, fetched: list[bytes]) -> None:
+        if len(fetched) in (0, len(self.counts)):
+            self.pieces = fetched
+            return
+        starts, stops = self._starts.tolist(), self._stops.tolist()
+        for data, (first, end) in zip(fetched, pairwise([*self._firsts.tolist(), len(starts)]), strict=True):
+            at = starts[first]
+            self.pieces += [
+                data[start - at : stop - at] for start, stop in zip(starts[first:end], stops[first:end], strict=True)
+            ]
 
 
 class _ShardRead:
-    """The byte ranges that hold some rows of one shard, and how to get the rows from them."""
+    """The byte ranges that hold some rows of one shard. The rows must not fall."""
 
-    def __init__(self, wanted: ShardRows, gap: int) -> None:
+    def __init__(self, wanted: ShardRows) -> None:
         self.wanted, index = wanted, wanted.shard_index
-        numbers, self.row_in_page = np.divmod(wanted.rows, index.page_rows)
-        self._pages, self.page_of_row = np.unique(numbers, return_inverse=True)
-        self.lengths = {kind: index.row_lengths(kind, self._pages) for kind in set(index.columns.values())}
-        starts, self._sizes, self._heads = index.page_places(self._pages)
+        offsets = {key: index.offsets(column) for key, column in {own.lengths: own for own in index.columns}.items()}
+        self.columns = [_ColumnRead(column, index, offsets[column.lengths], wanted.rows) for column in index.columns]
+        self.ranges = [one for column in self.columns for one in column.ranges]
 
-        # Token pages are joined only where they touch, so that a rank never fetches the others' tokens.
-        slack = np.broadcast_to([0 if holds_tokens(kind) else gap for kind in index.columns.values()], starts.shape)
-        order = np.argsort(starts, axis=None)
-        first, end, slack = starts.ravel()[order], (starts + self._sizes).ravel()[order], slack.ravel()[order]
-        opens = np.append(True, first[1:] - end[:-1] > np.minimum(slack[1:], slack[:-1]))
-        range_starts, range_ends = first[opens], end[np.append(opens[1:], True)]
-        self.ranges = list(zip(range_starts.tolist(), (range_ends - range_starts).tolist(), strict=True))
-        in_range = np.searchsorted(range_starts, starts, side="right") - 1
-        self._starts = starts - range_starts[in_range] + offsets_of(range_ends - range_starts)[in_range]  # once joined
+    def receive(self, fetched: list[bytes]) -> None:
+        edges = offsets_of([len(column.ranges) for column in self.columns]).tolist()
+        for column, (start, stop) in zip(self.columns, pairwise(edges), strict=True):
+            column.receive(fetched[start:stop])
 
-    def decode(self, folder: Folder, fetched: Iterator[bytes], targets: list[Ragged]) -> None:
-        shard, index, _, places = self.wanted
-        data = memoryview(b"".join(fetched))
-        stops = self._starts + self._sizes
-        spans = zip(self._starts.ravel().tolist(), stops.ravel().tolist(), strict=True)
-        checksums = page_checksums([data[start:stop] for start, stop in spans], len(targets))
-        if not np.array_equal(checksums, index.arrays["checksums"][self._pages]):
-            raise damaged(folder, shard, "has a page that does not match its checksum")
-        for column, (kind, width) in enumerate(zip(index.columns.values(), index.widths, strict=True)):
-            ends = np.cumsum(self.lengths[kind], axis=1)
-            values = ends[:, -1]  # in each page
-            planes, firsts = page_values(
-                data, self._starts[:, column], stops[:, column], self._heads[:, column], values * width
-            )
-            starts = firsts[self.page_of_row] + (ends - self.lengths[kind])[self.page_of_row, self.row_in_page]
-            copy_rows(planes, starts, values[self.page_of_row], targets[column], places)
+
+def _joined(column: FlatColumn, reads: list[_ColumnRead], order: Int64Array) -> tuple[Ragged, Hashes]:
+    """One column's rows from all shards, in that order, and their hashes."""
+    dtype, counts = column.placement.dtype, np.concatenate([read.counts for read in reads])
+    if column.per != "token":
+        parts = [np.frombuffer(b"".join(own.pieces), dtype) if own.entries is None else own.entries for own in reads]
+        rows = Ragged(np.concatenate(parts), offsets_of(counts)).take(order)
+        return rows, hash_entries(rows)
+    pieces = [piece for read in reads for piece in read.pieces]
+    pieces, counts = list(map(pieces.__getitem__, order.tolist())), counts[order]
+    if dtype != "<i4":
+        return Ragged(np.frombuffer(b"".join(pieces), dtype), offsets_of(counts)), hash_bytes(pieces)
+    first_bits = np.concatenate([read.first_bits for read in reads])[order] & 7
+    encodings = np.array([(read.placement.bits, read.placement.low) for read in reads])
+    bits, lows = encodings.repeat([len(read.counts) for read in reads], axis=0)[order].T.copy()
+    hashes = hash_bytes(pieces)
+    return Ragged(unpack(pieces, first_bits, counts, bits, lows), offsets_of(counts)), hashes
+
+
+def group_cache() -> Cache[pa.Table]:
+    """For decoded groups of rows."""
+    return Cache(GROUP_BYTES_KEPT, _bytes_of)
+
+
+def _bytes_of(table: pa.Table) -> int:
+    return table.get_total_buffer_size() + 2**12
+
+
+def take_from_groups(
+    folder: Folder,
+    wanted: Sequence[ShardRows],
+    offsets_in: Callable[[Any], Int64Array],
+    decode: Callable[[ShardRows, int], pa.Table],
+    cache: Cache[pa.Table],
+) -> pa.Table:
+    """Rows that can only be decoded with their whole group. `offsets_in` gives the groups' first rows from an index."""
+
+    def read(request: tuple[ShardRows, int, Int64Array]) -> pa.Table:
+        part, group, rows = request
+        return take_rows(cache.get((part.shard.path, group), lambda _: decode(part, group)), rows)
+
+    requests, places = [], []
+    for part in wanted:
+        offsets = offsets_in(part.shard_index)
+        for group, chosen in groups_of(np.searchsorted(offsets, part.rows, side="right") - 1):
+            requests.append((part, group, part.rows[chosen] - offsets[group]))
+            places.append(part.places[chosen])
+    parts = list(files.side_by_side(folder.location, read, requests))
+    return in_order(parts, places, np.ones(sum(map(len, places)), np.int64))

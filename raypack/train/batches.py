@@ -1,6 +1,8 @@
 """A rank's steps as batches on its device."""
 
+import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, repeat
 from typing import NamedTuple
 
@@ -10,11 +12,14 @@ import torch
 from raypack.core import randomness
 from raypack.core.ragged import Int64Array, offsets_of
 from raypack.core.units import ROWS, TRAINED
+from raypack.core.values import VectorShapes
 from raypack.order.dealing import Dealing
 from raypack.train.feed import Block, Cursor
 from raypack.transform.batch import Batch, Cut
 from raypack.transform.runs import upload
 from raypack.transform.tensors import Transform
+
+log = logging.getLogger(__name__)
 
 
 class StepInfo(NamedTuple):
@@ -28,9 +33,13 @@ class StepInfo(NamedTuple):
 class Batcher:
     def __init__(self, transform: Transform, dealing: Dealing) -> None:
         self._transform, self._dealing = transform, dealing
+        # Where the data does not say which value fields come as lists, as raw text cannot, the rows so far have to.
+        self._vectors = VectorShapes() if transform.shape.values and transform.shape.list_values is None else None
 
     def batches(self, block: Block) -> Iterator[list[tuple[Batch, StepInfo]]]:
         """The block's micro-batches, a few at a time."""
+        if self._vectors is not None:
+            self._follow_values(self._vectors, block)
         micro_batches = self._dealing.micro_batches(block.slots)
         starts = np.arange(0, len(block.measures), block.slots)
         units = np.minimum(block.slots, len(block.measures) - starts)
@@ -58,6 +67,18 @@ class Batcher:
                 for name in counts if device.type != "cpu" else ():
                     batch.note(name, int(counts[name][number]))
             yield list(zip(batches, infos[part], strict=True))
+
+    def _follow_values(self, vectors: VectorShapes, block: Block) -> None:
+        shape, tensors = self._transform.shape, vectors.keys() - vectors.list_values
+        vectors.add(VectorShapes.of(block.table, shape))
+        for name in sorted(tensors.intersection(vectors.list_values)):
+            log.warning(
+                "Field %s has a missing value, or vectors of another size, so it comes as a list from here on. For a "
+                "tensor with NaN where a number is missing, set fields.%s.dtype: float32.",
+                name,
+                name,
+            )
+        self._transform.shape = replace(shape, list_values=vectors.list_values)
 
     def _cut(self, block: Block, units: Int64Array) -> Cut:
         edges, (first, stop) = np.array(self._dealing.micro_edges(block.slots)), self._dealing.own_slots(block.slots)

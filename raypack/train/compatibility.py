@@ -40,7 +40,10 @@ def common_shape(sources: Mapping[str, Source], shapes: Mapping[str, Shape]) -> 
 
     if not others:
         return first
-    return replace(first, fields=tuple(map(common, zip(*(shape.fields for shape in shapes.values()), strict=True))))
+    fields = tuple(map(common, zip(*(shape.fields for shape in shapes.values()), strict=True)))
+    known = [shape.list_values for shape in shapes.values() if shape.list_values is not None]
+    lists = tuple(sorted(set().union(*known))) if len(known) == len(shapes) else None
+    return replace(first, fields=fields, list_values=lists)
 
 
 def _shape_difference(one: Shape, other: Shape) -> str | None:

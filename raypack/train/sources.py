@@ -61,11 +61,9 @@ class Sources:
         self._input_offsets = offsets_of([len(source.accounts) for source in self.all])
         shapes = {name: _reshaped(source, overrides or {}, evaluate) for name, source in self.by_name.items()}
         self.shape = common_shape(self.by_name, shapes)
-        configs = [source.dataset.header["config"] for source in self.all]
-        if all(config["output"]["form"] == "tensors" for config in configs):
-            self.shape = replace(
-                self.shape, fields=tuple(with_one_draw(own, configs[0]["seed"]) for own in self.shape.fields)
-            )
+        if all(source.dataset.form == "tensors" for source in self.all):
+            seed = self.all[0].dataset.seed
+            self.shape = replace(self.shape, fields=tuple(with_one_draw(own, seed) for own in self.shape.fields))
         self._redraw = any(key.startswith("dropout") for key in overrides or {})
         sizes = [entry["vocab_size"] for source in self.all for entry in source.dataset.header["tokenizers"].values()]
         self.vocab_size: int | None = max(sizes, default=None)
@@ -150,7 +148,8 @@ class Sources:
 
 def _reshaped(source: Source, overrides: Mapping[str, Any], evaluate: bool) -> Shape:
     dataset = source.dataset
-    return reshape(source.shape, dataset.header["config"], partial(tokenizers_of, dataset), overrides, evaluate)
+    shape = replace(source.shape, list_values=dataset.list_values)
+    return reshape(shape, dataset.header["config"], partial(tokenizers_of, dataset), overrides, evaluate)
 
 
 def _as_stored(column: pa.Field) -> pa.Field:

@@ -1,7 +1,7 @@
 """Which feed reads written data."""
 
 from raypack.train.feed import Settings
-from raypack.train.format_1_feed import Format1Feed
+from raypack.train.legacy.feed import Format1Feed
 from raypack.train.mixture_feed import MixtureFeed
 from raypack.train.sources import Sources
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from raypack.core.field import Shape
 from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of, positions
+from raypack.core.values import list_lengths, numbers_of
 from raypack.transform.padding import fill_around, pad_flat
 from raypack.transform.runs import tensor_dtype, upload
 
@@ -107,10 +108,12 @@ def _by_row(values: npt.NDArray[Any], rows: int, fill: int, device: torch.device
     return upload(fill_around(_widened(values), np.arange(rows) < len(values), fill), device)
 
 
-def value_columns(column: pa.ChunkedArray, cut: Cut, packed: bool, fill: int, device: torch.device) -> list[Any]:
-    """For each batch, a tensor if the column has numbers or vectors of one size; else a Python list."""
+def value_columns(
+    column: pa.ChunkedArray, cut: Cut, packed: bool, fill: int, device: torch.device, as_list: bool
+) -> list[Any]:
+    """For each batch, a tensor if the column has numbers or vectors of one size; else, or `as_list`, a Python list."""
     array = column.combine_chunks()
-    numbers = _numbers(array.flatten() if packed else array)
+    numbers = None if as_list else numbers_of(array.flatten() if packed else array)
     places = zip(pairwise(cut.edges.tolist()), cut.sizes.tolist(), strict=True)
     if numbers is None:
         blank = "" if pa.types.is_string(array.type) or pa.types.is_large_string(array.type) else None
@@ -120,31 +123,9 @@ def value_columns(column: pa.ChunkedArray, cut: Cut, packed: bool, fill: int, de
             for (start, stop), size in places
         ]
     if packed:
-        lists = Ragged(numbers, offsets_of(_lengths(array)))
+        lists = Ragged(numbers, offsets_of(list_lengths(array)))
         return [_by_segment(lists.slice(start, stop), size, fill, device) for (start, stop), size in places]
     return [_by_row(numbers[start:stop], size, fill, device) for (start, stop), size in places]
-
-
-def _numbers(array: pa.Array) -> npt.NDArray[Any] | None:
-    kind = array.type
-    if pa.types.is_floating(kind):
-        return array.to_numpy(zero_copy_only=False)
-    if array.null_count:
-        return None
-    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
-        return array.to_numpy(zero_copy_only=False)
-    if pa.types.is_fixed_size_list(kind):
-        sizes = {kind.list_size}
-    elif pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        sizes = set(_lengths(array).tolist()) or {0}
-    else:
-        return None
-    inner = _numbers(array.flatten()) if len(sizes) == 1 else None
-    return None if inner is None else inner.reshape(len(array), sizes.pop(), *inner.shape[1:])
-
-
-def _lengths(lists: pa.Array) -> Int64Array:
-    return np.diff(lists.offsets.to_numpy()).astype(np.int64) if len(lists) else np.zeros(0, dtype=np.int64)
 
 
 def _widened(values: npt.NDArray[Any]) -> npt.NDArray[Any]:

@@ -124,7 +124,7 @@ class Transform:
             if column.name not in compact.names:
                 continue
             if column.dtype is None:
-                yield column.name, self._values(compact.table[column.name], cut, int(column.fill))
+                yield column.name, self._values(column, compact.table[column.name], cut)
             elif column.per == "row":
                 yield column.name, self._by_row(compact.table[column.name], cut, column.fill)
             elif column.field and column.own_name == "seq_lengths":
@@ -138,13 +138,14 @@ class Transform:
         entries = upload(fill_around(column.to_numpy(), cut.real, fill), self.device)
         return list(entries.split_with_sizes(cut.sizes.tolist()))
 
-    def _values(self, column: pa.ChunkedArray, cut: Cut, fill: int) -> list[Any]:
-        packed = self.shape.mode == "pack"
-        if self.shape.pad_to == "length" and not self.shape.bucketed:
-            return value_columns(column, cut, packed, fill, self.device)
+    def _values(self, column: Column, values: pa.ChunkedArray, cut: Cut) -> list[Any]:
+        as_list = column.name in (self.shape.list_values or ())
+        settings = column.per == "segment", int(column.fill), self.device, as_list
+        if as_list or (self.shape.pad_to == "length" and not self.shape.bucketed):
+            return value_columns(values, cut, *settings)
         # Batches that each have their own width may each have their own size of vector.
         return [
-            value_columns(column[start:stop], cut.part(number, number + 1), packed, fill, self.device)[0]
+            value_columns(values[start:stop], cut.part(number, number + 1), *settings)[0]
             for number, (start, stop) in enumerate(pairwise(cut.edges.tolist()))
         ]
 

@@ -9,6 +9,8 @@ import pytest
 import raypack
 from raypack.errors import DatasetError
 from raypack.layout import arrange
+from raypack.store import encoding
+from raypack.store.footer import empty_footer
 from tests.samples import id_lists, ids_job, run, shard_bytes
 from tests.store.released import contents, copy_of
 from tests.train.steps import global_steps
@@ -25,7 +27,7 @@ def flip(path, position):
 DAMAGE = {
     "deleted": Path.unlink,
     "cut short": lambda path: os.truncate(path, path.stat().st_size - 9),
-    "a bit in the rows": lambda path: flip(path, 200),
+    "a bit in the rows": lambda path: flip(path, pq.read_metadata(path).row_group(0).column(1).data_page_offset - 20),
     "a bit in a page header": lambda path: flip(path, 5),
     "a bit in the footer": lambda path: flip(path, -60),
 }
@@ -37,12 +39,16 @@ def test_a_damaged_shard_is_named_refused_and_repaired(tmp_path, cli, damage):
     manifest, expected = run(settings), shard_bytes(out)
     victim, *others = sorted(out.glob("part-*"), reverse=True)
     times = [path.stat().st_mtime_ns for path in others]
+    steps = global_steps([raypack.Loader(out, global_batch_size=4)])
     DAMAGE[damage](victim)
 
     status, _, message = cli("verify", out)
     assert status == 1 and victim.name in message and others[0].name not in message
-    with pytest.raises(DatasetError, match=victim.name):
-        list(raypack.Loader(out, global_batch_size=4))
+    if damage == "a bit in a page header":  # which the Loader does not read
+        assert global_steps([raypack.Loader(out, global_batch_size=4)]) == steps
+    else:
+        with pytest.raises(DatasetError, match=victim.name):
+            list(raypack.Loader(out, global_batch_size=4))
     assert run(settings) == manifest == json.loads((out / "_manifest.json").read_text())
     assert shard_bytes(out) == expected and [path.stat().st_mtime_ns for path in others] == times
     assert cli("verify", out)[0] == 0
@@ -52,6 +58,7 @@ def upgrade_pyarrow(monkeypatch):
     """The same rows in other bytes."""
     add = pq.ParquetWriter.add_key_value_metadata
     monkeypatch.setattr(pq.ParquetWriter, "add_key_value_metadata", lambda self, keys: add(self, keys | {"new": "1"}))
+    monkeypatch.setattr(encoding, "empty_footer", lambda schema: empty_footer(schema.with_metadata({"new": "1"})))
 
 
 def upgrade_the_packer(monkeypatch, from_chunk=0):

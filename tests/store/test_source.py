@@ -1,26 +1,21 @@
 """Any units by their numbers, against what pyarrow reads from the same files."""
 
+import json
+from itertools import groupby
+
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from torch import Tensor
 
+import raypack
 from raypack import files
-from raypack.core.chunk import Origin, RowTable
 from raypack.core.compact import as_compact
-from raypack.core.ragged import Ragged
 from raypack.core.units import measure_units, take_units, unit_offsets
-from raypack.errors import DatasetError
-from raypack.store import pages
-from raypack.store.encoding import encode_shard
-from raypack.store.folder import Folder
-from raypack.store.index import ShardIndex
+from raypack.store import take
 from raypack.store.manifest import StoredDataset
-from raypack.store.reader import read_footer
 from raypack.store.source import Source
-from raypack.store.take import ShardRows, take_pages
 from tests.samples import id_lists, ids_job, run, run_as_format_1, write_jsonl
-from tests.transform.rows import compact_table, one_field
 
 RANDOM = np.random.default_rng(0)
 IDS, VALUE = {"kind": "tokens"}, {"kind": "value"}
@@ -55,47 +50,47 @@ def test_any_units_come_back_as_stored(name, write, tmp_path):
         assert source.measure(units, range(expected.shape[1])).tolist() == expected.tolist()
 
 
-def taken(folder, rows, damage=lambda data: data):
-    shape = one_field(length=2**20)
-    table = compact_table(shape, [[row] for row in rows])
-    table = table.set_column(
-        table.column_names.index("example_ids"), "example_ids", pa.array([[2**62 + 5]] * len(rows))
-    )
-    shard, data = encode_shard(RowTable(Origin(), table), shape, 2)
-    (folder / shard.path).write_bytes(damage(data))
-    index, order = ShardIndex.parse(read_footer(Folder(folder), shard)), np.arange(len(rows))
-    return take_pages(Folder(folder), [ShardRows(shard, index, order, order)]).to_pydict(), table.to_pydict(), len(data)
+@pytest.mark.parametrize("held", [True, False])
+def test_a_row_costs_one_request_where_the_index_holds_its_segments(tmp_path, monkeypatch, held):
+    run(ids_job(tmp_path, id_lists(3000), chunk_mb=1))
+    monkeypatch.setattr(take, "HELD_BYTES", take.HELD_BYTES * held)
+    source, whole, ranges = Source(StoredDataset(tmp_path / "out")), pq.read_table(tmp_path / "out"), []
+    source.take(np.array([0]))
+    read_ranges = source.folder.read_ranges
+    monkeypatch.setattr(source.folder, "read_ranges", lambda name, own: ranges.extend(own) or read_ranges(name, own))
+    assert source.take(np.array([900, 7, 400])).to_pylist() == whole.take([900, 7, 400]).to_pylist()
+    assert [size for _, size in ranges[:3]] == [len(whole["input_ids"][row]) for row in (7, 400, 900)]  # a byte an id
+    assert (len(ranges) == 3) == held
 
 
-@pytest.mark.parametrize(
-    "rows",
-    [
-        [RANDOM.integers(-(2**31), 2**31, 500).tolist()],  # every bit, which LZ4 cannot shrink
-        [[-100] * 300 + [70_000, 5]],
-        [[], [1, 2], [], [3], []],
-        [[], []],
-        [[7], *(RANDOM.integers(0, 2**17, 150_000).tolist() for _ in range(3)), *[[1]] * 50],
-    ],
-)
-def test_odd_columns_come_straight_from_the_pages(rows, tmp_path):
-    got, expected, _ = taken(tmp_path, rows)
-    assert got == expected
+def test_a_field_comes_as_a_tensor_in_every_batch_or_in_none(tmp_path):
+    records = [
+        {"ids": [1, 2], "whole": n, "rare": None if n == 290 else 1, "score": None if n == 9 else 0.5}
+        | {"uneven": [1] * (1 + (n == 3)), "nested": [[1] * (1 + (n > 280))]}
+        for n in range(300)
+    ]
+    fields = {"ids": IDS} | dict.fromkeys(list(records[0])[1:], VALUE)
+    expected = {"whole": {Tensor}, "rare": {list}, "score": {Tensor}, "uneven": {list}, "nested": {list}}
+    layouts = [{"layout": {"length": 4}}, {"layout": {"mode": "pad", "pad_to": "longest"}}]
+    for number, (write, layout) in enumerate(zip([run, run, run_as_format_1], [*layouts, layouts[0]], strict=True)):
+        settings = ids_job(tmp_path, [], fields=fields, output={"path": tmp_path / f"{number}"}, **layout)
+        write_jsonl(tmp_path / "in.jsonl", records)
+        manifest = write(settings)
+        if write is run_as_format_1:  # whose release did not note it
+            del manifest["shape"]["list_values"]
+            (tmp_path / f"{number}/_manifest.json").write_text(json.dumps(manifest))
+        batches = list(raypack.Loader(tmp_path / f"{number}", global_batch_size=4))
+        assert {name: {type(batch[name]) for batch in batches} for name in expected} == expected
 
 
-def test_no_flipped_bit_or_cut_gives_other_rows(tmp_path):
-    rows = [list(range(30)), [-100] * 40]
-    size = taken(tmp_path, rows)[2]
-    for at in [*range(4, 300), *range(300, size, 40)]:
-        for damage in (lambda data, at=at: data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :],) + (
-            lambda data, at=at: data[:at],
-        ) * (at % 20 == 0):
-            with pytest.raises(DatasetError, match=r"part-.*(checksum|Cannot read)|Cannot read"):
-                taken(tmp_path, rows, damage)
-
-
-def test_the_compiled_loop_is_never_led_outside_the_pages():
-    with pytest.raises(ValueError, match="fewer values"):
-        pages.copy_rows(bytes(7), np.array([0]), np.array([2]), Ragged.from_lists([[0, 0]]), np.array([0]))
+def test_where_that_is_not_known_a_change_is_said_and_lasts(tmp_path, monkeypatch, caplog):
+    settings = ids_job(tmp_path, [], fields={"ids": IDS, "rare": VALUE}, layout={"mode": "pad"}, shuffle=False)
+    write_jsonl(tmp_path / "in.jsonl", [{"ids": [1, 2], "rare": None if n == 9 else 1} for n in range(300)])
+    run(settings)
+    monkeypatch.setattr(StoredDataset, "list_values", None)
+    kinds = [type(batch["rare"]) for batch in raypack.Loader(tmp_path / "out", global_batch_size=4, evaluate=True)]
+    assert [kind for kind, _ in groupby(kinds)] == [Tensor, list]
+    assert caplog.text.count("Field rare has a missing value") == 1
 
 
 def test_behind_a_uri_a_shard_is_asked_for_its_size_once(tmp_path, s3_options, caplog):

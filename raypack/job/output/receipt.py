@@ -4,14 +4,18 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import pyarrow as pa
+
 from raypack.core.account import Counts
 from raypack.core.by_name import by_name
 from raypack.core.chunk import BadRecord, Key, Notice, RowTable
 from raypack.core.field import Shape
+from raypack.core.values import VectorShapes
 from raypack.errors import ClusterError, DatasetError
 from raypack.files import TEMPORARY_PREFIX
 from raypack.store.encoding import encode_shard
 from raypack.store.folder import Folder
+from raypack.store.legacy import format_1
 from raypack.store.manifest import CLAIM
 from raypack.store.shard import Shard
 
@@ -31,6 +35,7 @@ class Receipt:
     shard: Shard | None  # none where the chunk gave no rows
     input_checksum: str | None = None  # the first release kept none
     notices: dict[str, Notice] = field(default_factory=dict)
+    vector_shapes: dict[str, list[int] | None] | None = None  # as in VectorShapes; earlier releases kept none
     early: bool = False  # its shard still has a temporary name, and the receipt itself is not in the folder yet
 
     def to_json(self) -> dict[str, Any]:
@@ -100,12 +105,15 @@ class Permit:
         return receipt
 
 
-def encoded(rows: RowTable, shape: Shape, format_version: int) -> tuple[Receipt, bytes]:
+def encoded(rows: RowTable, shape: Shape, format_version: int) -> tuple[Receipt, pa.Buffer]:
     """A chunk's receipt and its shard's bytes, with nothing written."""
     origin = rows.origin
-    shard, data = encode_shard(rows, shape, format_version) if len(rows.table) else (None, b"")
+    encode = format_1.encode_shard if format_version == 1 else encode_shard
+    shard, data = encode(rows, shape) if len(rows.table) else (None, pa.py_buffer(b""))
     about = origin.key, origin.last, origin.source, origin.held_out, origin.stored_bytes, origin.counts, origin.bad
-    return Receipt(*about, dict(origin.seconds), shard, origin.checksum, origin.notices), data
+    return Receipt(
+        *about, dict(origin.seconds), shard, origin.checksum, origin.notices, VectorShapes.of(rows.table, shape)
+    ), data
 
 
 def read_receipt(folder: Folder, name: str) -> Receipt | None:

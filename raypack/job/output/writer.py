@@ -14,10 +14,12 @@ from raypack import files
 from raypack.core.account import Counts
 from raypack.core.checksums import digest
 from raypack.core.chunk import BadRecord, ChunkSet, Key, Notice
+from raypack.core.values import VectorShapes
 from raypack.core.wording import amount
 from raypack.errors import DatasetError
 from raypack.job.output import ownership
 from raypack.job.output.receipt import PROGRESS, Permit, Receipt, read_receipt
+from raypack.job.output.recovery import Recovery
 from raypack.job.stored import read_inputs
 from raypack.read import InputFile, Inputs, locate
 from raypack.store.folder import Folder
@@ -28,7 +30,9 @@ from raypack.store.manifest import (
     INPUTS,
     MANIFEST,
     TIMINGS,
+    DamagedManifestError,
     StoredDataset,
+    encode_manifest,
     is_known_format,
     read_manifest,
 )
@@ -58,6 +62,8 @@ class Output:
         self.unconfirmed: set[InputFile] = set()  # inputs of kept chunks that have another path or time than they had
         self.shards: dict[Key, Shard] = {}
         self.input_checksums: dict[Key, str | None] = {}
+        self.recovery: Recovery | None = None  # where the manifest is damaged
+        self._vectors: VectorShapes | None = VectorShapes()  # None once a kept chunk does not say
         self._manifest: dict[str, Any] | None = None  # of this job, when it had finished before
         self._links: set[str] = set()
         self._done: dict[int, set[int]] = defaultdict(set)
@@ -75,7 +81,11 @@ class Output:
         names = [name for name in sorted(sizes) if name.partition("/")[0] not in links]
         self._links = set(filter(ownership.is_own_subfolder, links))
         names += sorted(links - self._links)
-        manifest, claim = read_manifest(self.folder), self.folder.read_json(CLAIM) or self.folder.read_json(SPARE_CLAIM)
+        manifest, lost = self._find_manifest(MANIFEST in names)
+        claim = self.folder.read_json(CLAIM) or self.folder.read_json(SPARE_CLAIM)
+        if lost and not claim and not overwrite:
+            self.recovery = Recovery(self.folder, names)
+            return
         earlier = next((found for found in (manifest, claim) if found and "fingerprint_parts" in found), None)
         try:
             if earlier and earlier is manifest:
@@ -86,6 +96,8 @@ class Output:
         except DamagedJsonError:
             if not overwrite:
                 raise
+            lost = True
+        if lost and overwrite:
             saved = [name for name in names if ownership.is_own_subfolder(name.partition("/")[0])]
             own = sorted({*ownership.own_files(names, {}), *saved})
         if earlier is None and sizes.get(SPARE_CLAIM) == 0:
@@ -97,9 +109,9 @@ class Output:
             self._refuse_to_remove_inputs()
             return
         self._compare(earlier)
-        # Kept shards decide the format of the rest. The first release's claim names none.
+        # A job that began in format 1, whose claim names no format, ends in it. Shards of later formats can be mixed.
         version = earlier.get("format_version", 1)
-        if is_known_format(self.folder, version):
+        if is_known_format(self.folder, version) and version == 1:
             self.permit = replace(self.permit, format_version=version)
         if not manifest:
             return self._resume(receipts, find_faults)
@@ -111,6 +123,15 @@ class Output:
             if problem:
                 log.warning("Repairing %s, which %s.", self.folder.name(shard.path), problem)
                 self.to_repair.add(shard.key)
+
+    def _find_manifest(self, listed: bool) -> tuple[dict[str, Any] | None, bool]:
+        """The manifest if it is intact, and whether the folder has one of raypack's that is damaged."""
+        try:
+            manifest = read_manifest(self.folder)
+        except DamagedManifestError:
+            return None, True
+        # Beside raypack's list of inputs, a manifest that is no longer JSON is raypack's too.
+        return manifest, listed and not manifest and read_inputs(self.folder) is not None
 
     def _compare(self, earlier: dict[str, Any]) -> None:
         """Refuse another job's output, and note the inputs whose content has yet to be compared."""
@@ -219,8 +240,8 @@ class Output:
             )
         # The manifest goes first and the claim last, so that a crash here leaves a folder known to be unfinished.
         if self.to_remove:
-            earlier = read_manifest(self.folder)
-            if earlier and MANIFEST in self.to_remove:
+            if MANIFEST in self.to_remove:
+                earlier = self._find_manifest(True)[0] or self.header
                 self._write_claim({key: earlier.get(key) for key in self.header} | {"fingerprint": None})
             for name in sorted(set(self.to_remove) - {CLAIM, SPARE_CLAIM}, key=lambda name: name != MANIFEST):
                 self.folder.remove(name)
@@ -263,6 +284,10 @@ class Output:
             self._bad[receipt.key] = receipt.bad
         for kind, notice in receipt.notices.items():
             self._notices[kind] = min(notice, self._notices.get(kind, notice))
+        if receipt.vector_shapes is None:
+            self._vectors = None
+        elif self._vectors is not None:
+            self._vectors.add(receipt.vector_shapes)
         self.sources[receipt.source].add(receipt.counts)
         self.stored_bytes += receipt.stored_bytes
         self._seconds.update(receipt.seconds)
@@ -292,14 +317,15 @@ class Output:
         else:  # a later release may have added keys to an entry
             entries = zip(self._manifest["shards"], shards, strict=True)
             manifest = self._manifest | {"shards": [entry | shard.to_json() for entry, shard in entries]}
+            manifest["format_version"] = max([manifest["format_version"], *(own.format_version for own in shards)])
         listed = {shard.path for shard in shards}
         for name in sizes:
             if ownership.is_temporary(name) or (NAME.fullmatch(name) and name not in listed and not self._manifest):
                 self.folder.remove(name)
-        self.folder.write_json(MANIFEST, manifest, indent=1)
+        self.folder.write(MANIFEST, data := encode_manifest(manifest))
         self.folder.remove_subfolder(PROGRESS)
         self.folder.remove(CLAIM)
-        return json.loads(json.dumps(manifest, default=str))
+        return json.loads(data)
 
     def untouched_manifest(self) -> dict[str, Any] | None:
         """The manifest, where the folder is this job's finished dataset and needs no write at all."""
@@ -337,5 +363,9 @@ class Output:
                 "warnings": self._warnings(),
             }
             | self.header
+            | {
+                "shape": self.header["shape"]
+                | {"list_values": None if self._vectors is None else self._vectors.list_values}
+            }
             | {"fingerprint": digest([self.header["fingerprint"], checksums]), "input_checksums": checksums}
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator, Mapping
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,10 +11,11 @@ from raypack.core.account import Counts
 from raypack.core.ragged import Int64Array
 from raypack.core.units import COST
 from raypack.errors import ConfigError
-from raypack.order.lanes import LaneOrder, lane_starts
 from raypack.order.steps import EqualSteps
+from raypack.store.legacy.format_1 import Format1Shards
 from raypack.train.blocks import MEASURED_AT_ONCE, block_steps, tally_units
 from raypack.train.feed import WRITTEN, Block, Cursor, Settings, position_of, require_same, seen_entries
+from raypack.train.legacy.lanes import LaneOrder, lane_starts
 from raypack.train.prefetch import prefetched
 from raypack.train.sources import Sources
 
@@ -33,7 +34,9 @@ class Format1Feed:
         (self._slots,) = settings.schedule.sizes
         self._steps = [EqualSteps(0, 0, len(self._source), self._slots)]
         self._source.indexes.budget += 2 * self._slots
-        self._source.row_groups.budget += GROUP_BYTES * -(-self._slots // settings.dealing.ranks)
+        reader = cast(Format1Shards, self._source.formats[1])
+        reader.fetches_lengths = settings.dealing.balance
+        reader.row_groups.cache.budget += GROUP_BYTES * -(-self._slots // settings.dealing.ranks)
 
     @property
     def counts(self) -> Counts:

@@ -1,0 +1,91 @@
+"""Integers packed at a fixed number of bits each, lowest bit first, as in Parquet's bit-packed runs."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from raypack.core.compiled import compiled
+from raypack.core.ragged import Int64Array, offsets_of
+
+Bytes = npt.NDArray[np.uint8]
+Int32Array = npt.NDArray[np.int32]
+
+WHOLE_BYTES = (8, 16, 32)
+_BLOCK = 2**16  # values at a time, so that the passes over them stay in the CPU's cache
+
+
+def pack(values: Int32Array, low: int, bits: int) -> Bytes:
+    """Each value's distance from `low`, followed by zeros up to a multiple of eight values.
+
+    This is NumPy and not a compiled loop, since loading numba would cost every worker a second.
+
+    >>> pack(np.array([1, 2], np.int32), 0, 17)[:5].tolist()
+    [1, 0, 4, 0, 0]
+    """
+    packed = np.empty(-(-len(values) // 8) * bits, np.uint8)
+    for start in range(0, len(values), _BLOCK):
+        codes = values[start : start + _BLOCK]
+        codes = codes - np.int32(low) if low else codes
+        codes = np.append(codes, np.zeros(-len(codes) % 8, np.int32)) if len(codes) % 8 else codes
+        target = packed[start // 8 * bits : (start + len(codes)) // 8 * bits]
+        if bits in WHOLE_BYTES:
+            target.view(f"<u{bits // 8}")[:] = codes
+        else:
+            _pack_groups(codes, bits, target)
+    return packed
+
+
+def _pack_groups(codes: Int32Array, bits: int, target: Bytes) -> None:
+    """Eight values take `bits` bytes. They are joined in pairs, and the four pairs are shifted into 64-bit words."""
+    pairs = codes.view("<u8")
+    pairs = (pairs - (pairs >> np.uint64(32)) * np.uint64(2**32 - 2**bits)).reshape(-1, 4)
+    words = np.empty((len(pairs), -(-bits // 8)), "<u8")
+    for word in range(words.shape[1]):
+        shifts = [(pair, 2 * bits * pair - 64 * word) for pair in range(4)]
+        parts = [
+            pairs[:, pair] << np.uint64(shift) if shift >= 0 else pairs[:, pair] >> np.uint64(-shift)
+            for pair, shift in shifts
+            if -2 * bits < shift < 64
+        ]
+        words[:, word] = sum(parts[1:], parts[0])
+    target.view(f"V{bits}")[:] = np.ndarray(len(words), f"V{bits}", words, strides=words.strides[:1])
+
+
+def unpack(
+    pieces: list[Any], first_bits: Int64Array, counts: Int64Array, bits: Int64Array, lows: Int64Array
+) -> Int32Array:
+    """The values of several stretches, joined. Each has its bytes, and the bit in the first of them where it starts.
+
+    >>> unpack([bytes([0, 4, 0, 0])], *np.array([[9], [1], [17], [-100]])).tolist()
+    [-98]
+    """
+    sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
+    if (first_bits + counts * bits > 8 * sizes).any():  # the compiled loop checks no bounds
+        raise ValueError("the bytes hold fewer values than the index says")
+    if bits[0] in WHOLE_BYTES and (bits == bits[0]).all() and (lows == lows[0]).all():
+        values = np.frombuffer(b"".join(pieces), f"<u{bits[0] // 8}").astype(np.int32)
+        return np.add(values, np.int32(lows[0]), out=values) if lows[0] else values
+    data = b"".join([*pieces, bytes(8)])
+    values, starts = np.empty(counts.sum(), np.int32), 8 * offsets_of(sizes)[:-1] + first_bits
+    compiled(_unpack)(np.frombuffer(data, "<u4", len(data) // 4), starts, bits, lows, offsets_of(counts), values)
+    return values
+
+
+def _unpack(
+    words: npt.NDArray[np.uint32],
+    starts: Int64Array,
+    bits: Int64Array,
+    lows: Int64Array,
+    offsets: Int64Array,
+    values: Int32Array,
+) -> None:
+    # Unsigned indices spare numba the test for a negative one.
+    for piece in range(len(starts)):
+        target, low = values[offsets[piece] : offsets[piece + 1]], lows[piece]
+        bit, width, mask = np.uint64(starts[piece]), np.uint64(bits[piece]), np.uint64((1 << bits[piece]) - 1)
+        for index in range(len(target)):
+            word = bit >> np.uint64(5)
+            both = np.uint64(words[word]) | np.uint64(words[word + np.uint64(1)]) << np.uint64(32)
+            target[index] = np.int64(both >> (bit & np.uint64(31)) & mask) + low
+            bit += width

@@ -1,0 +1,32 @@
+"""What the manifests of the older formats say in another way, or not at all."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from raypack.core.field import Shape
+from raypack.core.values import VectorShapes
+from raypack.store.folder import Folder
+from raypack.store.reader import ShardReader
+from raypack.store.shard import Shard
+
+MOST_SHARDS_SEARCHED = 64
+
+
+def upgraded_shape(shape: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 has the settings of fill-in-the-middle under a key of their own."""
+    fields = [
+        field | {"objective": {"name": "infill", **field["infill"]}} if field.get("infill") else field
+        for field in shape["fields"]
+    ]
+    return shape | {"fields": fields}
+
+
+def find_list_values(folder: Folder, shards: Sequence[Shard], shape: Shape) -> tuple[str, ...] | None:
+    """`Shape.list_values`, from the values themselves. None if the dataset is too large to read them all."""
+    if len(shards) > MOST_SHARDS_SEARCHED:
+        return None
+    found = VectorShapes()
+    for shard in shards if shape.values else ():
+        table = ShardReader(folder, shard).read(columns=[*shape.values, *(["batch_id"] if shape.bucketed else [])])
+        found.add(VectorShapes.of(table, shape))
+    return found.list_values

@@ -1,0 +1,85 @@
+"""Datasets of formats 2 and 3, and states over them, as released. Never write those folders again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import raypack
+from tests.store.released import assert_resumes, contents
+
+HERE = Path(__file__).parent
+DATASETS = {2: ["chats", "buckets", "texts", "more", "infill", "masked"], 3: ["chats", "buckets", "ids", "tensors"]}
+
+
+@pytest.fixture
+def kept(tmp_path, monkeypatch):
+    """Works in a copy of one version's folder, whose jobs have relative paths. Gives what its release loaded."""
+
+    def kept(version):
+        shutil.copytree(HERE / "version_1/inputs", tmp_path / "inputs")
+        shutil.copytree(HERE / f"version_{version}", tmp_path, dirs_exist_ok=True)
+        monkeypatch.chdir(tmp_path)
+        return {name: own for path in tmp_path.glob("expected*") for name, own in json.loads(path.read_text()).items()}
+
+    return kept
+
+
+def rerun(name):
+    return raypack.run(raypack.load_config(f"{name}.yaml", ["runner=local"]))
+
+
+@pytest.mark.parametrize(
+    ("version", "name"), [(version, name) for version, names in DATASETS.items() for name in names]
+)
+def test_a_dataset_verifies_resumes_and_is_left_as_it_is_by_a_rerun(version, name, kept, cli):
+    expected, before = kept(version), contents(name)
+    assert cli("verify", name)[0] == 0
+    if name in expected:
+        assert_resumes(name, expected[name])
+    assert rerun(name) == json.loads(before["_manifest.json"])
+    after = contents(name)
+    del before["_inputs.json"], after["_inputs.json"]  # it takes the copied inputs' times
+    assert after == before and json.loads(after["_manifest.json"])["format_version"] == version
+
+
+def test_a_state_over_a_mixture_resumes(kept):
+    expected = kept(2)["mixture"]
+    assert_resumes(raypack.load_mixture("mixture.yaml"), expected)
+
+
+def test_a_state_over_raw_text_resumes(cluster, kept):
+    expected = kept(2)["raw"]
+    assert_resumes(raypack.load_config("raw.yaml"), expected)
+
+
+def test_a_repair_of_format_2_writes_format_3_and_keeps_states_valid(kept, cli):
+    expected = kept(2)["mixture"]
+    first, *others = sorted(Path("more").glob("part-*"))
+    first.unlink()
+    before = [path.read_bytes() for path in others]
+    manifest = rerun("more")
+    assert manifest["format_version"] == 3 and ["segment_bytes" in own for own in manifest["shards"]] == [
+        True,
+        False,
+        False,
+    ]
+    assert [path.read_bytes() for path in others] == before and cli("verify", "more")[0] == 0
+    assert_resumes(raypack.load_mixture("mixture.yaml"), expected)
+
+
+def test_an_unfinished_job_of_format_2_keeps_its_chunks_and_gives_the_same_steps(kept, cli):
+    expected = kept(2)["unfinished"]
+    before = {path: path.read_bytes() for path in Path("unfinished").glob("part-*")}
+    manifest = rerun("unfinished")
+    assert manifest["counts"] == expected["counts"] and len(manifest["shards"]) > len(before) == 2
+    assert {path: path.read_bytes() for path in before} == before and cli("verify", "unfinished")[0] == 0
+    assert_resumes("unfinished", expected)
+
+
+def test_a_format_2_manifest_that_is_cut_short_is_mended_and_keeps_states_valid(kept):
+    expected = kept(2)["chats"]
+    Path("chats/_manifest.json").write_text("{")
+    rerun("chats")
+    assert_resumes("chats", expected)

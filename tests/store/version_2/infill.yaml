@@ -1,0 +1,6 @@
+input: {paths: inputs/texts.jsonl}
+tokenizer: tokenizer.json
+fields:
+  text: {objective: infill}
+layout: {length: 24}
+output: {path: infill}
