@@ -1,6 +1,6 @@
 """Runs the recipes of docs/trainers.md as printed, and the plain loop that they must equal.
 
-As a script, it is one rank: recipes.py HEADING CHECKPOINT
+As a script, it is one rank: recipes.py [HEADING CHECKPOINT]...
 """
 
 import contextlib
@@ -118,7 +118,10 @@ def loader_steps(folder, size):
 
 
 if __name__ == "__main__":
-    trained, batches = run_recipe(sys.argv[1], ranks=2)
-    torch.distributed.barrier()
-    resumed, _ = run_recipe(*sys.argv[1:], ranks=2)
-    torch.save((trained.state_dict(), batches, resumed.state_dict()), Path(f"rank-{os.environ['RANK']}.pt"))
+    results = {}
+    for heading, checkpoint in zip(sys.argv[1::2], sys.argv[2::2], strict=True):
+        trained, batches = run_recipe(heading, ranks=2)
+        torch.distributed.barrier()
+        resumed, _ = run_recipe(heading, checkpoint, ranks=2)
+        results[heading] = trained.state_dict(), batches, resumed.state_dict()
+    torch.save(results, Path(f"rank-{os.environ['RANK']}.pt"))

@@ -115,15 +115,13 @@ def on_two_ranks(*arguments):
     return [torch.load(f"rank-{rank}.pt") for rank in "01"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("heading", "checkpoint"), [("Trainer", "runs/trainer/checkpoint-1"), ("Lightning", "runs/step=1.ckpt")]
-)
 @pytest.mark.long
-def test_two_ranks_equal_a_plain_loop(heading, checkpoint):
-    ranks = on_two_ranks(recipes.__name__, heading, checkpoint)
-    steps = trainer_steps(*(drawn for _, drawn, _ in ranks)) if heading == "Trainer" else loader_steps("out/chat", 8)
-    expected = plain_loop(steps, mean_loss("out/chat"))
-    for whole, _, resumed in ranks:
-        assert_same_weights(whole, expected)
-        assert_same_weights(resumed, expected)
+def test_two_ranks_equal_a_plain_loop():
+    # Lightning comes first, so that it starts the process group itself, after its script has begun.
+    ranks = on_two_ranks(recipes.__name__, "Lightning", "runs/step=1.ckpt", "Trainer", "runs/trainer/checkpoint-1")
+    drawn = [rank["Trainer"][1] for rank in ranks]
+    for heading, steps in {"Lightning": loader_steps("out/chat", 8), "Trainer": trainer_steps(*drawn)}.items():
+        expected = plain_loop(steps, mean_loss("out/chat"))
+        for whole, _, resumed in (rank[heading] for rank in ranks):
+            assert_same_weights(whole, expected)
+            assert_same_weights(resumed, expected)
