@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import ray.train
@@ -72,14 +73,17 @@ def joined_steps(folder, name, workers):
     return [[example for part in step for example in part] for step in zip(*own, strict=True)]
 
 
-@pytest.mark.long
-def test_a_run_killed_on_two_workers_and_resumed_on_three_equals_an_unbroken_one(tmp_path):
-    learner, folders = make_learner(), {}
+@pytest.fixture(scope="module")
+def runs(cluster, tmp_path_factory):
+    """A run on two workers that is killed, and one on three that resumes it. The workers leave what they saw."""
+    place, learner, folders = tmp_path_factory.mktemp("runs"), make_learner(), {}
+    buckets = {"layout": {"mode": "pad", "length": 32}, "bucket": {"max_tokens": 128}}
+    bucketed = ids_job(place, id_lists(200), **buckets)
     for name, count in {"seven": 7, "one": 1, "other": 90, "main": 400}.items():
-        (tmp_path / name).mkdir()
+        (place / name).mkdir()
         layout = {"length": 32, "mode": "pack" if count > 7 else "pad"}
         settings = ids_job(
-            tmp_path / name, id_lists(count), layout=layout, transform={"dropout": 0.2, "dropout_token": 99}
+            place / name, id_lists(count), layout=layout, transform={"dropout": 0.2, "dropout_token": 99}
         )
         run(settings)
         folders[name] = settings["output"]["path"]
@@ -90,10 +94,13 @@ def test_a_run_killed_on_two_workers_and_resumed_on_three_equals_an_unbroken_one
 
     def first():
         rank = ray.train.get_context().get_world_rank()
-        learner(folders["seven"], 2).train().save(tmp_path / f"seven-2-{rank}.pt")
+        shard = ray.train.get_dataset_shard("train")
+        shapes = [raypack.model_inputs(batch)["input_ids"].shape for batch in shard.iter_torch_batches(batch_size=1)]
+        (place / f"ingested-{rank}.json").write_text(json.dumps(shapes))
+        learner(folders["seven"], 2).train().save(place / f"seven-2-{rank}.pt")
         learners = {name: learner(source, 10).train(until=KILLED_AT) for name, source in sources.items()}
         for name, one in learners.items():
-            one.save(tmp_path / f"{name}-2-{rank}.pt")
+            one.save(place / f"{name}-2-{rank}.pt")
         learners["raw"].train(until=KILLED_AT + 2)  # lost with the worker
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -101,39 +108,35 @@ def test_a_run_killed_on_two_workers_and_resumed_on_three_equals_an_unbroken_one
 
     def second():
         rank = ray.train.get_context().get_world_rank()
-        learner(folders["one"], 3).train().save(tmp_path / f"one-3-{rank}.pt")
+        learner(folders["one"], 3).train().save(place / f"one-3-{rank}.pt")
         for name, source in sources.items():
-            learner(source, 10).load(tmp_path / f"{name}-2-1.pt").train().save(tmp_path / f"{name}-3-{rank}.pt")
+            learner(source, 10).load(place / f"{name}-2-1.pt").train().save(place / f"{name}-3-{rank}.pt")
 
     with pytest.raises(ray.train.WorkerGroupError):
-        fit(first, 2, tmp_path)
-    fit(second, 3, tmp_path)
-
-    for name, source in sources.items():
-        alone = learner(source, 10).train()
-        assert len(alone.steps) > 2 * KILLED_AT
-        assert joined_steps(tmp_path, name, 2) + joined_steps(tmp_path, name, 3) == alone.steps
-        weights = torch.load(tmp_path / f"{name}-3-0.pt")["model"]
-        torch.testing.assert_close(weights, alone.bare.state_dict(), atol=1e-5, rtol=0)
-    seven = joined_steps(tmp_path, "seven", 2)
-    assert len(seven) == 4 and sorted(example for step in seven for example in step) == list(range(7))
-    assert joined_steps(tmp_path, "one", 3) == [[0]]
+        fit(first, 2, place, datasets={"train": raypack.dataset(raypack.Config(**bucketed))})
+    fit(second, 3, place)
+    return SimpleNamespace(folder=place, sources=sources, bucketed_batches=run(bucketed)["counts"]["batches"])
 
 
 @pytest.mark.long
-def test_rays_own_ingest_keeps_bucketed_batches_whole_while_trainers_hold_every_cpu(tmp_path):
-    settings = ids_job(tmp_path, id_lists(200), layout={"mode": "pad", "length": 32}, bucket={"max_tokens": 128})
-    batches = run(settings)["counts"]["batches"]
+def test_a_run_killed_on_two_workers_and_resumed_on_three_equals_an_unbroken_one(runs):
+    place, learner = runs.folder, make_learner()
+    for name, source in runs.sources.items():
+        alone = learner(source, 10).train()
+        assert len(alone.steps) > 2 * KILLED_AT
+        assert joined_steps(place, name, 2) + joined_steps(place, name, 3) == alone.steps
+        weights = torch.load(place / f"{name}-3-0.pt")["model"]
+        torch.testing.assert_close(weights, alone.bare.state_dict(), atol=1e-5, rtol=0)
+    seven = joined_steps(place, "seven", 2)
+    assert len(seven) == 4 and sorted(example for step in seven for example in step) == list(range(7))
+    assert joined_steps(place, "one", 3) == [[0]]
 
-    def loop():
-        shard = ray.train.get_dataset_shard("train")
-        inputs = [raypack.model_inputs(batch)["input_ids"].shape for batch in shard.iter_torch_batches(batch_size=1)]
-        (tmp_path / f"{ray.train.get_context().get_world_rank()}.json").write_text(json.dumps(inputs))
 
-    fit(loop, 2, tmp_path, datasets={"train": raypack.dataset(raypack.Config(**settings))})
+@pytest.mark.long
+def test_rays_own_ingest_keeps_bucketed_batches_whole_while_trainers_hold_every_cpu(runs):
     for rank in range(2):
-        shapes = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert len(shapes) == batches // 2 and all(rows * width <= 128 for rows, width in shapes)
+        shapes = json.loads((runs.folder / f"ingested-{rank}.json").read_text())
+        assert len(shapes) == runs.bucketed_batches // 2 and all(rows * width <= 128 for rows, width in shapes)
 
 
 @pytest.mark.long
