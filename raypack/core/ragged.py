@@ -9,6 +9,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from raypack.core.memory import pooled
+
 Int64Array = npt.NDArray[np.int64]
 BoolArray = npt.NDArray[np.bool_]
 
@@ -134,7 +136,8 @@ class Ragged:
             return Ragged(self.values, offsets)
         if offsets[-1] >= _LONG * len(indices):
             spans = zip(self.offsets[indices].tolist(), self.offsets[indices + 1].tolist(), strict=True)
-            return Ragged(np.concatenate([self.values[start:stop] for start, stop in spans]), offsets)
+            parts = [self.values[start:stop] for start, stop in spans]
+            return Ragged(np.concatenate(parts, out=pooled(offsets[-1], self.values.dtype)), offsets)
         # Seen as byte strings, Arrow copies a sequence at a time and builds no index per value.
         buffers = [
             None,

@@ -64,18 +64,18 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(REQUESTS_AT_ONCE, "raypack-read")
 
 
-def write_whole(filesystem: pafs.FileSystem, path: str, data: bytes | pa.Buffer) -> None:
+def write_whole(filesystem: pafs.FileSystem, path: str, *parts: bytes | pa.Buffer) -> None:
     """Write a file that appears whole or not at all, though see `empties_first`."""
     if is_object_store(filesystem):
         with filesystem.open_output_stream(path, compression=None) as file:
-            file.write(data)
+            file.writelines(parts)
         return
     parent = path.rpartition("/")[0]
     temporary = f"{parent}/{TEMPORARY_PREFIX}{uuid.uuid4().hex}"
     filesystem.create_dir(parent or "/")
     try:
         with filesystem.open_output_stream(temporary, compression=None) as file:
-            file.write(data)
+            file.writelines(parts)
         _rename(filesystem, temporary, path)
     except BaseException:
         with contextlib.suppress(OSError):

@@ -1,6 +1,7 @@
 """A chunk as records: parsed, sampled and counted."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import xxhash
 
 from raypack.config.schema import SourceConfig
 from raypack.core.account import Counts
-from raypack.core.chunk import Column, Origin, Records
+from raypack.core.chunk import Column, Origin, Records, Wanted
 from raypack.core.ragged import Int64Array
 from raypack.errors import InputError
 from raypack.read.chunks.cutting import Chunk
@@ -24,6 +25,7 @@ from raypack.read.limits import MIB, PLACE_BITS
 from raypack.read.selection import Candidates, Selection
 
 LARGE_INPUT_RECORDS = 1000
+RUN_BYTES = 3 * MIB  # parsed at a time
 SEARCH_BYTES = 64 * MIB  # how far into a JSON file a key is sought before it counts as a wrong name
 
 
@@ -42,10 +44,9 @@ def read(chunk: Chunk, selection: Selection) -> Records:
     damage: list[int] = []
     known: set[tuple[int, str]] = set()
     count, hasher = 0, xxhash.xxh3_64(bytes([origin.last]))
-    for fragment in fragments:
+    for fragment, parsed in _parsed(fragments, theirs):
         slot = reading.first_slot + fragment.number
         format = format_of(fragment.file_set[0])
-        parsed = format.parse(fragment, theirs)
         hasher.update(np.ascontiguousarray(fragment.places).data)
         format.hash(hasher, fragment, None if selection.mapper else [parsed.columns[name] for name in hashed])
         untyped.append(np.full(len(fragment.places), format.untyped))
@@ -81,6 +82,21 @@ def read(chunk: Chunk, selection: Selection) -> Records:
     chosen[damage] = True  # damage may hide many records, so no sample passes it by
     whole.columns = {name: joined(parts.pop(name), how == "text") for name, how in theirs.items()}
     return selection.records(Candidates(origin, ids, whole, chosen, np.concatenate(untyped)))
+
+
+def _parsed(fragments: Iterable[Fragment[Any]], wanted: Wanted) -> Iterator[tuple[Fragment[Any], Parsed]]:
+    """Each fragment with its columns. Nothing is read ahead of damage, at which the job may stop."""
+    for _, of_one_file in groupby(fragments, lambda fragment: fragment.number):
+        while run := list(_next_run(of_one_file)):
+            yield from zip(run, format_of(run[0].file_set[0]).parse_run(run, wanted), strict=True)
+
+
+def _next_run(fragments: Iterator[Fragment[Any]]) -> Iterator[Fragment[Any]]:
+    size = 0
+    for fragment in fragments:
+        yield fragment
+        if (size := size + fragment.size) >= RUN_BYTES or fragment.has_fault:
+            return
 
 
 def records_from_table(table: pa.Table, selection: Selection, origin: Origin, ids: Int64Array) -> Records:

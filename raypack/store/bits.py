@@ -6,6 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from raypack.core.compiled import compiled
+from raypack.core.memory import pooled
 from raypack.core.ragged import Int64Array, offsets_of
 
 Bytes = npt.NDArray[np.uint8]
@@ -23,7 +24,7 @@ def pack(values: Int32Array, low: int, bits: int) -> Bytes:
     >>> pack(np.array([1, 2], np.int32), 0, 17)[:5].tolist()
     [1, 0, 4, 0, 0]
     """
-    packed = np.empty(-(-len(values) // 8) * bits, np.uint8)
+    packed = pooled(-(-len(values) // 8) * bits, np.uint8)
     for start in range(0, len(values), _BLOCK):
         codes = values[start : start + _BLOCK]
         codes = codes - np.int32(low) if low else codes

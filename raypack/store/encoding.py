@@ -22,13 +22,16 @@ from raypack.store.index import (
     row_checksums,
     serialize_arrays,
 )
-from raypack.store.pages import Placement, encode_column
+from raypack.store.pages import encode_column
 from raypack.store.shard import Shard, checksum, shard_name
 from raypack.store.values import encode_values
 
 
-def encode_shard(rows: RowTable, shape: Shape) -> tuple[Shard, pa.Buffer]:
-    """The file has value fields, then columns by token, then the other columns, the index and the footer."""
+def encode_shard(rows: RowTable, shape: Shape) -> tuple[Shard, list[Any]]:
+    """The shard's entry, and its bytes in parts, which would cost a copy to join.
+
+    The file has value fields, then columns by token, then the other columns, the index and the footer.
+    """
     table = rows.table.combine_chunks().replace_schema_metadata()
     measures = measure_units(as_compact(table, shape), shape)
     arrays: Arrays = {measure_name(own): measures[:, own] for own in range(not shape.bucketed, measures.shape[1])}
@@ -41,34 +44,36 @@ def encode_shard(rows: RowTable, shape: Shape) -> tuple[Shard, pa.Buffer]:
         pages, chunks, places = encode_values(table.select(shape.values), len(MAGIC))
         parts += pages
         arrays |= places
-    placements, segment_bytes = {}, 0
+    layout, hashes, segment_bytes = {}, {}, 0
     for column in sorted(flat, key=lambda column: column.per != "token"):
-        pages, chunk, placements[column] = encode_column(column, flat[column], sum(map(len, parts)))
-        parts += pages
-        chunks.append(chunk)
-        segment_bytes += chunk.size if column.per != "token" else 0
+        encoded = encode_column(column, flat[column], sum(map(len, parts)))
+        parts += encoded.parts
+        chunks.append(encoded.chunk)
+        segment_bytes += encoded.chunk.size if column.per != "token" else 0
+        if not column.derived:
+            lengths = _lengths_in(arrays, column, flat[column])
+            layout[column] = FlatColumn(column.name, column.per, lengths, encoded.placement)
+            hashes[column] = hash_bytes(encoded.row_bytes) if column.per == "token" else hash_entries(flat[column])
 
-    loaded = [column for column in flat if not column.derived]
-    layout = [FlatColumn(own.name, own.per, _lengths_in(arrays, own, flat[own]), placements[own]) for own in loaded]
-    body = bytearray().join(parts)
-    arrays["checksums"] = row_checksums([_row_hashes(body, own, flat[own], placements[own]) for own in loaded])
+    loaded = [column for column in flat if column in layout]
+    arrays["checksums"] = row_checksums([hashes[column] for column in loaded])
     chunks.sort(key=lambda chunk: table.column_names.index(chunk.path[0].decode()))
-    end = serialize_arrays(arrays, {"columns": layout}).to_pybytes()
+    end = serialize_arrays(arrays, {"columns": [layout[column] for column in loaded]}).to_pybytes()
     end += encode_footer(empty_footer(table.schema), chunks, len(table))
-    body += end
+    parts.append(end)
     entry = Shard(
         shard_name(rows.origin),
         rows=len(table),
-        bytes=len(body),
-        checksum=checksum(body),
+        bytes=sum(map(len, parts)),
+        checksum=checksum(parts),
         units=len(measures),
         footer_bytes=len(end),
-        footer_checksum=checksum(end),
+        footer_checksum=checksum([end]),
         tokens=int(measures[:, TOKENS].sum()),
         rows_checksum=table_checksum(table),
         segment_bytes=segment_bytes,
     )
-    return entry, pa.py_buffer(body)
+    return entry, parts
 
 
 def _rows_of(table: pa.Table, column: Column) -> Ragged:
@@ -85,11 +90,3 @@ def _lengths_in(arrays: Arrays, column: Column, rows: Ragged) -> str | None:
     name = next((name for name in shared if np.array_equal(arrays[name], lengths)), f"lengths.{column.name}")
     arrays[name] = lengths
     return name
-
-
-def _row_hashes(file: bytearray, column: Column, rows: Ragged, placement: Placement) -> np.ndarray:
-    if column.per != "token":
-        return hash_entries(rows)
-    starts, stops = placement.byte_ranges(placement.first_bits(rows.offsets, np.arange(len(rows))), rows.lengths)
-    with memoryview(file) as view:
-        return hash_bytes(map(view.__getitem__, map(slice, starts.tolist(), stops.tolist())))

@@ -107,8 +107,8 @@ class Folder:
             return None
         return data if isinstance(data, dict) else None
 
-    def write(self, name: str, data: bytes | pa.Buffer) -> None:
-        self._do("write", name, lambda filesystem, path: files.write_whole(filesystem, path, data))
+    def write(self, name: str, *parts: bytes | pa.Buffer) -> None:
+        self._do("write", name, lambda filesystem, path: files.write_whole(filesystem, path, *parts))
 
     def write_json(self, name: str, data: dict[str, Any]) -> None:
         self.write(name, json.dumps(data, default=str).encode() + b"\n")

@@ -24,7 +24,7 @@ from raypack.store.folder import Folder, MissingFileError
 from raypack.store.legacy.manifest import find_list_values, upgraded_shape
 from raypack.store.reader import ShardReader
 from raypack.store.schema import check_manifest, damaged_json
-from raypack.store.shard import NAME, Shard, Shards, damaged, size_fault
+from raypack.store.shard import NAME, Shard, Shards, checksum, damaged, size_fault
 
 FORMAT_VERSION = 3
 _FIRST_WITH_CHECKSUM = 3
@@ -90,11 +90,10 @@ def _damaged_manifest(folder: Folder, more: str = "") -> DatasetError:
 
 def _checksum(parts: Mapping[str, Any]) -> str:
     """White space does not count, so that a change of line endings or indentation does no harm."""
-    hasher = xxhash.xxh3_128()
-    for key in sorted(parts.keys() - {"checksum"}):
-        hasher.update(json.dumps(key).encode())
-        hasher.update(msgspec.json.format(parts[key], indent=-1))
-    return f"xxh3_128:{hasher.hexdigest()}"
+    keys = sorted(parts.keys() - {"checksum"})
+    return checksum(
+        own for key in keys for own in (json.dumps(key).encode(), msgspec.json.format(parts[key], indent=-1))
+    )
 
 
 def is_known_format(folder: Folder, version: Any) -> bool:

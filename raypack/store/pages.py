@@ -1,7 +1,8 @@
 """A column of numbers as uncompressed Parquet pages, in which each row lies at a place that its offset gives."""
 
 import zlib
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,13 +43,23 @@ class Placement(NamedTuple):
         pages = np.searchsorted(self.first_rows, rows, side="right") - 1
         return 8 * np.array(self.starts)[pages] + self.bits * (offsets[rows] - offsets[self.first_rows][pages])
 
-    def byte_ranges(self, first_bits: Int64Array, counts: Int64Array) -> tuple[Int64Array, Int64Array]:
-        """The first byte, and the byte after the last, that hold any bit of each row."""
-        return first_bits >> 3, first_bits + self.bits * counts + 7 >> 3
+
+def byte_ranges(first_bits: Int64Array, bit_counts: Int64Array) -> tuple[Int64Array, Int64Array]:
+    """The first byte, and the byte after the last, that hold any bit of each row."""
+    return first_bits >> 3, (first_bits + bit_counts + 7) >> 3
 
 
-def encode_column(column: Column, rows: Ragged, start: int) -> tuple[list[Any], ColumnChunk, Placement]:
-    """The bytes of a column chunk that begins at `start` in the file, in parts; and what footer and index say of it."""
+class EncodedColumn(NamedTuple):
+    """A column chunk, and what the footer and the index say of it."""
+
+    parts: list[Any]  # its bytes
+    chunk: ColumnChunk
+    placement: Placement
+    row_bytes: Iterator[memoryview]  # those that hold any bit of each row
+
+
+def encode_column(column: Column, rows: Ragged, start: int) -> EncodedColumn:
+    """For a chunk that begins at `start` in the file."""
     dtype, is_list = rows.values.dtype, column.per != "row"
     dictionary, bits = _dictionary(rows.values) if column.per == "token" else (None, 8 * dtype.itemsize)
     low, encoding = (0, _PLAIN) if dictionary is None else (int(dictionary[0]), _RLE_DICTIONARY)
@@ -57,7 +68,7 @@ def encode_column(column: Column, rows: Ragged, start: int) -> tuple[list[Any], 
         parts = _page(
             _DICTIONARY_PAGE, {7: {1: I32(len(dictionary)), 2: I32(_PLAIN)}}, [dictionary.view(np.uint8).data]
         )
-    dictionary_size, starts, count = _size(parts), [], 0
+    dictionary_size, starts, row_bytes, count = _size(parts), [], [], 0
 
     first_rows = np.unique(rows.offsets[:-1] // PAGE_VALUES, return_index=True)[1].tolist()
     for page in (rows.slice(*edges) for edges in pairwise([*first_rows, len(rows)])):
@@ -70,13 +81,19 @@ def encode_column(column: Column, rows: Ragged, start: int) -> tuple[list[Any], 
         own = int(np.maximum(page.lengths, 1).sum())
         parts += _page(_DATA_PAGE, {5: {1: I32(own), 2: I32(encoding), 3: I32(_RLE), 4: I32(_RLE)}}, [levels, values])
         starts.append(start + _size(parts) - len(values))
+        row_bytes.append(_row_bytes(values, bits, page))
         count += own
 
     path = [column.name.encode(), *([b"list", b"element"] if is_list else [])]
     encodings, size = sorted({_PLAIN, _RLE, encoding}), _size(parts)
     kind = _PHYSICAL_TYPES[dtype.str]
     chunk = ColumnChunk(path, kind, encodings, _UNCOMPRESSED, count, start, size, size, dictionary_size)
-    return parts, chunk, Placement(dtype.str, bits, low, first_rows, starts)
+    return EncodedColumn(parts, chunk, Placement(dtype.str, bits, low, first_rows, starts), chain(*row_bytes))
+
+
+def _row_bytes(values: memoryview, bits: int, page: Ragged) -> Iterator[memoryview]:
+    starts, stops = byte_ranges(bits * page.offsets[:-1], bits * page.lengths)
+    yield from map(values.__getitem__, map(slice, starts.tolist(), stops.tolist()))
 
 
 def _dictionary(values: np.ndarray) -> tuple[np.ndarray | None, int]:

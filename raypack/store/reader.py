@@ -13,7 +13,7 @@ def read_footer(folder: Folder, shard: Shard, before: int = 0) -> pa.Buffer:
     """The index and the footer, which are checked, after so many of the bytes before them."""
     size = shard.footer_bytes + before
     data = pa.py_buffer(folder.read_ranges(shard.path, [(shard.bytes - size, size)])[0])
-    if len(data) != size or checksum(data[before:]) != shard.footer_checksum:
+    if len(data) != size or checksum([data[before:]]) != shard.footer_checksum:
         raise damaged(folder, shard, "has a footer that does not match its checksum")
     return data
 

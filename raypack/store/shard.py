@@ -87,8 +87,12 @@ def shard_name(origin: Origin) -> str:
     return f"part-{work:08}-{chunk:06}-{'validation' if origin.held_out else 'train'}.parquet"
 
 
-def checksum(data: pa.Buffer | bytes) -> str:
-    return f"xxh3_128:{xxhash.xxh3_128_hexdigest(data)}"
+def checksum(parts: Iterable[Any]) -> str:
+    """Of some bytes, however they are divided."""
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(part)
+    return f"xxh3_128:{digest.hexdigest()}"
 
 
 def size_fault(shard: Shard, size: int | None) -> str | None:
@@ -113,10 +117,8 @@ def find_faults(folder: Folder, shards: Sequence[Shard]) -> list[str | None]:
 def fault_in(file: pa.NativeFile, shard: Shard) -> str | None:
     if wrong := size_fault(shard, file.size()):
         return wrong
-    digest = xxhash.xxh3_128()
-    for start in range(0, shard.bytes, _READ_BYTES):
-        digest.update(files.read_range(file, start, _READ_BYTES))
-    return None if f"xxh3_128:{digest.hexdigest()}" == shard.checksum else "does not match its checksum"
+    parts = (files.read_range(file, start, _READ_BYTES) for start in range(0, shard.bytes, _READ_BYTES))
+    return None if checksum(parts) == shard.checksum else "does not match its checksum"
 
 
 def damaged(folder: Folder, shard: Shard, fault: str) -> DatasetError:

@@ -14,6 +14,7 @@ from raypack.store.bits import unpack
 from raypack.store.cache import Cache
 from raypack.store.folder import Folder
 from raypack.store.index import FlatColumn, Hashes, ShardIndex, hash_bytes, hash_entries, row_checksums
+from raypack.store.pages import byte_ranges
 from raypack.store.reader import read_footer
 from raypack.store.shard import Shard, damaged
 
@@ -97,7 +98,7 @@ class _ColumnRead:
             self.entries = bits.view(dtype) + low if low else bits.view(dtype)
             return
         self.first_bits = self.placement.first_bits(offsets, rows)
-        self._starts, self._stops = self.placement.byte_ranges(self.first_bits, self.counts)
+        self._starts, self._stops = byte_ranges(self.first_bits, self.placement.bits * self.counts)
         apart = self._starts[1:] - self._stops[:-1] > (0 if column.per == "token" else SEGMENT_GAP)
         self._firsts = np.flatnonzero(np.append(True, apart))  # of each range's rows
         starts, stops = self._starts[self._firsts], self._stops[np.append(apart, True)]

@@ -87,7 +87,7 @@ def random_rows(seed, largest, longest, rows=40):
 
 def write(folder, table, shape, number=0):
     shard, data = encode_shard(RowTable(Origin(key=(number, 0)), table), shape)
-    (folder / shard.path).write_bytes(data)
+    (folder / shard.path).write_bytes(b"".join(data))
     return shard
 
 

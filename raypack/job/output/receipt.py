@@ -4,8 +4,6 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-import pyarrow as pa
-
 from raypack.core.account import Counts
 from raypack.core.by_name import by_name
 from raypack.core.chunk import BadRecord, Key, Notice, RowTable
@@ -78,13 +76,13 @@ class Permit:
 
     def write(self, rows: RowTable, shape: Shape) -> Receipt:
         started = time.perf_counter()
-        receipt, data = encoded(rows, shape, self.format_version)
+        receipt, parts = encoded(rows, shape, self.format_version)
         if self.early:
             receipt.early = (self.folder.read_json(CLAIM) or {}).get("run") != self.run
         else:
             self.check()
         if receipt.shard:
-            self.folder.write(self._early_name(receipt) if receipt.early else receipt.shard.path, data)
+            self.folder.write(self._early_name(receipt) if receipt.early else receipt.shard.path, *parts)
         receipt.seconds["write"] = time.perf_counter() - started
         return receipt if receipt.early else self._filed(receipt)
 
@@ -105,15 +103,15 @@ class Permit:
         return receipt
 
 
-def encoded(rows: RowTable, shape: Shape, format_version: int) -> tuple[Receipt, pa.Buffer]:
-    """A chunk's receipt and its shard's bytes, with nothing written."""
+def encoded(rows: RowTable, shape: Shape, format_version: int) -> tuple[Receipt, list[Any]]:
+    """A chunk's receipt and the parts of its shard, with nothing written."""
     origin = rows.origin
     encode = format_1.encode_shard if format_version == 1 else encode_shard
-    shard, data = encode(rows, shape) if len(rows.table) else (None, pa.py_buffer(b""))
+    shard, parts = encode(rows, shape) if len(rows.table) else (None, [])
     about = origin.key, origin.last, origin.source, origin.held_out, origin.stored_bytes, origin.counts, origin.bad
     return Receipt(
         *about, dict(origin.seconds), shard, origin.checksum, origin.notices, VectorShapes.of(rows.table, shape)
-    ), data
+    ), parts
 
 
 def read_receipt(folder: Folder, name: str) -> Receipt | None:

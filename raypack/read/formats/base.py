@@ -86,6 +86,10 @@ class FileFormat(Generic[Content]):
         """A fragment's columns. A record that cannot be parsed is a fault in the result, not an exception."""
         raise NotImplementedError
 
+    def parse_run(self, fragments: list[Fragment[Content]], wanted: Wanted) -> Iterable[Parsed]:
+        """`parse` for neighbouring fragments. A format whose parser has a cost for each call can take them at once."""
+        return (self.parse(fragment, wanted) for fragment in fragments)
+
     def hash(self, hasher: Any, fragment: Fragment[Content], columns: list[Column] | None) -> None:
         """Feeds a fragment to a checksum that datasets store. `columns` are those that matter, or None for all."""
         raise NotImplementedError

@@ -6,8 +6,9 @@ slice of plain text columns, msgspec for a record, and `json` for what only Pyth
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, TypedDict
 
 import msgspec
@@ -16,6 +17,8 @@ import pyarrow as pa
 import pyarrow.json
 
 from raypack.core.chunk import Column, Wanted
+from raypack.core.memory import pooled
+from raypack.core.ragged import offsets_of
 from raypack.read.formats.archives import Damaged
 from raypack.read.formats.columns import LIST_HINT, Parsed, splits, strings
 from raypack.read.formats.encoding import Utf8Stream
@@ -51,6 +54,14 @@ class JsonFormat(LineBasedFormat):
 
     def parse(self, fragment: TextFragment, wanted: Wanted) -> Parsed:
         return parse_json(fragment.content.texts[0], wanted)
+
+    def parse_run(self, fragments: list[TextFragment], wanted: Wanted) -> Iterable[Parsed]:
+        """pyarrow starts a thread for each call."""
+        texts = [fragment.content.texts[0] for fragment in fragments]
+        if not (columns := _text_columns(texts, wanted)):
+            return super().parse_run(fragments, wanted)
+        spans = pairwise(offsets_of(list(map(len, texts))).tolist())
+        return [Parsed({name: column[start:stop] for name, column in columns.items()}) for start, stop in spans]
 
     def columns_in(self, fragment: TextFragment) -> Iterator[str]:
         return keys_in(fragment.content.texts[0])
@@ -134,10 +145,9 @@ def _value_end(text: bytes, start: int, final: bool) -> int:
 
 
 def parse_json(text: Slice, wanted: Wanted) -> Parsed:
-    parsed = Parsed(faults=unreadable(text))
-    if not parsed.faults and (columns := _text_columns(text, wanted)):
+    if columns := _text_columns([text], wanted):
         return Parsed(columns)
-    whole = "record" in wanted.values()
+    parsed, whole = Parsed(faults=unreadable(text)), "record" in wanted.values()
     return columns_of(_objects(text, None if whole else tuple(wanted), parsed.faults), wanted, parsed)
 
 
@@ -161,27 +171,36 @@ def columns_of(records: list[dict[str, Any]], wanted: Wanted, parsed: Parsed) ->
     return parsed
 
 
-def _text_columns(text: Slice, wanted: Wanted) -> dict[str, Column] | None:
+def _text_columns(texts: list[Slice], wanted: Wanted) -> dict[str, Column] | None:
     """The columns, without a Python object for any record, if every line is an object with a string for each."""
     if not all(how == "text" and "." not in name for name, how in wanted.items()):
         return None
-    # A line that is closed by braces holds at least one whole object, so equal counts mean exactly one each.
-    braced = (text.data[text.starts] == ord("{")) & (text.data[text.ends - 1] == ord("}"))
-    if not braced.all() or np.any(text.ends - text.starts >= _ARROW_LINE_BYTES) or np.any(np.diff(text.lines) == 0):
+    if not all(map(_has_an_object_a_line, texts)):
         return None
+    parts = [text.data for text in texts]
+    data = parts[0] if len(parts) == 1 else np.concatenate(parts, out=pooled(sum(map(len, parts)), np.uint8))
     schema = pa.schema([(name, pa.large_string()) for name in wanted])
     try:
         table = pyarrow.json.read_json(
-            pa.BufferReader(pa.py_buffer(text.data)),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(text.data) + 1),
+            pa.BufferReader(pa.py_buffer(data)),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
             pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
         )
         table.validate(full=True)  # it turns a lone surrogate into invalid UTF-8
     except pa.ArrowException:
         return None
-    if len(table) != len(text) or any(column.null_count or column.num_chunks != 1 for column in table.columns):
+    if len(table) != sum(map(len, texts)) or any(
+        column.null_count or column.num_chunks != 1 for column in table.columns
+    ):
         return None
     return {name: table[name].chunk(0) for name in wanted}
+
+
+def _has_an_object_a_line(text: Slice) -> bool:
+    """A line that is closed by braces holds at least one whole object, so equal counts then mean exactly one each."""
+    if unreadable(text) or np.any(text.ends - text.starts >= _ARROW_LINE_BYTES) or np.any(np.diff(text.lines) == 0):
+        return False
+    return bool(((text.data[text.starts] == ord("{")) & (text.data[text.ends - 1] == ord("}"))).all())
 
 
 def pick(record: dict[str, Any], name: str) -> Any:

@@ -75,7 +75,7 @@ class FooterIndex(Measures):
         return super().measure(measure, units)
 
 
-def encode_shard(rows: RowTable, shape: Shape) -> tuple[Shard, pa.Buffer]:
+def encode_shard(rows: RowTable, shape: Shape) -> tuple[Shard, list[Any]]:
     table = rows.table.combine_chunks().replace_schema_metadata()
     measures = measure_units(as_compact(table, shape), shape)
     cells = max(sum(len(table[field.column("input_ids")].chunk(0).flatten()) for field in shape.fields), 1)
@@ -100,5 +100,5 @@ def encode_shard(rows: RowTable, shape: Shape) -> tuple[Shard, pa.Buffer]:
         writer.add_key_value_metadata({COUNTS_KEY: base64.b64encode(counts)})
     data = sink.getvalue().to_pybytes()
     footer = data[-footer_size(data) :]
-    about = len(table), len(data), checksum(data), units, len(footer), checksum(footer)
-    return Shard(shard_name(rows.origin), *about, units_per_group=per_group), pa.py_buffer(data)
+    about = len(table), len(data), checksum([data]), units, len(footer), checksum([footer])
+    return Shard(shard_name(rows.origin), *about, units_per_group=per_group), [data]

@@ -2,7 +2,10 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,8 @@ from raypack.tokenize.fields.masks import trained_mask
 from raypack.tokenize.fields.text import as_list, field_text
 from raypack.tokenize.strings import bytes_of, strings
 from raypack.tokenize.tokenizer import Tokenizer
+
+SEARCHED_BYTES = 1 << 19  # at a time, so that the flags for them stay in the CPU's cache
 
 
 def own_specials(config: FieldConfig, tokenizer: Tokenizer) -> Counter[str]:
@@ -77,7 +82,7 @@ def encode_texts(
 def _typed(texts: pa.Array, tokens: tuple[str, ...], own: Counter[str]) -> dict[int, str]:
     """By text: a token that it spells more often than the templates do."""
     data = bytes_of(texts)
-    matches = [match for pattern in _patterns(tokens) for match in pattern.finditer(data.values.data)]
+    matches = [match for spelling in _spellings(tokens) for match in spelling.matches(data.values)]
     owners = np.searchsorted(data.offsets, [match.start() for match in matches], side="right") - 1
     found = Counter(
         (owner, match[0])
@@ -87,14 +92,30 @@ def _typed(texts: pa.Array, tokens: tuple[str, ...], own: Counter[str]) -> dict[
     return {owner: token.decode() for (owner, token), count in reversed(found.items()) if count > own[token.decode()]}
 
 
+class _Spelling:
+    """Finds some tokens that start with the same byte. NumPy narrows the places down faster than `re` passes them."""
+
+    def __init__(self, tokens: list[bytes]) -> None:
+        self._first = tokens[0][0]
+        self._pattern = re.compile(b"|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
+        self._allowed = [np.isin(np.arange(256), column) for column in zip(*tokens, strict=False)]  # at each place
+
+    def matches(self, data: np.ndarray) -> Iterator[re.Match[bytes]]:
+        end = 0
+        for start in range(0, len(data), SEARCHED_BYTES):
+            places = start + np.flatnonzero(data[start : start + SEARCHED_BYTES] == self._first)
+            for offset, allowed in enumerate(self._allowed[1:4], 1):
+                places = places[allowed[data.take(places + offset, mode="clip")]]
+            for place in places.tolist():
+                if place >= end and (match := self._pattern.match(data.data, place)):
+                    end = match.end()
+                    yield match
+
+
 @lru_cache(maxsize=16)
-def _patterns(tokens: tuple[str, ...]) -> list[re.Pattern[bytes]]:
-    """One for each first character, since only a literal start is sought at memory's speed."""
-    starts = sorted({token[0] for token in tokens})
-    groups = [any_of(token[1:] for token in tokens if token[0] == start).pattern for start in starts]
-    return [
-        re.compile(f"{re.escape(start)}(?:{group[1:]}".encode()) for start, group in zip(starts, groups, strict=True)
-    ]
+def _spellings(tokens: tuple[str, ...]) -> list[_Spelling]:
+    encoded = sorted(token.encode() for token in tokens)
+    return [_Spelling(list(own)) for _, own in groupby(encoded, itemgetter(0))]
 
 
 def is_itself(tokenizer: Tokenizer, token: str) -> bool:

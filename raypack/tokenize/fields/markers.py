@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from raypack.core.memory import pooled
 from raypack.core.ragged import BoolArray, Ragged, offsets_of
 
 _LONG = 2048  # values a sequence, from which a loop in Python beats Arrow's kernel
@@ -75,7 +76,7 @@ def _holds(ids: Ragged, marker: tuple[int, ...], places: np.ndarray) -> BoolArra
 
 def collect(parts: Iterable[Ragged], room: int) -> Ragged:
     """Like `Ragged.concat`, but holding one part at a time. Room that stays unused is never touched, so is free."""
-    values, lengths, filled = np.empty(room, np.int32), [np.zeros(0, np.int64)], 0
+    values, lengths, filled = pooled(room, np.int32), [np.zeros(0, np.int64)], 0
     for part in parts:
         stop = filled + len(part.values)
         if stop > len(values):
