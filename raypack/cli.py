@@ -1,5 +1,6 @@
 """The `raypack` command. Each command imports what it needs, so that those without Ray start quickly."""
 
+import atexit
 import gc
 import json
 import logging
@@ -269,6 +270,7 @@ class _Plain(logging.Formatter):
 
 def main(arguments: list[str] | None = None) -> None:
     gc.set_threshold(50_000)  # at the default, collections are a fifth of the imports' time
+    atexit.register(gc.freeze)  # or Python would search all that is loaded for garbage as it exits
     handler = logging.StreamHandler()
     handler.setFormatter(_Plain())
     log = logging.getLogger("raypack")

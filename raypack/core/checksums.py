@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from raypack.core.ragged import as_arrow, as_numpy
+
 
 def digest(value: Any) -> str:
     """The hash of a JSON value."""
@@ -36,7 +38,11 @@ def hash_array(hasher: Any, array: pa.Array) -> None:
         return
     if pa.types.is_integer(kind) or pa.types.is_floating(kind):
         hasher.update(array.buffers()[1].slice(array.offset * kind.byte_width, len(array) * kind.byte_width))
-    elif pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+    elif pa.types.is_list(kind):  # as the next case, without importing Arrow's compute functions
+        offsets = as_numpy(array.offsets).astype(np.int64)
+        hash_array(hasher, as_arrow(np.diff(offsets)))
+        hash_array(hasher, array.values[offsets[0] : offsets[-1]])
+    elif pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         hash_array(hasher, array.value_lengths().cast(pa.int64()))
         hash_array(hasher, array.flatten())
     elif kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):

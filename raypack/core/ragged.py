@@ -14,7 +14,7 @@ from raypack.core.memory import pooled
 Int64Array = npt.NDArray[np.int64]
 BoolArray = npt.NDArray[np.bool_]
 
-_LONG = 256  # values a sequence, from which a loop in Python beats Arrow's kernel
+LONG = 256  # values a sequence, from which a loop in Python beats Arrow's kernel
 
 
 def offsets_of(lengths: npt.ArrayLike) -> Int64Array:
@@ -134,7 +134,7 @@ class Ragged:
             return Ragged(self.values[:0], offsets)
         if offsets[-1] == len(self.values) and (indices[1:] > indices[:-1]).all():  # only empty ones are left out
             return Ragged(self.values, offsets)
-        if offsets[-1] >= _LONG * len(indices):
+        if offsets[-1] >= LONG * len(indices):
             spans = zip(self.offsets[indices].tolist(), self.offsets[indices + 1].tolist(), strict=True)
             parts = [self.values[start:stop] for start, stop in spans]
             return Ragged(np.concatenate(parts, out=pooled(offsets[-1], self.values.dtype)), offsets)

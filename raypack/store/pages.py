@@ -102,7 +102,9 @@ def _dictionary(values: np.ndarray) -> tuple[np.ndarray | None, int]:
     An id is then its own index, so it takes only the bits of the vocabulary, and no reader of raypack's looks it up.
     """
     if values.dtype == np.int32:
-        low, high = int(values.min(initial=0)), int(values.max(initial=0))
+        low, high = 0, int(values.view(np.uint32).max(initial=0))  # one pass, unless a value is negative
+        if high >= 2**31:
+            low, high = int(values.min()), int(values.max(initial=0))
         bits = (high - low).bit_length()
         bits = 8 if bits <= 8 else max(bits, 16)  # whole bytes are copied, where bits have to be shifted
         if 32 * (high - low + 1) + bits * len(values) < 32 * len(values):

@@ -8,7 +8,7 @@ from raypack.core.chunk import Origin, Records
 from raypack.core.ragged import Ragged
 from raypack.errors import InputError
 from raypack.tokenize import tokenize, tokenizer
-from raypack.tokenize.fields.markers import collect
+from raypack.tokenize.fields.markers import collect_marked
 from tests.tokenize.support import BERT, GPT2, ROBERTA, SMOL, T5, Stage, reference_ids
 
 EOS = 50256
@@ -72,7 +72,8 @@ def test_slices_of_a_chunk_and_of_an_array_change_nothing(monkeypatch):
 
 
 def test_more_tokens_than_bytes_still_fit():
-    assert collect([Ragged.from_lists([[1], [2]]), Ragged.from_lists([[3, 4]])], room=3).tolist() == [[1], [2], [3, 4]]
+    parts = [Ragged.from_lists([[1], [2]]), Ragged.from_lists([[3] * 900]), Ragged.from_lists([[4, 9]])]
+    assert collect_marked(parts, (), (9,), room=4).tolist() == [[1, 9], [2, 9], [3] * 900 + [9], [4, 9]]
 
 
 def test_unknown_tokens_are_counted():

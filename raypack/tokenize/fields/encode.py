@@ -18,7 +18,7 @@ from raypack.core.field import Field
 from raypack.core.ragged import Ragged
 from raypack.tokenize.engines.engine import ALIAS_STEM, Specials, alias, any_of
 from raypack.tokenize.fields.findings import Findings
-from raypack.tokenize.fields.markers import add_markers, collect
+from raypack.tokenize.fields.markers import add_markers, collect_marked
 from raypack.tokenize.fields.masks import trained_mask
 from raypack.tokenize.fields.text import as_list, field_text
 from raypack.tokenize.strings import bytes_of, strings
@@ -66,9 +66,7 @@ def encode_texts(
     markers = field.start_marker + field.language_marker, field.end_marker
     if prompt_bytes is None:
         room = len(bytes_of(texts).values) + len(texts) * len(markers[0] + markers[1])
-        return collect(
-            (add_markers(ids, None, *markers)[0] for ids in tokenizer.encode_slices(texts, mode)), room
-        ), None
+        return collect_marked(tokenizer.encode_slices(texts, mode), *markers, room), None
     parts, done = [(Ragged.from_lists([]), Ragged.from_lists([], bool))], 0
     for ids in tokenizer.encode_slices(texts, mode):
         part = texts.slice(done, len(ids))

@@ -8,13 +8,20 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from raypack.core.memory import pooled
-from raypack.core.ragged import BoolArray, Ragged, offsets_of
-
-_LONG = 2048  # values a sequence, from which a loop in Python beats Arrow's kernel
+from raypack.core.ragged import LONG, BoolArray, Ragged, offsets_of
 
 
-def surround(sequences: Ragged, start: np.ndarray, end: np.ndarray, starts: BoolArray, ends: BoolArray) -> Ragged:
+def surround(
+    sequences: Ragged,
+    start: np.ndarray,
+    end: np.ndarray,
+    starts: BoolArray,
+    ends: BoolArray,
+    out: np.ndarray | None = None,
+) -> Ragged:
     """`start` goes before the sequences where `starts` is true, and `end` after those where `ends` is.
+
+    `out` is as in `joined`.
 
     >>> both, first = np.array([True, True]), np.array([True, False])
     >>> surround(Ragged.from_lists([[5, 6], [7]]), np.array([1]), np.array([2]), first, both).tolist()
@@ -23,7 +30,7 @@ def surround(sequences: Ragged, start: np.ndarray, end: np.ndarray, starts: Bool
     lengths = sequences.lengths + len(start) * starts + len(end) * ends
     if lengths.sum() == len(sequences.values):
         return sequences
-    return joined(repeated(start, starts), sequences, repeated(end, ends), dtype=sequences.values.dtype)
+    return joined(repeated(start, starts), sequences, repeated(end, ends), dtype=sequences.values.dtype, out=out)
 
 
 def repeated(marker: npt.ArrayLike, wanted: BoolArray) -> Ragged:
@@ -31,12 +38,13 @@ def repeated(marker: npt.ArrayLike, wanted: BoolArray) -> Ragged:
     return Ragged(np.tile(marker, int(wanted.sum())), offsets_of(np.size(marker) * wanted))
 
 
-def joined(*parts: Ragged, dtype: npt.DTypeLike = np.int32) -> Ragged:
-    """Each sequence of the first part, followed by the same one of the others."""
+def joined(*parts: Ragged, dtype: npt.DTypeLike = np.int32, out: np.ndarray | None = None) -> Ragged:
+    """Each sequence of the first part, followed by the same one of the others. The result may be the start of `out`."""
     offsets = np.sum([part.offsets for part in parts], axis=0)
-    if offsets[-1] > _LONG * len(parts[0]):
+    if offsets[-1] > LONG * len(parts[0]):
         pieces = [[part.values[start:stop] for start, stop in pairwise(part.offsets.tolist())] for part in parts]
-        return Ragged(np.concatenate(list(chain(*zip(*pieces, strict=True))), dtype=dtype, casting="unsafe"), offsets)
+        values = np.empty(offsets[-1], dtype) if out is None else out[: offsets[-1]]
+        return Ragged(np.concatenate(list(chain(*zip(*pieces, strict=True))), out=values, casting="unsafe"), offsets)
     import pyarrow.compute as pc
 
     binaries = [_as_binary(Ragged(part.values.astype(dtype, copy=False), part.offsets)) for part in parts]
@@ -52,13 +60,13 @@ def _as_binary(sequences: Ragged) -> pa.Array:
 
 
 def add_markers(
-    ids: Ragged, trained: Ragged | None, start: tuple[int, ...], end: tuple[int, ...]
+    ids: Ragged, trained: Ragged | None, start: tuple[int, ...], end: tuple[int, ...], out: np.ndarray | None = None
 ) -> tuple[Ragged, Ragged | None]:
     """Marks every sequence but the empty ones, once. An end marker is trained on if anything before it is."""
     starts = ends = ids.lengths > 0
     starts = starts & ~_holds(ids, start, ids.offsets[:-1])
     ends = ends & ~_holds(ids, end, ids.offsets[1:] - len(end))
-    marked = surround(ids, np.array(start), np.array(end), starts, ends)
+    marked = surround(ids, np.array(start), np.array(end), starts, ends, out)
     if trained is None:
         return marked, None
     mask = surround(trained, np.zeros(len(start), bool), np.ones(len(end), bool), starts, ends)
@@ -74,14 +82,14 @@ def _holds(ids: Ragged, marker: tuple[int, ...], places: np.ndarray) -> BoolArra
     return holds
 
 
-def collect(parts: Iterable[Ragged], room: int) -> Ragged:
-    """Like `Ragged.concat`, but holding one part at a time. Room that stays unused is never touched, so is free."""
+def collect_marked(parts: Iterable[Ragged], start: tuple[int, ...], end: tuple[int, ...], room: int) -> Ragged:
+    """The parts with their markers, joined while only one is held. Room that stays unused is never touched."""
     values, lengths, filled = pooled(room, np.int32), [np.zeros(0, np.int64)], 0
     for part in parts:
-        stop = filled + len(part.values)
-        if stop > len(values):
-            values = np.concatenate([values[:filled], np.empty(stop, np.int32)])
-        values[filled:stop] = part.values
-        lengths.append(part.lengths)
-        filled = stop
+        if (most := filled + len(part.values) + len(part) * len(start + end)) > len(values):
+            values = np.concatenate([values[:filled], np.empty(most, np.int32)])
+        marked = add_markers(part, None, start, end, out=values[filled:])[0]
+        values[filled : filled + len(marked.values)] = marked.values  # NumPy skips this where they lie there already
+        lengths.append(marked.lengths)
+        filled += len(marked.values)
     return Ragged(values[:filled], offsets_of(np.concatenate(lengths)))
