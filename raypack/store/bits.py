@@ -1,18 +1,15 @@
 """Integers packed at a fixed number of bits each, lowest bit first, as in Parquet's bit-packed runs."""
 
-from typing import Any
-
 import numpy as np
 import numpy.typing as npt
 
 from raypack.core.compiled import compiled
 from raypack.core.memory import pooled
-from raypack.core.ragged import Int64Array, offsets_of
+from raypack.core.ragged import Int64Array
 
 Bytes = npt.NDArray[np.uint8]
 Int32Array = npt.NDArray[np.int32]
 
-WHOLE_BYTES = (8, 16, 32)
 _BLOCK = 2**16  # values at a time, so that the passes over them stay in the CPU's cache
 
 
@@ -30,7 +27,7 @@ def pack(values: Int32Array, low: int, bits: int) -> Bytes:
         codes = codes - np.int32(low) if low else codes
         codes = np.append(codes, np.zeros(-len(codes) % 8, np.int32)) if len(codes) % 8 else codes
         target = packed[start // 8 * bits : (start + len(codes)) // 8 * bits]
-        if bits in WHOLE_BYTES:
+        if bits in (8, 16):
             target.view(f"<u{bits // 8}")[:] = codes
         else:
             _pack_groups(codes, bits, target)
@@ -53,38 +50,39 @@ def _pack_groups(codes: Int32Array, bits: int, target: Bytes) -> None:
     target.view(f"V{bits}")[:] = np.ndarray(len(words), f"V{bits}", words, strides=words.strides[:1])
 
 
-def unpack(
-    pieces: list[Any], first_bits: Int64Array, counts: Int64Array, bits: Int64Array, lows: Int64Array
-) -> Int32Array:
-    """The values of several stretches, joined. Each has its bytes, and the bit in the first of them where it starts.
+def unpack(data: Bytes, first_bits: Int64Array, offsets: Int64Array, bits: Int64Array, lows: Int64Array) -> Int32Array:
+    """The values of several stretches of the data, joined at `offsets`. Eight spare bytes must follow the last.
 
-    >>> unpack([bytes([0, 4, 0, 0])], *np.array([[9], [1], [17], [-100]])).tolist()
+    >>> data, stretch = np.array([0, 4] + [0] * 10, np.uint8), np.array([[9], [17], [-100]])
+    >>> unpack(data, stretch[0], np.array([0, 1]), *stretch[1:]).tolist()
     [-98]
     """
-    sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
-    if (first_bits + counts * bits > 8 * sizes).any():  # the compiled loop checks no bounds
+    if (first_bits + np.diff(offsets) * bits > 8 * (len(data) - 8)).any():  # the compiled loop checks no bounds
         raise ValueError("the bytes hold fewer values than the index says")
-    if bits[0] in WHOLE_BYTES and (bits == bits[0]).all() and (lows == lows[0]).all():
-        values = np.frombuffer(b"".join(pieces), f"<u{bits[0] // 8}").astype(np.int32)
-        return np.add(values, np.int32(lows[0]), out=values) if lows[0] else values
-    data = b"".join([*pieces, bytes(8)])
-    values, starts = np.empty(counts.sum(), np.int32), 8 * offsets_of(sizes)[:-1] + first_bits
-    compiled(_unpack)(np.frombuffer(data, "<u4", len(data) // 4), starts, bits, lows, offsets_of(counts), values)
+    values = pooled(offsets[-1], np.int32)
+    compiled(_unpack)(data, data[: len(data) // 4 * 4].view("<u4"), first_bits, offsets, bits, lows, values)
     return values
 
 
 def _unpack(
+    data: Bytes,
     words: npt.NDArray[np.uint32],
-    starts: Int64Array,
+    first_bits: Int64Array,
+    offsets: Int64Array,
     bits: Int64Array,
     lows: Int64Array,
-    offsets: Int64Array,
     values: Int32Array,
 ) -> None:
-    # Unsigned indices spare numba the test for a negative one.
-    for piece in range(len(starts)):
-        target, low = values[offsets[piece] : offsets[piece + 1]], lows[piece]
-        bit, width, mask = np.uint64(starts[piece]), np.uint64(bits[piece]), np.uint64((1 << bits[piece]) - 1)
+    for number in range(len(first_bits)):
+        target, low = values[offsets[number] : offsets[number + 1]], np.int32(lows[number])
+        if bits[number] == 16:  # most vocabularies, in a loop that the compiler vectorizes
+            start = first_bits[number] >> 3
+            codes = data[start : start + 2 * len(target)].view(np.uint16)
+            for index in range(len(target)):
+                target[index] = codes[index] + low
+            continue
+        # Unsigned indices spare numba the test for a negative one.
+        bit, width, mask = np.uint64(first_bits[number]), np.uint64(bits[number]), np.uint64((1 << bits[number]) - 1)
         for index in range(len(target)):
             word = bit >> np.uint64(5)
             both = np.uint64(words[word]) | np.uint64(words[word + np.uint64(1)]) << np.uint64(32)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -88,14 +87,6 @@ class Folder:
     def read_ranges(self, name: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """Parts of a file, each by its start and length."""
         return self.reading(name, lambda file: [files.read_range(file, *own) for own in ranges])
-
-    def read_many(self, wanted: Sequence[tuple[str, Sequence[tuple[int, int]]]]) -> list[list[bytes]]:
-        """`read_ranges` for several files. Behind a URI each range is a request, and they are made side by side."""
-        if files.is_local(self.location):
-            return [self.read_ranges(name, ranges) for name, ranges in wanted]
-        requests = [(name, [one]) for name, ranges in wanted for one in ranges]
-        answers = files.side_by_side(self.location, lambda request: self.read_ranges(*request)[0], requests)
-        return [list(islice(answers, len(ranges))) for _, ranges in wanted]
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """The object in a file, or None where the file is missing or holds something else."""

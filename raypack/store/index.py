@@ -58,6 +58,9 @@ class ShardIndex(Measures):
             FlatColumn(name, per, lengths, Placement(*own)) for name, per, lengths, own in layout["columns"]
         ]
         self.rows = len(arrays["checksums"])
+        # Offsets take the place of lengths, so that finding a row does not take a pass over the shard's rows.
+        names = {column.lengths for column in self.columns if column.lengths}
+        self._offsets = {name: narrowed(offsets_of(arrays.pop(name))) for name in names}
         self.values = ValueGroups(arrays, self.rows) if "value_rows" in arrays else None
         self.held: dict[str, tuple[npt.NDArray[Any], int]] = {}  # columns in memory, each less its lowest value
 
@@ -66,14 +69,34 @@ class ShardIndex(Measures):
         for column in self.columns:
             if column.per != "token":
                 own = column.placement
-                counts = np.diff(self.offsets(column)[[*own.first_rows, self.rows]]).tolist()
+                counts = np.diff(self.offsets(column, np.array([*own.first_rows, self.rows]))).tolist()
                 pages = zip(counts, own.starts, strict=True)
                 values = np.concatenate([np.frombuffer(data, own.dtype, count, at - start) for count, at in pages])
                 low = int(values.min()) if values.dtype.kind == "i" and len(values) else 0
                 self.held[column.name] = narrowed((values - low).view(f"u{values.itemsize}")), low
 
-    def offsets(self, column: FlatColumn) -> Int64Array:
-        return offsets_of(self.arrays[column.lengths]) if column.lengths else np.arange(self.rows + 1)
+    def held_entries(self, column: FlatColumn, places: Int64Array) -> npt.NDArray[Any]:
+        (held, low), dtype = self.held[column.name], np.dtype(column.placement.dtype)
+        entries = held[places].astype(f"u{dtype.itemsize}").view(dtype)
+        return entries + low if low else entries
+
+    def offsets(self, column: FlatColumn, rows: Int64Array) -> Int64Array:
+        """How many of a column's entries come before each of these rows."""
+        return self._offsets[column.lengths][rows].astype(np.int64) if column.lengths else rows
+
+    def first_bits(self, column: FlatColumn, rows: Int64Array) -> Int64Array:
+        """The bit of the file at which each of these rows starts."""
+        own = column.placement
+        if len(own.starts) == 1:
+            return 8 * own.starts[0] + own.bits * self.offsets(column, rows)
+        pages = np.searchsorted(own.first_rows, rows, side="right") - 1
+        within = self.offsets(column, rows) - self.offsets(column, np.array(own.first_rows)[pages])
+        return 8 * np.array(own.starts)[pages] + own.bits * within
+
+    def measure(self, measure: int, units: Int64Array) -> Any:
+        if (offsets := self._offsets.get(measure_name(measure))) is not None:
+            return offsets[units + 1] - offsets[units]
+        return super().measure(measure, units)
 
 
 def hash_bytes(rows: Iterable[Any]) -> Hashes:

@@ -32,17 +32,6 @@ class Placement(NamedTuple):
     first_rows: list[int]  # of each page
     starts: list[int]  # the byte of each page's first value
 
-    def first_bits(self, offsets: Int64Array, rows: Int64Array) -> Int64Array:
-        """The bit in the file at which each of these rows starts, given the offsets of all rows.
-
-        >>> Placement("<i4", 17, 0, [0], [100]).first_bits(np.array([0, 3, 5]), np.array([0, 1])).tolist()
-        [800, 851]
-        """
-        if len(self.starts) == 1:
-            return 8 * self.starts[0] + self.bits * offsets[rows]
-        pages = np.searchsorted(self.first_rows, rows, side="right") - 1
-        return 8 * np.array(self.starts)[pages] + self.bits * (offsets[rows] - offsets[self.first_rows][pages])
-
 
 def byte_ranges(first_bits: Int64Array, bit_counts: Int64Array) -> tuple[Int64Array, Int64Array]:
     """The first byte, and the byte after the last, that hold any bit of each row."""

@@ -1,7 +1,9 @@
 """Rows of format 3 shards by their numbers, from only the bytes that hold them."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +12,12 @@ import pyarrow as pa
 from raypack import files
 from raypack.core.ragged import Int64Array, Ragged, as_arrow, offsets_of, positions
 from raypack.core.units import groups_of, in_order, take_rows
-from raypack.store.bits import unpack
+from raypack.store.bits import Bytes, unpack
 from raypack.store.cache import Cache
 from raypack.store.folder import Folder
-from raypack.store.index import FlatColumn, Hashes, ShardIndex, hash_bytes, hash_entries, row_checksums
-from raypack.store.pages import byte_ranges
+from raypack.store.index import Hashes, ShardIndex, hash_bytes, hash_entries, row_checksums
+from raypack.store.pages import Placement, byte_ranges
+from raypack.store.ranges import FileRanges, read_joined
 from raypack.store.reader import read_footer
 from raypack.store.shard import Shard, damaged
 
@@ -24,6 +27,7 @@ HELD_BYTES, INDEXES_HELD = 2**30, 1024  # as stored; in memory they take about h
 GROUP_BYTES_KEPT = 2**26
 # Ranges that lie so near are read as one. Those of tokens must touch, so that no rank fetches the others' tokens.
 SEGMENT_GAP = 2**14
+_NONE = np.zeros(0, np.int64)
 
 
 class ShardRows(NamedTuple):
@@ -31,7 +35,7 @@ class ShardRows(NamedTuple):
 
     shard: Shard
     shard_index: Any
-    rows: Int64Array  # within the shard
+    rows: Int64Array  # within the shard; they do not fall
     places: Int64Array  # of each in the result
 
 
@@ -54,16 +58,19 @@ class FlatShards:
 
     def take(self, wanted: Sequence[ShardRows]) -> pa.Table:
         """The rows as they are stored, without derived columns. Each is checked against its checksum."""
-        reads = list(map(_ShardRead, wanted))
-        fetched = self.folder.read_many([(read.wanted.shard.path, read.ranges) for read in reads])
-        for read, data in zip(reads, fetched, strict=True):
-            read.receive(data)
+        reads, ranges, at = list(map(_plan, wanted)), [], 0
+        for part, planned in zip(wanted, reads, strict=True):
+            for read in (read for read in planned if read.entries is None):
+                ranges.append(FileRanges(part.shard.path, read.starts, read.sizes))
+                read.at, at = at, at + int(read.sizes.sum())
+        buffer = read_joined(self.folder, ranges)
         order = np.argsort(np.concatenate([part.places for part in wanted]))
         columns, hashes = {}, []
         for number, column in enumerate(wanted[0].shard_index.columns):
-            rows, own = _joined(column, [read.columns[number] for read in reads], order)
+            own = [planned[number] for planned in reads]
+            rows, checks = (_tokens if column.per == "token" else _entries)(own, buffer, order)
             columns[column.name] = as_arrow(rows.values) if column.per == "row" else rows.to_arrow()
-            hashes.append(own)
+            hashes.append(checks)
         expected = np.concatenate([part.shard_index.arrays["checksums"][part.rows] for part in wanted])[order]
         if len(wrong := np.flatnonzero(row_checksums(hashes) != expected)):
             shard = next(part.shard for part in wanted if wrong[0] in part.places)
@@ -83,70 +90,73 @@ class FlatShards:
         return values.decode(group, pages)
 
 
+@dataclass
 class _ColumnRead:
-    """One column of some rows of one shard: its entries where the index holds them, or else each row's bytes."""
+    """One column of some rows of one shard: its entries where the index holds them, or else where they lie."""
 
-    def __init__(self, column: FlatColumn, index: ShardIndex, offsets: Int64Array, rows: Int64Array) -> None:
-        self.placement, self.counts = column.placement, offsets[rows + 1] - offsets[rows]
-        self.entries: np.ndarray | None = None
-        self.pieces: list[Any] = []
-        self.ranges: list[tuple[int, int]] = []
-        if column.name in index.held:
-            held, low = index.held[column.name]
-            dtype = np.dtype(self.placement.dtype)
-            bits = held[offsets[rows].repeat(self.counts) + positions(self.counts)].astype(f"u{dtype.itemsize}")
-            self.entries = bits.view(dtype) + low if low else bits.view(dtype)
-            return
-        self.first_bits = self.placement.first_bits(offsets, rows)
-        self._starts, self._stops = byte_ranges(self.first_bits, self.placement.bits * self.counts)
-        apart = self._starts[1:] - self._stops[:-1] > (0 if column.per == "token" else SEGMENT_GAP)
-        self._firsts = np.flatnonzero(np.append(True, apart))  # of each range's rows
-        starts, stops = self._starts[self._firsts], self._stops[np.append(apart, True)]
-        self.ranges = list(zip(starts.tolist(), (stops - starts).tolist(), strict=True))
+    placement: Placement
+    counts: Int64Array  # of each row's entries
+    entries: np.ndarray | None = None
+    starts: Int64Array = field(default_factory=lambda: _NONE)  # of the ranges to read, in the file
+    sizes: Int64Array = field(default_factory=lambda: _NONE)
+    first_bits: Int64Array = field(default_factory=lambda: _NONE)  # of each row, within those ranges once joined
+    at: int = 0  # the byte of the buffer at which they are joined
 
-    def receive(self, fetched: list[bytes]) -> None:
-        if len(fetched) in (0, len(self.counts)):
-            self.pieces = fetched
-            return
-        starts, stops = self._starts.tolist(), self._stops.tolist()
-        for data, (first, end) in zip(fetched, pairwise([*self._firsts.tolist(), len(starts)]), strict=True):
-            at = starts[first]
-            self.pieces += [
-                data[start - at : stop - at] for start, stop in zip(starts[first:end], stops[first:end], strict=True)
-            ]
+    @classmethod
+    def planned(cls, placement: Placement, counts: Int64Array, first_bits: Int64Array, gap: int) -> "_ColumnRead":
+        """For rows that start at these bits of the file, which must not fall. Ranges are joined across small gaps."""
+        starts, stops = byte_ranges(first_bits, placement.bits * counts)
+        edges = np.ones(len(starts) + 1, bool)
+        opens, closes = edges[:-1], edges[1:]
+        edges[1:-1] = starts[1:] - stops[:-1] > gap
+        sizes = stops[closes] - starts[opens]
+        skipped = (starts[opens] - offsets_of(sizes)[:-1])[opens.cumsum() - 1]
+        return cls(placement, counts, None, starts[opens], sizes, first_bits - 8 * skipped)
+
+    def numbers(self, buffer: Bytes) -> np.ndarray:
+        """The rows' entries, joined, for a column that is stored plainly."""
+        if self.entries is not None:
+            return self.entries
+        stored = buffer[self.at : self.at + self.sizes.sum()].view(self.placement.dtype)
+        return stored[(self.first_bits // self.placement.bits).repeat(self.counts) + positions(self.counts)]
 
 
-class _ShardRead:
-    """The byte ranges that hold some rows of one shard. The rows must not fall."""
+def _plan(wanted: ShardRows) -> list[_ColumnRead]:
+    """For each of a shard's columns."""
+    index, rows, reads = wanted.shard_index, wanted.rows, []
+    for _, alike in groupby(index.columns, attrgetter("lengths")):
+        columns = list(alike)
+        offsets = index.offsets(columns[0], rows)
+        counts, entries = index.offsets(columns[0], rows + 1) - offsets, None
+        for column in columns:
+            if column.name in index.held:
+                entries = offsets.repeat(counts) + positions(counts) if entries is None else entries
+                reads.append(_ColumnRead(column.placement, counts, index.held_entries(column, entries)))
+            else:
+                gap = 0 if column.per == "token" else SEGMENT_GAP
+                reads.append(_ColumnRead.planned(column.placement, counts, index.first_bits(column, rows), gap))
+    return reads
 
-    def __init__(self, wanted: ShardRows) -> None:
-        self.wanted, index = wanted, wanted.shard_index
-        offsets = {key: index.offsets(column) for key, column in {own.lengths: own for own in index.columns}.items()}
-        self.columns = [_ColumnRead(column, index, offsets[column.lengths], wanted.rows) for column in index.columns]
-        self.ranges = [one for column in self.columns for one in column.ranges]
 
-    def receive(self, fetched: list[bytes]) -> None:
-        edges = offsets_of([len(column.ranges) for column in self.columns]).tolist()
-        for column, (start, stop) in zip(self.columns, pairwise(edges), strict=True):
-            column.receive(fetched[start:stop])
+def _entries(reads: list[_ColumnRead], buffer: Bytes, order: Int64Array) -> tuple[Ragged, Hashes]:
+    """The rows of a column that is not by token, from all shards and in that order; and their hashes."""
+    counts = np.concatenate([read.counts for read in reads])
+    rows = Ragged(np.concatenate([read.numbers(buffer) for read in reads]), offsets_of(counts)).take(order)
+    return rows, hash_entries(rows)
 
 
-def _joined(column: FlatColumn, reads: list[_ColumnRead], order: Int64Array) -> tuple[Ragged, Hashes]:
-    """One column's rows from all shards, in that order, and their hashes."""
-    dtype, counts = column.placement.dtype, np.concatenate([read.counts for read in reads])
-    if column.per != "token":
-        parts = [np.frombuffer(b"".join(own.pieces), dtype) if own.entries is None else own.entries for own in reads]
-        rows = Ragged(np.concatenate(parts), offsets_of(counts)).take(order)
-        return rows, hash_entries(rows)
-    pieces = [piece for read in reads for piece in read.pieces]
-    pieces, counts = list(map(pieces.__getitem__, order.tolist())), counts[order]
-    if dtype != "<i4":
-        return Ragged(np.frombuffer(b"".join(pieces), dtype), offsets_of(counts)), hash_bytes(pieces)
-    first_bits = np.concatenate([read.first_bits for read in reads])[order] & 7
+def _tokens(reads: list[_ColumnRead], buffer: Bytes, order: Int64Array) -> tuple[Ragged, Hashes]:
+    """The same for a column by token."""
+    counts = np.concatenate([read.counts for read in reads])[order]
+    first_bits = np.concatenate([8 * read.at + read.first_bits for read in reads])[order]
     encodings = np.array([(read.placement.bits, read.placement.low) for read in reads])
     bits, lows = encodings.repeat([len(read.counts) for read in reads], axis=0)[order].T.copy()
-    hashes = hash_bytes(pieces)
-    return Ragged(unpack(pieces, first_bits, counts, bits, lows), offsets_of(counts)), hashes
+    starts, stops = byte_ranges(first_bits, bits * counts)
+    pieces = list(map(buffer.data.__getitem__, map(slice, starts.tolist(), stops.tolist())))
+    offsets, dtype = offsets_of(counts), np.dtype(reads[0].placement.dtype)
+    if dtype.itemsize == 4:
+        return Ragged(unpack(buffer, first_bits, offsets, bits, lows).view(dtype), offsets), hash_bytes(pieces)
+    return Ragged(np.frombuffer(b"".join(pieces), dtype), offsets), hash_bytes(pieces)
 
 
 def group_cache() -> Cache[pa.Table]:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, repeat
+from itertools import chain, count, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -36,8 +36,8 @@ class Batcher:
         # Where the data does not say which value fields come as lists, as raw text cannot, the rows so far have to.
         self._vectors = VectorShapes() if transform.shape.values and transform.shape.list_values is None else None
 
-    def batches(self, block: Block) -> Iterator[list[tuple[Batch, StepInfo]]]:
-        """The block's micro-batches, a few at a time."""
+    def batches(self, block: Block) -> Iterator[Iterator[tuple[Batch, StepInfo]]]:
+        """The block's micro-batches, in groups as the transform gives them. Each group must be finished in turn."""
         if self._vectors is not None:
             self._follow_values(self._vectors, block)
         micro_batches = self._dealing.micro_batches(block.slots)
@@ -45,8 +45,8 @@ class Batcher:
         units = np.minimum(block.slots, len(block.measures) - starts)
         totals = np.add.reduceat(block.measures, starts, dtype=np.int64)
         infos = [
-            StepInfo(count == block.slots, rows, end)
-            for count, rows, cursor in zip(units.tolist(), totals[:, ROWS].tolist(), block.cursors, strict=True)
+            StepInfo(filled == block.slots, rows, end)
+            for filled, rows, cursor in zip(units.tolist(), totals[:, ROWS].tolist(), block.cursors, strict=True)
             for end in chain(repeat(None, micro_batches - 1), [cursor])
         ]
         counts = self._counts(totals[:, TRAINED:].repeat(micro_batches, axis=0))
@@ -56,17 +56,18 @@ class Batcher:
         scalars = dict(zip(counts, upload(np.stack(list(counts.values()), dtype=np.int64), device), strict=True))
         # Loops test this one on the host.
         scalars["last_in_step"] = torch.from_numpy(np.array([info.cursor is not None for info in infos]))
-        done = 0
-        for batches in self._transform.batches(block.table, self._cut(block, units), block.cursors[0].epoch):
-            part = slice(done, done := done + len(batches))
-            for name, column in scalars.items():
-                for batch, value in zip(batches, column[part].unbind(), strict=True):
-                    batch[name] = value
-            for number, batch in enumerate(batches, part.start):
+        noted, numbers = list(counts) if device.type != "cpu" else [], count()
+
+        def completed(batches: Iterator[Batch]) -> Iterator[tuple[Batch, StepInfo]]:
+            for batch, number, values in zip(batches, numbers, by_batch, strict=False):
+                batch.update(zip(scalars, values, strict=True))
                 batch.micro_batches = micro_batches
-                for name in counts if device.type != "cpu" else ():
+                for name in noted:
                     batch.note(name, int(counts[name][number]))
-            yield list(zip(batches, infos[part], strict=True))
+                yield batch, infos[number]
+
+        by_batch = zip(*scalars.values(), strict=True)
+        yield from map(completed, self._transform.batches(block.table, self._cut(block, units), block.cursors[0].epoch))
 
     def _follow_values(self, vectors: VectorShapes, block: Block) -> None:
         shape, tensors = self._transform.shape, vectors.keys() - vectors.list_values

@@ -250,7 +250,7 @@ class Loader:
         self._rest = self._ended = self._before = None
         self._generation += 1
 
-    def _batches(self, cursor: Cursor) -> Generator[tuple[list[tuple[Batch, StepInfo]], Any]]:
+    def _batches(self, cursor: Cursor) -> Generator[tuple[Iterator[tuple[Batch, StepInfo]], Any]]:
         self._handover.enter_thread()
         for block in self._feed.blocks(cursor):
             for group in self._batcher.batches(block):

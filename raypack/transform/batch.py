@@ -1,6 +1,6 @@
 """A batch, and the columns in it that have an entry for each segment or row instead of each token."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -72,13 +72,17 @@ class Cut:
         """The table's lists, and an empty one for each row of filler."""
         return lists if len(lists) == len(self.real) else Ragged(lists.values, lists.offsets[offsets_of(self.real)])
 
-    def views(self, cells: Tensor, widths: Int64Array) -> list[Tensor]:
-        """Flat cells as each batch's `[size, width]`."""
-        places = zip(self.sizes.tolist(), widths.tolist(), offsets_of(self.sizes * widths).tolist(), strict=False)
+    def views(self, cells: Tensor, widths: Int64Array) -> Iterator[Tensor]:
+        """Flat cells as each batch's `[size, width]`, each made when it is asked for."""
         # By way of NumPy, each has a storage of its own size, and is saved or sent without its neighbours.
         flat: Any = cells.numpy() if cells.is_cpu else cells
-        views = [flat[at : at + size * width].reshape(size, width) for size, width, at in places]
-        return list(map(torch.from_numpy, views)) if cells.is_cpu else views
+        shapes = list(zip(self.sizes.tolist(), widths.tolist(), strict=True))
+        if len(set(shapes)) == 1:
+            views = flat.reshape(len(shapes), *shapes[0])
+        else:
+            spans = pairwise(offsets_of(self.sizes * widths).tolist())
+            views = (flat[start:stop].reshape(shape) for shape, (start, stop) in zip(shapes, spans, strict=True))
+        return map(torch.from_numpy, views) if cells.is_cpu else iter(views)
 
 
 class SegmentCells:
@@ -91,7 +95,7 @@ class SegmentCells:
         row_widths = self._widths.repeat(cut.sizes)
         self._real = positions(row_widths) < segments.repeat(row_widths)
 
-    def views(self, values: npt.NDArray[Any], fill: float) -> list[Tensor]:
+    def views(self, values: npt.NDArray[Any], fill: float) -> Iterator[Tensor]:
         """From a number for each segment."""
         cells = fill_around(values, self._real, fill, tensor_dtype(values))
         return self._cut.views(upload(cells, self._device), self._widths)

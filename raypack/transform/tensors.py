@@ -1,6 +1,6 @@
 """Compact rows to tensors: padding, segment and position ids, labels, shift and noise, on any device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from raypack.core.columns import Column, columns_of, token_tensors
 from raypack.core.field import IGNORE, Field, Shape
 from raypack.core.lists import Lists
-from raypack.core.ragged import Int64Array, Ragged, offsets_of
+from raypack.core.ragged import Int64Array, Ragged, as_numpy, offsets_of
 from raypack.core.randomness import key
 from raypack.core.widths import batch_widths, row_widths
 from raypack.errors import ConfigError, DatasetError
@@ -81,25 +81,30 @@ class Transform:
     def batch(self, compact: pa.Table, epoch: int = 0, rows: int | None = None, step: int | None = None) -> Batch:
         """The rows as one of `batches`, followed by filler up to `rows`."""
         step = self._own_step(Lists(compact)) if step is None else step
-        return next(self.batches(compact, _one_batch(len(compact), max(rows or 0, len(compact)), step), epoch))[0]
+        return next(next(self.batches(compact, _one_batch(len(compact), max(rows or 0, len(compact)), step), epoch)))
 
-    def batches(self, compact: pa.Table, cut: Cut, epoch: int = 0) -> Iterator[list[Batch]]:
-        """Batches of int64 tensors on the device, a few at a time."""
+    def batches(self, compact: pa.Table, cut: Cut, epoch: int = 0) -> Iterator[Iterator[Batch]]:
+        """Batches of int64 tensors on the device, in groups that are laid out together.
+
+        A group is cut into its batches only as it is looped over. That work needs the GIL, so a thread that did it
+        ahead would only contend with the trainer's.
+        """
         lists = Lists(compact)
         widths = np.stack([batch_widths(self.shape, field, compact, cut.edges) for field in self.shape.sequences])
         cells = offsets_of(np.maximum(cut.sizes * widths.sum(axis=0), 1))
         for first, stop in _slices(cells, CPU_BATCH_CELLS if self.device.type == "cpu" else GPU_BATCH_CELLS):
             rows = lists.slice(cut.edges[first], cut.edges[stop])
-            batches = [Batch() for _ in range(first, stop)]
             own = cut.part(first, stop), widths[:, first:stop]
-            for name, parts in self._columns(rows, *own, epoch):
-                for batch, part in zip(batches, parts, strict=True):
-                    batch[name] = part
-            for batch in batches:
-                batch.shape = self.shape
-            if self.device.type != "cpu":
-                self._note_runs(batches, rows, *own)
-            yield batches
+            runs = self._run_lengths(rows, *own) if self.device.type != "cpu" else {}
+            yield self._cut_apart(dict(self._columns(rows, *own, epoch)), runs)
+
+    def _cut_apart(self, columns: dict[str, Iterable[Any]], runs: dict[str, Ragged]) -> Iterator[Batch]:
+        for number, parts in enumerate(zip(*columns.values(), strict=True)):
+            batch = Batch(zip(columns, parts, strict=True))
+            batch.shape = self.shape
+            for name, lengths in runs.items():
+                batch.note(name, lengths[number])
+            yield batch
 
     def drawn(self, compact: pa.Table, field: Field) -> Int64Array:
         """For each stored token that the first epoch predicts, the id that the input has for it. Others have -100."""
@@ -107,14 +112,15 @@ class Transform:
         runs = Runs(rows.cells(field), rows.cells(field).sums(), device=self.device)
         return field.objective.stand_ins(field, Draw(field, rows, runs, {}, self.seed, 0))
 
-    def _note_runs(self, batches: list[Batch], compact: Lists, cut: Cut, widths: Int64Array) -> None:
+    def _run_lengths(self, compact: Lists, cut: Cut, widths: Int64Array) -> dict[str, Ragged]:
+        """For each column of positions, the lengths of its runs in each batch."""
+        lengths = {}
         for field, own in zip(self.shape.fields, widths, strict=False):
             runs = Runs(cut.filled(compact.cells(field)), own.repeat(cut.sizes), self.shape.pad_side)
-            lengths = runs.lengths_between(offsets_of(cut.sizes))
-            for batch, (start, stop) in zip(batches, pairwise(lengths.offsets.tolist()), strict=True):
-                batch.note(field.column("position_ids"), lengths.values[start:stop])
+            lengths[field.column("position_ids")] = runs.lengths_between(offsets_of(cut.sizes))
+        return lengths
 
-    def _columns(self, compact: Lists, cut: Cut, widths: Int64Array, epoch: int) -> Iterator[tuple[str, list[Any]]]:
+    def _columns(self, compact: Lists, cut: Cut, widths: Int64Array, epoch: int) -> Iterator[tuple[str, Iterable[Any]]]:
         """Each column, with its part for each batch. `widths` is `[sequences, batches]`."""
         by_segment = SegmentCells(compact["example_ids"], cut, self.device)
         for field, tensors, own in zip(self.shape.sequences, self._token_tensors, widths, strict=True):
@@ -134,9 +140,11 @@ class Transform:
         if SOURCE_ID in compact.names:
             yield "source_ids", self._by_row(compact.table[SOURCE_ID], cut, -1)
 
-    def _by_row(self, column: pa.ChunkedArray, cut: Cut, fill: float) -> list[Tensor]:
-        entries = upload(fill_around(column.to_numpy(), cut.real, fill), self.device)
-        return list(entries.split_with_sizes(cut.sizes.tolist()))
+    def _by_row(self, column: pa.ChunkedArray, cut: Cut, fill: float) -> Iterator[Tensor]:
+        entries = upload(fill_around(as_numpy(column.combine_chunks()), cut.real, fill), self.device)
+        flat: Any = entries.numpy() if entries.is_cpu else entries
+        views = (flat[start:stop] for start, stop in pairwise(offsets_of(cut.sizes).tolist()))
+        return map(torch.from_numpy, views) if entries.is_cpu else views
 
     def _values(self, column: Column, values: pa.ChunkedArray, cut: Cut) -> list[Any]:
         as_list = column.name in (self.shape.list_values or ())

@@ -169,18 +169,16 @@ def test_shards_whose_ids_have_other_widths_are_read_together(tmp_path):
     assert taken(tmp_path, dict.fromkeys(shards, rows)).equals(expected)
 
 
-@pytest.mark.parametrize("width", [8, *range(16, 33)])
+@pytest.mark.parametrize("width", [8, *range(16, 32)])
 def test_packed_bits_are_those_of_a_plain_loop(width):
-    numbers = np.random.default_rng(width).integers(0, 2 ** min(width, 31), 29).tolist()
+    numbers = np.random.default_rng(width).integers(0, 2**width, 29).tolist()
     whole = sum(number << width * place for place, number in enumerate(numbers))
     packed = bits.pack(np.array(numbers, np.int32) - 100, -100, width).tobytes()
     assert packed == whole.to_bytes(4 * width, "little")
-    start, first = divmod(3 * width, 8)
-    assert (
-        bits.unpack([packed[start : -(-29 * width // 8)]], *np.array([[first], [26], [width], [0]])) == numbers[3:]
-    ).all()
+    data, encoding = np.frombuffer(packed + bytes(8), np.uint8), np.array([[width], [0]])
+    assert bits.unpack(data, np.array([3 * width]), np.array([0, 26]), *encoding).tolist() == numbers[3:]
     with pytest.raises(ValueError, match="fewer values"):
-        bits.unpack([packed], *np.array([[0], [33], [width], [0]]))
+        bits.unpack(data, np.array([0]), np.array([0, 33]), *encoding)
 
 
 def test_a_footer_of_pyarrows_loses_nothing_when_it_is_decoded_and_encoded():

@@ -57,6 +57,7 @@ def test_a_row_costs_one_request_where_the_index_holds_its_segments(tmp_path, mo
     source, whole, ranges = Source(StoredDataset(tmp_path / "out")), pq.read_table(tmp_path / "out"), []
     source.take(np.array([0]))
     read_ranges = source.folder.read_ranges
+    monkeypatch.setattr(files, "is_local", lambda location: False)
     monkeypatch.setattr(source.folder, "read_ranges", lambda name, own: ranges.extend(own) or read_ranges(name, own))
     assert source.take(np.array([900, 7, 400])).to_pylist() == whole.take([900, 7, 400]).to_pylist()
     assert [size for _, size in ranges[:3]] == [len(whole["input_ids"][row]) for row in (7, 400, 900)]  # a byte an id

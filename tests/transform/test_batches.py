@@ -71,4 +71,4 @@ def test_batches_of_their_own_width_have_their_own_size_of_vector():
 def test_a_batch_is_saved_without_its_neighbours():
     table = compact_table(one_field(), [[[5]]] * 4)
     (batches,) = Transform(one_field(), 0).batches(table, Cut(np.arange(5), np.ones(4, int), np.zeros(4, int)))
-    assert all(cells.untyped_storage().nbytes() == cells.nbytes for cells in batches[1].values())
+    assert all(cells.untyped_storage().nbytes() == cells.nbytes for cells in list(batches)[1].values())
