@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test test-long test-quick test-tokenizers-1 lint
+.PHONY: demo test test-long test-pyarrow-15 test-quick test-tokenizers-1 lint
 
 demo: $(VENV)/.product
 	$(BIN)/raypack run configs/pretrain.yaml runner=ray --overwrite
@@ -23,6 +23,11 @@ test-quick: $(VENV)/.tools
 test-tokenizers-1: $(VENV)/.tools
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/tokenizers-1 'tokenizers>=1,<2'
 	PYTHONPATH=$(VENV)/tokenizers-1 $(BIN)/pytest -q tests/tokenize tests/pipeline/test_process_runner.py
+
+# The oldest pyarrow that must read a shard. raypack itself needs a later one.
+test-pyarrow-15: $(VENV)/.tools
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/pyarrow-15 'pyarrow==15.*' 'numpy<2'
+	OLD_PYARROW=$(VENV)/pyarrow-15 $(BIN)/pytest -q tests/store/test_shards.py -k pyarrow_15
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""On a real corpus: every document comes back token for token, and both runners write the same bytes, on any CPUs.
+"""On a real corpus: every document comes back token for token, and all runners write the same bytes, on any CPUs.
 
 python benchmarks/exactness.py CORPUS
 """
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
+import xxhash
 from processes import raypack_run, tokenizer_folder
 from tokenizers import Tokenizer
 
@@ -32,18 +33,18 @@ def main(corpus: Path) -> None:
         scratch = Path(temporary)
         tokenizer = tokenizer_folder("openai-community/gpt2", scratch)
         shards = []
-        for runner, count in (("ray", 1), ("ray", 2), ("local", 2)):
+        for runner, count in (("ray", 1), ("ray", 2), ("local", 1), ("processes", 2)):
             out = scratch / f"{runner}-{count}"
             settings = {"input": {"paths": str(corpus)}, "tokenizer": str(tokenizer), "runner": runner}
             raypack_run(settings, out, ",".join(cpus[:count]))
-            shards.append({path.name: path.read_bytes() for path in out.glob("part-*")})
-        alike = shards[0] == shards[1] == shards[2]
-        print(f"{len(shards[0])} shards; the same bytes on Ray with 1 and 2 CPUs, and in process: {alike}", flush=True)
+            shards.append({path.name: xxhash.xxh3_128_digest(path.read_bytes()) for path in out.glob("part-*")})
+        alike = all(own == shards[0] for own in shards)
+        print(f"{len(shards[0])} shards; the same bytes on Ray with 1 and 2 CPUs, and without Ray: {alike}", flush=True)
 
         reference = Tokenizer.from_file(str(tokenizer / "tokenizer.json"))
         reference.encode_special_tokens = True
         expected = [
-            np.array([*encoding.ids, reference.token_to_id("<|endoftext|>")])
+            np.array([*encoding.ids, reference.token_to_id("<|endoftext|>")], np.int32)
             for path in sorted(corpus.glob("*.jsonl"))
             for encoding in reference.encode_batch_fast(
                 [json.loads(line)["text"] for line in path.read_bytes().splitlines()]

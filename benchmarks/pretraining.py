@@ -3,7 +3,7 @@
 python benchmarks/pretraining.py CORPUS [--peers datatrove trl]
 
 CORPUS is a folder of JSON Lines files with a `text` key. The bare gigatoken script always runs; the other peers
-need `pip install --group peers`.
+need `pip install --group peers`. raypack gets each tokenizer by its hub name, and the peers get a local copy.
 """
 
 import argparse
@@ -11,11 +11,16 @@ import json
 import shutil
 import statistics
 import tempfile
+from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
-from processes import cores, peer, raypack_run, tokenizer_folder, warm
+from processes import Measured, cores, peer, raypack_run, tokenizer_folder, warm
 
 LENGTH = 2048
+GPT2, LARGE_VOCABULARY = "openai-community/gpt2", "HuggingFaceTB/SmolLM3-3B"
+# A prompt makes the job store a loss mask. Such an example cannot be split, so a row has room for the longest.
+WITH_MASK = {"fields": {"text": {"prompt": {"template": "Document: "}}}, "layout": {"length": 2**22}}
 
 
 def main() -> None:
@@ -27,33 +32,51 @@ def main() -> None:
     corpus = arguments.corpus.resolve()
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
-        tokenizer, out = tokenizer_folder("openai-community/gpt2", scratch), scratch / "out"
-        settings = {"input": {"paths": str(corpus)}, "tokenizer": str(tokenizer), "layout": {"length": LENGTH}}
+        folders, out = {name: tokenizer_folder(name, scratch) for name in (GPT2, LARGE_VOCABULARY)}, scratch / "out"
+        plain: dict[str, Any] = {"input": {"paths": str(corpus)}, "tokenizer": GPT2, "layout": {"length": LENGTH}}
+        jobs: dict[str, tuple[dict[str, Any], list[str]]] = {  # --overwrite finds the dataset of the job before
+            "GPT-2": (plain, []),
+            "GPT-2, --overwrite": (plain, ["--overwrite"]),
+            "GPT-2, a loss mask": (plain | WITH_MASK, []),
+            "SmolLM3": (plain | {"tokenizer": LARGE_VOCABULARY}, []),
+        }
         warm(corpus)
-        runs, bare = [], []
+        runs: dict[str, list[Measured]] = defaultdict(list)
+        manifests = {}
         for _ in range(arguments.runs):
-            runs.append(raypack_run(settings, out))
-            counts = json.loads((out / "_manifest.json").read_text())["counts"]
-            shutil.rmtree(out)
-            bare.append(peer("with_gigatoken.py", corpus, tokenizer, out).seconds)
-            shutil.rmtree(out)
-        own = statistics.median(run.seconds for run in runs)
-        print(f"{cores()} cores; {counts['tokens_written']:,} tokens in {counts['rows']:,} rows", end=", ")
-        print(f"{counts['tokens_written'] / counts['rows'] / LENGTH:.3%} full")
-        print(f"raypack    {own:7.1f} s  (runs: {', '.join(f'{run.seconds:.1f}' for run in runs)})")
-        driver, worker = max(run.driver_mb for run in runs), max(run.worker_mb for run in runs)
-        print(f"           peak memory: driver {driver:.0f} MB, largest other process {worker:.0f} MB", flush=True)
-        limit = statistics.median(bare)
-        print(f"gigatoken  {limit:7.1f} s  raypack takes {own / limit:.2f}x as long", flush=True)
+            for title, (settings, flags) in jobs.items():
+                if not flags:
+                    shutil.rmtree(out, ignore_errors=True)
+                runs[title].append(raypack_run(settings, out, flags=flags))
+                manifests[title] = json.loads((out / "_manifest.json").read_text())
+            for name, folder in folders.items():
+                shutil.rmtree(out)
+                runs[name].append(peer("with_gigatoken.py", corpus, folder, out))
+        medians = {title: statistics.median(run.seconds for run in own) for title, own in runs.items()}
+
+        print(f"{cores()} cores")
+        for title, (settings, _) in jobs.items():
+            counts, bare = manifests[title]["counts"], medians[str(settings["tokenizer"])]
+            tokens, stored = counts["tokens_written"], sum(shard["bytes"] for shard in manifests[title]["shards"])
+            full = tokens / (tokens + counts["tokens_padding"])
+            print(
+                f"{title}: {medians[title]:.2f} s, {medians[title] / bare:.2f}x the bare script's {bare:.2f} s",
+                f"runs: {', '.join(f'{run.seconds:.2f}' for run in runs[title])}",
+                f"{tokens:,} tokens in {counts['rows']:,} rows, {full:.3%} full",
+                f"{stored / tokens:.2f} bytes a token; engine: {manifests[title]['engine']}",
+                f"largest process: {max(max(run.driver_mb, run.worker_mb) for run in runs[title]):.0f} MB",
+                sep="\n    ",
+                flush=True,
+            )
         for name in arguments.peers:
+            shutil.rmtree(out)
             warm(corpus)
             if name == "datatrove":
-                theirs = peer("with_datatrove.py", corpus, tokenizer, out, cores())
+                theirs = peer("with_datatrove.py", corpus, folders[GPT2], out, cores())
             else:
-                theirs = peer("with_trl.py", "text", corpus, tokenizer, out, cores(), LENGTH)
+                theirs = peer("with_trl.py", "text", corpus, folders[GPT2], out, cores(), LENGTH)
             rows = [line for line in theirs.output.splitlines() if line.startswith("rows:")]
-            print(f"{name:<10} {theirs.seconds:7.1f} s  raypack is {theirs.seconds / own:.1f}x", *rows, flush=True)
-            shutil.rmtree(out)
+            print(f"{name}: {theirs.seconds:.1f} s, {theirs.seconds / medians['GPT-2']:.1f}x raypack's", *rows)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,13 +58,26 @@ def peer(script: str, *arguments: object) -> Measured:
     return measure(sys.executable, PEERS / script, *arguments)
 
 
-def raypack_run(settings: dict[str, Any], folder: Path, cpus: str | None = None) -> Measured:
+def checkout(commit: str, scratch: Path) -> dict[str, str]:
+    """Unpacks an earlier raypack from this clone's history, and gives the variables with which Python imports it.
+
+    Python and Ray's workers look in the working directory first, so that must hold no raypack.
+    """
+    line = ["git", "-C", str(PEERS.parents[1]), "archive", commit, "raypack"]
+    (folder := scratch / commit).mkdir()
+    subprocess.run(["tar", "-x", "-C", folder], input=subprocess.check_output(line), check=True)
+    compileall.compile_dir(folder, quiet=1)
+    return {"PYTHONPATH": str(folder)}
+
+
+def raypack_run(settings: dict[str, Any], folder: Path, cpus: str | None = None, flags: Sequence[str] = ()) -> Measured:
     """`raypack run` without a cluster, into `folder`."""
     compileall.compile_dir(PEERS.parents[1] / "raypack", quiet=1)  # as pip does when it installs
     config = folder.with_suffix(".yaml")
     config.write_text(json.dumps(settings | {"output": {"path": str(folder)}}))
     pinned = ["taskset", "-c", cpus] if cpus else []
-    return measure(*pinned, sys.executable, "-m", "raypack", "run", config, environment={"RAY_ADDRESS": "local"})
+    line = *pinned, sys.executable, "-m", "raypack", "run", config, *flags
+    return measure(*line, environment={"RAY_ADDRESS": "local"})
 
 
 def tokenizer_folder(name: str, scratch: Path) -> Path:

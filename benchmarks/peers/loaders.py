@@ -17,8 +17,6 @@ import numpy as np
 import pyarrow.parquet as pq
 import torch
 
-import raypack
-
 SIZES, EPOCHS = (8, 64), 3
 LENGTH, PAD_ID = 2048, 50256
 
@@ -68,6 +66,8 @@ def collate_bytes(records: Any) -> dict[str, torch.Tensor]:
 
 
 def with_raypack(dataset: Path, scratch: Path) -> Epoch:
+    import raypack
+
     batch = next(iter(raypack.Loader(dataset, global_batch_size=8, evaluate=True, device="cpu")))
     expected = collate([row for row, _ in zip(all_rows(dataset), range(8), strict=False)])
     assert all(torch.equal(batch[name], expected[name]) for name in expected), "the peers make other tensors"

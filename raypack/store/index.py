@@ -15,7 +15,7 @@ import xxhash
 from raypack.core import randomness
 from raypack.core.ragged import Int64Array, Ragged, as_numpy, offsets_of
 from raypack.core.units import COST, ROWS, TOKENS, TRAINED
-from raypack.store.pages import Placement
+from raypack.store.pages import ColumnPlacement
 from raypack.store.values import ValueGroups
 
 Arrays = dict[str, npt.NDArray[Any]]
@@ -45,7 +45,7 @@ class FlatColumn(NamedTuple):
     name: str
     per: str  # token, segment or row
     lengths: str | None  # the index's array of its entries in each row; None where each row has one
-    placement: Placement
+    placement: ColumnPlacement
 
 
 class ShardIndex(Measures):
@@ -55,7 +55,7 @@ class ShardIndex(Measures):
         arrays, layout = parse_arrays(data, with_cost)
         super().__init__(arrays)
         self.columns = [
-            FlatColumn(name, per, lengths, Placement(*own)) for name, per, lengths, own in layout["columns"]
+            FlatColumn(name, per, lengths, ColumnPlacement(*own)) for name, per, lengths, own in layout["columns"]
         ]
         self.rows = len(arrays["checksums"])
         # Offsets take the place of lengths, so that finding a row does not take a pass over the shard's rows.

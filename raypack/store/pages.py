@@ -23,7 +23,7 @@ _DATA_PAGE, _DICTIONARY_PAGE = 0, 2
 _UNCOMPRESSED = 0
 
 
-class Placement(NamedTuple):
+class ColumnPlacement(NamedTuple):
     """Where a column's values lie in a shard, and how wide they are."""
 
     dtype: str
@@ -43,7 +43,7 @@ class EncodedColumn(NamedTuple):
 
     parts: list[Any]  # its bytes
     chunk: ColumnChunk
-    placement: Placement
+    placement: ColumnPlacement
     row_bytes: Iterator[memoryview]  # those that hold any bit of each row
 
 
@@ -77,7 +77,7 @@ def encode_column(column: Column, rows: Ragged, start: int) -> EncodedColumn:
     encodings, size = sorted({_PLAIN, _RLE, encoding}), _size(parts)
     kind = _PHYSICAL_TYPES[dtype.str]
     chunk = ColumnChunk(path, kind, encodings, _UNCOMPRESSED, count, start, size, size, dictionary_size)
-    return EncodedColumn(parts, chunk, Placement(dtype.str, bits, low, first_rows, starts), chain(*row_bytes))
+    return EncodedColumn(parts, chunk, ColumnPlacement(dtype.str, bits, low, first_rows, starts), chain(*row_bytes))
 
 
 def _row_bytes(values: memoryview, bits: int, page: Ragged) -> Iterator[memoryview]:

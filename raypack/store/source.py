@@ -25,7 +25,7 @@ from raypack.store.take import FlatShards, ShardRows
 INDEXES_KEPT = 128  # unless an order raises the budget to what it works on at a time
 
 
-class ShardFormat(Protocol):
+class RowReader(Protocol):
     """Reads a dataset's shards of one format."""
 
     def fetch_index(self, shard: Shard) -> Any:
@@ -58,7 +58,7 @@ class Source:
         self.input_offsets = self.unit_offsets.take(self._shard_edges(), mode="clip")  # each input source's first unit
         self.indexes: Cache[Measures] = Cache(INDEXES_KEPT)
         self.keeps_cost = True  # without it, the indexes take less memory
-        self.formats: dict[int, ShardFormat] = {
+        self.formats: dict[int, RowReader] = {
             1: Format1Shards(self.folder, self.shape, dataset.form),
             2: Format2Shards(self.folder, self.shape.values),
             3: FlatShards(self.folder, len(self.shards)),

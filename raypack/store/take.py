@@ -16,7 +16,7 @@ from raypack.store.bits import Bytes, unpack
 from raypack.store.cache import Cache
 from raypack.store.folder import Folder
 from raypack.store.index import Hashes, ShardIndex, hash_bytes, hash_entries, row_checksums
-from raypack.store.pages import Placement, byte_ranges
+from raypack.store.pages import ColumnPlacement, byte_ranges
 from raypack.store.ranges import FileRanges, read_joined
 from raypack.store.reader import read_footer
 from raypack.store.shard import Shard, damaged
@@ -94,7 +94,7 @@ class FlatShards:
 class _ColumnRead:
     """One column of some rows of one shard: its entries where the index holds them, or else where they lie."""
 
-    placement: Placement
+    placement: ColumnPlacement
     counts: Int64Array  # of each row's entries
     entries: np.ndarray | None = None
     starts: Int64Array = field(default_factory=lambda: _NONE)  # of the ranges to read, in the file
@@ -103,7 +103,7 @@ class _ColumnRead:
     at: int = 0  # the byte of the buffer at which they are joined
 
     @classmethod
-    def planned(cls, placement: Placement, counts: Int64Array, first_bits: Int64Array, gap: int) -> "_ColumnRead":
+    def planned(cls, placement: ColumnPlacement, counts: Int64Array, first_bits: Int64Array, gap: int) -> "_ColumnRead":
         """For rows that start at these bits of the file, which must not fall. Ranges are joined across small gaps."""
         starts, stops = byte_ranges(first_bits, placement.bits * counts)
         edges = np.ones(len(starts) + 1, bool)
@@ -117,8 +117,10 @@ class _ColumnRead:
         """The rows' entries, joined, for a column that is stored plainly."""
         if self.entries is not None:
             return self.entries
-        stored = buffer[self.at : self.at + self.sizes.sum()].view(self.placement.dtype)
-        return stored[(self.first_bits // self.placement.bits).repeat(self.counts) + positions(self.counts)]
+        # Page headers lie between pages, so an entry may start at any byte of the buffer.
+        dtype = np.dtype(self.placement.dtype)
+        by_byte = np.ndarray(len(buffer) - dtype.itemsize + 1, dtype, buffer, strides=(1,))
+        return by_byte[(self.at + self.first_bits // 8).repeat(self.counts) + dtype.itemsize * positions(self.counts)]
 
 
 def _plan(wanted: ShardRows) -> list[_ColumnRead]:

@@ -147,11 +147,11 @@ def test_a_crash_at_any_write_is_survived_where_files_start_empty(tmp_path, monk
     def crashing(after):
         writes = itertools.count()
 
-        def write(filesystem, path, data):
+        def write(filesystem, path, *parts):
             write_whole(filesystem, path, b"")
             if next(writes) == after:
                 raise KeyboardInterrupt
-            write_whole(filesystem, path, data)
+            write_whole(filesystem, path, *parts)
 
         return write
 

@@ -71,8 +71,13 @@ def test_order_and_dropout_follow_seed_and_epoch(packed):
 @pytest.mark.parametrize("evaluate", [False, True])
 def test_a_rank_reads_only_its_share_and_a_resume_nothing_before_it(write, monkeypatch, evaluate):
     folder = write([[number] * 8192 for number in range(80)], layout={"length": 8192}, chunk_mb=1)
-    decoded, page_values = [], take.page_values
-    monkeypatch.setattr(take, "page_values", lambda *page: decoded.append(page[4].sum() // 2**15) or page_values(*page))
+    decoded, read_joined = [], take.read_joined
+
+    def counting_rows(*ranges):
+        decoded.append(len(data := read_joined(*ranges)) // 8192)  # these ids take a byte each
+        return data
+
+    monkeypatch.setattr(take, "read_joined", counting_rows)
     loader = ranks(folder, 4, global_batch_size=4, evaluate=evaluate)[1]
     assert len(list(loader)) == sum(decoded) == 20
     decoded.clear()
