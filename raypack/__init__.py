@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from raypack.packing import plan_packing
     from raypack.pipeline.lazy import dataset
     from raypack.pipeline.write import run
+    from raypack.train.checkpoints import read_state
     from raypack.train.loader import Loader
     from raypack.train.lookup import locate
     from raypack.train.rows import Rows
@@ -32,6 +33,7 @@ __all__ = [
     "log_probabilities",
     "model_inputs",
     "plan_packing",
+    "read_state",
     "run",
     "shared_path",
     "step_loss",
@@ -52,6 +54,7 @@ _HOMES = {
     "log_probabilities": "integrations.model_inputs",
     "model_inputs": "integrations.model_inputs",
     "plan_packing": "packing",
+    "read_state": "train.checkpoints",
     "run": "pipeline",
     "shared_path": "cluster.environment",
     "step_loss": "integrations.model_inputs",

@@ -101,20 +101,26 @@ def inspect(
         str, typer.Argument(metavar="DIR_OR_MIXTURE", help="A dataset's folder, or a mixture's YAML file.")
     ],
     row: Annotated[int | None, typer.Option(help="Show this row, decoded, with its source records.")] = None,
-    state: Annotated[Path | None, typer.Option(metavar="FILE", help="A Loader's state: list a step's records.")] = None,
+    state: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="A Loader's state, or a checkpoint: list a step's records.")
+    ] = None,
+    key: Annotated[str | None, typer.Option(help="With --state: which state, if the checkpoint has several.")] = None,
     step: Annotated[int | None, typer.Option(help="With --state: this step of its epoch, not the next.")] = None,
+    run_step: Annotated[int | None, typer.Option(min=0, help="With --state: this step of the whole run.")] = None,
+    text: Annotated[bool, typer.Option("--text", help="With --state: show each record's text.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="The manifest, plan, row or records as JSON.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.")] = None,
 ) -> None:
     """Show a dataset's account or one row, a mixture's plan, or the records of a training step."""
     from raypack.train.sources import as_mixture
 
-    if step is not None and state is None:
-        raise ConfigError("--step needs --state FILE: a step's rows follow from the run's seed and batch size.")
     if state is not None:
         if row is not None or html:
             raise ConfigError("--state lists a step's records, and goes with neither --row nor --html.")
-        return _inspect_step(data, state, step, as_json)
+        return _inspect_step(data, state, key, step, run_step, text, as_json)
+    for option, value in {"--step": step, "--run-step": run_step, "--key": key, "--text": text or None}.items():
+        if value is not None:
+            raise ConfigError(f"{option} needs --state PATH: a step's rows follow from the run's seed and batch size.")
     if as_mixture(data) is None:
         return _inspect_dataset(data, row, as_json, html)
     if row is not None:
@@ -122,13 +128,18 @@ def inspect(
     _inspect_mixture(data, as_json, html)
 
 
-def _inspect_step(data: str, state_file: Path, step: int | None, as_json: bool) -> None:
+def _inspect_step(
+    data: str, state: Path, key: str | None, step: int | None, run_step: int | None, text: bool, as_json: bool
+) -> None:
     from raypack.report import terminal
-    from raypack.train.lookup import read_state, step_records
+    from raypack.train.checkpoints import read_state
+    from raypack.train.lookup import step_records
 
-    state = read_state(state_file)
-    step, records = step_records(data, state, step)
-    _print_lines(records) if as_json else terminal.show_step(state["epoch"], step, records)
+    if step is not None and run_step is not None:
+        raise ConfigError("Give --step, which counts within the state's epoch, or --run-step, but not both.")
+    wanted = step if run_step is None else run_step
+    epoch, step, records = step_records(data, read_state(state, key), wanted, run_step is not None, text)
+    _print_lines(records) if as_json else terminal.show_step(epoch, step, records)
 
 
 def _inspect_mixture(path: str, as_json: bool, html: Path | None) -> None:

@@ -158,3 +158,5 @@ def show_step(epoch: int, step: int, records: list[dict[str, Any]]) -> None:
         say(Text(f"  Row {row}", "bold"))
         for record in own:
             say("    {source}: {file}, {place}".format(**record))
+            for name, text in record.get("text", {}).items():
+                say(f"      {name}: {text}")

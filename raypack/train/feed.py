@@ -14,8 +14,8 @@ from raypack.core.wording import amount
 from raypack.errors import ConfigError, DatasetError
 from raypack.order.dealing import Dealing
 from raypack.order.steps import EqualSteps, Schedule, step_count
+from raypack.train.state import damaged
 
-STATE_VERSION = 2
 WRITTEN, RAW = "a written dataset", "raw text"
 
 
@@ -94,19 +94,11 @@ def schedule_of(key: str, size: Any) -> Schedule:
 
 
 def restored(feed: Feed, state: Mapping[str, Any]) -> Cursor:
-    check_state(state)
+    """From a state in its expanded form."""
     try:
         return feed.restore(state)
     except (KeyError, IndexError, TypeError) as error:
-        raise DatasetError(f"The Loader's state is damaged at {error}: pass what state_dict() gave.") from None
-
-
-def check_state(state: Any) -> None:
-    version = state.get("format_version") if isinstance(state, Mapping) else None
-    if isinstance(version, int) and version > STATE_VERSION:
-        raise DatasetError(f"The state has format_version {version}, newer than {STATE_VERSION}. Upgrade raypack.")
-    if not isinstance(version, int) or not {"epoch", "step", "cursor"} <= state.keys():
-        raise DatasetError("This is not a Loader's state: pass what state_dict() gave.")
+        raise damaged(error) from None
 
 
 def seen_entries(names: Sequence[str], seen: Int64Array, passes: Sequence[float]) -> dict[str, dict[str, Any]]:

@@ -11,7 +11,7 @@ import torch
 from raypack.config import Config, Mixture
 from raypack.errors import ConfigError
 from raypack.order.dealing import Dealing
-from raypack.order.steps import step_count, steps_given
+from raypack.order.steps import steps_given
 from raypack.train.batches import Batcher, StepInfo
 from raypack.train.feed import Cursor, Feed, Settings, restored, schedule_of
 from raypack.train.handover import Handover
@@ -19,6 +19,7 @@ from raypack.train.overrides import checked_overrides
 from raypack.train.prefetch import prefetched
 from raypack.train.ranks import Placement, default_device, in_job_directory
 from raypack.train.sources import Sources
+from raypack.train.state import expanded_form, saved_form
 from raypack.train.written import written_feed
 from raypack.transform.batch import Batch
 from raypack.transform.tensors import Transform
@@ -79,6 +80,7 @@ class Loader:
 
         self.rows_dropped = 0  # by drop_last, on all ranks and in all epochs so far
         self._cursor = self._feed.start(0, None)
+        self._resized = False  # earlier steps of the run had another size, so the settings do not say what they held
         self._generation = 0
         self._restart = restart
         self._handover = Handover(self.device)
@@ -189,9 +191,8 @@ class Loader:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self._placement.check()
         self._ended = None
-        steps = self._feed.steps(self._cursor)
         # A state loaded at an epoch's last step is not moved on here: its empty loop ends that epoch.
-        if self._rest is not None or (self._settings.evaluate and steps and self.step >= step_count(steps)):
+        if self._rest is not None:
             self._finish_epoch()
         elif self._restart:
             self._start_afresh()
@@ -223,13 +224,19 @@ class Loader:
         self._finish_epoch()
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON values, the same on every rank. Within a step's micro-batches, it is that step's start."""
+        """Plain values under fixed keys, the same on every rank. Within a step, it is that step's start."""
         cursor = self._before if self._read_ahead and self._before else self._cursor
         cursor, dropped = self._ended or (cursor, self.rows_dropped)
-        return self._feed.state(cursor) | {"rows_dropped": dropped}
+        own = {"rows_dropped": dropped, "drop_last": bool(self._settings.drop_last), "resized": self._resized}
+        return saved_form(self._feed.state(cursor) | own)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes to where a state of any release was saved."""
+        state, settings = expanded_form(state), self._settings
         self._move(restored(self._feed, state))
+        same_size = state.get(settings.size_key) == settings.schedule.to_json()
+        same_end = state.get("drop_last", settings.drop_last) == settings.drop_last
+        self._resized = state.get("resized", False) or not (same_size and same_end)
         self.rows_dropped = state.get("rows_dropped", 0)
 
     def _last_step(self) -> int | None:

@@ -1,14 +1,11 @@
 """From a batch, or a step of a saved run, back to the records that it holds."""
 
-import json
 import os
-import pickle
-import zipfile
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from raypack.config import Config, Mixture
 from raypack.core.ragged import Int64Array, Ragged
@@ -18,11 +15,13 @@ from raypack.errors import ConfigError, DatasetError
 from raypack.job.prepare import inputs_of
 from raypack.job.stored import read_inputs
 from raypack.order.dealing import Dealing
-from raypack.order.steps import step_count
+from raypack.order.steps import step_count, steps_given
 from raypack.read import Inputs
 from raypack.read import locate as locate_in
-from raypack.train.feed import WRITTEN, Settings, check_state, position_of, require_same, restored, schedule_of
+from raypack.report.decode import segments
+from raypack.train.feed import WRITTEN, Cursor, Feed, Settings, position_of, require_same, restored, schedule_of
 from raypack.train.sources import Sources
+from raypack.train.state import expanded_form
 from raypack.train.written import written_feed
 
 
@@ -48,28 +47,14 @@ def locate(
     return _records(_inputs_of(sources), rows, numbers)
 
 
-def read_state(path: Path) -> Mapping[str, Any]:
-    """A Loader's state from a JSON file or a `torch.save` checkpoint, alone or under one of its keys."""
-    try:
-        if zipfile.is_zipfile(path):
-            import torch
+def step_records(
+    data: str, state: Mapping[str, Any], step: int | None, whole_run: bool = False, text: bool = False
+) -> tuple[int, int, list[dict[str, Any]]]:
+    """The epoch, the step in it, and that step's records on all ranks, with each field's `text` on request.
 
-            saved = torch.load(path, map_location="meta", weights_only=True)
-        else:
-            saved = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ConfigError(f"--state: cannot read {path}: {error.strerror}.") from None
-    except (ValueError, RuntimeError, pickle.UnpicklingError):
-        raise ConfigError(
-            f"--state: {path} is neither JSON nor a checkpoint of plain values. Save state_dict() as JSON."
-        ) from None
-    inner = saved.values() if isinstance(saved, Mapping) and "cursor" not in saved else ()
-    return next((value for value in inner if isinstance(value, Mapping) and "cursor" in value), saved)
-
-
-def step_records(data: str, state: Mapping[str, Any], step: int | None) -> tuple[int, list[dict[str, Any]]]:
-    """A step of the state's epoch, by default the one that comes next, and its records on all ranks."""
-    check_state(state)
+    `step` counts within the state's epoch, or through the `whole_run`. By default it is the one that comes next.
+    """
+    state = expanded_form(state)
     if state.get("source") != WRITTEN:
         raise DatasetError(
             "The state is over raw text, whose steps are not known ahead. Call raypack.locate on a batch."
@@ -78,9 +63,16 @@ def step_records(data: str, state: Mapping[str, Any], step: int | None) -> tuple
     key = "batches_per_step" if sources.shape.bucketed else "global_batch_size"
     if key not in state:
         require_same(state, {"data": "this"})
-    feed = written_feed(sources, Settings(schedule_of(key, state[key]), key, state["seed"], state["evaluate"]))
+    # Older states do not name drop_last, but it shows once an epoch has ended.
+    drop_last = state.get("drop_last", state.get("rows_dropped", 0) > 0)
+    settings = Settings(schedule_of(key, state[key]), key, state["seed"], state["evaluate"], drop_last)
+    feed = written_feed(sources, settings)
     cursor = restored(feed, state)
-    steps, step = feed.steps(cursor), cursor.step if step is None else step
+    if step is None:
+        step = cursor.step
+    elif whole_run:
+        cursor, step = _in_its_epoch(feed, cursor, state, step, drop_last)
+    steps = feed.steps(cursor)
     if not 0 <= step < (count := step_count(steps)):
         raise DatasetError(
             f"There is no step {step:,}: epoch {cursor.epoch} has {amount(count, 'step')}, numbered from 0."
@@ -89,9 +81,52 @@ def step_records(data: str, state: Mapping[str, Any], step: int | None) -> tuple
     table, measures = sources.deal(
         Dealing(), len(units), numbers, units, units * 0, sources.measure(numbers, units, [])
     )
-    return step, _records(
-        _inputs_of(sources), Ragged.from_arrow(table["example_ids"]), numbers.repeat(measures[:, ROWS])
-    )
+    numbers = numbers.repeat(measures[:, ROWS])
+    records = _records(_inputs_of(sources), Ragged.from_arrow(table["example_ids"]), numbers)
+    if text:
+        for record, texts in zip(records, _texts(sources, table, numbers), strict=True):
+            record["text"] = texts
+    return cursor.epoch, step, records
+
+
+def _in_its_epoch(
+    feed: Feed, saved: Cursor, state: Mapping[str, Any], run_step: int, drop_last: bool
+) -> tuple[Cursor, int]:
+    """For a step that is counted through the whole run: a cursor in its epoch, and its number there."""
+
+    def length(cursor: Cursor) -> int:
+        return steps_given(feed.steps(cursor) or [], drop_last)
+
+    # A state of version 1 has no run_step, and all its epochs are equally long.
+    first = state["run_step"] - saved.step if "run_step" in state else saved.epoch * length(saved)
+    cursor = saved
+    if run_step < first:
+        cursor = feed.start(0, None)
+        replayed = feed.start(saved.epoch, cursor).run_step if "run_step" in state else first
+        if replayed != first or state.get("resized") or (state["format_version"] > 1 and saved.place[0].change):
+            raise DatasetError(
+                f"Step {run_step:,} lies before the state's epoch, and the run has changed its batch size or mixture. "
+                "Give a state that was saved in that step's epoch."
+            )
+        first = 0
+    while run_step >= first + length(cursor):
+        last = (feed.steps(cursor) or [])[-1]
+        if "drop_last" not in state and not saved.epoch and last.full_steps < last.steps:
+            raise DatasetError(
+                f"Step {run_step:,} lies in a later epoch, and this state does not say whether the run has "
+                "drop_last. Give a state that was saved after the first epoch."
+            )
+        if not length(cursor):
+            raise DatasetError(f"There is no step {run_step:,}: drop_last leaves epoch {cursor.epoch} empty.")
+        first, cursor = first + length(cursor), feed.start(cursor.epoch + 1, cursor)
+    return cursor, run_step - first
+
+
+def _texts(sources: Sources, table: pa.Table, numbers: Int64Array) -> Iterator[dict[str, str]]:
+    """Each segment's stored tokens as text, by field."""
+    for row, number in enumerate(numbers.tolist()):
+        source = sources.all[number]
+        yield from (own.texts for own in segments(table.slice(row, 1), source.shape, source.tokenizers()))
 
 
 def _rows_of(example_ids: Any) -> Ragged:

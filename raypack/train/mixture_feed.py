@@ -18,10 +18,11 @@ from raypack.order.epoch import Anchor, EpochPlan
 from raypack.order.shuffle import Shuffle
 from raypack.order.steps import EqualSteps, cut_steps, step_count, steps_given
 from raypack.train.blocks import block_steps, counted, tally
-from raypack.train.feed import STATE_VERSION, WRITTEN, Block, Cursor, Settings, position_of, require_same, seen_entries
+from raypack.train.feed import WRITTEN, Block, Cursor, Settings, position_of, require_same, seen_entries
 from raypack.train.prefetch import prefetched
 from raypack.train.recipe import check_passes, recipe_of, whole_epoch
 from raypack.train.sources import Sources
+from raypack.train.state import STATE_VERSION
 
 log = logging.getLogger(__name__)
 
@@ -299,10 +300,8 @@ class MixtureFeed:
         changes += [f"the source {name} added" for identity, name in now.items() if identity not in used]
         changes += [f"the source {name} removed" for identity, name in used.items() if identity not in now]
         before, after = state.get("mixture") or {}, self._described() or {}
-        keys = [
-            key for key in ("weights", "weigh", "tokens", "stages") if before and after and before[key] != after[key]
-        ]
-        changes += [f"{key} from {_shown(before[key])} to {_shown(after[key])}" for key in keys]
+        keys = [key for key in after if before and before.get(key) != after[key]]
+        changes += [f"{key} from {_shown(before.get(key))} to {_shown(after[key])}" for key in keys]
         return changes or ["the mixture's shares"]
 
 

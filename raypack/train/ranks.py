@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import sys
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,10 @@ def ray_train_world() -> World | None:
         return None
     try:
         context = sys.modules["ray.train"].get_context()
+        # Outside a worker, Ray Train V2 raises. V1 warns and answers rank 0 of 1, but it has no experiment to name.
+        with warnings.catch_warnings(action="ignore"):
+            if context.get_experiment_name() is None:
+                return None
         return World(context.get_world_rank(), context.get_world_size())
     except RuntimeError:
         return None
@@ -91,6 +96,6 @@ def default_device() -> torch.device:
         return get_device()
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    if "LOCAL_RANK" in os.environ:
-        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    return torch.device("cuda", torch.cuda.current_device())
+    # Any current GPU but the first was chosen by the program or its framework, as by Lightning's devices=[2, 3].
+    chosen = torch.cuda.current_device()
+    return torch.device("cuda", chosen or int(os.environ.get("LOCAL_RANK") or 0) % torch.cuda.device_count())

@@ -105,4 +105,6 @@ class Format1Feed:
 
     def restore(self, state: Mapping[str, Any]) -> Cursor:
         require_same(state, self._fixed())
+        if state["format_version"] != 1:  # a partial load of a distributed checkpoint leaves this Loader's own `data`
+            require_same({}, {"data": self._source.identity})
         return Cursor(state["epoch"], state["step"], state["step"], None)

@@ -30,9 +30,10 @@ from raypack.order.interleaving import WINDOW_CHUNKS, Mark
 from raypack.pipeline.runner import input_checks
 from raypack.pipeline.session import lost_with_a_process, plain_errors
 from raypack.train.blocks import counted
-from raypack.train.feed import RAW, STATE_VERSION, Block, Cursor, Settings, require_same, seen_entries
+from raypack.train.feed import RAW, Block, Cursor, Settings, require_same, seen_entries
 from raypack.train.overrides import reshape
 from raypack.train.ranks import in_job_directory, ray_train_world
+from raypack.train.state import STATE_VERSION
 from raypack.train.stream.content import InputWatch
 from raypack.train.stream.coordinator import Coordinator, Request, Window, small_task
 from raypack.train.stream.merging import Merger, StrandCursor
