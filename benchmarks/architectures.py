@@ -1,10 +1,12 @@
 """Packed and padded rows in a tiny random model of each of transformers' causal architectures.
 
-python benchmarks/architectures.py [MODEL_TYPE ...]
+python benchmarks/architectures.py [--autocast] [MODEL_TYPE ...]
 
 Each is exact, refused or wrong. The check runs other examples than raypack's own trial, each alone and unpadded.
+With --autocast the trial runs under bf16 autocast. The check stays in float32, where rounding hides no wrong choice.
 """
 
+import argparse
 import contextlib
 import json
 import sys
@@ -53,7 +55,7 @@ OWN: dict[str, dict[str, Any]] = {
 }
 
 
-def tiny(model_type: str) -> Any:
+def tiny(model_type: str, autocast: bool = False) -> Any:
     kind: Any = transformers.CONFIG_MAPPING[model_type]
     defaults = kind().to_dict()
     if "text_config" in defaults:
@@ -68,7 +70,8 @@ def tiny(model_type: str) -> Any:
             raise ValueError("it stays large")
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    model(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        model(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)
     return model
 
 
@@ -85,9 +88,10 @@ def batches(folder: Path) -> dict[str, Any]:
     return found
 
 
-def verdict(model: Any, batch: Any) -> str:
+def verdict(model: Any, batch: Any, autocast: bool = False) -> str:
     try:
-        inputs = raypack.model_inputs(batch, model=model)
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            inputs = raypack.model_inputs(batch, model=model)
     except raypack.RaypackError:
         return "refused"
     # raypack has judged the model as it was made. Training moves the weights, which opens any path that was shut.
@@ -119,20 +123,24 @@ def moved_weights(model: Any) -> Any:
 
 @torch.no_grad()
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model_types", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("--autocast", action="store_true")
+    options = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
         data = batches(Path(folder))
     results = defaultdict(list)
-    for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    for model_type in options.model_types:
         try:
-            model = tiny(model_type)
-        except Exception:  # its config does not shrink by these sizes
+            model = tiny(model_type, options.autocast)
+        except Exception:  # its config does not shrink by these sizes, or it does not run under autocast
             results["not built"].append(model_type)
             continue
         for name, batch in data.items():
-            results[f"{name}: {verdict(model, batch)}"].append(model_type)
+            results[f"{name}: {verdict(model, batch, options.autocast)}"].append(model_type)
     for result, names in sorted(results.items()):
         print(f"{result} ({len(names)}): {' '.join(names)}\n")
     sys.exit(any("WRONG" in result for result in results))

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from raypack.cluster.environment import shared_path
     from raypack.config import Config, Mixture, load_config, load_mixture
     from raypack.errors import RaypackError
+    from raypack.integrations.callback import TrainerCallback
     from raypack.integrations.collate import collate
     from raypack.integrations.model_inputs import log_probabilities, model_inputs, step_loss
     from raypack.packing import plan_packing
@@ -24,6 +25,7 @@ __all__ = [
     "Mixture",
     "RaypackError",
     "Rows",
+    "TrainerCallback",
     "collate",
     "connect",
     "dataset",
@@ -45,6 +47,7 @@ _HOMES = {
     "Mixture": "config",
     "RaypackError": "errors",
     "Rows": "train.rows",
+    "TrainerCallback": "integrations.callback",
     "collate": "integrations.collate",
     "connect": "cluster.connect",
     "dataset": "pipeline.lazy",

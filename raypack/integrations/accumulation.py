@@ -1,5 +1,6 @@
 """Checks that a step's micro-batches add up to its mean loss, whoever accumulates them."""
 
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from raypack.errors import ConfigError
-from raypack.integrations.frameworks import framework_accumulation
+from raypack.integrations.call_stack import calling_lightning_trainer
 from raypack.integrations.trial import Needs
 
 
@@ -15,6 +16,19 @@ def accumulates(batch: Mapping[str, Any]) -> bool:
     """Whether the step has other micro-batches. A copy in a plain dict shows that in all but the last."""
     count = getattr(batch, "micro_batches", None)
     return count > 1 if count else not batch.get("last_in_step", True)
+
+
+def framework_accumulation(model: Any) -> tuple[str, int] | None:
+    """The setting by which a framework divides each batch's loss, and its value."""
+    if trainer := calling_lightning_trainer():
+        return "Lightning's accumulate_grad_batches", trainer.accumulate_grad_batches
+    if "accelerate.state" in sys.modules and (model is None or getattr(model, "_is_accelerate_prepared", False)):
+        state = sys.modules["accelerate.state"].GradientState
+        if state._shared_state and (steps := state().num_steps) > 1:
+            return "Accelerate's gradient_accumulation_steps", steps
+    if callable(steps := getattr(model, "gradient_accumulation_steps", None)) and steps() > 1:
+        return "DeepSpeed's gradient_accumulation_steps", steps()
+    return None
 
 
 def checked_accumulation(batch: Mapping[str, Any], model: Any, accumulation: int | None) -> int:

@@ -20,25 +20,29 @@ def arrangement_of(shape: Shape) -> Arrangement:
 
 @dataclass(frozen=True)
 class Form:
+    """The arguments in which a model takes causal rows."""
+
     position_ids: bool = True
     cu_seq_lens: bool = True  # for flash and linear attention
     seq_idx: bool = False  # for convolutions and state-space layers
     flat: bool = False  # all rows as one
     shifted_labels: bool = False  # the model does not shift them itself
+    virtual_tokens: bool = False  # the model puts tokens of its own before a row's, as in prompt tuning
+    classifier: bool = False  # the model gives one result for a row, so its label is the row's class
 
 
-# In the order in which they are tried.
-FORMS: dict[Arrangement, tuple[Form, ...]] = {
-    "packed": (
-        Form(),
-        Form(seq_idx=True),
-        Form(seq_idx=True, flat=True),
-        Form(flat=True),
-        Form(cu_seq_lens=False),
-        Form(cu_seq_lens=False, seq_idx=True),
-    ),
-    "right": (Form(position_ids=False),),  # a model's own count is right, wherever it starts
-    "left": (Form(), Form(position_ids=False)),
+# Groups of forms, in the order in which they are tried. Those in one group differ only in their positions.
+FORMS: dict[Arrangement, list[list[Form]]] = {
+    "packed": [
+        [Form()],
+        [Form(seq_idx=True)],
+        [Form(seq_idx=True, flat=True)],
+        [Form(flat=True)],
+        [Form(cu_seq_lens=False)],
+        [Form(cu_seq_lens=False, seq_idx=True)],
+    ],
+    "right": [[Form(position_ids=False)]],  # a model's own count is right, wherever it starts
+    "left": [[Form(), Form(position_ids=False)]],
 }
 
 

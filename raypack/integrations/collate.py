@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,14 @@ import pyarrow as pa
 
 from raypack.core.field import Field, Shape
 from raypack.errors import ConfigError, DatasetError
-from raypack.integrations.causal import Form
-from raypack.integrations.encoders import EncoderForm
-from raypack.integrations.frameworks import callers, module_of
-from raypack.integrations.model_inputs import ModelTask, Names
+from raypack.integrations.call_stack import called_by_stock_collator
+from raypack.integrations.model_inputs import ModelTask, Names, class_field
+from raypack.integrations.trainer_link import ModelForms, Warnings
 from raypack.transform.tensors import Transform
 
 LABEL = "label"  # Trainer's name for a column of classes or scores
 _REMEDY = "Pass raypack.Rows(path) as the dataset."
+_OTHER_ROWS = Warnings()  # those about rows that another library read
 
 
 @dataclass(frozen=True)
@@ -26,10 +25,10 @@ class Collation:
     """What a row's dataset knows, and its collator needs."""
 
     shape: Shape
+    warnings: Warnings
     seed: int = 0
     epoch: int = 0
-    form: Form | EncoderForm | None = None
-    decoder_start_id: int | None = None
+    forms: ModelForms | None = None  # None if no model has been checked
 
 
 class Row(Mapping[str, Any]):
@@ -56,33 +55,56 @@ class Row(Mapping[str, Any]):
 
 
 def _refuse_stock_collators() -> None:
-    for frame in islice(callers(), 8):
-        module = module_of(frame)
-        if module == "transformers.data.data_collator" or (
-            module.startswith("trl.") and "torch_call" in frame.f_code.co_qualname
-        ):
-            raise ConfigError(
-                "A stock collator would let a row's examples see each other, or lose its loss mask or dropout. "
-                "Pass data_collator=raypack.collate."
-            )
+    if called_by_stock_collator():
+        raise ConfigError(
+            "A stock collator would let a row's examples see each other, or lose its loss mask or dropout. "
+            "Pass data_collator=raypack.collate."
+        )
 
 
-def collate(rows: Sequence[Mapping[str, Any]], field: Names = None) -> dict[str, Any]:
+def collate(rows: Sequence[Mapping[str, Any]], field: Names = None, *, whole_batch: bool = False) -> dict[str, Any]:
     """The arguments for `model(**inputs)`, from rows of `raypack.Rows` or of `datasets.load_dataset`.
 
     The loss is the batch's own mean, unless the trainer adds `num_items_in_batch`. `field` is as in `model_inputs`.
+    With `whole_batch`, the result is instead every column of every field, to be given to `model_inputs`.
     """
     if not rows:
         raise ConfigError("collate needs at least one row.")
     own = [row for row in rows if isinstance(row, Row)]
+    if whole_batch and len(own) < len(rows):
+        raise ConfigError(f"whole_batch needs to know the rows' fields. {_REMEDY}")
     table, collation = _joined(own) if len(own) == len(rows) else _from_columns(rows, field)
     batch = _transform(collation.shape, collation.seed).batch(table, collation.epoch)
-    task = ModelTask(batch, field)
-    inputs = task.arguments(form=collation.form, own_start=collation.decoder_start_id)
-    if task.labelled is None and LABEL in collation.shape.values:
-        if collation.shape.mode == "pack":
+    return batch if whole_batch else _arguments(batch, field, collation)
+
+
+def _arguments(batch: dict[str, Any], field: Names, collation: Collation) -> dict[str, Any]:
+    shape, forms, task = collation.shape, collation.forms or ModelForms(), ModelTask(batch, field)
+    inputs = task.arguments(form=forms.form, own_start=forms.decoder.start_id)
+    used = class_field(shape) if task.source and task.source.classified else shape.label
+    if task.labelled is None and LABEL in shape.values:
+        if shape.mode == "pack":
             raise ConfigError("A packed row has several labels. Write the dataset with layout.mode: pad.")
-        inputs["labels"] = batch[LABEL]
+        inputs["labels"], used = batch[LABEL], LABEL
+    if task.has_decoder:
+        # As from DataCollatorForSeq2Seq: Seq2SeqTrainer hands all of these to generate, and under label smoothing it
+        # takes away the labels, from which the model would have made its decoder's input.
+        del inputs["use_cache"]
+        if forms.decoder.first and "decoder_input_ids" not in inputs:
+            inputs["decoder_input_ids"] = forms.decoder.input_ids(inputs["labels"])
+    if shape.mode == "pack" and collation.forms is None:
+        collation.warnings.once(
+            "unchecked",
+            "These rows are packed and no model has been checked, so their examples may see each other. Use "
+            "raypack.Rows, and give the Trainer callbacks=[raypack.TrainerCallback()]. In your own DataLoader, or for "
+            "a wrapped evaluation set, use raypack.Rows(path, model=model).",
+        )
+    if left_out := [name for name in shape.values if name != used]:
+        collation.warnings.once(
+            "values",
+            f"collate leaves out {', '.join(left_out)}, which the model does not take. For a loss that needs value "
+            "fields, use functools.partial(raypack.collate, whole_batch=True).",
+        )
     return inputs
 
 
@@ -96,7 +118,8 @@ def _joined(rows: Sequence[Row]) -> tuple[pa.Table, Collation]:
     first = rows[0]
     if any(row.collation.shape != first.collation.shape or row.table.schema != first.table.schema for row in rows):
         raise DatasetError("The rows are from datasets that differ. Give raypack.Rows a Mixture of them.")
-    return pa.concat_tables(row.table for row in rows).combine_chunks(), first.collation
+    collation = next((row.collation for row in rows if row.collation.forms is None), first.collation)
+    return pa.concat_tables(row.table for row in rows).combine_chunks(), collation
 
 
 def _from_columns(rows: Sequence[Mapping[str, Any]], field: Names) -> tuple[pa.Table, Collation]:
@@ -125,7 +148,8 @@ def _from_columns(rows: Sequence[Mapping[str, Any]], field: Names) -> tuple[pa.T
         Field(prefix[:-1], 2**24, prefix, role=role, masked=role != "encoder" and prefix + "labels" in columns)
         for prefix, role in roles.items()
     )
-    return pa.table(columns), Collation(Shape(fields, mode="pack" if max(segments) > 1 else "pad", pad_to="longest"))
+    shape = Shape(fields, mode="pack" if max(segments) > 1 else "pad", pad_to="longest")
+    return pa.table(columns), Collation(shape, _OTHER_ROWS)
 
 
 def _unpadded(row: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -12,10 +12,16 @@ from raypack.integrations.causal import flash_arguments
 
 @dataclass(frozen=True)
 class EncoderForm:
+    """The arguments in which an encoder takes packed rows."""
+
     first_position: int = 0  # RoBERTa counts on from its pad id
     mask: torch.dtype | None = None  # of a block mask: bool, or a float type to be added to the scores
     window: int | None = None  # how far a token sees in the model's sliding layers
     flat: ClassVar[bool] = False
+
+    @property
+    def cu_seq_lens(self) -> bool:
+        return self.mask is None
 
     def arguments(
         self, input_ids: Tensor, position_ids: Tensor, run_lengths: Int64Array | None = None
@@ -38,9 +44,11 @@ class EncoderForm:
         return torch.zeros_like(allowed, dtype=self.mask).masked_fill_(~allowed, torch.finfo(self.mask).min)
 
 
-def encoder_forms(config: Any, dtype: torch.dtype) -> list[EncoderForm]:
-    """In the order in which they are tried."""
-    firsts = dict.fromkeys([0, (getattr(config, "pad_token_id", None) or 0) + 1])
+def encoder_forms(config: Any, dtype: torch.dtype, longest: int) -> list[list[EncoderForm]]:
+    """Groups of forms, in the order in which they are tried. Those in one group differ only in their positions."""
+    after_pad = (getattr(config, "pad_token_id", None) or 0) + 1
+    # On a GPU, a position that the model has no embedding for would end the process.
+    fits = after_pad + longest <= (getattr(config, "max_position_embeddings", None) or after_pad + longest)
     window = getattr(config, "sliding_window", None) or None
     masks = [(None, None), (torch.bool, window), (dtype, window)]
-    return [EncoderForm(first, *mask) for mask in masks for first in firsts]
+    return [[EncoderForm(first, *mask) for first in ([0, after_pad] if fits else [0])] for mask in masks]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -17,7 +17,7 @@ from raypack.integrations.accumulation import check_own_loss, checked_accumulati
 from raypack.integrations.causal import Arrangement, Form, causal_arguments
 from raypack.integrations.encoders import EncoderForm
 from raypack.integrations.step_labels import StepLabels
-from raypack.integrations.trial import encoder_form_of, needs_of, unwrapped
+from raypack.integrations.trial import Needs, encoder_form_of, needs_of, unwrapped
 from raypack.transform.batch import Batch
 
 Names = str | Sequence[str] | None
@@ -50,7 +50,7 @@ def model_inputs(
     if task.source is not None:
         return inputs | {"labels": StepLabels.of(inputs["labels"], divisor), "num_items_in_batch": divisor}
     if model is not None:
-        needs = needs_of(model, task.labelled.arrangement)
+        needs = task.labelled.needs_of(model)
         check_own_loss(needs, type(unwrapped(model)).__name__, batch, _number(batch, "dp_size") or 1, scale)
         if not needs.takes_count:
             return inputs
@@ -70,9 +70,9 @@ def step_loss(
     The model's own mean, with any router loss, is weighted by the batch's trained tokens, so it suits every model.
     """
     task = ModelTask(batch, field, role)
-    if task.labelled is None:
-        raise ConfigError("step_loss needs a field with labels, and this one is an encoder's.")
     inputs = task.arguments(model)
+    if task.labelled is None:
+        raise ConfigError("step_loss needs labels: a field that has them, or for a classifier a value with classes.")
     divisor = task.labelled.divisor(inputs["labels"], checked_accumulation(batch, model, accumulation))
     loss = model(**inputs).loss.float()
     own = (inputs["labels"] != IGNORE).sum().to(loss.device)
@@ -85,10 +85,13 @@ def log_probabilities(model: Any, batch: Mapping[str, Any], field: str | None = 
     if task.source or not task.target:
         raise ConfigError("log_probabilities needs one causal field. Name it.")
     inputs = task.arguments(model)
+    if task.source:
+        raise ConfigError("log_probabilities needs a language model, and this one is a classifier.")
     del inputs["labels"]
     inputs.pop("shift_labels", None)
     segments, labels = task.target["segment_ids"], task.target["labels"]
-    logits = model(**inputs).logits.reshape(*labels.shape, -1)
+    # Prompt tuning gives logits for its own tokens first.
+    logits = model(**inputs).logits[:, -inputs["input_ids"].shape[1] :].reshape(*labels.shape, -1)
     targets = labels.masked_fill(task.target["position_ids"] == 0, IGNORE).roll(-1, 1)
     losses = cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none").view_as(labels)
     real = torch.as_tensor(batch["example_ids"]).flatten(end_dim=-2) >= 0
@@ -109,6 +112,13 @@ class ModelTask:
         """The field whose count weighs the loss, if there is one."""
         return self.target or (self.source if self.source and self.source.own_labels is not None else None)
 
+    @property
+    def has_decoder(self) -> bool:
+        source, target = self.source, self.target
+        if source is None or target is None:
+            return source is not None and source.has("decoder_segment_ids")
+        return (self._role or _role_beside(source, target)) != "tags"
+
     def arguments(
         self, model: Any = None, start_id: int | None = None, form: Any = None, own_start: int | None = None
     ) -> dict[str, Any]:
@@ -116,22 +126,32 @@ class ModelTask:
         source, target = self.source, self.target
         if source is None:
             assert target is not None
-            return _causal(target, form or (Form() if model is None else needs_of(model, target.arrangement).form))
+            form = form or (Form() if model is None else target.needs_of(model).form)
+            if not form.classifier:
+                return _causal(target, form)
+            self.source, self.target = replace(target, classified=True), None  # to this model, it is an encoder's field
+            return _classifier(self.source, form)
         if target is None:
-            if source.has("decoder_segment_ids"):
+            if self.has_decoder:
                 return _padded_encoder(source) | {"labels": source["labels"], "use_cache": False}
             labels = source.own_labels
             if labels is not None and not source.has("labels"):
                 return _padded_encoder(source) | _token_types(source, model) | {"labels": labels}
             return _encoder(source, model, form) | ({} if labels is None else {"labels": labels})
-        if (self._role or _role_beside(source, target)) == "tags":
+        if not self.has_decoder:
             return _encoder(source, model, form) | _tags(source, target)
-        own_start = own_start if model is None else decoder_start_of(model)
+        own_start = own_start if model is None else _decoder_start_of(model)
         return _padded_encoder(source) | _decoder(target, start_id, own_start)
 
 
-def decoder_start_of(model: Any) -> int | None:
+def _decoder_start_of(model: Any) -> int | None:
     return getattr(getattr(unwrapped(model), "config", None), "decoder_start_token_id", None)
+
+
+def class_field(shape: Shape) -> str | None:
+    """The value field that a sequence classifier predicts: the only one with classes."""
+    names = [name for name, _ in shape.classes if name in shape.values]
+    return names[0] if len(names) == 1 else None
 
 
 def _number(batch: Mapping[str, Any], name: str) -> Any:
@@ -147,6 +167,10 @@ class _Columns:
     name: str
     prefix: str
     field: Field | None  # unknown for a plain dict
+    classified: bool = False  # it is causal, but goes to a sequence classifier
+
+    def needs_of(self, model: Any) -> Needs:
+        return needs_of(model, self.arrangement, self.field.pad_id if self.field else None)
 
     def has(self, column: str) -> bool:
         return self.prefix + column in self.batch
@@ -162,7 +186,11 @@ class _Columns:
     @property
     def own_labels(self) -> Tensor | None:
         """An encoder's: those of its objective, or each row's class."""
-        label = getattr(getattr(self.batch, "shape", None), "label", None)
+        shape = getattr(self.batch, "shape", None)
+        if self.classified:
+            name = shape and class_field(shape)
+            return self.batch[name].masked_fill(self.batch["example_ids"][:, 0] < 0, IGNORE) if name else None
+        label = getattr(shape, "label", None)
         return self["labels"] if self.has("labels") else self.batch[label] if label else None
 
     @property
@@ -210,6 +238,8 @@ class _Columns:
         """
         name = self.prefix * self.has("labels") + "num_trained_tokens"
         count = _number(self.batch, name if name in self.batch else "num_trained_tokens")
+        if self.classified:
+            count = getattr(self.batch, "rows_in_step", None)
         if count is None:  # its own mean, which a framework is right to divide
             return (labels != IGNORE).sum().clamp(min=1)
         return max(count, 1) / (_number(self.batch, "dp_size") or 1) / scale
@@ -255,9 +285,14 @@ def _causal(columns: _Columns, form: Form) -> dict[str, Any]:
     inputs = causal_arguments(
         form, columns.fed_ids, columns["position_ids"], columns["labels"], mask, columns.run_lengths
     )
-    if columns.has("shift_labels") and not form.shifted_labels:
+    if columns.has("shift_labels") and not form.shifted_labels and not form.virtual_tokens:
         inputs["shift_labels"] = columns["shift_labels"].contiguous().view_as(inputs["labels"])
     return inputs
+
+
+def _classifier(columns: _Columns, form: Form) -> dict[str, Any]:
+    inputs = {name: value for name, value in _causal(columns, form).items() if not name.endswith("labels")}
+    return inputs if (labels := columns.own_labels) is None else inputs | {"labels": labels}
 
 
 def _encoder(columns: _Columns, model: Any, form: EncoderForm | None) -> dict[str, Any]:

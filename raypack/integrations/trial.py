@@ -4,7 +4,8 @@ The trial is on the model itself, since its kernels and attention implementation
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,15 +17,24 @@ from raypack.core.field import IGNORE
 from raypack.errors import ConfigError
 from raypack.integrations.causal import FORMS, Arrangement, Form, causal_arguments
 from raypack.integrations.encoders import EncoderForm, encoder_forms
+from raypack.integrations.undisturbed import undisturbed
 
 NEIGHBOUR, WATCHED = 11, 9  # tokens in an example; odd, so that no block of a kernel ends with one
+CLASSIFIED = 8  # examples for a sequence classifier, which may give only one number for each
 LEAK = 1e-5  # of the logits' spread, beside the model's own noise
 # How far a typical token's logits may be from those of its example alone. Other shapes round otherwise.
 DRIFT, HALF_PRECISION_DRIFT = 1e-3, 0.1
 
+_DATA_PARALLEL = (
+    "nn.DataParallel, which Trainer uses for several GPUs in one process, would cut cu_seq_lens into parts. "
+    "Start a process for each GPU, with torchrun or accelerate launch."
+)
+
 
 @dataclass(frozen=True)
 class Needs:
+    """What the trial has found out about a model for causal rows."""
+
     form: Form
     takes_count: bool  # it divides its cross-entropy by num_items_in_batch
     extra_loss: bool  # it adds a loss that it does not divide, such as a router's
@@ -43,17 +53,21 @@ def unwrapped(model: Any) -> Any:
     return model if inner is None else unwrapped(inner)
 
 
-def needs_of(model: Any, arrangement: Arrangement) -> Needs:
-    """Of a causal model. Raises if no form keeps the examples of such rows apart."""
-    return _tried(model, _Trial, arrangement)
+def needs_of(model: Any, arrangement: Arrangement, pad_id: int | None = None, data_parallel: bool = False) -> Needs:
+    """Of a model for causal rows. Raises if no form keeps the examples of such rows apart.
+
+    `data_parallel` says that the model will be wrapped in `nn.DataParallel`, if it is not yet.
+    """
+    return _tried(model, _CausalTrial, arrangement, pad_id, data_parallel)
 
 
-def encoder_form_of(model: Any) -> EncoderForm:
+def encoder_form_of(model: Any, data_parallel: bool = False) -> EncoderForm:
     """For packed rows. Raises if no form keeps their examples apart."""
-    return _tried(model, _EncoderTrial, "packed")
+    return _tried(model, _EncoderTrial, "packed", None, data_parallel)
 
 
-def _tried(model: Any, kind: type["_Trial"], arrangement: Arrangement) -> Any:
+def _tried(model: Any, kind: type["_Trial"], arrangement: Arrangement, pad_id: int | None, data_parallel: bool) -> Any:
+    split = arrangement == "packed" and (data_parallel or _is_data_parallel(model))
     model = unwrapped(model)
     if not hasattr(model, "get_input_embeddings"):
         raise ConfigError(f"model: expected a transformers model; got {type(model).__name__}.")
@@ -63,91 +77,135 @@ def _tried(model: Any, kind: type["_Trial"], arrangement: Arrangement) -> Any:
             f"{type(model).__name__} is an encoder-decoder model, and the rows have nothing for a decoder. Give the "
             "job a field with role: encoder and one with role: decoder, under layout.mode: pad."
         )
+    if split and "flash" in str(getattr(config, "_attn_implementation", None)):
+        raise ConfigError(f"Flash attention needs cu_seq_lens for packed rows. {_DATA_PARALLEL}")
     settings = [getattr(config, name, None) for name in ("_attn_implementation", "output_router_logits")]
-    key = kind, arrangement, *settings, getattr(model, "dtype", None) if kind is _EncoderTrial else None
+    key = kind, arrangement, split, *settings, getattr(model, "dtype", None) if kind is _EncoderTrial else None
+    if arrangement != "packed":
+        key += pad_id, getattr(config, "pad_token_id", None)
     known = _known.setdefault(model, {})
     if key not in known:
-        trial = kind(model, arrangement)
-        with _undisturbed(model, trial.device):
-            known[key] = trial.run()
+        # The caller itself may be compiled, and the trial must not be.
+        known[key] = torch.compiler.disable(lambda: kind(model, arrangement, pad_id, split).run())()
     return known[key]
 
 
-class _Trial:
-    def __init__(self, model: Any, arrangement: Arrangement) -> None:
-        self._model, self._arrangement = model, arrangement
+def _is_data_parallel(model: Any) -> bool:
+    return isinstance(getattr(model, "_orig_mod", model), torch.nn.DataParallel)
+
+
+class _Trial(ABC):
+    """Compares two watched examples, each run alone, with the same between neighbours or padding."""
+
+    def __init__(self, model: Any, arrangement: Arrangement, pad_id: int | None, split: bool) -> None:
+        self._model, self._arrangement, self._pad_id = model, arrangement, pad_id
+        self._split = split  # nn.DataParallel cuts every argument along its first dimension
+        self._name = type(model).__name__
         embeddings = model.get_input_embeddings()
-        self.device = embeddings.weight.device
-        size = getattr(embeddings, "num_embeddings", len(embeddings.weight))
+        self._device = embeddings.weight.device
+        if embeddings.weight.is_meta:
+            if not any(hasattr(module, "_hf_hook") for module in model.modules()):
+                raise ConfigError(f"{self._name} is on the meta device. Give it to raypack once it has its weights.")
+            self._device = torch.device("cpu")  # they are offloaded, and Accelerate's hooks move the inputs
+        size = embeddings.num_embeddings if hasattr(embeddings, "num_embeddings") else len(embeddings.weight)
         # Special tokens, which some models treat in their own way, lie at a vocabulary's ends.
-        ids = torch.randint(size // 4, size // 2 + 1, (4, NEIGHBOUR), generator=torch.Generator().manual_seed(0))
-        *self._neighbours, first, second = ids.to(self.device)
-        self._watched = first[:WATCHED], second[:WATCHED]
+        generator = torch.Generator().manual_seed(0)
+        ids = torch.randint(size // 4, size // 2 + 1, (CLASSIFIED, NEIGHBOUR), generator=generator, device="cpu")
+        self._ids = ids.to(self._device)
+        self._neighbours, self._watched = list(self._ids[:2]), list(self._ids[2:4, :WATCHED])
+
+    @abstractmethod
+    def _judge(self, alone: Tensor) -> Any:
+        """The trial's result, given the watched examples' outputs alone."""
+
+    @abstractmethod
+    def _output(self, inputs: dict[str, Any]) -> Tensor: ...
+
+    @abstractmethod
+    def _arguments(self, form: Any, ids: Tensor, positions: Tensor, watched: Tensor) -> dict[str, Any]: ...
 
     def run(self) -> Any:
-        name = type(self._model).__name__
-        alone = torch.cat([self._alone(ids[None])[0] for ids in self._watched])
-        if not alone.isfinite().all():
-            raise ConfigError(f"{name} gives logits that are not finite, so it cannot be tried on these rows.")
-        failure = None
-        for form in self._forms():
+        with undisturbed(self._model), contextlib.ExitStack() as precision:
             try:
-                if self._is_exact(form, alone.float()):
-                    return self._needs(form)
+                alone = self._alone()
             except torch.OutOfMemoryError:
                 raise
-            except Exception as error:  # each model refuses an argument in its own way
-                failure = failure or error
-        if self._arrangement == "packed":
-            raise ConfigError(
-                f"{name} would let a row's examples see each other, or give them wrong positions. Write the dataset "
-                "with layout.mode: pad, and a bucket section to keep the padding small."
-            ) from failure
-        if self._arrangement == "left":
-            raise ConfigError(
-                f"{name} would see the padding before an example. Use layout.mode: pad with layout.pad_side: right."
-            ) from failure
-        raise ConfigError(
-            f"{name} would see the padding after an example, so it is not causal. Give it batches of one row, under "
-            "layout.mode: pad and layout.pad_to: longest, and leave out model=."
-        ) from failure
+            except (RuntimeError, AssertionError, TypeError, ValueError) as error:
+                # Flash attention takes only half precision, so float32 weights will be run under autocast.
+                precision.enter_context(torch.autocast(self._device.type, torch.bfloat16))
+                try:
+                    alone = self._alone()
+                except Exception:
+                    raise error from None
+            if not alone.isfinite().all():
+                raise ConfigError(
+                    f"{self._name} gives logits that are not finite, so it cannot be tried on these rows."
+                )
+            return self._judge(alone.float())
 
-    def _forms(self) -> Sequence[Any]:
-        return FORMS[self._arrangement]
+    def _alone(self) -> Tensor:
+        return torch.cat([self._output({"input_ids": ids[None]}) for ids in self._watched])
 
-    def _alone(self, ids: Tensor) -> Tensor:
-        return self._output({"input_ids": ids, "use_cache": False})
-
-    def _output(self, inputs: dict[str, Any]) -> Tensor:
-        return self._model(**inputs).logits
-
-    def _arguments(self, form: Any, ids: Tensor, positions: Tensor, watched: Tensor) -> dict[str, Any]:
-        mask = None if self._arrangement == "packed" else watched.long()
-        return causal_arguments(form, ids, positions, ids.masked_fill(~watched, IGNORE), mask)
-
-    def _is_exact(self, form: Form, alone: Tensor) -> bool:
-        logits = self._logits(form, self._neighbours, self._watched)
+    def _first_exact(self, groups: Sequence[Sequence[Any]], alone: Tensor) -> Any:
+        """In half precision, wrong positions may pass as rounding, so a group's form with the least drift is taken."""
+        alone, failure, ran = alone.flatten(0, 1), None, False
         spread = alone.std(dim=-1 if alone.shape[-1] > 1 else 0).mean()
-        drift = (logits - alone).square().mean(dim=-1).sqrt().median()
-        if not drift <= spread * (HALF_PRECISION_DRIFT if self._rounds_coarsely(alone) else DRIFT):
-            return False
-        # A faint leak hides in that allowance. But when the watched examples trade neighbours, every kernel sees the
-        # same numbers in another order, experts included, so nothing changes. Trading whole rows shows the noise;
-        # in one flat row they are neighbours too, so there a second run has to.
+        for group in groups:
+            exact = {}
+            for form in (form for form in group if not (self._split and (form.cu_seq_lens or form.flat))):
+                try:
+                    logits = self._logits(form, self._neighbours, self._watched)
+                    drift, ran = (logits - alone).square().mean(dim=-1).sqrt().median(), True
+                    if drift <= spread * self._tolerance(alone) and not self._leaks(form, logits, spread):
+                        exact[form] = float(drift)
+                except torch.OutOfMemoryError:
+                    raise
+                except Exception as error:  # each model refuses an argument in its own way
+                    failure = failure or error
+            if exact:
+                return min(exact, key=exact.__getitem__)
+        raise self._refusal(None if ran else failure) from failure
+
+    def _refusal(self, error: Exception | None) -> ConfigError:
+        """`error` is the model's own, if it ran in no form."""
+        if self._arrangement == "packed":
+            return ConfigError(
+                f"{self._name} would let a row's examples see each other, or give them wrong positions. Write the "
+                "dataset with layout.mode: pad, and a bucket section to keep the padding small."
+                + (f" It was tried without cu_seq_lens. {_DATA_PARALLEL}" if self._split else "")
+            )
+        if error is not None:
+            return ConfigError(f"{self._name} cannot be run on padded rows: {error}")
+        if self._arrangement == "left":
+            return ConfigError(
+                f"{self._name} would see the padding before an example. Use layout.mode: pad with "
+                "layout.pad_side: right."
+            )
+        return ConfigError(
+            f"{self._name} would see the padding after an example, so it is not causal. If it is an encoder, give the "
+            "field role: encoder or an objective. Otherwise take batches of one row from a Loader, under "
+            "layout.pad_to: longest, and leave out model=."
+        )
+
+    def _leaks(self, form: Form, logits: Tensor, spread: Tensor) -> bool:
+        # A faint leak hides in the allowance for drift. But when the watched examples trade neighbours, every kernel
+        # sees the same numbers in another order, experts included, so nothing changes. Trading whole rows shows the
+        # noise; in one flat row they are neighbours too, so there a second run has to.
         leak = self._logits(form, self._neighbours[::-1], self._watched) - logits
         turn = 1 if form.flat else -1
         again = self._logits(form, self._neighbours[::turn], self._watched[::turn])
         noise = again.roll(0 if form.flat else WATCHED, 0) - logits
-        return bool(leak.abs().max() <= LEAK * spread + 4 * noise.abs().max())
+        return not leak.abs().max() <= LEAK * spread + 4 * noise.abs().max()
 
-    def _rounds_coarsely(self, logits: Tensor) -> bool:
+    def _tolerance(self, logits: Tensor) -> float:
         """Autocast may hide inside `forward`, and then shows only in the logits' last bits."""
-        halves = torch.bfloat16, torch.float16
-        return (
-            self.device.type != "cpu"
+        rounds_coarsely = (
+            logits.device.type != "cpu"
+            or torch.is_autocast_enabled("cpu")
             or any(weight.dtype != torch.float32 for weight in self._model.parameters())
-            or any(torch.equal(logits, logits.to(half).float()) for half in halves)
+            or any(torch.equal(logits, logits.to(half).float()) for half in (torch.bfloat16, torch.float16))
         )
+        return HALF_PRECISION_DRIFT if rounds_coarsely else DRIFT
 
     def _inputs(
         self, form: Form, neighbours: Sequence[Tensor], examples: Sequence[Tensor]
@@ -157,9 +215,9 @@ class _Trial:
         if self._arrangement != "packed":
             parts = [row[:2] if self._arrangement == "left" else row[1:] for row in parts]
         ids = torch.stack([torch.cat(row) for row in parts])
-        positions = torch.cat([torch.arange(len(part)) for part in parts[0]]).to(self.device).repeat(2, 1)
+        positions = torch.cat([torch.arange(len(part)) for part in parts[0]]).to(self._device).repeat(len(ids), 1)
         watched = torch.cat([torch.full((len(part),), len(part) == WATCHED) for part in parts[0]])
-        watched = watched.to(self.device).repeat(2, 1)
+        watched = watched.to(self._device).repeat(len(ids), 1)
         return self._arguments(form, ids, positions, watched), watched
 
     def _logits(self, form: Form, neighbours: Sequence[Tensor], examples: Sequence[Tensor]) -> Tensor:
@@ -168,61 +226,100 @@ class _Trial:
         logits = self._output(inputs)
         return logits.flatten(0, 1)[watched.flatten().to(logits.device)].float()
 
-    def _needs(self, form: Any) -> Any:
-        inputs, _ = self._inputs(form, self._neighbours, self._watched)
-        first = torch.full_like(inputs["labels"], IGNORE)
-        first[:, 0] = inputs["input_ids"][:, 0]
-        # A model that shifts its labels has no target among these.
-        shifts = not self._model(**inputs | {"labels": first}).loss > 0
+    def _one_result_a_row(self) -> ConfigError:
+        return ConfigError(
+            f"{self._name} gives one result for a row, and a packed row has several examples. "
+            "Write the dataset with layout.mode: pad and a bucket section."
+        )
+
+
+class _CausalTrial(_Trial):
+    """The trial of a language model, or of a sequence classifier, on causal rows."""
+
+    _virtual_tokens = False
+
+    def _judge(self, alone: Tensor) -> Needs:
+        if alone.ndim == 2:
+            return Needs(replace(self._classifier_form(), classifier=True), takes_count=False, extra_loss=False)
+        form = self._first_exact(FORMS[self._arrangement], alone)
+        inputs, watched = self._inputs(form, self._neighbours, self._watched)
+        try:
+            shifts = self._shifts_labels(inputs, int(watched[0].nonzero()[-1]))
+        except (AttributeError, IndexError, TypeError, ValueError) as error:
+            raise ConfigError(
+                f"{self._name} gives no loss for a causal field's labels, which are token ids: {error} "
+                "For a token classifier, give that field role: encoder, beside one with role: tags."
+            ) from error
         try:
             whole, rest = (float(self._model(**inputs, num_items_in_batch=count).loss) for count in (1, 1e12))
         except TypeError:
             whole = rest = 0.0
         takes_count = whole > 2 * rest
-        return Needs(replace(form, shifted_labels=not shifts), takes_count, takes_count and rest > 1e-8)
+        form = replace(form, shifted_labels=not shifts, virtual_tokens=self._virtual_tokens)
+        return Needs(form, takes_count, takes_count and rest > 1e-8)
+
+    def _output(self, inputs: dict[str, Any]) -> Tensor:
+        logits, width = self._model(**inputs | {"use_cache": False}).logits, inputs["input_ids"].shape[1]
+        if logits.ndim == 2:
+            return logits
+        self._virtual_tokens |= logits.shape[1] > width
+        return logits[:, -width:]
+
+    def _arguments(self, form: Any, ids: Tensor, positions: Tensor, watched: Tensor) -> dict[str, Any]:
+        mask = None if self._arrangement == "packed" else watched.long()
+        return causal_arguments(form, ids, positions, ids.masked_fill(~watched, IGNORE), mask)
+
+    def _shifts_labels(self, inputs: dict[str, Any], place: int) -> bool:
+        """Whether a label is scored by the logits of the token before it, rather than by its own token's.
+
+        Between two labels in one place, the loss differs by their logits' difference, whatever else the model adds.
+        """
+        unlabelled = {name: value for name, value in inputs.items() if name != "labels"}
+        before, own = self._output(unlabelled)[0, place - 1 : place + 1].float()
+        telling = (before - own).nan_to_num(0, 0, 0)
+        first, second, losses = int(telling.argmax()), int(telling.argmin()), []
+        for label in (first, second):
+            labels = torch.full_like(inputs["labels"], IGNORE)
+            labels[0, place] = label
+            losses.append(float(self._model(**unlabelled, labels=labels).loss))
+        errors = [abs(losses[1] - losses[0] - float(logits[first] - logits[second])) for logits in (before, own)]
+        return errors[0] <= errors[1]
+
+    def _classifier_form(self) -> Form:
+        """A causal classifier reads the last token that is not its pad token, so the rows get their real padding."""
+        if self._arrangement == "packed":
+            raise self._one_result_a_row()
+        own_pad_id = getattr(self._model.config, "pad_token_id", None)
+        pad_id = own_pad_id if self._pad_id is None else self._pad_id
+        remedy = f"Set model.config.pad_token_id to the rows' pad id{'' if pad_id is None else f', {pad_id}'}."
+        if own_pad_id is None or pad_id is None:
+            raise ConfigError(f"{self._name} needs a pad token to find each example's end. {remedy}")
+        examples, drifts = list(self._ids[:, :WATCHED]), {}
+        alone = self._output({"input_ids": torch.stack(examples)}).float()
+        for form in FORMS[self._arrangement][0]:
+            inputs, _ = self._inputs(form, list(torch.full_like(self._ids, pad_id)), examples)
+            del inputs["labels"]
+            drifts[form] = float((self._output(inputs) - alone).norm() / alone.norm())
+        best = min(drifts, key=drifts.__getitem__)
+        if drifts[best] <= self._tolerance(alone):
+            return best
+        if own_pad_id != pad_id:
+            raise ConfigError(f"{self._name} would classify the padding, since its pad token is {own_pad_id}. {remedy}")
+        raise self._refusal(None)
 
 
 class _EncoderTrial(_Trial):
-    def _forms(self) -> Sequence[Any]:
-        return encoder_forms(getattr(self._model, "config", None), self._model.get_input_embeddings().weight.dtype)
+    """The trial of an encoder on packed rows."""
 
-    def _alone(self, ids: Tensor) -> Tensor:
-        return self._output({"input_ids": ids})
+    def _judge(self, alone: Tensor) -> EncoderForm:
+        if alone.ndim != 3:
+            raise self._one_result_a_row()
+        dtype = self._model.get_input_embeddings().weight.dtype
+        dtype = dtype if dtype.itemsize > 1 else torch.bfloat16  # float8 is only for storage
+        return self._first_exact(encoder_forms(getattr(self._model, "config", None), dtype, NEIGHBOUR), alone)
 
     def _output(self, inputs: dict[str, Any]) -> Tensor:
-        first = self._model(**inputs)[0]  # the logits, or a bare encoder's hidden states
-        if first.ndim != 3:
-            raise ConfigError(
-                f"{type(self._model).__name__} gives one result for a row, and a packed row has several examples. "
-                "Write the dataset with layout.mode: pad and a bucket section."
-            )
-        return first
+        return self._model(**inputs)[0]  # the logits, or a bare encoder's hidden states
 
     def _arguments(self, form: Any, ids: Tensor, positions: Tensor, watched: Tensor) -> dict[str, Any]:
         return form.arguments(ids, positions)
-
-    def _needs(self, form: Any) -> Any:
-        return form
-
-
-@contextlib.contextmanager
-def _undisturbed(model: Any, device: torch.device) -> Iterator[None]:
-    """Evaluation mode, with weights, modes and random state as they were afterwards.
-
-    Weights that are all 0, as a new model's gates can be, would hide a leak until training opens them.
-    """
-    modes = [(module, module.training) for module in model.modules()]
-    plain = [weight.data for weight in model.parameters() if type(weight) is torch.nn.Parameter]
-    zeros = [weight for weight in plain if weight.is_floating_point() and not weight.any()]
-    with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-        try:
-            model.eval()
-            generator = torch.Generator().manual_seed(0)
-            for weight in zeros:
-                weight.copy_(0.02 * torch.randn(weight.shape, generator=generator))
-            yield
-        finally:
-            for weight in zeros:
-                weight.zero_()
-            for module, training in modes:
-                module.training = training

@@ -7,18 +7,13 @@ from typing import Any, NoReturn, Self
 
 from raypack.core.field import Shape
 from raypack.errors import ConfigError
-from raypack.integrations.frameworks import callers, module_of
+from raypack.integrations.call_stack import called_by_trl
 
 log = logging.getLogger(__name__)
 
 
-def _called_by_trl() -> bool:
-    frame = next(frame for frame in callers() if module_of(frame) != __name__)
-    return module_of(frame).startswith("trl.")
-
-
 class PreparedForTrl:
-    """To trl, and to no one else, a Dataset on which its preparation has nothing to do."""
+    """Passes TRL's `isinstance` check, and makes its `map` and `filter` do nothing."""
 
     _shape: Shape
     format = {"type": None}  # noqa: RUF012
@@ -27,10 +22,10 @@ class PreparedForTrl:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return sys.modules["datasets"].Dataset if _called_by_trl() else type(self)
+        return sys.modules["datasets"].Dataset if called_by_trl(__name__) else type(self)
 
     def map(self, function: Callable[..., Any], fn_kwargs: Any = None, **options: Any) -> Self:
-        if not _called_by_trl() or function.__name__ != "truncate":
+        if not called_by_trl(__name__) or function.__name__ != "truncate":
             self._refuse()
         kept, length = fn_kwargs["sl"], max(field.length for field in self._shape.fields)
         if len(range(length)[kept]) < length:
@@ -39,11 +34,11 @@ class PreparedForTrl:
 
     def filter(self, *arguments: Any, **options: Any) -> Self:
         """trl drops rows without a trained token, which a job never writes."""
-        return self if _called_by_trl() else self._refuse()
+        return self if called_by_trl(__name__) else self._refuse()
 
     def shuffle(self, *arguments: Any, **options: Any) -> Self:
         """Trainer's sampler shuffles."""
-        return self if _called_by_trl() else self._refuse()
+        return self if called_by_trl(__name__) else self._refuse()
 
     def select_columns(self, *arguments: Any, **options: Any) -> NoReturn:
         self._refuse()

@@ -207,6 +207,7 @@ class Loader:
                     self._rest = info.rows
                     break
                 self._handover.receive(batch, made)
+                batch.rows_in_step = info.rows
                 self._before, self._cursor = self._cursor, info.cursor or self._cursor
                 if self._cursor.step == last:
                     self._rest = sum(left.rows for _, left, _ in batches if left.cursor)

@@ -13,7 +13,7 @@ from raypack.core.units import ROWS, groups_of
 from raypack.core.wording import amount
 from raypack.errors import ConfigError, DatasetError
 from raypack.job.prepare import inputs_of
-from raypack.job.stored import read_inputs
+from raypack.job.stored import read_inputs, tokenizers_of
 from raypack.order.dealing import Dealing
 from raypack.order.steps import step_count, steps_given
 from raypack.read import Inputs
@@ -124,9 +124,10 @@ def _in_its_epoch(
 
 def _texts(sources: Sources, table: pa.Table, numbers: Int64Array) -> Iterator[dict[str, str]]:
     """Each segment's stored tokens as text, by field."""
+    tokenizers = {number: tokenizers_of(sources.all[number].dataset) for number in set(numbers.tolist())}
     for row, number in enumerate(numbers.tolist()):
-        source = sources.all[number]
-        yield from (own.texts for own in segments(table.slice(row, 1), source.shape, source.tokenizers()))
+        shape = sources.all[number].shape
+        yield from (own.texts for own in segments(table.slice(row, 1), shape, tokenizers[number]))
 
 
 def _rows_of(example_ids: Any) -> Ragged:

@@ -1,22 +1,22 @@
 """`raypack.Rows`: written data as a map-style dataset, for trainers that draw rows themselves."""
 
+import copy
 import logging
 import operator
-import pickle
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
 
 import numpy as np
+import pyarrow as pa
 import torch
 
-from raypack.core.ragged import Int64Array, offsets_of
+from raypack.core.ragged import Int64Array, Ragged, offsets_of
 from raypack.core.units import ROWS, take_rows
-from raypack.integrations.causal import Form, arrangement_of
+from raypack.core.wording import amount
+from raypack.errors import ConfigError
+from raypack.integrations.call_stack import calling_trainer
 from raypack.integrations.collate import Collation, Row
-from raypack.integrations.encoders import EncoderForm
-from raypack.integrations.frameworks import calling_trainer
-from raypack.integrations.model_inputs import decoder_start_of
-from raypack.integrations.trial import Needs, encoder_form_of, needs_of
+from raypack.integrations.trainer_link import TrainerLink
 from raypack.integrations.trl import PreparedForTrl
 from raypack.order.dealing import Dealing
 from raypack.order.steps import Schedule
@@ -28,14 +28,15 @@ from raypack.train.sources import Sources, Written
 
 log = logging.getLogger(__name__)
 
-SERVED_BYTES = 1024
+SORTED_AT_ONCE = 1024  # units whose example ids are read together
 
 
 class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
     """A written dataset's rows in their stored order, or an epoch of a mixture's. Batch them with `raypack.collate`.
 
-    Under Trainer, it takes the model and the epoch from the trainer. Elsewhere give `model`, and call `set_epoch` for
-    fresh noise. The other arguments are the Loader's.
+    Under Trainer, `raypack.TrainerCallback` gives it the model and the epoch. Elsewhere give `model`, and call
+    `set_epoch` for fresh noise. `order="input"` puts padded rows in the order of their records. The other arguments
+    are the Loader's.
     """
 
     def __init__(
@@ -46,24 +47,24 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
         seed: int | None = None,
         evaluate: bool = False,
         transform: Mapping[str, Any] | None = None,
+        order: Literal["stored", "input"] = "stored",
     ) -> None:
+        if order not in ("stored", "input"):
+            raise ConfigError(f'order must be "stored" or "input"; got {order!r}.')
         with in_job_directory():
             self._sources = sources = Sources(source, checked_overrides(transform), evaluate)
         sources.require_shards()
         self._shape, self._seed = sources.shape, sources.seed if seed is None else int(seed)
         self._feed = MixtureFeed(sources, Settings(Schedule((0,), (1,)), "rows", self._seed, evaluate))
         self._plans: dict[int, tuple[Int64Array, ...]] = {}
-        # Shared with a DataLoader's workers, which may have started before these are known.
-        self._epoch = torch.tensor(0).share_memory_()
-        self._served = torch.zeros(SERVED_BYTES, dtype=torch.uint8).share_memory_()
-        self._share(None, None)
-        self._warned = False
-        if model is not None:
-            self._serve(model)
-        if sources.mixture and sources.mixture.stages and not evaluate:
-            log.warning("A mixture's stages hold only if its rows are drawn in order. A shuffle blends them.")
         # The batches of buckets differ in size, so another epoch of a mixture would have another len().
         self._moves_on = sources.mixture is not None and not self._shape.bucketed
+        self._link = TrainerLink(self._shape, order == "input", rows_change=self._moves_on and not evaluate)
+        self._chosen = self._input_order(evaluate) if order == "input" else None  # each index's place in the epoch
+        if model is not None:
+            self._link.check_model(model)
+        if sources.mixture and sources.mixture.stages and not evaluate:
+            log.warning("A mixture's stages hold only if its rows are drawn in order. A shuffle blends them.")
 
     @property
     def classes(self) -> dict[str, list[str]]:
@@ -72,12 +73,26 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
 
     def set_epoch(self, epoch: int) -> None:
         """Noise is drawn anew, and a mixture's sources go on from where the epoch before left them."""
-        self._epoch.fill_(operator.index(epoch))
+        self._link.set_epoch(epoch)
+
+    def select(self, indices: Iterable[int]) -> Self:
+        """New Rows with those rows, in that order. They start with this one's model and epoch."""
+        wanted = indices.tolist() if hasattr(indices, "tolist") else list(indices)
+        if any(isinstance(index, bool) or not hasattr(index, "__index__") for index in wanted):
+            raise ConfigError("select takes the rows' numbers, as in rows.select(range(100)), and not a mask.")
+        if self._link.rows_change:
+            log.warning(
+                "A mixture gives other rows at the same indices in each epoch, so select holds nothing out. For a "
+                "validation set, write the datasets with output.validation."
+            )
+        selected = copy.copy(self)
+        selected._chosen, selected._link = self._places(wanted), self._link.copy()
+        return selected
 
     def __len__(self) -> int:
         if trainer := calling_trainer():  # its sampler asks at the start of every epoch
-            self._follow(trainer)
-        return int(self._plan(int(self._epoch))[-1][-1])
+            self._link.follow(trainer)
+        return self._size()
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(len(self)))
@@ -86,17 +101,30 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Row]:
-        epoch, served = int(self._epoch), pickle.loads(self._served.numpy().tobytes())
-        *places, offsets = self._plan(epoch)
-        wanted = np.array([range(offsets[-1])[operator.index(index)] for index in indices], np.int64)
+        link, epoch = self._link, self._link.epoch
+        *plan, offsets = self._plan(epoch)
+        wanted = self._places(indices)
         positions = np.searchsorted(offsets, wanted, side="right") - 1
-        sources, units, passes = (column[positions] for column in places)
-        table, measures = self._sources.deal(
-            Dealing(), len(units), sources, units, passes, self._sources.measure(sources, units, [])
-        )
-        table = take_rows(table, offsets_of(measures[:, ROWS])[:-1] + wanted - offsets[positions])
-        collation = Collation(self._shape, self._seed, epoch, *served)
+        table, sizes = self._read(*(column[positions] for column in plan))
+        table = take_rows(table, offsets_of(sizes)[:-1] + wanted - offsets[positions])
+        collation = Collation(self._shape, link.warnings, self._seed, epoch, link.forms)
         return [Row(table.slice(number, 1), collation) for number in range(len(table))]
+
+    def _size(self) -> int:
+        return int(self._plan(self._link.epoch)[-1][-1]) if self._chosen is None else len(self._chosen)
+
+    def _places(self, indices: Sequence[int]) -> Int64Array:
+        """Where those indices lie among all the epoch's rows."""
+        size, wanted = self._size(), np.array([operator.index(index) for index in indices], np.int64)
+        if len(outside := wanted[(wanted < -size) | (wanted >= size)]):
+            raise IndexError(f"There is no row {outside[0]:,} among {amount(size, 'row')}.")
+        return wanted % max(size, 1) if self._chosen is None else self._chosen[wanted]
+
+    def _read(self, sources: Int64Array, units: Int64Array, passes: Int64Array) -> tuple[pa.Table, Int64Array]:
+        """The units' rows, and how many each has."""
+        measures = self._sources.measure(sources, units, [])
+        table, measures = self._sources.deal(Dealing(), len(units), sources, units, passes, measures)
+        return table, measures[:, ROWS]
 
     def _plan(self, epoch: int) -> tuple[Int64Array, ...]:
         """For each position of an epoch: its source, unit and pass; and the offsets of their rows."""
@@ -112,28 +140,34 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
             self._plans = {epoch: (sources, units, passes, offsets_of(sizes))}
         return self._plans[epoch]
 
-    def _follow(self, trainer: Any) -> None:
-        if (epoch := getattr(getattr(trainer, "state", None), "epoch", None)) is not None:
-            self.set_epoch(int(epoch))
-        sharded = getattr(trainer, "is_deepspeed_enabled", False) or getattr(trainer, "is_fsdp_enabled", False)
-        if not hasattr(trainer, "model") or (sharded and not trainer.accelerator._models):
-            return  # the model cannot run yet
-        needs = self._serve(trainer.model_wrapped if sharded else trainer.model)
-        steps = trainer.args.gradient_accumulation_steps
-        if needs and needs.extra_loss and steps > 1 and not hasattr(trainer, "aux_loss_enabled") and not self._warned:
-            self._warned = True
-            log.warning("Trainer adds the router's loss in full for each batch: divide its coefficient by %s.", steps)
-
-    def _serve(self, model: Any) -> Needs | None:
-        sequences = self._shape.sequences
-        if any(field.role == "encoder" for field in sequences):
-            packed = self._shape.mode == "pack" and all(field.role in ("encoder", "tags") for field in sequences)
-            self._share(encoder_form_of(model) if packed else None, decoder_start_of(model))
-            return None
-        needs = needs_of(model, arrangement_of(self._shape))
-        self._share(needs.form, None)
-        return needs
-
-    def _share(self, form: Form | EncoderForm | None, decoder_start_id: int | None) -> None:
-        data = pickle.dumps((form, decoder_start_id))
-        self._served[: len(data)] = torch.tensor(list(data))
+    def _input_order(self, evaluate: bool) -> Int64Array:
+        """The rows' places, sorted by source, example id and piece. It reads all rows once."""
+        if self._shape.mode == "pack":
+            raise ConfigError(
+                'order="input" needs one example in each row, and these are packed. Write the dataset with '
+                "layout.mode: pad."
+            )
+        if self._sources.mixture and not evaluate:
+            raise ConfigError('order="input" needs evaluate=True for a mixture, which then gives each row once.')
+        counts = self._sources.counts
+        changed = {
+            "dropped": sum(counts.records_dropped.values()),
+            "held out": counts.records_held_out,
+            "split": counts.records_split,
+            "repeated": counts.records_repeated,
+        }
+        if words := [f"{number:,} {name}" for name, number in changed.items() if number]:
+            log.warning(
+                "The rows are in input order, but not one for each record (%s). To find a row's record, give its "
+                "example_ids to raypack.locate.",
+                ", ".join(words),
+            )
+        *plan, _ = self._plan(0)
+        keys, pieces = [], self._shape.fields[0].column("example_offsets")
+        for start in range(0, len(plan[0]), SORTED_AT_ONCE):
+            sources, units, passes = (column[start : start + SORTED_AT_ONCE] for column in plan)
+            table, sizes = self._read(sources, units, passes)
+            ids = Ragged.from_arrow(table["example_ids"]).values
+            offsets = Ragged.from_arrow(table[pieces]).values if pieces in table.column_names else np.zeros_like(ids)
+            keys.append(np.stack([offsets, ids, sources.repeat(sizes)]))
+        return np.lexsort(np.concatenate(keys, axis=1))

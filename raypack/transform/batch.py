@@ -24,6 +24,7 @@ class Batch(dict[str, Any]):
 
     shape: Shape | None = None
     micro_batches: int | None = None  # in its step, on each rank
+    rows_in_step: int | None = None  # on all ranks, without filler
     _on_host: Mapping[str, tuple[Tensor, Any]] = {}
 
     def note(self, name: str, value: Any) -> None:

@@ -1,5 +1,10 @@
 """Loaders of several ranks, stepped together in one process."""
 
+import tempfile
+import warnings
+
+import torch.distributed.checkpoint as dcp
+
 import raypack
 
 
@@ -29,3 +34,22 @@ def steps_of(loader):
 def global_steps(loaders, column="input_ids"):
     together = zip(*map(steps_of, loaders), strict=True)
     return [[row for rank in step for batch in rank for row in rows_of(batch, column)] for step in together]
+
+
+def save_distributed(parts, folder):
+    with warnings.catch_warnings(action="ignore"):  # that there is only one process
+        dcp.save(parts, checkpoint_id=folder)
+
+
+def load_distributed(parts, folder, partial=False):
+    with warnings.catch_warnings(action="ignore"):
+        dcp.load(parts, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=partial))
+
+
+def through_checkpoint(state, fresh=None):
+    """The state as torch.distributed.checkpoint gives it back, by the keys of a `fresh` Loader's."""
+    loaded = {"dataloader": dict.fromkeys(state) if fresh is None else fresh.state_dict()}
+    with tempfile.TemporaryDirectory() as folder:
+        save_distributed({"dataloader": state}, folder)
+        load_distributed(loaded, folder)
+    return loaded["dataloader"]
