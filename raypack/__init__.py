@@ -8,9 +8,9 @@ if TYPE_CHECKING:
     from raypack.cluster.environment import shared_path
     from raypack.config import Config, Mixture, load_config, load_mixture
     from raypack.errors import RaypackError
-    from raypack.integrations.callback import TrainerCallback
-    from raypack.integrations.collate import collate
-    from raypack.integrations.model_inputs import log_probabilities, model_inputs, step_loss
+    from raypack.integrations.transformers.callback import TrainerCallback
+    from raypack.integrations.transformers.collate import collate
+    from raypack.integrations.transformers.model_inputs import log_probabilities, model_inputs, step_loss
     from raypack.packing import plan_packing
     from raypack.pipeline.lazy import dataset
     from raypack.pipeline.write import run
@@ -47,20 +47,20 @@ _HOMES = {
     "Mixture": "config",
     "RaypackError": "errors",
     "Rows": "train.rows",
-    "TrainerCallback": "integrations.callback",
-    "collate": "integrations.collate",
+    "TrainerCallback": "integrations.transformers.callback",
+    "collate": "integrations.transformers.collate",
     "connect": "cluster.connect",
     "dataset": "pipeline.lazy",
     "load_config": "config",
     "load_mixture": "config",
     "locate": "train.lookup",
-    "log_probabilities": "integrations.model_inputs",
-    "model_inputs": "integrations.model_inputs",
+    "log_probabilities": "integrations.transformers.model_inputs",
+    "model_inputs": "integrations.transformers.model_inputs",
     "plan_packing": "packing",
     "read_state": "train.checkpoints",
     "run": "pipeline",
     "shared_path": "cluster.environment",
-    "step_loss": "integrations.model_inputs",
+    "step_loss": "integrations.transformers.model_inputs",
 }
 
 

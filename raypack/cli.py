@@ -220,7 +220,7 @@ def verify(
     checksums = "matches its checksum" if len(dataset.shards) == 1 else "match their checksums"
     say(f"OK: {shards} {checksums}, and {stored} {'matches' if dataset.counts.rows == 1 else 'match'} the account.")
     if model:
-        from raypack.integrations.proof import compare_losses, load_model
+        from raypack.integrations.transformers.proof import compare_losses, load_model
         from raypack.store.source import Source
 
         if not dataset.shards:

@@ -1,1 +1,1 @@
-"""Other projects' models and formats: transformers and Megatron."""
+"""Other projects' models, trainers and formats, in a folder or file for each: transformers, TRL and Megatron."""

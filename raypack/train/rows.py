@@ -15,8 +15,8 @@ from raypack.core.units import ROWS, take_rows
 from raypack.core.wording import amount
 from raypack.errors import ConfigError
 from raypack.integrations.call_stack import calling_trainer
-from raypack.integrations.collate import Collation, Row
-from raypack.integrations.trainer_link import TrainerLink
+from raypack.integrations.transformers.collate import Collation, Row
+from raypack.integrations.transformers.trainer_link import TrainerLink
 from raypack.integrations.trl import PreparedForTrl
 from raypack.order.dealing import Dealing
 from raypack.order.steps import Schedule

@@ -55,7 +55,7 @@ def test_verify_with_a_model_passes_and_fails_on_a_broken_mask(written, model, c
     status, out, _ = cli("verify", written / "chat", "--model", model)
     assert status == 0 and "example by example" in out
 
-    from raypack.integrations import proof
+    from raypack.integrations.transformers import proof
 
     def leaking(batch, field, model):
         return raypack.model_inputs(batch, field) | {"attention_mask": torch.ones_like(batch["input_ids"])}

@@ -8,7 +8,7 @@ import torch
 import raypack
 from benchmarks import architectures
 from raypack.errors import ConfigError
-from raypack.integrations import causal
+from raypack.integrations.transformers import causal
 from tests.integrations.test_model_inputs import SOURCES, TAGS, TARGETS, alone, batch_of, pair
 from tests.samples import id_lists, ids_job, run, write_jsonl
 from tests.transform.models import tiny, with_convolution

@@ -11,8 +11,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 import raypack
 from benchmarks import architectures
 from raypack.errors import ConfigError
-from raypack.integrations import collate
-from raypack.integrations.trainer_link import Warnings
+from raypack.integrations.transformers import collate
+from raypack.integrations.transformers.trainer_link import Warnings
 from tests.integrations.recipes import ARGUMENTS, words
 from tests.integrations.test_frameworks import NOISE, expected_loss, trainer
 from tests.integrations.test_model_inputs import SOURCES, TARGETS
@@ -48,7 +48,9 @@ def with_callback(data, model=None, settings=None, **options):
 
 def recorded(model):
     seen = []
-    model.register_forward_pre_hook(lambda own, _, named: seen.append(named) if own.training else None, with_kwargs=True)
+    model.register_forward_pre_hook(
+        lambda own, _, named: seen.append(named) if own.training else None, with_kwargs=True
+    )
     return seen
 
 
@@ -58,7 +60,10 @@ def said(caplog, words):
 
 def written(folder, name, records, fields, **settings):
     source = write_jsonl(folder / f"{name}.jsonl", records)
-    run({"input": source, "fields": fields, "layout": {"mode": "pad", "length": 40}, "output": {"path": name}} | settings)
+    run(
+        {"input": source, "fields": fields, "layout": {"mode": "pad", "length": 40}, "output": {"path": name}}
+        | settings
+    )
     return name
 
 
@@ -169,7 +174,11 @@ class TestPredict:
         mixture = raypack.Mixture(sources={"z": first, "a": self.write(tmp_path, records[6:])})
         rows = raypack.Rows(mixture, evaluate=True, order="input")
         assert [row["input_ids"] for row in rows] == [own["ids"] for own in records] and said(caplog, "1 dropped")
-        for data, order, message in [(mixture, "input", "evaluate"), ("out/chat", "input", "pad"), (first, "", "stored")]:
+        for data, order, message in [
+            (mixture, "input", "evaluate"),
+            ("out/chat", "input", "pad"),
+            (first, "", "stored"),
+        ]:
             with pytest.raises(ConfigError, match=message):
                 raypack.Rows(data, order=order)
 

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, logsigmoid
 
 from raypack.core.field import Field, Shape
 from raypack.errors import ConfigError
-from raypack.integrations.model_inputs import model_inputs
+from raypack.integrations.transformers.model_inputs import model_inputs
 from raypack.transform.tensors import Transform
 from tests.transform.models import VOCABULARY, tiny
 from tests.transform.rows import compact_table, joined, one_field, random_rows

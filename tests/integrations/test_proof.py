@@ -6,9 +6,9 @@ import torch
 
 from raypack.core.field import Field, Shape
 from raypack.errors import ConfigError, DatasetError
-from raypack.integrations import proof
-from raypack.integrations.model_inputs import model_inputs
-from raypack.integrations.proof import compare_losses, load_model
+from raypack.integrations.transformers import proof
+from raypack.integrations.transformers.model_inputs import model_inputs
+from raypack.integrations.transformers.proof import compare_losses, load_model
 from tests.transform.models import tiny
 from tests.transform.rows import compact_table, joined, one_field, random_rows
 

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 import raypack
 from benchmarks import architectures
 from raypack.errors import ConfigError
-from raypack.integrations.trial import encoder_form_of
+from raypack.integrations.transformers.trial import encoder_form_of
 from tests.integrations.test_frameworks import expected_loss, trainer
 from tests.samples import id_lists, run, write_jsonl
 from tests.transform.models import tiny

@@ -9,7 +9,7 @@ import torch
 
 from raypack.core.field import Shape
 from raypack.errors import ConfigError
-from raypack.integrations.model_inputs import model_inputs
+from raypack.integrations.transformers.model_inputs import model_inputs
 from raypack.train.handover import Handover
 from raypack.train.prefetch import prefetched
 from raypack.transform import runs

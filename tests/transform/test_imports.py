@@ -7,7 +7,7 @@ def test_the_transform_works_without_the_libraries_of_config_reading_and_packing
     absent = ["pydantic", "yaml", "ray", "numba", "highspy", "msgspec", "tokenizers", "rich", "typer"]
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({absent})); "
-        "from raypack.integrations import model_inputs; from raypack.transform import tensors; "
+        "from raypack.integrations.transformers import model_inputs; from raypack.transform import tensors; "
         "from tests.transform.rows import *; "
         "batch = tensors.Transform(one_field(length=3), 0).batch(compact_table(one_field(), [[[5], [6]]])); "
         "print(batch['segment_ids'].tolist())"

@@ -8,10 +8,10 @@ from weakref import WeakSet
 import torch
 
 from raypack.errors import ConfigError
-from raypack.integrations.causal import Form
-from raypack.integrations.model_inputs import class_field
-from raypack.integrations.trainer_link import TrainerLink, Warnings
-from raypack.integrations.trial import unwrapped
+from raypack.integrations.transformers.causal import Form
+from raypack.integrations.transformers.model_inputs import class_field
+from raypack.integrations.transformers.trainer_link import TrainerLink, Warnings
+from raypack.integrations.transformers.trial import unwrapped
 
 try:
     from transformers import TrainerCallback as _Callback

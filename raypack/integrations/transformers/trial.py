@@ -15,9 +15,9 @@ from torch import Tensor
 
 from raypack.core.field import IGNORE
 from raypack.errors import ConfigError
-from raypack.integrations.causal import FORMS, Arrangement, Form, causal_arguments
-from raypack.integrations.encoders import EncoderForm, encoder_forms
-from raypack.integrations.undisturbed import undisturbed
+from raypack.integrations.transformers.causal import FORMS, Arrangement, Form, causal_arguments
+from raypack.integrations.transformers.encoders import EncoderForm, encoder_forms
+from raypack.integrations.transformers.undisturbed import undisturbed
 
 NEIGHBOUR, WATCHED = 11, 9  # tokens in an example; odd, so that no block of a kernel ends with one
 CLASSIFIED = 8  # examples for a sequence classifier, which may give only one number for each

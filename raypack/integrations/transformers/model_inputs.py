@@ -13,11 +13,11 @@ from torch.nn.functional import cross_entropy
 from raypack.core.field import IGNORE, Field, Shape
 from raypack.core.ragged import Int64Array
 from raypack.errors import ConfigError
-from raypack.integrations.accumulation import check_own_loss, checked_accumulation
-from raypack.integrations.causal import Arrangement, Form, causal_arguments
-from raypack.integrations.encoders import EncoderForm
-from raypack.integrations.step_labels import StepLabels
-from raypack.integrations.trial import Needs, encoder_form_of, needs_of, unwrapped
+from raypack.integrations.transformers.accumulation import check_own_loss, checked_accumulation
+from raypack.integrations.transformers.causal import Arrangement, Form, causal_arguments
+from raypack.integrations.transformers.encoders import EncoderForm
+from raypack.integrations.transformers.step_labels import StepLabels
+from raypack.integrations.transformers.trial import Needs, encoder_form_of, needs_of, unwrapped
 from raypack.transform.batch import Batch
 
 Names = str | Sequence[str] | None

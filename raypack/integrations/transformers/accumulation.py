@@ -9,7 +9,7 @@ import torch
 
 from raypack.errors import ConfigError
 from raypack.integrations.call_stack import calling_lightning_trainer
-from raypack.integrations.trial import Needs
+from raypack.integrations.transformers.trial import Needs
 
 
 def accumulates(batch: Mapping[str, Any]) -> bool:

@@ -14,9 +14,9 @@ from raypack.core.field import IGNORE, Field, Shape
 from raypack.core.ragged import Ragged
 from raypack.core.widths import row_widths
 from raypack.errors import ConfigError, DatasetError
-from raypack.integrations.causal import arrangement_of
-from raypack.integrations.model_inputs import model_inputs
-from raypack.integrations.trial import needs_of
+from raypack.integrations.transformers.causal import arrangement_of
+from raypack.integrations.transformers.model_inputs import model_inputs
+from raypack.integrations.transformers.trial import needs_of
 from raypack.transform.tensors import Transform
 
 CELLS_A_CALL = 2048  # a cell's logits take 4 bytes for each token of the vocabulary

@@ -11,8 +11,8 @@ import pyarrow as pa
 from raypack.core.field import Field, Shape
 from raypack.errors import ConfigError, DatasetError
 from raypack.integrations.call_stack import called_by_stock_collator
-from raypack.integrations.model_inputs import ModelTask, Names, class_field
-from raypack.integrations.trainer_link import ModelForms, Warnings
+from raypack.integrations.transformers.model_inputs import ModelTask, Names, class_field
+from raypack.integrations.transformers.trainer_link import ModelForms, Warnings
 from raypack.transform.tensors import Transform
 
 LABEL = "label"  # Trainer's name for a column of classes or scores

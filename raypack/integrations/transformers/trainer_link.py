@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from raypack.core.field import Shape
-from raypack.integrations.causal import Form, arrangement_of
-from raypack.integrations.decoders import DecoderForm
-from raypack.integrations.encoders import EncoderForm
-from raypack.integrations.trial import encoder_form_of, needs_of, unwrapped
+from raypack.integrations.transformers.causal import Form, arrangement_of
+from raypack.integrations.transformers.decoders import DecoderForm
+from raypack.integrations.transformers.encoders import EncoderForm
+from raypack.integrations.transformers.trial import encoder_form_of, needs_of, unwrapped
 
 log = logging.getLogger(__name__)
 

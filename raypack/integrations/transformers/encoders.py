@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from raypack.core.ragged import Int64Array
-from raypack.integrations.causal import flash_arguments
+from raypack.integrations.transformers.causal import flash_arguments
 
 
 @dataclass(frozen=True)
