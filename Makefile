@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test test-long test-pyarrow-15 test-quick test-tokenizers-1 lint
+.PHONY: demo gpu-check test test-long test-pyarrow-15 test-quick test-tokenizers-1 lint
 
 demo: $(VENV)/.product
 	$(BIN)/raypack run configs/pretrain.yaml runner=ray --overwrite
@@ -28,6 +28,10 @@ test-tokenizers-1: $(VENV)/.tools
 test-pyarrow-15: $(VENV)/.tools
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/pyarrow-15 'pyarrow==15.*' 'numpy<2'
 	OLD_PYARROW=$(VENV)/pyarrow-15 $(BIN)/pytest -q tests/store/test_shards.py -k pyarrow_15
+
+# It installs nothing, so PYTHON must have a torch with CUDA.
+gpu-check:
+	$(PYTHON) -m tests.transform.gpu_check
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

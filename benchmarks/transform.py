@@ -68,10 +68,8 @@ def seconds(job: Callable[[], object], device: str) -> float:
     return float(np.median(times[1:]))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=30_000_000)
-    table = packed_rows(max(parser.parse_args().tokens // LENGTH, 1))
+def report(most_tokens: int) -> None:
+    table = packed_rows(max(most_tokens // LENGTH, 1))
     tokens = len(Ragged.from_arrow(table["input_ids"]).values)
     torch.set_num_threads(1)
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
@@ -86,7 +84,7 @@ def main() -> None:
             jobs |= {f"batches of {rows}": partial(batches, transform, table, rows) for rows in (8, 64)}
             if device == "cuda":
                 if transform.table(table) != Transform(shape, 0, "cpu").table(table):
-                    raise SystemExit("the GPU's output differs from the CPU's")
+                    raise AssertionError("the GPU's output differs from the CPU's")
                 jobs["bare copy"] = partial(bare_copy, table, len(token_tensors(shape, shape.fields[0])))
             for label, job in jobs.items():
                 each = seconds(job, device) / tokens
@@ -94,4 +92,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=30_000_000)
+    report(parser.parse_args().tokens)

@@ -124,10 +124,9 @@ def _in_its_epoch(
 
 def _texts(sources: Sources, table: pa.Table, numbers: Int64Array) -> Iterator[dict[str, str]]:
     """Each segment's stored tokens as text, by field."""
-    tokenizers = {number: tokenizers_of(sources.all[number].dataset) for number in set(numbers.tolist())}
     for row, number in enumerate(numbers.tolist()):
-        shape = sources.all[number].shape
-        yield from (own.texts for own in segments(table.slice(row, 1), shape, tokenizers[number]))
+        source = sources.all[number]
+        yield from (own.texts for own in segments(table.slice(row, 1), source.shape, tokenizers_of(source.dataset)))
 
 
 def _rows_of(example_ids: Any) -> Ragged:

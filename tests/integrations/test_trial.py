@@ -96,7 +96,8 @@ def test_data_parallel_gets_no_cu_seq_lens_and_is_refused_where_they_are_needed(
     assert "cu_seq_lens_q" not in inputs
     torch.testing.assert_close(tiny("llama")(**inputs).loss, expected_loss(tiny("llama")))
     for name in ("flash_stand_in", "a_kernel_of_another_name"):
-        assert "cu_seq_lens_q" in raypack.model_inputs(whole(), model=(model := with_flash(name).bfloat16()))
+        model = with_flash(name).bfloat16()
+        assert "cu_seq_lens_q" in raypack.model_inputs(whole(), model=model)
         with pytest.raises(ConfigError, match="torchrun"):
             raypack.model_inputs(whole(), model=torch.nn.DataParallel(model))
     loader = torch.utils.data.DataLoader(raypack.Rows("out/chat"))
