@@ -116,6 +116,26 @@ def test_in_half_precision_the_first_position_with_the_least_drift_is_taken(kind
     assert encoder_form_of(model.bfloat16()).first_position == first
 
 
+@pytest.mark.parametrize(("kind", "rows"), [("blenderbot-small", "left"), ("prophetnet", "padded")])
+def test_a_small_error_does_not_pass_as_half_precisions_rounding(batches, kind, rows):
+    assert architectures.verdict(architectures.tiny(kind), batches[rows], autocast=True) == "refused"
+
+
+def test_a_model_that_rounds_as_coarsely_as_gpt2_passes(batches):
+    model = architectures.tiny("llama")
+    model.lm_head.bias = torch.nn.Parameter(torch.full((120,), -40.0))  # GPT-2's logits lie far from 0 too
+    assert "cu_seq_lens_q" in raypack.model_inputs(batches["packed"], model=model.bfloat16())
+
+
+def test_a_model_that_rescales_itself_for_evaluation_keeps_its_weights(batches):
+    model = transformers.RwkvForCausalLM(
+        transformers.RwkvConfig(vocab_size=120, rescale_every=1, hidden_size=8, num_hidden_layers=2)
+    )
+    before = copy.deepcopy(model.state_dict())
+    raypack.model_inputs(batches["padded"], model=model)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
 def test_offloaded_and_float8_weights_are_tried():
     import accelerate
 
@@ -178,6 +198,8 @@ def test_a_llama_classifier_trains_on_padded_causal_rows(tmp_path, side):
     training = trainer(raypack.Rows("classes"), copy.deepcopy(model), {"max_steps": 1}, data_collator=raypack.collate)
     assert training.train().training_loss == pytest.approx(expected.item(), abs=1e-5)
 
+    with pytest.raises(ConfigError, match="role: tags"):
+        raypack.model_inputs(parts[0], model=transformers.LlamaForTokenClassification(config))
     with pytest.raises(ConfigError, match="one result for a row"):
         raypack.model_inputs(whole(), model=model)
     for wrong in [None, 1] if side == "right" else [None]:

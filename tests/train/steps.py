@@ -46,9 +46,9 @@ def load_distributed(parts, folder, partial=False):
         dcp.load(parts, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=partial))
 
 
-def through_checkpoint(state, fresh=None):
-    """The state as torch.distributed.checkpoint gives it back, by the keys of a `fresh` Loader's."""
-    loaded = {"dataloader": dict.fromkeys(state) if fresh is None else fresh.state_dict()}
+def through_checkpoint(state, fresh):
+    """The state as torch.distributed.checkpoint gives it back, by the keys of the `fresh` Loader's."""
+    loaded = {"dataloader": fresh.state_dict()}
     with tempfile.TemporaryDirectory() as folder:
         save_distributed({"dataloader": state}, folder)
         load_distributed(loaded, folder)

@@ -60,11 +60,7 @@ def test_so_do_those_over_raw_text(cluster):
     loader = raypack.Loader(config, **expected["options"])
     with pytest.raises(DatasetError, match="read_state"):
         load_distributed({"raw": loader}, OLD, partial=True)
-    loader.load_state_dict(expected["state"])
-    fresh_keys = raypack.Loader("texts", global_batch_size=1).state_dict().keys()
-    assert loader.state_dict().keys() == fresh_keys
-    assert through_checkpoint(loader.state_dict()) == loader.state_dict()
-    for state in (loader.state_dict(), EXPECTED[3]["raw"]["state"]):
+    for state in (expected["state"], through_checkpoint(EXPECTED[3]["raw"]["state"], loader)):
         loader.load_state_dict(state)
         assert json.loads(json.dumps(global_steps([loader]))) == expected["rest"]
 

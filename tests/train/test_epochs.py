@@ -12,6 +12,7 @@ from raypack.errors import ConfigError
 from raypack.train import ranks
 from raypack.train.handover import Handover
 from tests.samples import id_lists, ids_job, run, run_as_format_1
+from tests.train.steps import through_checkpoint
 
 
 @pytest.fixture(scope="module", params=[run, run_as_format_1])
@@ -49,7 +50,7 @@ def test_a_run_resumed_at_any_step_trains_no_extra_epoch(data):
     assert len(whole) == 8
     for done, state in enumerate(states, 1):
         loader = raypack.Loader(data, global_batch_size=8)
-        loader.load_state_dict(state)
+        loader.load_state_dict(through_checkpoint(state, loader))
         assert ids_of(train(loader, [])) == whole[done:]
 
 

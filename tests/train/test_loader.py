@@ -14,7 +14,7 @@ import raypack
 from raypack.errors import ConfigError, DatasetError
 from raypack.store import take
 from tests.samples import id_lists, ids_job, run, stored_rows, write_jsonl
-from tests.train.steps import global_steps, ranks, rows_of, steps_of
+from tests.train.steps import global_steps, ranks, rows_of, steps_of, through_checkpoint
 
 EXAMPLES = id_lists(1500)
 PADDED = {"mode": "pad", "length": 32}
@@ -188,7 +188,8 @@ def test_a_program_may_end_in_the_middle_of_an_epoch(packed):
 
 class TestState:
     @pytest.mark.parametrize("taken", [0, 5, 10_000])
-    def test_it_resumes_on_any_number_of_ranks(self, packed, taken):
+    @pytest.mark.parametrize("distributed", [False, True])
+    def test_it_resumes_on_any_number_of_ranks(self, packed, taken, distributed):
         unbroken = ranks(packed, 1, global_batch_size=8)
         expected = global_steps(unbroken) + global_steps(unbroken)
         before = ranks(packed, 2, global_batch_size=8)
@@ -197,8 +198,10 @@ class TestState:
             list(islice(loader, taken))
         assert before[0].state_dict() == before[1].state_dict()
         after = ranks(packed, 3, global_batch_size=8)
+        state = before[0].state_dict()
+        state = through_checkpoint(state, after[0]) if distributed else json.loads(json.dumps(state))
         for loader in after:
-            loader.load_state_dict(json.loads(json.dumps(before[0].state_dict())))
+            loader.load_state_dict(state)
             loader.set_epoch(0)
         assert global_steps(after) + global_steps(after) == expected[taken:]
 
@@ -220,7 +223,7 @@ class TestState:
             (raypack.Loader(packed, global_batch_size=8), {"cursor": {}}, "is damaged"),
             (raypack.Loader(packed, global_batch_size=8, seed=1), {}, "seed=0"),
             (raypack.Loader(bucketed), {}, "other data"),
-            (raypack.Loader(packed, global_batch_size=8), {"format_version": 3}, "Upgrade raypack"),
+            (raypack.Loader(packed, global_batch_size=8), {"format_version": 4}, "Upgrade raypack"),
         ]:
             with pytest.raises(DatasetError, match=words):
                 loader.load_state_dict(state | changes)

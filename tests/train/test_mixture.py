@@ -13,7 +13,7 @@ import raypack
 from raypack import Mixture
 from raypack.errors import ConfigError, DatasetError
 from tests.samples import ids_job, run, run_as_format_1, text_job, write_jsonl
-from tests.train.steps import global_steps, ranks, rows_of
+from tests.train.steps import global_steps, ranks, rows_of, through_checkpoint
 
 PADDED = {"mode": "pad", "length": 32}
 SIZES = {"web": (900, 30), "code": (400, 15), "chat": (150, 6), "tiny": (7, 10)}  # rows, and tokens in each
@@ -262,18 +262,20 @@ def test_resumes_with_any_changes_repeat_and_skip_nothing(paths, runs):
     for settings_ in runs:
         mixture = mix(paths, {"chat": 1} | settings_["weights"], tokens=settings_["tokens"])
         loaders = ranks(mixture, settings_["ranks"], global_batch_size=settings_["size"])
+        state = state and through_checkpoint(state, loaders[0])
         for loader in loaders if state else ():
             loader.load_state_dict(state)
         rows += named_rows(take_steps(loaders, settings_["steps"]))
         state = json.loads(json.dumps(loaders[0].state_dict(), sort_keys=True))
         assert all(json.loads(json.dumps(loader.state_dict())) == state for loader in loaders)
+        seen = loaders[0].state_dict()["seen"]
 
         (resumed,) = ranks(mixture, 1, global_batch_size=settings_["size"])
         resumed.load_state_dict(state)
         assert take_steps([resumed], 3) == take_steps(loaders, 3)
 
     counts = Counter(name for name, _ in rows)
-    assert all(entry["rows"] == counts[name] for name, entry in state["seen"].items())
+    assert all(entry["rows"] == counts[name] for name, entry in seen.items())
     for name, count in counts.items():  # each source has given a prefix of its own endless order
         (alone,) = ranks(mix(paths, {name: 1}, tokens=count * SIZES[name][1]), 1, global_batch_size=count)
         assert [row for row in rows if row[0] == name] == named_rows(global_steps([alone]))
@@ -284,7 +286,7 @@ def test_a_resume_with_changes_follows_the_new_weights_and_says_so_once(paths, c
     list(islice(before, 50))
     (after,) = ranks(mix(paths, {"web": 1, "code": 3}, tokens=30_000), 1, global_batch_size=20)
     caplog.clear()
-    after.load_state_dict(before.state_dict())
+    after.load_state_dict(through_checkpoint(before.state_dict(), after))
     assert caplog.messages == [
         "Resuming at step 50 of epoch 0 with changes: global_batch_size from 8 to 20; the source code added; "
         "the source tiny removed; weights from {web: 1, tiny: 1} to {web: 1, code: 3}."
@@ -302,7 +304,7 @@ def test_a_dataset_read_alone_can_become_one_source_of_several(paths):
     (alone,) = ranks(paths["chat"], 1, global_batch_size=8)
     rows = named_rows(take_steps([alone], 10))
     (mixed,) = ranks(mix(paths, {"chat": 1, "web": 1}), 1, global_batch_size=8)
-    mixed.load_state_dict(alone.state_dict())
+    mixed.load_state_dict(through_checkpoint(alone.state_dict(), mixed))
     rows += named_rows(global_steps([mixed]))
     assert sorted(row for name, row in rows if name == "chat") == list(range(150))
 

@@ -10,7 +10,7 @@ import pytest
 import raypack
 from raypack.errors import DatasetError, InputError
 from tests.samples import id_lists, ids_job, jsonl, run, stored_rows
-from tests.train.steps import global_steps, ranks, rows_of
+from tests.train.steps import global_steps, ranks, rows_of, through_checkpoint
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -45,7 +45,7 @@ def test_a_resume_inside_an_archive_skips_earlier_windows(tmp_path):
 
     (resumed,) = ranks(config, 1, batches_per_step=3)
     for taken in (len(states) * 2 // 3, len(states)):
-        resumed.load_state_dict(states[taken - 1])
+        resumed.load_state_dict(through_checkpoint(states[taken - 1], resumed))
         assert global_steps([resumed]) == expected[taken:]
         assert 0 < resumed.counts["records_read"] < 400
     with pytest.raises(DatasetError, match="plan version 0"):
@@ -96,7 +96,7 @@ def test_archives_of_several_sources_are_interleaved_and_resume_from_a_copy(tmp_
     (resumed,) = ranks(
         raypack.Config(**settings | {"input": moved}), 1, global_batch_size={0: 100, 35: 64}, balance=True
     )
-    resumed.load_state_dict(json.loads(json.dumps(states[30])))
+    resumed.load_state_dict(through_checkpoint(json.loads(json.dumps(states[30])), resumed))
     rest = global_steps([resumed])
     assert [row for step in rest for row in step] == [row for batch in batches[31:] for row in rows_of(batch)]
     assert [len(step) for step in rest[3:5]] == [100, 64] and resumed.seen == loader.seen

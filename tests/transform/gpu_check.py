@@ -136,7 +136,9 @@ def packed_loss_in_bf16(device, attention="sdpa"):
     for dtype in (torch.bfloat16, torch.float32):
         torch.manual_seed(0)
         config = transformers.LlamaConfig(intermediate_size=128, initializer_range=0.1, **sizes)
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation=attention, dtype=torch.bfloat16
+        )
         model.to(device, dtype)
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.float32):
             inputs, trial_time = timed(lambda model=model: raypack.model_inputs(batch, model=model), device)
@@ -146,7 +148,7 @@ def packed_loss_in_bf16(device, attention="sdpa"):
         output.loss.backward()
         error = float((token_losses(output.logits.detach(), inputs["labels"]) - alone).abs().mean())
         print(f"  {dtype} weights: trial {trial_time:.0f} ms, first forward {forward_time:.0f} ms, error {error:.1e}")
-        assert error < 0.1, "the examples see each other"  # that gives about 1, and rounding about 0.01
+        assert error < 0.1, "the examples see each other"  # that gives 0.75, and the CPU's rounding 0.001
         assert abs(output.loss.item() - alone.mean().item()) < 0.02
         assert all(weight.grad is not None and weight.grad.isfinite().all() for weight in model.parameters())
 

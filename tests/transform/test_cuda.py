@@ -66,7 +66,9 @@ def test_the_gpu_checks_pass_on_the_cpu_and_fail_where_examples_leak(monkeypatch
 
 def test_the_gpu_check_runs_with_only_torch_and_pyarrow_and_names_what_it_skips():
     absent = ["ray", "xxhash", "transformers", "flash_attn", "pydantic", "yaml", "numba", "msgspec", "pytest"]
-    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); from tests.transform.gpu_check import main; main()"
+    code = (
+        f"import sys; sys.modules.update(dict.fromkeys({absent})); from tests.transform.gpu_check import main; main()"
+    )
     line, environment = [sys.executable, "-c", code, "--device", "cpu"], os.environ | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run(line, capture_output=True, text=True, env=environment)
     assert done.returncode == 0 and "1 passed, 0 failed" in done.stdout, done.stdout + done.stderr

@@ -24,6 +24,9 @@ CLASSIFIED = 8  # examples for a sequence classifier, which may give only one nu
 LEAK = 1e-5  # of the logits' spread, beside the model's own noise
 # How far a typical token's logits may be from those of its example alone. Other shapes round otherwise.
 DRIFT, HALF_PRECISION_DRIFT = 1e-3, 0.1
+# Where half precision's rounding can be measured, the limit is a multiple of it. In bf16 it is 0.01 of the spread for a
+# tiny model, and 0.16 for GPT-2.
+ROUNDINGS, MOST_DRIFT = 3, 0.5
 
 _DATA_PARALLEL = (
     "nn.DataParallel, which Trainer uses for several GPUs in one process, would cut cu_seq_lens into parts. "
@@ -94,6 +97,11 @@ def _is_data_parallel(model: Any) -> bool:
     return isinstance(getattr(model, "_orig_mod", model), torch.nn.DataParallel)
 
 
+def _drift(logits: Tensor, alone: Tensor) -> Tensor:
+    """How far the typical token's logits lie from those of its example alone."""
+    return (logits - alone).square().mean(dim=-1).sqrt().median()
+
+
 class _Trial(ABC):
     """Compares two watched examples, each run alone, with the same between neighbours or padding."""
 
@@ -150,13 +158,14 @@ class _Trial(ABC):
         """In half precision, wrong positions may pass as rounding, so a group's form with the least drift is taken."""
         alone, failure, ran = alone.flatten(0, 1), None, False
         spread = alone.std(dim=-1 if alone.shape[-1] > 1 else 0).mean()
+        allowed = self._allowed_drift(alone, spread)
         for group in groups:
             exact = {}
             for form in (form for form in group if not (self._split and (form.cu_seq_lens or form.flat))):
                 try:
                     logits = self._logits(form, self._neighbours, self._watched)
-                    drift, ran = (logits - alone).square().mean(dim=-1).sqrt().median(), True
-                    if drift <= spread * self._tolerance(alone) and not self._leaks(form, logits, spread):
+                    drift, ran = _drift(logits, alone), True
+                    if drift <= allowed and not self._leaks(form, logits, spread):
                         exact[form] = float(drift)
                 except torch.OutOfMemoryError:
                     raise
@@ -197,15 +206,34 @@ class _Trial(ABC):
         noise = again.roll(0 if form.flat else WATCHED, 0) - logits
         return not leak.abs().max() <= LEAK * spread + 4 * noise.abs().max()
 
-    def _tolerance(self, logits: Tensor) -> float:
+    def _rounds_coarsely(self, logits: Tensor) -> bool:
         """Autocast may hide inside `forward`, and then shows only in the logits' last bits."""
-        rounds_coarsely = (
+        return (
             logits.device.type != "cpu"
             or torch.is_autocast_enabled("cpu")
             or any(weight.dtype != torch.float32 for weight in self._model.parameters())
             or any(torch.equal(logits, logits.to(half).float()) for half in (torch.bfloat16, torch.float16))
         )
-        return HALF_PRECISION_DRIFT if rounds_coarsely else DRIFT
+
+    def _allowed_drift(self, alone: Tensor, spread: Tensor) -> Tensor:
+        """In half precision it is measured, since wrong positions can move a model less than rounding moves another.
+
+        A change in the embeddings' last bit makes every later operation round otherwise, which is the most that
+        other shapes and kernels can do.
+        """
+        if not self._rounds_coarsely(alone):
+            return DRIFT * spread
+        generator = torch.Generator().manual_seed(0)
+
+        def nudge(module: Any, arguments: Any, cells: Tensor) -> Tensor:
+            noise = torch.randn(cells.shape, generator=generator, device="cpu").to(cells.device)
+            return (cells * (1 + torch.finfo(torch.bfloat16).eps * noise)).to(cells.dtype)
+
+        with self._model.get_input_embeddings().register_forward_hook(nudge):
+            rounding = _drift(self._alone().flatten(0, 1).float(), alone)
+        if not rounding > 0:  # the model does not call its embeddings
+            return HALF_PRECISION_DRIFT * spread
+        return (ROUNDINGS * rounding).clamp(DRIFT * spread, MOST_DRIFT * spread)
 
     def _inputs(
         self, form: Form, neighbours: Sequence[Tensor], examples: Sequence[Tensor]
@@ -241,15 +269,14 @@ class _CausalTrial(_Trial):
     def _judge(self, alone: Tensor) -> Needs:
         if alone.ndim == 2:
             return Needs(replace(self._classifier_form(), classifier=True), takes_count=False, extra_loss=False)
+        if alone.shape[-1] <= self._ids.max():
+            raise ConfigError(
+                f"{self._name} has only {alone.shape[-1]} outputs, and a causal field's labels are token ids. For a "
+                "token classifier, give that field role: encoder, beside one with role: tags."
+            )
         form = self._first_exact(FORMS[self._arrangement], alone)
         inputs, watched = self._inputs(form, self._neighbours, self._watched)
-        try:
-            shifts = self._shifts_labels(inputs, int(watched[0].nonzero()[-1]))
-        except (AttributeError, IndexError, TypeError, ValueError) as error:
-            raise ConfigError(
-                f"{self._name} gives no loss for a causal field's labels, which are token ids: {error} "
-                "For a token classifier, give that field role: encoder, beside one with role: tags."
-            ) from error
+        shifts = self._shifts_labels(inputs, int(watched[0].nonzero()[-1]))
         try:
             whole, rest = (float(self._model(**inputs, num_items_in_batch=count).loss) for count in (1, 1e12))
         except TypeError:
@@ -301,7 +328,7 @@ class _CausalTrial(_Trial):
             del inputs["labels"]
             drifts[form] = float((self._output(inputs) - alone).norm() / alone.norm())
         best = min(drifts, key=drifts.__getitem__)
-        if drifts[best] <= self._tolerance(alone):
+        if drifts[best] <= (HALF_PRECISION_DRIFT if self._rounds_coarsely(alone) else DRIFT):
             return best
         if own_pad_id != pad_id:
             raise ConfigError(f"{self._name} would classify the padding, since its pad token is {own_pad_id}. {remedy}")

@@ -26,6 +26,9 @@ def undisturbed(model: Module) -> Iterator[None]:
             stack.enter_context(_ZeroWeightStandIns(unit).installed())
         try:
             model.eval()
+            for module, _ in modes:
+                if hasattr(module, "layers_are_rescaled"):  # RWKV divides its weights in place when its mode changes
+                    module.training = not module.layers_are_rescaled
             yield
         finally:
             for module, training in modes:
