@@ -285,8 +285,9 @@ def test_a_resume_with_changes_follows_the_new_weights_and_says_so_once(paths, c
     (before,) = ranks(mix(paths, {"web": 1, "tiny": 1}, tokens=30_000), 1, global_batch_size=8)
     list(islice(before, 50))
     (after,) = ranks(mix(paths, {"web": 1, "code": 3}, tokens=30_000), 1, global_batch_size=20)
+    state = through_checkpoint(before.state_dict(), after)
     caplog.clear()
-    after.load_state_dict(through_checkpoint(before.state_dict(), after))
+    after.load_state_dict(state)
     assert caplog.messages == [
         "Resuming at step 50 of epoch 0 with changes: global_batch_size from 8 to 20; the source code added; "
         "the source tiny removed; weights from {web: 1, tiny: 1} to {web: 1, code: 3}."
