@@ -123,7 +123,8 @@ def test_a_small_error_does_not_pass_as_half_precisions_rounding(batches, kind, 
 
 def test_a_model_that_rounds_as_coarsely_as_gpt2_passes(batches):
     model = architectures.tiny("llama")
-    model.lm_head.bias = torch.nn.Parameter(torch.full((120,), -40.0))  # GPT-2's logits lie far from 0 too
+    # A change in a logit's last bit moves it by a fifth of the logits' spread.
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits + 0.04 * (1e4 * logits.float()).sin())
     assert "cu_seq_lens_q" in raypack.model_inputs(batches["packed"], model=model.bfloat16())
 
 
