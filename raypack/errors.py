@@ -1,6 +1,15 @@
 """Errors that a user can mend. The command prints their message without a traceback."""
 
 
+def on_one_line(text: str) -> str:
+    r"""A user's text for a message, in which it must not start a line of its own.
+
+    >>> print(on_one_line("a\nError: b"))
+    a\nError: b
+    """
+    return text.replace("\n", "\\n").replace("\r", "\\r")
+
+
 class RaypackError(ValueError):
     """The message names the key, or the file and line, and the remedy."""
 

@@ -1,6 +1,7 @@
 """Which input columns a job reads."""
 
 import re
+from collections.abc import Mapping
 
 from raypack.config.schema import CommonStart, Config, FieldConfig, PromptTemplate
 from raypack.core.chunk import Wanted
@@ -47,8 +48,18 @@ def unfilled(field: FieldConfig) -> dict[str, str]:
 
 def content_columns(config: Config) -> Wanted:
     """The columns that the fields read, and how a reader should hand each over."""
+    return field_columns(config.fields)
+
+
+def grouping_columns(config: Config) -> list[str]:
+    """The columns that no field reads, and that a `by` names."""
+    others = [name for name in config.grouped_by if name not in config.fields]
+    return [name for name in others if name not in content_columns(config)]
+
+
+def field_columns(fields: Mapping[str, FieldConfig]) -> Wanted:
     wanted: Wanted = {}
-    for name, field in config.fields.items():
+    for name, field in fields.items():
         own = parse_template(field.template)[1] if field.template is not None else [field.column or name]
         other = field.prompt.common_with if isinstance(field.prompt, CommonStart) else field.prompt
         own += [
@@ -60,14 +71,14 @@ def content_columns(config: Config) -> Wanted:
         for column in [*own, *filled]:
             as_text = field.kind == "text" or column not in own
             wanted[column] = "text" if as_text and wanted.get(column, "text") == "text" else "any"
-    for field in config.fields.values():
+    for field in fields.values():
         for column in filter(None, (field.tools, field.system, field.template_args_column)):
             wanted[column] = "any" if wanted.get(column, "optional") != "optional" else "optional"
     return wanted
 
 
 def wanted_columns(config: Config) -> Wanted:
-    """Those, and the columns that are looked at only to warn that nothing reads them."""
+    """All that a job reads, with the columns that are looked at only to warn that nothing reads them."""
     watched: list[str] = []
     for name, field in config.fields.items():
         watched += unfilled(field)
@@ -76,6 +87,7 @@ def wanted_columns(config: Config) -> Wanted:
         if field.kind == "tokens" and (field.column or name).endswith("input_ids"):
             watched += token_extras(name, field)
     wanted = content_columns(config)
+    wanted |= dict.fromkeys(grouping_columns(config), "any")
     return wanted | {column: "watched" for column in watched if column not in wanted}
 
 

@@ -12,7 +12,7 @@ from raypack import files
 from raypack.config.mixture import Mixture
 from raypack.config.schema import Config, TopLevel
 from raypack.errors import ConfigError
-from raypack.files import redact
+from raypack.files import shown
 
 T = TypeVar("T", bound=TopLevel)
 
@@ -66,8 +66,8 @@ def _load(kind: type[T], path: str | os.PathLike[str], overrides: Iterable[str])
             with Path(path).open("rb") as file:  # it may be a pipe
                 text = file.read(MOST_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"Cannot read the config {redact(str(path))}: {error.strerror or 'read failed'}.") from None
-    path = redact(str(path))
+        raise ConfigError(f"Cannot read the config {shown(str(path))}: {error.strerror or 'read failed'}.") from None
+    path = shown(str(path))
     if len(text) > MOST_BYTES:
         raise ConfigError(f"{path} is over {MOST_BYTES >> 20} MB, too large for a config.")
     settings = _parse(text, str(path))
@@ -115,7 +115,7 @@ def _unshared(value: Any, budget: Any, depth: int) -> Any:
 def _override(settings: dict[str, Any], override: str) -> None:
     dotted, equals, text = override.partition("=")
     if not equals or not dotted:
-        raise ConfigError(f"Override {redact(override)!r} is not key=value, such as layout.length=4096.")
+        raise ConfigError(f"Override {shown(override)!r} is not key=value, such as layout.length=4096.")
     try:
         value = _parse(text, f"override {dotted}")
     except ConfigError:
@@ -143,7 +143,9 @@ def _override(settings: dict[str, Any], override: str) -> None:
             inner = {"paths": inner}
         elif keys[:depth] == ["sources"] and isinstance(inner, str):
             inner = {"path": inner}
-        elif inner is None:
+        elif keys[: depth + 1] == ["output", "validation"] and isinstance(inner, int | float):
+            inner = {"share": inner}
+        elif inner is None or (keys[: depth + 1] == ["dedup"] and isinstance(inner, bool)):
             inner = {}
         elif not isinstance(inner, dict | list):
             raise ConfigError(f"Override {dotted}: {'.'.join(keys[: depth + 1])} is a value and has no keys.")

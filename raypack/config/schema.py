@@ -1,10 +1,14 @@
 """Every YAML key, with its type and default. docs/configuration.md describes them."""
 
+import contextlib
 import os
+import re
 from collections.abc import Callable
+from datetime import UTC, date, datetime
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -61,6 +65,13 @@ Scalar = StrictBool | StrictInt | StrictFloat | StrictStr | None
 Condition = tuple[str, Operator, Scalar | tuple[Scalar, ...]]
 
 
+def _as_written(value: Any) -> Any:
+    """A condition's Python value as YAML would give it."""
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(map(_as_written, sorted(value, key=repr) if isinstance(value, set | frozenset) else value))
+    return value.isoformat() if isinstance(value, date) else value
+
+
 class SourceConfig(Section):
     name: str | None = None
     paths: Locations | None = None
@@ -81,6 +92,17 @@ class SourceConfig(Section):
     separator: str | None = None
     where: tuple[Condition, ...] = ()
     map: str | Callable[[dict[str, Any]], Any] | None = None
+    map_version: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)] | None = None
+    date_format: str | None = None
+
+    @field_validator("date_format")
+    @classmethod
+    def _names_a_year(cls, pattern: str | None) -> str | None:
+        sample = datetime(2024, 11, 23, tzinfo=UTC)
+        with contextlib.suppress(ValueError, re.error):
+            if pattern is None or datetime.strptime(sample.strftime(pattern), pattern).year == sample.year:
+                return pattern
+        raise ValueError(f'expected a pattern for strptime with a year in it, such as "%m/%d/%Y"; got {pattern!r}')
 
     @field_validator("format")
     @classmethod
@@ -105,10 +127,7 @@ class SourceConfig(Section):
                 raise ValueError(f"{operator} takes {'a list of values' if operator.endswith('in') else 'one value'}")
             if value is None and operator[0] in "<>":
                 raise ValueError("null goes only with == and !=")
-        return [
-            (*own[:2], sorted(own[2], key=repr) if isinstance(own[2], set | frozenset) else own[2])
-            for own in conditions
-        ]
+        return [(*own[:2], _as_written(own[2])) for own in conditions]
 
     @field_serializer("map", when_used="json")
     def _name_of_map(self, function: Any) -> str | None:
@@ -122,6 +141,8 @@ class SourceConfig(Section):
             raise ValueError("give either paths or aligned or dataset")
         if self.source is not None and self.dataset is None:
             raise ValueError("source names one source of a dataset, so it needs dataset")
+        if self.map_version is not None and self.map is None:
+            raise ValueError("map_version says that a map is unchanged, so it needs map")
         own = ("format", "encoding", "rename", "defaults", "columns", "delimiter", "separator", "map")
         for key in own if self.dataset else ():
             if getattr(self, key) != type(self).model_fields[key].default:
@@ -247,6 +268,7 @@ class FieldConfig(Section):
     tokenizer: TokenizerConfig | None = None
     length: Length | None = None
     min_length: Length | None = None
+    max_length: Length | None = None
     too_long: TooLong | None = None
     truncation_side: Side | None = None
     pad_value: Annotated[int, Field(ge=-(2**31), lt=2**31)] | None = None
@@ -290,6 +312,8 @@ class FieldConfig(Section):
     def _keys_suit_the_kind(self) -> Self:
         if self.column is not None and self.template is not None:
             raise ValueError("give either column or template")
+        if self.max_length and self.max_length < (self.min_length or 0):
+            raise ValueError("max_length is below min_length, so every example would be dropped")
         if self.generation_prompt and self.prompt is not None:
             raise ValueError("generation_prompt is for a column that holds the whole prompt, so give no prompt")
         for key, info in type(self).model_fields.items():
@@ -357,10 +381,39 @@ class TransformConfig(Section):
     wait_for_gpus: bool = False
 
 
+Names = Annotated[Tokens, Field(min_length=1), AfterValidator(lambda names: tuple(sorted(set(names))))]
+HeldOutShare = Annotated[float, Field(ge=0, lt=1)]
+
+
+class DedupConfig(Section):
+    """`dedup`, where some fields or columns identify a record."""
+
+    by: Names | None = None
+
+
+class ValidationConfig(Section):
+    """`output.validation`, where some fields or columns decide a record's side."""
+
+    share: HeldOutShare
+    by: Names | None = None
+
+
 class OutputConfig(Section):
     path: Location | None = None
     form: Literal["compact", "tensors"] = "compact"
-    validation: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    validation: HeldOutShare | ValidationConfig = 0.0
+
+    @field_validator("validation")
+    @classmethod
+    def _share_alone(cls, given: float | ValidationConfig) -> float | ValidationConfig:
+        """Two spellings of one split are one job."""
+        return given.share if isinstance(given, ValidationConfig) and not (given.by and given.share) else given
+
+    @property
+    def split(self) -> ValidationConfig | None:
+        if isinstance(self.validation, ValidationConfig):
+            return self.validation
+        return ValidationConfig(share=self.validation) if self.validation else None
 
 
 class TopLevel(Section):
@@ -390,7 +443,7 @@ class Config(TopLevel):
     layout: LayoutConfig = LayoutConfig()
     transform: TransformConfig = TransformConfig()
     output: OutputConfig = OutputConfig()
-    dedup: bool = False
+    dedup: bool | DedupConfig = False
     chunk_mb: Auto | Annotated[PositiveFloat, Field(le=256)] = "auto"
     shuffle: bool = True
     seed: NonNegativeInt = 0
@@ -405,6 +458,24 @@ class Config(TopLevel):
     def _paths_alone(cls, given: Any) -> Any:
         paths = given if isinstance(given, list) and given else [given]
         return {"paths": given} if all(isinstance(path, str | os.PathLike) for path in paths) else given
+
+    @field_validator("dedup", mode="wrap")
+    @classmethod
+    def _true_without_by(cls, given: Any, validate: Callable[[Any], bool | DedupConfig]) -> bool | DedupConfig:
+        if given is None:
+            raise ValueError("expected true, false or a section such as {by: [text]}; got nothing")
+        dedup = validate(given)
+        return True if isinstance(dedup, DedupConfig) and not dedup.by else dedup
+
+    @property
+    def dedup_by(self) -> tuple[str, ...] | None:
+        return self.dedup.by if isinstance(self.dedup, DedupConfig) else None
+
+    @property
+    def grouped_by(self) -> list[str]:
+        """The fields and columns that `dedup.by` and `output.validation.by` name."""
+        split = self.output.split
+        return sorted({*(self.dedup_by or ()), *((split and split.by) or ())})
 
     @model_validator(mode="after")
     def _whole(self) -> Self:

@@ -42,6 +42,7 @@ class Counts:
 
     records_read: int = 0
     records_repeated: int = 0
+    records_added: int = 0  # beyond the first, where a record gives several
     records_written: int = 0
     records_held_out: int = 0
     records_dropped: Counter[str] = field(default_factory=Counter)  # by reason
@@ -68,7 +69,7 @@ class Counts:
 
     def imbalances(self) -> list[str]:
         """The equations that do not hold, in words."""
-        came = self.records_read + self.records_repeated
+        came = self.records_read + self.records_repeated + self.records_added
         went = self.records_written + self.records_held_out + sum(self.records_dropped.values())
         problems = [f"{came:,} records came in but {went:,} are accounted for"] if came != went else []
         for name, tokens in self.fields.items():
@@ -79,12 +80,14 @@ class Counts:
 
     def to_json(self) -> dict[str, Any]:
         """The manifest's `counts`: the totals, and the same equations under `fields` for each field."""
-        own = {name: value for name, value in _plain(self).items() if value or name != "warnings"}
+        own = {
+            name: value for name, value in _plain(self).items() if value or name not in ("warnings", "records_added")
+        }
         total = TokenCounts()
         for tokens in self.fields.values():
             _add(total, tokens)
         totals = {name: value for name, value in _plain(total).items() if name != "lengths"}
-        shared = {name: own[name] for name in (*RECORD_KEYS, "rows")}
+        shared = {name: own[name] for name in (*RECORD_KEYS, "records_added", "rows") if name in own}
         return own | totals | {"fields": {name: shared | _plain(tokens) for name, tokens in self.fields.items()}}
 
     @classmethod

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from raypack.core.account import Counts
 from raypack.core.ragged import Int64Array, Ragged
-from raypack.errors import InputError
+from raypack.errors import InputError, on_one_line
 
 DROPS_SHOWN = 3
 LOSS_MASK = "loss_mask"  # true for the tokens that are trained on
@@ -39,7 +39,7 @@ class Place(NamedTuple):
     place: str  # such as "line 12" or "row 3"
 
     def __str__(self) -> str:
-        return f"{self.file}, {self.place}"
+        return on_one_line(f"{self.file}, {self.place}")
 
 
 class BadRecord(NamedTuple):
@@ -48,7 +48,7 @@ class BadRecord(NamedTuple):
     reason: str
 
     def __str__(self) -> str:
-        return f"{self.file}, {self.place}: {self.reason}"
+        return on_one_line(f"{self.file}, {self.place}: {self.reason}")
 
 
 class Notice(NamedTuple):
@@ -99,7 +99,9 @@ class Origin:
     label: str = ""  # the chunk's files, in words
     last: bool = True  # of its work item
     stored_bytes: int = 0  # its share of the input, for the progress bar
-    checksum: str | None = None  # of the input that it was read from
+    checksum: str | None = None  # of the input that it was read from, and of what a map made of that
+    duplicates_checksum: str | None = None  # of the records that dedup dropped
+    can_fan_out: bool = True  # false in a file so large that no ids are left for a record's further examples
     untyped: bool = False  # its first record is from a format that writes every value as text, as CSV does
     tokenized: bool = False  # its records are a written dataset's examples
     semicolons: bool = False  # it is from a CSV of the kind that has decimal commas
@@ -134,7 +136,7 @@ class Origin:
     def reject(self, places: Sequence[Place], reasons: Sequence[str]) -> None:
         """Stop at the first bad record or, under `on_bad_record: skip`, count and list each."""
         if places and not self.skip_bad:
-            raise InputError(f"{places[0]}: {reasons[0]}\nMend the record, or set input.on_bad_record: skip.")
+            raise InputError(f"{BadRecord(*places[0], reasons[0])}\nMend the record, or set input.on_bad_record: skip.")
         self.counts.drop("bad_record", len(places))
         if self.repeat == 0:
             self.bad += [BadRecord(*place, reason) for place, reason in zip(places, reasons, strict=True)]

@@ -8,10 +8,11 @@ from raypack.files.locations import (
     is_uri,
     join,
     redact,
+    shown,
     split_options,
     without_credentials,
 )
-from raypack.files.retries import is_passing, retrying
+from raypack.files.retries import cleaning_up, is_passing, retrying
 from raypack.files.transfer import (
     TEMPORARY_PREFIX,
     empties_first,
@@ -29,6 +30,7 @@ __all__ = [
     "absolute",
     "canonical",
     "children",
+    "cleaning_up",
     "empties_first",
     "is_local",
     "is_object_store",
@@ -41,6 +43,7 @@ __all__ = [
     "read_range",
     "redact",
     "retrying",
+    "shown",
     "side_by_side",
     "split_options",
     "status",

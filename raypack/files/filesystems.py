@@ -10,7 +10,7 @@ import pyarrow.fs as pafs
 
 from raypack.errors import ConfigError
 from raypack.files import retries
-from raypack.files.locations import absolute, is_local, redact, split_credentials, split_options
+from raypack.files.locations import absolute, is_local, shown, split_credentials, split_options
 
 _NATIVE_SCHEMES = {"s3", "gs", "gcs", "hdfs", "viewfs", "abfs", "abfss"}
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "xet_hash", "Last-Modified")
@@ -40,7 +40,7 @@ def open_location(location: str) -> tuple[pafs.FileSystem, str]:
         return filesystem, path.lstrip("/") if filesystem.type_name == "abfs" else path
     except (ImportError, ValueError, OSError) as error:
         reason = "check the URI" if credentials or options else str(error)  # pyarrow quotes the URI whole
-        raise ConfigError(f"Cannot open {redact(location)}: {reason}") from None
+        raise ConfigError(f"Cannot open {shown(location)}: {reason}") from None
 
 
 @lru_cache(maxsize=32)

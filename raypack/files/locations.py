@@ -4,6 +4,8 @@ import os
 import re
 from urllib.parse import parse_qsl, urlencode
 
+from raypack.errors import on_one_line
+
 _URI = re.compile(r"^(\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")  # fsspec chains filesystems with ::
 # In a URI, `?` is a wildcard unless `name=` follows it.
 _QUERY = re.compile(r"\?(?=[\w.-]+=)")
@@ -49,7 +51,7 @@ def join(folder: str, name: str) -> str:
 
 
 def redact(location: str) -> str:
-    """A location fit for a log or a manifest.
+    """A location fit to be stored.
 
     >>> redact("s3://key:secret@bucket/out?region=eu-west-1&session_token=abc")
     's3://bucket/out?region=eu-west-1'
@@ -64,6 +66,11 @@ def redact(location: str) -> str:
     scheme, _, rest = split_credentials(base)
     kept = urlencode([pair for pair in parse_qsl(options[1:]) if pair[0] in _PUBLIC_OPTIONS], safe=":/")
     return f"{scheme}://{rest}" + (f"?{kept}" if kept else "")
+
+
+def shown(location: str) -> str:
+    """A location for a message: without credentials, and on one line."""
+    return on_one_line(redact(location))
 
 
 def split_credentials(base: str) -> tuple[str, str, str]:
@@ -81,4 +88,4 @@ def without_credentials(message: str, location: str) -> str:
     >>> without_credentials("503, url='https://me:secret@host/a?signature=abc'", "")
     "503, url='https://host/a'"
     """
-    return re.sub(r"\w+://[^\s'\"]+", lambda match: redact(match[0]), message.replace(location, redact(location)))
+    return re.sub(r"\w+://[^\s'\"]+", lambda match: redact(match[0]), message.replace(location, shown(location)))

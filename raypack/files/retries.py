@@ -1,15 +1,18 @@
 """The one layer of retries. docs/clusters.md states its limits."""
 
+import contextlib
 import errno
 import logging
 import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from itertools import count
 from typing import TypeVar
 
-from raypack.files.locations import redact, without_credentials
+from raypack.errors import RaypackError
+from raypack.files.locations import shown, without_credentials
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -29,6 +32,7 @@ _PASSING_WORDS = re.compile(
 )
 _CLIENTS = {"aiohttp", "httpx", "httpx2", "requests", "huggingface_hub"}
 _jitter = random.SystemRandom()  # leaves the program's own generator alone
+_giving_up = ContextVar("giving_up", default=False)
 
 
 def is_passing(error: BaseException) -> bool:
@@ -51,12 +55,29 @@ def retrying(action: Callable[[], T], location: str = "") -> T:
         except Exception as error:
             failure = as_os_error(error)
             deadline = deadline or time.monotonic() + PATIENCE_SECONDS
-            if attempt == ATTEMPTS or time.monotonic() > deadline or not is_passing(failure):
+            if attempt == ATTEMPTS or _giving_up.get() or time.monotonic() > deadline or not is_passing(failure):
                 raise failure from failure.__cause__
             words = without_credentials(str(failure) or type(failure).__name__, location).splitlines()[0].rstrip(".")
-        log.warning("%s: %s. Trying again (%d of %d).", redact(location), words, attempt + 1, ATTEMPTS)
+        log.warning("%s: %s. Trying again (%d of %d).", shown(location), words, attempt + 1, ATTEMPTS)
         time.sleep(FIRST_WAIT_SECONDS * 2 ** (attempt - 1) * _jitter.uniform(0.75, 1))
     raise AssertionError
+
+
+@contextlib.contextmanager
+def cleaning_up(clean: Callable[[], object]) -> Iterator[None]:
+    """Calls `clean` when the block ends. After an error it is not retried, and its own failure hides nothing."""
+    try:
+        yield
+    except BaseException:
+        token = _giving_up.set(True)
+        try:
+            clean()
+        except (OSError, RaypackError) as error:
+            log.warning("Temporary files may be left. %s", error)
+        finally:
+            _giving_up.reset(token)
+        raise
+    clean()
 
 
 def as_os_error(error: Exception) -> Exception:

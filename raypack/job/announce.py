@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from raypack.errors import on_one_line
 from raypack.job.prepare import InputPlan, Job
 from raypack.read import InputFile
 from raypack.read.formats.base import format_of
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 def announce(job: Job, plan: InputPlan) -> None:
     if passed := plan.inputs.passed_over:
         more = f" and {len(passed) - 3:,} more" if len(passed) > 3 else ""
-        log.info("Passed over as not data: %s%s", ", ".join(passed[:3]), more)
+        log.info("Passed over as not data: %s%s", ", ".join(map(on_one_line, passed[:3])), more)
     for key, tokenizer in job.tokenizing.tokenizers.items():
         log.info("Engine for the %s: %s", key, tokenizer.engine)
     for hint in _hints(job, plan):

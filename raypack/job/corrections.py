@@ -7,6 +7,7 @@ apply to its job, which shows what an earlier one lacks.
 from collections.abc import Iterator
 
 from raypack.job.prepare import Job
+from raypack.select.conditions import Comparison
 from raypack.tokenize.fields.encode import is_itself, own_specials
 
 
@@ -16,10 +17,15 @@ def corrections(job: Job) -> list[str]:
 
 
 def _applying(job: Job) -> Iterator[str]:
+    for source in job.config.sources.values():
+        if not all(Comparison(condition, source.date_format).is_plain for condition in source.where):
+            yield "how where compares dates, floats and empty cells"
     for field in job.shape.fields:
         config, tokenizer = job.config.fields[field.name], job.tokenizing.tokenizers.get(field.tokenizer or "")
         if field.kind == "chat":
             yield "chats' loss masks, roles and tool calls"
+            if job.config.dedup or job.config.output.validation:
+                yield "copies of a chat in other spellings"
         if field.masked and field.end_marker and field.too_long == "truncate":
             yield "the EOS of a truncated answer"
         if tokenizer is None:

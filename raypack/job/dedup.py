@@ -6,16 +6,20 @@ and writes its duplicates' ids, grouped by chunk. The job's chunks read theirs f
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import xxhash
 
 from raypack import files
 from raypack.core.chunk import Key, Records
-from raypack.core.ragged import Int64Array
+from raypack.core.ragged import BoolArray, Int64Array
+from raypack.job.rereading import require_same_reading
+from raypack.read.fan_out import stable_ids
 from raypack.read.limits import PLACE_BITS
-from raypack.select.duplicates import content_hashes, later_copies
+from raypack.select.checksums import of_input
+from raypack.select.duplicates import Hashes, copies
 from raypack.store.folder import Folder
 
 GROUP_BITS = 12
@@ -50,20 +54,39 @@ def _name(key: Key) -> str:
     return f"chunk-{key[0]}-{key[1]}"
 
 
-def write_hashes(records: Records, scratch: Scratch) -> list[tuple[Key, int]]:
-    hashes = content_hashes(records)
+def write_hashes(records: Records, hashes: Hashes, scratch: Scratch) -> None:
     groups = (hashes[:, 0] >> np.uint64(64 - GROUP_BITS)).astype(np.int64)
-    scratch.write(_name(records.origin.key), np.c_[hashes.view(np.int64), records.ids], groups, 2**GROUP_BITS)
-    return [(records.origin.key, len(records.ids))]
+    rows = np.c_[hashes.view(np.int64), stable_ids(records.ids)]
+    scratch.write(_name(records.origin.key), rows, groups, 2**GROUP_BITS)
 
 
-def search_part(groups: range, scratch: Scratch, chunks: list[Key]) -> list[tuple[int, int]]:
-    """Gives the part's first group, and how many duplicates it has."""
+class Searched(NamedTuple):
+    """How many records the search of one part has found."""
+
+    part: int  # its first group
+    copies: int
+    near_copies: int
+
+
+def search_part(groups: range, scratch: Scratch, chunks: Sequence[Key]) -> list[Searched]:
+    """Writes the ids of the part's copies, and the complements of its near copies' ids."""
     parts = [part.reshape(-1, 3) for part in scratch.read(list(map(_name, chunks)), groups)]
     rows, owners = np.concatenate(parts), np.arange(len(chunks)).repeat(list(map(len, parts)))
-    later = later_copies(rows[:, :2].view(np.uint64), rows[:, 2])
-    scratch.write(f"part-{groups.start}", rows[later, 2:], owners[later], len(chunks))
-    return [(groups.start, int(later.sum()))]
+    later, near = copies(rows[:, :2].view(np.uint64))  # equal hashes are in input order
+    ids = np.where(near, ~rows[:, 2], rows[:, 2])[later | near]
+    scratch.write(f"part-{groups.start}", ids[:, None], owners[later | near], len(chunks))
+    return [Searched(groups.start, int(later.sum()), int(near.sum()))]
+
+
+class Copies(NamedTuple):
+    """A chunk's records that repeat an earlier one, and those that share only the first half of another's hash."""
+
+    later: Int64Array
+    near: Int64Array
+
+    @property
+    def checksum(self) -> str:
+        return xxhash.xxh3_64_hexdigest(np.sort(self.later).tobytes())
 
 
 @dataclass(frozen=True)
@@ -74,19 +97,21 @@ class Duplicates:
     parts: list[int]  # those that have any
     first_chunks: list[int]  # for each work item: the number, among all that were searched, of its first pass's chunk 0
     moves: list[int]  # and how many slots on from that pass it is
+    checksums: Sequence[str]  # of the chunks as they were read for the search
 
-    def ids_in(self, key: Key) -> Int64Array:
-        number = self.first_chunks[key[0]] + key[1]
-        found = self.scratch.read([f"part-{part}" for part in self.parts], range(number, number + 1))
-        return np.concatenate([np.zeros(0, np.int64), *found]) + (self.moves[key[0]] << PLACE_BITS)
+    def found_in(self, key: Key) -> Copies:
+        number, move = self.first_chunks[key[0]] + key[1], self.moves[key[0]] << PLACE_BITS
+        parts = self.scratch.read([f"part-{part}" for part in self.parts], range(number, number + 1))
+        ids = np.concatenate([np.zeros(0, np.int64), *parts])
+        return Copies(ids[ids >= 0] + move, ~ids[ids < 0] + move)
 
-
-def without_duplicates(records: Records, known: Duplicates | None) -> Records:
-    """Without a search, a chunk's records are compared only with each other, which is exact for the first."""
-    later = (
-        np.isin(records.ids, known.ids_in(records.origin.key))
-        if known
-        else later_copies(content_hashes(records), records.ids)
-    )
-    records.origin.drop("duplicate", records.ids[later], map(records.excerpt, np.flatnonzero(later).tolist()))
-    return records.take(np.flatnonzero(~later)) if later.any() else records
+    def among(self, records: Records) -> tuple[BoolArray, BoolArray]:
+        """Marks a chunk's copies and near copies. Fails unless its records are those that were searched."""
+        origin, ids = records.origin, stable_ids(records.ids)
+        number = self.first_chunks[origin.key[0]] + origin.key[1]
+        searched = self.checksums[number] if number < len(self.checksums) else ""
+        # A later pass may be a sample, of which a map's results have another checksum.
+        require_same_reading(origin, of_input(searched) if origin.repeat else searched, "for dedup")
+        found = self.found_in(origin.key)
+        origin.duplicates_checksum = found.checksum
+        return np.isin(ids, found.later), np.isin(ids, found.near)

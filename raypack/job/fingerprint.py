@@ -37,8 +37,7 @@ def fingerprint_parts(job: Job, plan: InputPlan) -> dict[str, Any]:
     sections += [(name, _hashed(source, "input")) for name, source in config.sources.items()]
     sections += [(name, _hashed(field, "fields")) for name, field in config.fields.items()]
     value_types = {name: str(kind) for name, kind in job.tokenizing.value_types.items()}
-    maps = {name: own.mapper.checksum for name, own in job.selections.items() if own.mapper}
-    return ({"map": digest(maps)} if maps else {}) | {
+    return {
         "plan_version": PLAN_VERSION,
         "inputs": plan.inputs.fingerprint,
         "tokenizers": digest({key: tokenizer.fingerprint for key, tokenizer in job.tokenizing.tokenizers.items()}),

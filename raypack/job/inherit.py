@@ -27,6 +27,7 @@ _LATER_KEYS = {
     "role",
     "length",
     "min_length",
+    "max_length",
     "too_long",
     "truncation_side",
     "pad_value",

@@ -5,18 +5,22 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from raypack.config import Config, SourceConfig
-from raypack.config.columns import wanted_columns
-from raypack.core.chunk import Records
+from raypack.config.columns import grouping_columns, wanted_columns
+from raypack.core.chunk import Key, Records
 from raypack.core.field import Shape
 from raypack.errors import ConfigError
 from raypack.job.classes import resolve_classes
 from raypack.job.dedup import Duplicates
 from raypack.job.inherit import Inheritance, SourceShards, inherit
+from raypack.job.rereading import require_same_reading
 from raypack.layout import resolve_shape
-from raypack.read import Inputs, Selection, Work, chunk_bytes, cut, list_inputs, plan_work, read
+from raypack.read import Chunk, Inputs, Selection, Work, chunk_bytes, cut, list_inputs, plan_work, read
 from raypack.read.chunks.plan import check_chunk_bytes
+from raypack.select.conditions import Comparison
 from raypack.select.mapping import Mapper
 from raypack.tokenize import Tokenizing, resolve_fields
+
+READ_AHEAD = "to find the types and classes of value fields"
 
 Selections = dict[str, Selection]  # by source
 Reading = Callable[[Selections], Iterable[Records]]
@@ -32,6 +36,7 @@ class Job:
     shape: Shape
     shards: dict[str, SourceShards] = field(default_factory=dict)  # of the sources that are written datasets
     duplicates: Duplicates | None = None
+    read_ahead: dict[Key, str] = field(default_factory=dict)  # as in InputPlan
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class InputPlan:
     inputs: Inputs
     chunk_bytes: int
     work: list[Work]
+    read_ahead: dict[Key, str] = field(default_factory=dict)  # checksums of the mapped chunks that the driver has read
 
     @property
     def first_work(self) -> list[Work]:
@@ -49,13 +55,20 @@ class InputPlan:
         """The first chunk of each source of files that has a record after its selection."""
         for source, selection in selections.items():
             own = [work for work in self.work if work.source == source and not work.reading.source.inherited]
-            found = (read(chunk, selection) for work in own for chunk in cut(work))
+            found = (self._read(chunk, selection) for work in own for chunk in cut(work))
             if (first := next((records for records in found if len(records.ids)), None)) is not None:
                 yield first
 
     def all_records(self, selections: Selections) -> Iterable[Records]:
         """One pass over the input, in this process."""
-        return (read(chunk, selections[work.source]) for work in self.work if not work.repeat for chunk in cut(work))
+        firsts = (work for work in self.work if not work.repeat)
+        return (self._read(chunk, selections[work.source]) for work in firsts for chunk in cut(work))
+
+    def _read(self, chunk: Chunk, selection: Selection) -> Records:
+        records, origin = read(chunk, selection), chunk.origin
+        if selection.mapper and origin.checksum:
+            require_same_reading(origin, self.read_ahead.setdefault(origin.key, origin.checksum), READ_AHEAD)
+        return records
 
 
 def plan_input(config: Config, inputs: Inputs | None = None) -> InputPlan:
@@ -69,13 +82,13 @@ def plan_input(config: Config, inputs: Inputs | None = None) -> InputPlan:
 
 def selections_of(config: Config) -> Selections:
     """Imports the sources' `map` functions."""
-    wanted = wanted_columns(config)
-    return {
-        name: Selection(
-            wanted, own.rename, own.defaults, own.where, Mapper.of(own.map, f"{name}.map") if own.map else None
-        )
-        for name, own in (config.sources or {"input": SourceConfig()}).items()
-    }
+    wanted, carried, selections = wanted_columns(config), tuple(grouping_columns(config)), {}
+    for name, own in (config.sources or {"input": SourceConfig()}).items():
+        for condition in own.where:
+            Comparison(condition, own.date_format)  # refuses an ambiguous date before any work starts
+        mapper = Mapper.of(own.map, f"{name}.map") if own.map else None
+        selections[name] = Selection(wanted, own.rename, own.defaults, own.where, mapper, own.date_format, carried)
+    return selections
 
 
 def resolve_job(config: Config, sample: Reading, whole: Reading | None = None) -> Job:
@@ -92,7 +105,7 @@ def prepare(config: Config, inputs: Inputs | None = None) -> tuple[Job, InputPla
     if inheritance := inherit(config):
         return _prepare_from_datasets(config, inheritance)
     plan = plan_input(config, inputs)
-    return resolve_job(config, plan.first_records, plan.all_records), plan
+    return replace(resolve_job(config, plan.first_records, plan.all_records), read_ahead=plan.read_ahead), plan
 
 
 def inputs_of(config: Config) -> Inputs:

@@ -1,5 +1,7 @@
 """A chunk of a written dataset's shards, as records that are tokenized already."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 
@@ -19,7 +21,8 @@ from raypack.store.reader import ShardReader
 from raypack.tokenize.examples import CUTS, TRAINED
 
 
-def read_shards(chunk: Chunk, shards: SourceShards, shape: Shape, selection: Selection) -> Records:
+def read_shards(chunk: Chunk, shards: SourceShards, shape: Shape, selection: Selection, by: Sequence[str]) -> Records:
+    """`by` names what dedup and the validation split go by."""
     origin, reading, theirs = chunk.origin, chunk.reading, {field.name: field for field in shards.shape.fields}
     assert isinstance(chunk.content, Extent) and reading.source.inherited
     entries = [shards.entries[file.location] for (file,) in chunk.content.file_sets]
@@ -40,7 +43,13 @@ def read_shards(chunk: Chunk, shards: SourceShards, shape: Shape, selection: Sel
             columns[field.column("pair_offsets")] = pa.array(examples.by_segment(stored.column("pair_offsets")).values)
         if stored.objective.rewrites_text:
             columns[CUTS] = _infilled_pieces(examples, ids, stored).to_arrow()
-    own = Selection(dict.fromkeys(columns, "any"), where=selection.where)
+    for name in [name for name in by if name not in columns]:
+        if name not in shards.shape.values:
+            raise missing_column(
+                f"by can name only the fields of a dataset, and {shards.folder}", name, shards.shape.values
+            )
+        columns[name] = examples.values(name)
+    own = Selection(dict.fromkeys(columns, "any"), where=selection.where, date_format=selection.date_format)
     for name, *_ in selection.where:
         if name not in shards.shape.values:
             raise missing_column(

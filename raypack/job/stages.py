@@ -9,14 +9,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from raypack import layout, read, tokenize
 from raypack.config import TransformConfig
 from raypack.core.chunk import ChunkSet, Examples, Records, RowTable
 from raypack.core.field import Shape
-from raypack.job.dedup import without_duplicates
-from raypack.job.prepare import Job
+from raypack.job.identity import compared, warn_of_near_copies
+from raypack.job.prepare import READ_AHEAD, Job
 from raypack.job.repack import read_shards
-from raypack.select.holdout import held_out_ids, hold_out
+from raypack.job.rereading import require_same_reading
+from raypack.select.duplicates import copies
+from raypack.select.holdout import hold_out, is_held_out
 
 if TYPE_CHECKING:
     from raypack.transform.tensors import Transform
@@ -87,19 +91,36 @@ def cut_chunks(task: Task) -> Iterator[read.Chunk]:
 def read_chunk(chunk: read.Chunk, job: Job) -> list[Records]:
     source = chunk.origin.source
     if source in job.shards:
-        return [read_shards(chunk, job.shards[source], job.shape, job.selections[source])]
-    return [read.read(chunk, job.selections[source])]
+        return [read_shards(chunk, job.shards[source], job.shape, job.selections[source], job.config.grouped_by)]
+    records = read.read(chunk, job.selections[source])
+    if earlier := job.read_ahead.get(chunk.origin.key):
+        require_same_reading(records.origin, earlier, READ_AHEAD)
+    return [records]
 
 
 def dedup_records(records: Records, job: Job) -> list[Records]:
-    return [without_duplicates(records, job.duplicates)]
+    """Without a search, a chunk's records are compared only with each other, which is exact for the first."""
+    by = job.config.dedup_by
+    later, near = (
+        job.duplicates.among(records)
+        if job.duplicates
+        else copies(compared(records, job, by, as_rendered=True).hashes())
+    )
+    if job.shape.values and not by:
+        warn_of_near_copies(records, job, near, "dedup")
+    records.origin.drop("duplicate", records.ids[later], map(records.excerpt, np.flatnonzero(later).tolist()))
+    return [records.take(np.flatnonzero(~later)) if later.any() else records]
 
 
 def tokenize_records(records: Records, job: Job) -> list[Examples]:
     """With `output.validation`, the held-out part goes on as a chunk of its own."""
-    examples = tokenize.tokenize(records, job.tokenizing)
-    share = job.config.output.validation
-    return hold_out(examples, held_out_ids(records, share)) if share else [examples]
+    config, examples = job.config, tokenize.tokenize(records, job.tokenizing)
+    if not (split := config.output.split):
+        return [examples]
+    identity = compared(records, job, split.by, as_rendered=False)
+    if identity.values and config.dedup is not True:  # which has warned of the same records
+        warn_of_near_copies(records, job, copies(identity.hashes())[1], "output.validation")
+    return hold_out(examples, records.ids[is_held_out(identity.columns.values(), split.share)])
 
 
 def bucket_examples(examples: Examples, job: Job) -> list[layout.Bucketed]:

@@ -28,7 +28,9 @@ def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
 
     least = {field: (own := config.fields.get(field.name)) and own.min_length for field in shape.fields}
     too_short = np.any([lengths[field] < (least[field] or 0) for field in shape.fields], axis=0)
-    too_long = any_over("drop") & ~too_short
+    most = {field: (own := config.fields.get(field.name)) and own.max_length for field in shape.fields}
+    beyond = np.any([lengths[field] > (most[field] or np.inf) for field in shape.fields], axis=0)
+    too_long = (any_over("drop") | beyond) & ~too_short
     for field in under("fail"):
         if len(failing := np.flatnonzero(over[field] & ~too_long & ~too_short)):
             raise InputError(_too_long_message(examples, failing, field, config))

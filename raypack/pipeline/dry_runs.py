@@ -4,16 +4,14 @@ import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from raypack.core.chunk import Key, Records, RowTable
+from raypack.core.chunk import RowTable
 from raypack.core.field import Shape
-from raypack.core.wording import amount
-from raypack.errors import InputError
 from raypack.job.output.receipt import Receipt, encoded
 from raypack.job.output.writer import Output
 from raypack.job.prepare import InputPlan, Job
-from raypack.job.stages import Stage, Task, split_after, stages_of
+from raypack.job.stages import Stage, Task, stages_of
 from raypack.pipeline.runner import Runner
-from raypack.read import InputFile, Work
+from raypack.read import Work
 from raypack.store.manifest import MANIFEST
 
 log = logging.getLogger(__name__)
@@ -39,32 +37,13 @@ def recover_manifests(runner: Runner, job: Job, plan: InputPlan, outputs: list[O
             log.warning("Mending %s, which was damaged.", output.folder.name(MANIFEST))
 
 
-def kept_chunks(plan: InputPlan, outputs: list[Output], inputs: set[InputFile]) -> list[Task]:
-    """The finished chunks that were read from any of these files."""
-    touched = [work for work in plan.work if not inputs.isdisjoint(work.files)] if inputs else []
-    tasks = [Task(work, outputs[0].done(work.index) | outputs[-1].done(work.index)) for work in touched]
-    return [task for task in tasks if task.chunks]
-
-
-def first_other_input(
-    runner: Callable[[], Runner], job: Job, plan: InputPlan, outputs: list[Output], inputs: set[InputFile]
-) -> Work | None:
-    """Reads the finished chunks of these files again, and gives the first work item whose content is not as it was."""
-    if not (tasks := kept_chunks(plan, outputs, inputs)):
-        return None
-    log.info("Comparing %s of another path or time with what was read.", amount(len(inputs), "input file"))
-    if all(output.input_checksums and all(output.input_checksums.values()) for output in outputs if output.has_chunks):
-        reading = split_after(stages_of(job, tensors=False), "read")[0]
-        for key, checksum in runner().results(tasks, [*reading, Stage("compare", _input_checksum)]):
-            if any(key[1] in output.done(key[0]) and output.input_checksums.get(key) != checksum for output in outputs):
-                return plan.work[key[0]]
-        return None
-    # The first release kept no checksums of its input, so the rows have to tell.
-    return first_other_rows(runner(), job, plan, outputs, tasks)
-
-
 def first_other_rows(
-    runner: Runner, job: Job, plan: InputPlan, outputs: list[Output], tasks: list[Task]
+    runner: Runner,
+    job: Job,
+    plan: InputPlan,
+    outputs: list[Output],
+    tasks: list[Task],
+    advance: Callable[[int, int], None],
 ) -> Work | None:
     """Makes finished chunks again, and gives the first work item whose rows are not those that the folder holds."""
     works = {task.work.index for task in tasks}
@@ -74,16 +53,8 @@ def first_other_rows(
         if chunk in output.done(work) and not output.has_the_rows_of(receipt):
             return plan.work[work]
         unseen.discard((receipt.held_out, receipt.key))
+        advance(receipt.stored_bytes, receipt.counts.records_written)
     return plan.work[min(unseen)[1][0]] if unseen else None
-
-
-def require_unchanged(
-    runner: Callable[[], Runner], job: Job, plan: InputPlan, outputs: list[Output], touched: set[InputFile]
-) -> None:
-    """Fail if files that were written to during the job no longer hold what it read."""
-    if work := first_other_input(runner, job, plan, outputs, touched):
-        name = next(file.name for file in work.files if file in touched)
-        raise InputError(f"{name} changed while the job ran. When the file is complete, run it with --overwrite.")
 
 
 def _remade(runner: Runner, job: Job, tasks: list[Task], outputs: list[Output]) -> Iterator[Receipt]:
@@ -94,7 +65,3 @@ def _remade(runner: Runner, job: Job, tasks: list[Task], outputs: list[Output]) 
 
 def _receipt(rows: RowTable, shape: Shape, formats: list[int]) -> list[Receipt]:
     return [encoded(rows, shape, formats[rows.origin.held_out])[0]]
-
-
-def _input_checksum(records: Records) -> list[tuple[Key, str | None]]:
-    return [(records.origin.key, records.origin.checksum)]

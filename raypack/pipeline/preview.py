@@ -16,6 +16,7 @@ from raypack.job.messages import naming_skipped, nothing_to_write
 from raypack.job.prepare import InputPlan, Job
 from raypack.job.stages import Task, split_after, stages_of, tokenize_records
 from raypack.pipeline.local_runner import in_process
+from raypack.read.fan_out import record_ids
 from raypack.report.figures import Estimate
 
 SAMPLE_BYTES = 2 * 2**20  # about a second of the slowest engine
@@ -52,7 +53,10 @@ def _head(records: Records) -> Records:
         elif records.origin.tokenized and pa.types.is_list(column.type):
             sizes += pc.list_value_length(column).fill_null(0).to_numpy()
     head = records.take(np.flatnonzero(np.cumsum(sizes) - sizes < SAMPLE_BYTES))
-    head.origin.counts.records_read -= len(records.ids) - len(head.ids)
+    counts, left = head.origin.counts, len(records.ids) - len(head.ids)
+    # A record of which the head has no example counts as not read. The rest of what is left out was added.
+    unread = len(np.setdiff1d(record_ids(records.ids), record_ids(head.ids))) if counts.records_added else left
+    counts.records_read, counts.records_added = counts.records_read - unread, counts.records_added - (left - unread)
     return head
 
 

@@ -28,14 +28,12 @@ def as_input(config: Config, records: Any) -> Iterator[tuple[Config, Inputs]]:
     if len(config.sources) > 1:
         raise ConfigError("records take the place of one source, and input lists several.")
     folder = Folder(str(config.output.path)).sibling(f"-records-{uuid.uuid4().hex[:8]}")
-    try:
+    with files.cleaning_up(lambda: folder.remove_subfolder("")):
         tables = _tables(records)
         labels = _save_dicts(folder, _dicts(records)) if tables is None else _save_tables(folder, tables)
         inputs = list_inputs(_reading(config, list(labels)))
         labelled = [file._replace(label=label) for file, label in zip(inputs.files, labels.values(), strict=True)]
         yield _reading(config, LABEL), replace(inputs, files=labelled)
-    finally:
-        folder.remove_subfolder("")
 
 
 def _reading(config: Config, paths: str | list[str]) -> Config:
@@ -124,4 +122,4 @@ def _created(location: str, compression: str | None) -> pa.NativeFile:
         filesystem.create_dir(path.rpartition("/")[0])
         return filesystem.open_output_stream(path, compression=compression)
     except OSError as error:
-        raise ConfigError(f"output.path: cannot save the records beside it, at {files.redact(location)}.") from error
+        raise ConfigError(f"output.path: cannot save the records beside it, at {files.shown(location)}.") from error

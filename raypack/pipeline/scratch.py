@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 
+from raypack import files
 from raypack.pipeline.runner import Runner
 from raypack.store.folder import Folder
 
@@ -11,11 +12,13 @@ from raypack.store.folder import Folder
 @contextlib.contextmanager
 def scratch_files(runner: Runner, folder: Folder, prefix: str) -> Iterator[None]:
     """Checks that every worker sees the folder, and at the end removes the files whose names have this prefix."""
-    try:
-        folder.write(f"{prefix}probe", b"")
-        runner.require_visible({f"output.path {folder}": partial(folder.read, f"{prefix}probe")})
-        yield
-    finally:
+
+    def remove() -> None:
         for name in folder.sizes():
             if name.startswith(prefix):
                 folder.remove(name)
+
+    with files.cleaning_up(remove):
+        folder.write(f"{prefix}probe", b"")
+        runner.require_visible({f"output.path {folder}": partial(folder.read, f"{prefix}probe")})
+        yield

@@ -56,7 +56,7 @@ def build_vocabularies(config: Config) -> Iterator[str]:
     for path, settings in wanted.items():
         lines = write_vocabulary(path, totals[path], settings)
         found = amount(len(totals[path]), "different one")
-        yield f"Wrote {files.redact(path)}: {amount(lines, 'token')}; the input has {found}."
+        yield f"Wrote {files.shown(path)}: {amount(lines, 'token')}; the input has {found}."
 
 
 def _count(chunk: Chunk, config: Config, selections: Selections) -> list[Tally]:

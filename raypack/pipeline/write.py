@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+from raypack import files
 from raypack.cluster.environment import shared_path
 from raypack.config import Config
 from raypack.core.chunk import ChunkSet, RowTable
@@ -16,13 +17,14 @@ from raypack.errors import ConfigError, MissingInputError
 from raypack.job.announce import announce
 from raypack.job.header import asks_for_the_same_rows, manifest_header, tokenizer_files
 from raypack.job.messages import naming_skipped, nothing_to_write
-from raypack.job.output.ownership import locked, other_job
+from raypack.job.output.ownership import locked
 from raypack.job.output.receipt import Permit, Receipt
 from raypack.job.output.writer import Output
 from raypack.job.prepare import InputPlan, Job, prepare
 from raypack.job.stages import Stage, Task, stages_of
 from raypack.pipeline import dry_runs
-from raypack.pipeline.dedup import knowing_duplicates
+from raypack.pipeline.dedup import found_duplicates
+from raypack.pipeline.kept_chunks import KeptChunks
 from raypack.pipeline.records import as_input
 from raypack.pipeline.replacing import claiming_when_safe, first_chunks_ahead
 from raypack.pipeline.runner import Runner, choose_runner, open_runner
@@ -63,6 +65,8 @@ def _run(config: Config, inputs: Inputs | None, overwrite: bool) -> dict[str, An
         if overwrite or not (manifest := _finished_without_input(config)):
             raise
         log.warning("%s\nThe dataset is complete and has these settings, so it is kept as it is.", error)
+        if any(source.map and source.map_version is None for source in config.sources.values()):
+            log.warning("Without the input, nothing shows that its map still gives the same records.")
         return manifest
     config, outputs = job.config, _outputs(job, plan)
     announce(job, plan)
@@ -76,28 +80,29 @@ def _run(config: Config, inputs: Inputs | None, overwrite: bool) -> dict[str, An
                 outputs[0].folder,
                 "; ".join(outputs[0].predates),
             )
+        tasks = _tasks(plan, outputs)
+        kept = KeptChunks(job, plan, outputs, set().union(*(own.unconfirmed for own in outputs)), at_start=True)
+        runner = cache(lambda: held.enter_context(open_runner(config, plan, tasks + kept.to_read + kept.to_make)))
         manifests = [output.untouched_manifest() for output in outputs]
+        kept.announce()
+        kept.read_again(runner, job)
+        if config.dedup and (tasks or kept.to_make):
+            duplicates = held.enter_context(found_duplicates(runner(), job, plan, outputs[0].folder))
+            kept.compare_duplicates(runner, duplicates)
+            job = replace(job, duplicates=duplicates)
+        kept.make_again(runner, job)
         if manifests[0] and all(manifests):
             log.info("%s is complete, and its shards match their checksums.", outputs[0].folder)
             return manifests[0]
 
-        tasks = _tasks(plan, outputs)
-        unconfirmed = set().union(*(output.unconfirmed for output in outputs))
-        expected = tasks + dry_runs.kept_chunks(plan, outputs, unconfirmed)
-        runner = cache(lambda: held.enter_context(open_runner(config, plan, expected)))
-        if config.dedup and tasks:
-            job = held.enter_context(knowing_duplicates(runner(), job, plan, outputs[0].folder))
-        if dry_runs.first_other_input(runner, job, plan, outputs, unconfirmed):
-            raise other_job(outputs[0].folder, ["inputs"], {}, {})
-        if any(output.predates and not output.was_finished for output in outputs):
-            kept = dry_runs.kept_chunks(plan, outputs, set(plan.inputs.files))
-            if dry_runs.first_other_rows(runner(), job, plan, outputs, kept):
-                raise outputs[0].predates_error()
         if any(output.recovery for output in outputs):
             dry_runs.recover_manifests(runner(), job, plan, outputs)
             tasks = _tasks(plan, outputs)
         _write(runner, job, plan, tasks, outputs)
-        dry_runs.require_unchanged(runner, job, plan, outputs, set(changed_since_listed(plan.inputs.files)))
+        written = KeptChunks(job, plan, outputs, set(changed_since_listed(plan.inputs.files)), at_start=False)
+        written.announce()
+        written.read_again(runner, job)
+        written.make_again(runner, job)
         if not outputs[0].was_finished:
             _check_result(config, outputs)
         # The main manifest is the very last write.
@@ -115,7 +120,7 @@ def _outputs(job: Job, plan: InputPlan) -> list[Output]:
         if sibling.read_json(MANIFEST):
             log.warning("%s is from another job: its records are not held out of this one.", sibling)
         return [Output(folder, header, plan.inputs, saved)]
-    main = Output(folder, header | {"validation": str(sibling)}, plan.inputs, saved)
+    main = Output(folder, header | {"validation": files.redact(sibling.location)}, plan.inputs, saved)
     return [main, Output(sibling, header, plan.inputs, saved)]
 
 

@@ -11,6 +11,7 @@ import xxhash
 from raypack import files
 from raypack.config.formats import format_of_extension
 from raypack.core.by_name import by_name
+from raypack.errors import on_one_line
 from raypack.read.formats.base import format_of
 from raypack.read.limits import PLACE_BITS
 
@@ -41,8 +42,14 @@ class InputFile(NamedTuple):
     version: str = ""  # its ETag or its hash in a repository, where the storage keeps no time
 
     @property
-    def name(self) -> str:
+    def path(self) -> str:
+        """What it is stored as: its location without credentials, or its label."""
         return self.label or files.redact(self.location)
+
+    @property
+    def name(self) -> str:
+        """The same for a message."""
+        return on_one_line(self.path)
 
     @property
     def estimated_bytes(self) -> int:
@@ -57,26 +64,31 @@ class InputFile(NamedTuple):
     def looks_like(self, other: "InputFile") -> bool:
         """Whether the place, size and times show that both listings are of the same bytes."""
         same_ctime = self.ctime == other.ctime or not (self.ctime and other.ctime)
-        own, theirs = ((file.name, file.size, file.mtime, file.version) for file in (self, other))
+        own, theirs = ((file.path, file.size, file.mtime, file.version) for file in (self, other))
         return own == theirs and self.is_dated and same_ctime
 
     def to_json(self) -> dict[str, Any]:
         left_out = ("label",) if self.version else ("label", "version")
-        return {key: value for key, value in self._asdict().items() if key not in left_out} | {"location": self.name}
+        return {key: value for key, value in self._asdict().items() if key not in left_out} | {"location": self.path}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         return by_name(cls, data)
 
     def __repr__(self) -> str:
-        return f"InputFile({self.name!r}, {self.size} bytes, {self.format})"
+        return f"InputFile({self.path!r}, {self.size} bytes, {self.format})"
 
 
 FileSet = tuple[InputFile, ...]  # what one slot reads: a file, or line-aligned files side by side
 
 
+def path_of(file_set: FileSet) -> str:
+    return " + ".join(file.path for file in file_set)
+
+
 def name_of(file_set: FileSet) -> str:
-    return " + ".join(file.name for file in file_set)
+    """The same for a message."""
+    return on_one_line(path_of(file_set))
 
 
 class InputSource(NamedTuple):
@@ -139,7 +151,7 @@ class Inputs:
     def stamp(self) -> str:
         """The same with the files' paths and times. Version 1 stored this as the input's fingerprint."""
         return _hashed(
-            (file.source, file.name, file.size, file.mtime, file.format, file.compression, file.column)
+            (file.source, file.path, file.size, file.mtime, file.format, file.compression, file.column)
             for file in self.files
         )
 

@@ -25,7 +25,11 @@ def cannot_read(location: str, error: OSError) -> InputError:
         reason = "it does not exist here. Every node must see the input at the same path."
     else:
         reason = files.without_credentials(str(error), location)
-    return InputError(f"Cannot read {files.redact(location)}: {reason}")
+    return InputError(f"Cannot read {files.shown(location)}: {reason}")
+
+
+def changed_while_running(name: str) -> InputError:
+    return InputError(f"{name} changed while the job ran. When the file is complete, run it with --overwrite.")
 
 
 class FileReader(io.RawIOBase):
@@ -66,7 +70,7 @@ class FileReader(io.RawIOBase):
                 raise ConnectionError("the answer was cut short")
             self._handle = handle
             if data is None or len(data) != size:
-                raise InputError(f"{self.file.name} changed while the job ran. Run it again when the file is complete.")
+                raise changed_while_running(self.file.name)
             return data
 
         try:

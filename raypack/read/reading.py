@@ -17,10 +17,11 @@ from raypack.read.chunks.cutting import Chunk
 from raypack.read.chunks.fragments import fragments_of
 from raypack.read.chunks.places import LineMap
 from raypack.read.chunks.plan import Extent
+from raypack.read.fan_out import HALF
 from raypack.read.formats.base import Fragment, format_of
 from raypack.read.formats.columns import Parsed, joined, missing_column
 from raypack.read.formats.tables import parse_table
-from raypack.read.inputs import InputSource, name_of
+from raypack.read.inputs import InputSource, path_of
 from raypack.read.limits import MIB, PLACE_BITS
 from raypack.read.selection import Candidates, Selection
 
@@ -52,6 +53,7 @@ def read(chunk: Chunk, selection: Selection) -> Records:
         untyped.append(np.full(len(fragment.places), format.untyped))
         if not count:
             origin.untyped = format.untyped
+        origin.can_fan_out &= fragment.file_set[0].size < HALF
         origin.semicolons |= parsed.semicolons
         for name in theirs:
             if name in parsed.lacking and (slot, name) not in known:
@@ -67,7 +69,7 @@ def read(chunk: Chunk, selection: Selection) -> Records:
         if fragment.wording is None:
             origin.cut_from = fragment.file_set, reading.source
         elif slot not in origin.slots:
-            origin.slots[slot] = name_of(fragment.file_set), fragment.wording
+            origin.slots[slot] = path_of(fragment.file_set), fragment.wording
         if fragment.has_fault:
             damage += range(count, count + len(fragment.places))
         count += len(fragment.places)
@@ -80,8 +82,9 @@ def read(chunk: Chunk, selection: Selection) -> Records:
     chosen = reading.sample(ids)
     origin.checksum = hasher.hexdigest()
     chosen[damage] = True  # damage may hide many records, so no sample passes it by
+    unjoined = {name: parts[name] for name in selection.tested}
     whole.columns = {name: joined(parts.pop(name), how == "text") for name, how in theirs.items()}
-    return selection.records(Candidates(origin, ids, whole, chosen, np.concatenate(untyped)))
+    return selection.records(Candidates(origin, ids, whole, chosen, np.concatenate(untyped), unjoined))
 
 
 def _parsed(fragments: Iterable[Fragment[Any]], wanted: Wanted) -> Iterator[tuple[Fragment[Any], Parsed]]:
@@ -102,12 +105,12 @@ def _next_run(fragments: Iterator[Fragment[Any]]) -> Iterator[Fragment[Any]]:
 def records_from_table(table: pa.Table, selection: Selection, origin: Origin, ids: Int64Array) -> Records:
     """A table of a user's own Dataset, under the same rules as a Parquet file."""
     parsed, every = parse_table(table, selection.asked, "The dataset"), np.ones(len(table), bool)
-    return selection.records(Candidates(origin, np.asarray(ids), parsed, every, ~every))
+    return selection.records(Candidates(origin, np.asarray(ids), parsed, every, np.zeros(len(table), bool)))
 
 
 def check_bad_share(counts: Counts, source: SourceConfig, name: str = "input") -> None:
     """Fail if more than `max_bad_share` of a large source's records were skipped."""
-    seen = counts.records_read + counts.records_repeated - counts.records_dropped["sampled_out"]
+    seen = counts.records_read + counts.records_repeated + counts.records_added - counts.records_dropped["sampled_out"]
     bad = counts.records_dropped["bad_record"]
     if counts.records_read >= LARGE_INPUT_RECORDS and bad and bad / seen > source.max_bad_share:
         raise InputError(

@@ -1,6 +1,6 @@
 """What a source's settings make of the records that a format gives: renaming, defaults, `where` and `map`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,10 +9,13 @@ import numpy as np
 from raypack.config.schema import Condition
 from raypack.core.chunk import Column, Origin, Place, Records, Wanted, without_nulls
 from raypack.core.ragged import BoolArray, Int64Array
+from raypack.read.fan_out import fan_out
 from raypack.read.formats.columns import Parsed, their_name
 from raypack.read.formats.json_records import ABSENT, columns_of, pick
-from raypack.select.conditions import failing
-from raypack.select.mapping import Mapper
+from raypack.read.limits import PLACE_MASK
+from raypack.select.checksums import with_results
+from raypack.select.conditions import failing, spelled, tested_values
+from raypack.select.mapping import Mapper, Result
 
 RECORD = "raypack:record"
 _STRICTNESS = ["optional", "tested", "any", "text", "record"]
@@ -25,17 +28,28 @@ class Candidates:
     origin: Origin
     ids: Int64Array
     parsed: Parsed
-    sampled: BoolArray
+    chosen: BoolArray  # at first by sampling; then those that nothing has dropped
     untyped: BoolArray  # where every value is text
+    unjoined: dict[str, list[Column]] = field(default_factory=dict)  # tested columns, each part in its file's own type
+
+    def drop(self, reason: str, indices: Iterable[int], hint: Callable[[int], str]) -> None:
+        dropped = [index for index in sorted(indices) if self.chosen[index]]
+        self.origin.drop(reason, self.ids[dropped], map(hint, dropped))
+        self.chosen[dropped] = False
 
 
 @dataclass(frozen=True)
 class Selection:
+    """A source's way from parsed records to the columns that the job reads."""
+
     wanted: Wanted
     rename: dict[str, str] = field(default_factory=dict)
     defaults: dict[str, Any] = field(default_factory=dict)
     where: tuple[Condition, ...] = ()
     mapper: Mapper | None = None
+    date_format: str | None = None
+    carried: tuple[str, ...] = ()  # wanted columns that no field reads, so that a map need not pass them on
+    checksum_only: bool = False  # it gives no record and calls no map
 
     @property
     def asked(self) -> Wanted:
@@ -49,10 +63,15 @@ class Selection:
         }
 
     @property
+    def tested(self) -> list[str]:
+        """Of those, the ones that `where` reads."""
+        return [their_name(name, self.rename) for name, *_ in self.where]
+
+    @property
     def hashed(self) -> list[str]:
-        """Of those, the ones that can shape a row."""
-        ours = [name for name, how in self.wanted.items() if how != "watched"] + [name for name, *_ in self.where]
-        return sorted({their_name(name, self.rename) for name in ours} & self.asked.keys())
+        """The ones that can shape a row."""
+        ours = [their_name(name, self.rename) for name, how in self.wanted.items() if how != "watched"]
+        return sorted({*ours, *self.tested} & self.asked.keys())
 
     @property
     def _lenient(self) -> Wanted:
@@ -62,40 +81,24 @@ class Selection:
 
     def records(self, found: Candidates) -> Records:
         """Those that go on. The others are counted."""
-        origin, faults, chosen = found.origin, found.parsed.faults, found.sampled.copy()
+        origin = found.origin
+        if self.checksum_only:
+            return Records(origin, found.ids[:0], {})
+        sampled = int(found.chosen.sum())
         if origin.repeat:
-            origin.counts.records_repeated += int(chosen.sum())
+            origin.counts.records_repeated += sampled
         else:
-            origin.counts.records_read += len(chosen)
-            origin.counts.drop("sampled_out", len(chosen) - int(chosen.sum()))
+            origin.counts.records_read += len(found.ids)
+            origin.counts.drop("sampled_out", len(found.ids) - sampled)
 
-        def drop(reason: str, hints: Mapping[int, str]) -> None:
-            indices = [index for index in sorted(hints) if chosen[index]]
-            origin.drop(reason, found.ids[indices], map(hints.__getitem__, indices))
-            chosen[indices] = False
-
-        def column(name: str) -> Column:
-            return self._filled(name, found.parsed.columns[their_name(name, self.rename)])
-
-        drop("where", failing(self.where, {name: column(name) for name, *_ in self.where}, found.untyped, faults))
+        self._test(found)
         if self.mapper:
-            given = found.parsed.columns[RECORD]
-            live = [
-                self._renamed(record) if chosen[index] and index not in faults else None
-                for index, record in enumerate(given)
-            ]
-            results = self.mapper.apply(live, faults)
-            drop(
-                "map",
-                {
-                    index: f"{given[index]!r:.80}"
-                    for index, result in enumerate(results)
-                    if result is None and index not in faults
-                },
-            )
-            columns = self._columns_of(results, faults)
+            found, columns = self._mapped(found, self.mapper)
         else:
-            columns = {name: column(name) for name in self.wanted}
+            columns = {
+                name: self._filled(name, found.parsed.columns[their_name(name, self.rename)]) for name in self.wanted
+            }
+        faults, chosen = found.parsed.faults, found.chosen
         bad = [index for index in sorted(faults) if chosen[index]][: None if origin.skip_bad else 1]
         places = zip(bad, origin.locate(found.ids[bad].tolist()), strict=True)
         named = [Place(found.parsed.culprits.get(index, place.file), place.place) for index, place in places]
@@ -103,7 +106,38 @@ class Selection:
         chosen[bad] = False
         watched = {name: columns.pop(name) for name, how in self.wanted.items() if how == "watched"}
         records = Records(origin, found.ids, columns, watched)
-        return records if chosen.all() else records.take(np.flatnonzero(chosen))
+        records = records if chosen.all() else records.take(np.flatnonzero(chosen))
+        if self.mapper and origin.checksum:
+            origin.checksum = with_results(origin.checksum, records.ids & PLACE_MASK, records.columns)
+        return records
+
+    def _test(self, found: Candidates) -> None:
+        values = {}
+        for (name, *_), theirs in zip(self.where, self.tested, strict=True):
+            parts = found.unjoined.get(theirs, [found.parsed.columns[theirs]])
+            values[name] = self._filled(name, [value for part in parts for value in tested_values(part)])
+        failed = failing(self.where, values, found.untyped, found.parsed.faults, self.date_format)
+        found.drop("where", failed, lambda index: f"{failed[index]} is {spelled(values[failed[index]][index])}")
+
+    def _mapped(self, found: Candidates, mapper: Mapper) -> tuple[Candidates, dict[str, Column]]:
+        """A candidate for each of the map's results, and their columns."""
+        origin, given, faults, ids = found.origin, found.parsed.columns[RECORD], found.parsed.faults, found.ids
+        live = [
+            self._renamed(record) if chosen and index not in faults else None
+            for index, (record, chosen) in enumerate(zip(given, found.chosen.tolist(), strict=True))
+        ]
+        # Before the map, which may change its record.
+        carried = {name: [pick(record or {}, name) for record in live] for name in self.carried}
+        outcomes = mapper.apply(live, faults, lambda index: origin.locate([int(ids[index])])[0])
+        found, parents, results = _fanned_out(found, outcomes)
+        faults = found.parsed.faults
+        dropped = (index for index, result in enumerate(results) if result is None and index not in faults)
+        found.drop("map", dropped, lambda index: f"{given[parents[index]]!r:.80}")
+        for name, before in carried.items():
+            for result, parent in zip(results, parents, strict=True):
+                if result is not None and pick(result, name) is ABSENT:
+                    result[name] = before[parent]
+        return found, self._columns_of(results, faults, mapper.key)
 
     def _filled(self, name: str, column: Column) -> Column:
         if name not in self.defaults:
@@ -112,20 +146,42 @@ class Selection:
         return [self.defaults[name] if value is None else value for value in values]
 
     def _renamed(self, record: dict[str, Any]) -> dict[str, Any]:
+        if not self.rename and not self.defaults:
+            return record.copy()
         moved = {ours: value for theirs, ours in self.rename.items() if (value := pick(record, theirs)) is not ABSENT}
         record = {key: value for key, value in record.items() if key not in self.rename} | moved
         return record | {name: value for name, value in self.defaults.items() if pick(record, name) in (None, ABSENT)}
 
-    def _columns_of(self, results: list[dict[str, Any] | None], faults: dict[int, str]) -> dict[str, Column]:
-        assert self.mapper
+    def _columns_of(self, results: list[dict[str, Any] | None], faults: dict[int, str], key: str) -> dict[str, Column]:
         parsed = columns_of([result or {} for result in results], self._lenient, Parsed())
         for index, fault in parsed.faults.items():
             if results[index] is not None:
-                faults[index] = f"after {self.mapper.key}, {fault}"
+                faults[index] = f"after {key}, {fault}"
         return {
             name: self._filled(name, column if how == "text" else [_as_parsed(value) for value in column])
             for (name, column), how in zip(parsed.columns.items(), self._lenient.values(), strict=True)
         }
+
+
+def _fanned_out(found: Candidates, outcomes: list[Result]) -> tuple[Candidates, list[int], list[Any]]:
+    """A candidate for each item of a map's lists, the index of the record that each is from, and the items."""
+    several = np.array([isinstance(outcome, list) for outcome in outcomes], bool)
+    if not several.any():
+        return found, list(range(len(outcomes))), outcomes
+    lists = [outcome or [None] if isinstance(outcome, list) else [outcome] for outcome in outcomes]
+    faults = found.parsed.faults
+    parents, ids = fan_out(found.origin, found.ids, np.array(list(map(len, lists))), several, faults)
+    results = [result for index, own in enumerate(lists) for result in ([None] if index in faults else own)]
+
+    def moved(by_record: dict[int, str]) -> dict[int, str]:
+        return dict(zip(np.searchsorted(parents, list(by_record)).tolist(), by_record.values(), strict=True))
+
+    parsed = Parsed(faults=moved(faults), culprits=moved(found.parsed.culprits))
+    return (
+        Candidates(found.origin, ids, parsed, found.chosen[parents], found.untyped[parents]),
+        parents.tolist(),
+        results,
+    )
 
 
 def _as_parsed(value: Any) -> Any:

@@ -60,8 +60,8 @@ def record_account(counts: Counts) -> list[tuple[str, int]]:
         ("held out", counts.records_held_out),
         *((f"dropped ({why})", n) for why, n in counts.records_dropped.items()),
     ]
-    repeated = [("repeated", counts.records_repeated)] if counts.records_repeated else []
-    return [("read", counts.records_read), *repeated, ("written", counts.records_written), *filter(_any, rest)]
+    more = filter(_any, [("repeated", counts.records_repeated), ("added", counts.records_added)])
+    return [("read", counts.records_read), *more, ("written", counts.records_written), *filter(_any, rest)]
 
 
 def warning_lines(manifest: Mapping[str, Any]) -> list[str]:

@@ -11,13 +11,13 @@ LINE_SECONDS = 10.0
 
 
 @contextlib.contextmanager
-def progress(total_bytes: int, done_bytes: int) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function to call with each finished chunk's input bytes and tokens."""
+def progress(total_bytes: int, done_bytes: int, noun: str = "token") -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to call with each finished chunk's input bytes, and its count of what `noun` names."""
     total, done, tokens = max(total_bytes, 1), done_bytes, 0
     started = last_line = time.monotonic()
 
     def words() -> str:
-        return f"{amount(tokens, 'token')}, {tokens / max(time.monotonic() - started, 1e-3) / 1e6:.1f} M/s"
+        return f"{amount(tokens, noun)}, {tokens / max(time.monotonic() - started, 1e-3) / 1e6:.1f} M/s"
 
     def line() -> None:
         print(f"{min(done / total, 1):4.0%} of the input: {words()}", file=sys.stderr, flush=True)

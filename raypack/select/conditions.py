@@ -1,79 +1,187 @@
 """`input.where`: conditions on a record's columns, in pyarrow's spelling of filters."""
 
-import json
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from datetime import date, datetime
+import re
+from collections.abc import Mapping, Sequence
+from datetime import date
 from decimal import Decimal
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from raypack.config.schema import Condition
 from raypack.core.chunk import Column
 from raypack.core.ragged import BoolArray
+from raypack.errors import ConfigError
+from raypack.select.dates import Moment, instant_of, looks_like_a_date, moment_of
 
-_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {"=": operator.eq, "==": operator.eq, "!=": operator.ne}
-_OPERATORS |= {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_OPERATORS |= {"in": lambda value, given: value in given, "not in": lambda value, given: value not in given}
-_NUMBERS = (int, float, Decimal)
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_NARROW_FLOATS = {pa.float16(): np.float16, pa.float32(): np.float32}
+_INTEGER = re.compile(r"\s*[-+]?\d+\s*", re.ASCII)
+_NUMBER = re.compile(r"\s*[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf(inity)?|nan)\s*", re.ASCII | re.IGNORECASE)
+_TRUTHS = {"true": True, "false": False}
+_DATE_ADVICE = "Write the condition's date as 2024-01-31"
+_FORMAT_ADVICE = 'Set input.date_format to say how such dates are written, such as "%m/%d/%Y" or "%d/%m/%Y"'
+
+
+class Incomparable(Exception):
+    """A value is of another kind than the one that a condition names. Its message is advice, if there is any."""
+
+
+def tested_values(column: Column) -> list[Any]:
+    """Python values, but narrow floats as NumPy's, so that they can be compared in their own type."""
+    if isinstance(column, list):
+        return column
+    if narrow := _NARROW_FLOATS.get(column.type):
+        return [None if value is None else narrow(value) for value in column.to_pylist()]
+    return column.to_pylist()
+
+
+def spelled(value: Any) -> str:
+    """The start of a tested value, for a message."""
+    return (str(value) if isinstance(value, np.floating | date | Decimal) else repr(value))[:50]
 
 
 def failing(
-    where: Sequence[Condition], columns: Mapping[str, Column], untyped: BoolArray, faults: dict[int, str]
+    where: Sequence[Condition],
+    columns: Mapping[str, Column],
+    untyped: BoolArray,
+    faults: dict[int, str],
+    date_format: str | None = None,
 ) -> dict[int, str]:
-    """By record: the first condition that it fails. One that cannot be compared goes into `faults`.
+    """By record: the column of the first condition that it fails. One that cannot be compared goes into `faults`.
 
     `untyped` marks the records of formats that write every value as text. A record that is unreadable holds nulls, so
     it stays a fault; any other fault is forgiven where the record fails a condition.
     """
     failed: dict[int, str] = {}
-    for name, sign, given in where:
-        column = columns[name]
-        options = given if isinstance(given, tuple) else (given,)
-        example = next((option for option in options if option is not None), None)
-        test, wanted = _OPERATORS[sign], frozenset(given) if isinstance(given, tuple) else given
-        kinds: set[type] = {type(option) for option in options if option is not None}
-        kinds |= set(_NUMBERS) if kinds & {int, float} else set()
-        for index, (value, is_text) in enumerate(
-            zip(column if isinstance(column, list) else column.to_pylist(), untyped.tolist(), strict=True)
-        ):
-            if index in failed:
-                continue
+    for condition in where:
+        name, comparison = condition[0], Comparison(condition, date_format)
+        for index, (value, is_text) in enumerate(zip(columns[name], untyped.tolist(), strict=True)):
             try:
-                own = value if type(value) in kinds or value is None else _like(value, example, is_text)
-            except ValueError:
-                faults.setdefault(
-                    index, f"input.where cannot compare {name!r}, which is {value!r:.50}, with {example!r}"
-                )
-                continue
-            if own is None or own != own:  # null or NaN
-                holds = None in options if sign in ("=", "==", "in") else sign == "not in" and None not in options
-            else:
-                holds = test(own, wanted)
-            if not holds and (own is not None or index not in faults):
-                failed[index] = f"{name} is {value!r:.50}"
+                if index in failed or comparison.holds(value, is_text):
+                    continue
+                if value is not None or index not in faults:
+                    failed[index] = name
+            except Incomparable as advice:
+                words = f"input.where cannot compare {name!r}, which is {spelled(value)}, with {comparison.example!r}"
+                faults.setdefault(index, f"{words}. {advice}" if advice.args else words)
     for index in failed:
         faults.pop(index, None)
     return failed
 
 
-def _like(value: Any, example: Any, is_text: bool) -> Any:
-    """The value in the type of the one that it is compared with.
+class Comparison:
+    """One condition, with its values sorted by kind: numbers, booleans, dates and text.
 
-    >>> _like(" 03", 1, True), _like("", 1, True), _like("TRUE", False, True), _like(date(2024, 1, 2), "2024", False)
-    (3, None, True, '2024-01-02')
+    >>> Comparison(("day", "<=", "2024-01-31"), None).holds("2024-01-31T10:00:00Z", is_text=False)
+    True
+    >>> Comparison(("score", "in", (0.7, 3)), None).holds(np.float32(0.7), is_text=False)
+    True
     """
-    if is_text and isinstance(value, str):
-        text = value.strip().lower()
-        if not text or example is None:
-            return value if text else None
-        if isinstance(example, bool):
-            value = json.loads(text)
-            value = bool(value) if value in (0, 1) else value
-        else:
-            return int(text) if text.lstrip("+-").isdecimal() else float(text)
-    if isinstance(value, date) and isinstance(example, str):
-        by_day = isinstance(value, datetime) and len(example) <= 10
-        return str(value)[:10] if by_day else str(value).replace(" ", "T" if "T" in example else " ")
-    if example is None or type(value) is type(example):
-        return value
-    raise ValueError
+
+    def __init__(self, condition: Condition, date_format: str | None) -> None:
+        name, self._sign, given = condition
+        options = given if isinstance(given, tuple) else (given,)
+        self._order, self._date_format = _ORDERS.get(self._sign), date_format
+        self._affirms, self._has_null = self._sign in ("=", "==", "in"), None in options
+        self.example: Any = next((option for option in options if option is not None), None)
+        self._truths = {option for option in options if isinstance(option, bool)}
+        self._texts = {option for option in options if isinstance(option, str)}
+        self._numbers: dict[type, set[Any]] = {float: {own for own in options if type(own) in (int, float)}}
+        self._moments = {moment for text in self._texts if (moment := moment_of(text, date_format))}
+        self._names_a_day = any(len(moment.parts) > 2 for moment in self._moments)
+        self._ambiguous = any(looks_like_a_date(text) and not moment_of(text, date_format) for text in self._texts)
+        self._precisions = {len(moment.parts) for moment in self._moments}
+        self._options = self._numbers[float] | self._texts
+        self._direct: set[type] = {int, float} if self._numbers[float] else set()  # they need no conversion
+        if self._texts and not (self._moments or self._ambiguous or self._order):
+            self._direct.add(str)
+        if self._order and self._ambiguous:
+            raise ConfigError(
+                f"input.where: {name} is compared with {self.example!r}, which could mean several dates. Write it as "
+                f"2024-01-31. {_FORMAT_ADVICE}."
+            )
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no date, no rounding and no empty cell has a bearing on it."""
+        floats = any(isinstance(number, float) for number in self._numbers[float])
+        return not (
+            floats or self._moments or self._ambiguous or (self._texts and (not self._affirms or self._has_null))
+        )
+
+    def holds(self, value: Any, is_text: bool) -> bool:
+        if type(value) in self._direct and not is_text and value == value:
+            return self._order(value, self.example) if self._order else (value in self._options) == self._affirms
+        if is_text and isinstance(value, str) and value not in self._texts:
+            value = self._cell(value)
+        if value is None or value != value:  # null or NaN
+            return self._has_null if self._affirms else self._sign == "not in" and not self._has_null
+        if self._order:
+            return bool(self._order(*self._in_order(value)))
+        return (self.example is not None and self._is_among(value)) == self._affirms
+
+    def _cell(self, text: str) -> Any:
+        """What a format with types would have held."""
+        if not (word := text.strip().lower()):
+            return None
+        if self._truths and word in _TRUTHS:
+            return _TRUTHS[word]
+        return _number(text) if (self._truths or self._numbers[float]) and _NUMBER.fullmatch(text) else text
+
+    def _is_among(self, value: Any) -> bool:
+        if self._moments and (instant := instant_of(value, self._date_format)):
+            return any(Moment.of(instant, precision) in self._moments for precision in self._precisions)
+        if isinstance(value, str) and self._texts:
+            if self._names_a_day and value not in self._texts and looks_like_a_date(value):
+                raise Incomparable(_FORMAT_ADVICE)
+            if self._ambiguous and instant_of(value, None):
+                raise Incomparable(_DATE_ADVICE)
+            return value in self._texts
+        if (numbers := self._numbers_like(value)) is not None:
+            return value in numbers
+        if self._truths and isinstance(value, int | float) and value in (0, 1):
+            return bool(value) in self._truths
+        raise self._incomparable(value)
+
+    def _in_order(self, value: Any) -> tuple[Any, Any]:
+        """The value and the condition's own, in a type in which their order is meant."""
+        if self._moments and (instant := instant_of(value, self._date_format)):
+            (moment,) = self._moments
+            return Moment.of(instant, len(moment.parts)), moment
+        if isinstance(value, str) and self._texts:
+            if _NUMBER.fullmatch(self.example):  # as text, "10" would come before "9"
+                if _NUMBER.fullmatch(value):
+                    return _number(value), _number(self.example)
+            elif not self._moments:
+                if self.example[:1].isdigit() and instant_of(value, None):
+                    raise Incomparable(_DATE_ADVICE)
+                return value, self.example
+        elif (numbers := self._numbers_like(value)) is not None:
+            return value, next(iter(numbers))
+        elif self._truths and isinstance(value, int | float) and value in (0, 1):
+            return value, self.example
+        raise self._incomparable(value)
+
+    def _numbers_like(self, value: Any) -> set[Any] | None:
+        """The condition's numbers in the value's type, or None unless both are numbers."""
+        kind, given = type(value), self._numbers[float]
+        if not given or kind in (int, float):
+            return given or None
+        if kind not in (Decimal, np.float16, np.float32):
+            return None
+        if kind not in self._numbers:
+            with np.errstate(over="ignore"):
+                self._numbers[kind] = {kind(str(number)) for number in given}
+        return self._numbers[kind]
+
+    def _incomparable(self, value: Any) -> Incomparable:
+        if self._moments and type(value) in (str, int):
+            return Incomparable(_FORMAT_ADVICE)
+        return Incomparable(_DATE_ADVICE) if isinstance(value, date) else Incomparable()
+
+
+def _number(text: str) -> int | float:
+    return int(text) if len(text) < 100 and _INTEGER.fullmatch(text) else float(text)

@@ -1,7 +1,7 @@
 """Exact duplicates, by a 128-bit hash of what the fields read. The first in input order stays."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,15 +10,22 @@ import numpy.typing as npt
 import pyarrow as pa
 from xxhash import xxh3_128_digest
 
-from raypack.core.chunk import Column, Records, without_nulls
-from raypack.core.ragged import BoolArray, Int64Array, Ragged
+from raypack.core.chunk import Column, without_nulls
+from raypack.core.ragged import BoolArray, Ragged
 
 Hashes = npt.NDArray[np.uint64]  # [records, 2]
 
 
-def content_hashes(records: Records) -> Hashes:
-    """The same for a record in any format."""
-    columns = [_digests(records.columns[name]) for name in sorted(records.columns)]
+def content_hashes(columns: Sequence[Column], values: Sequence[Column] = ()) -> Hashes:
+    """The same for a record in any format. Records that differ only in `values` share the first half of their hash."""
+    hashes = _joined(list(map(_digests, columns)))
+    if not values:
+        return hashes
+    whole = _joined([map(bytes, hashes), *map(_digests, values)])
+    return np.column_stack([hashes[:, 0], whole[:, 1]])
+
+
+def _joined(columns: list[Iterable[bytes]]) -> Hashes:
     digests = (
         columns[0] if len(columns) == 1 else (xxh3_128_digest(b"".join(own)) for own in zip(*columns, strict=True))
     )
@@ -51,13 +58,14 @@ def _digest_of_ids(ids: npt.NDArray[Any]) -> bytes:
     return xxh3_128_digest(ids.astype("<i8").data, seed=2)
 
 
-def later_copies(hashes: Hashes, ids: Int64Array) -> BoolArray:
-    """Which records have the hash of one with a lower id.
+def copies(hashes: Hashes) -> tuple[BoolArray, BoolArray]:
+    """Which records have the hash of an earlier one. And of those that share only its first half, all but one.
 
-    >>> later_copies(np.array([[1, 2], [1, 3], [1, 2]], np.uint64), np.array([9, 5, 4])).tolist()
-    [True, False, False]
+    >>> [own.tolist() for own in copies(np.array([[1, 2], [1, 3], [1, 2]], np.uint64))]
+    [[False, False, True], [False, True, False]]
     """
-    order = np.lexsort((ids, hashes[:, 1], hashes[:, 0]))
-    later = np.zeros(len(ids), bool)
-    later[order[1:]] = (hashes[order[1:]] == hashes[order[:-1]]).all(axis=1)
-    return later
+    order = np.lexsort((hashes[:, 1], hashes[:, 0]))
+    same = hashes[order[1:]] == hashes[order[:-1]]
+    later, near = np.zeros((2, len(hashes)), bool)
+    later[order[1:]], near[order[1:]] = same.all(axis=1), same[:, 0] & ~same[:, 1]
+    return later, near

@@ -1,6 +1,7 @@
 """Validation records, chosen by their content alone: copies of a record all fall on the same side."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -8,14 +9,13 @@ import pyarrow as pa
 import xxhash
 
 from raypack.core.account import Counts
-from raypack.core.chunk import Column, Examples, Records
-from raypack.core.ragged import Int64Array
+from raypack.core.chunk import Column, Examples
+from raypack.core.ragged import BoolArray, Int64Array
 
 
-def held_out_ids(records: Records, share: float) -> Int64Array:
-    columns = [_contents(records.columns[name]) for name in sorted(records.columns)]
-    hashes = (xxhash.xxh3_64_intdigest(b"\0".join(parts)) for parts in zip(*columns, strict=True))
-    return records.ids[np.fromiter(hashes, np.uint64, len(records.ids)) < np.uint64(share * 2**64)]
+def is_held_out(columns: Iterable[Column], share: float) -> BoolArray:
+    hashes = (xxhash.xxh3_64_intdigest(b"\0".join(parts)) for parts in zip(*map(_contents, columns), strict=True))
+    return np.fromiter(hashes, np.uint64) < np.uint64(share * 2**64)
 
 
 def _contents(column: Column) -> list[bytes]:
@@ -39,5 +39,5 @@ def hold_out(examples: Examples, ids: Int64Array) -> list[Examples]:
     for name, tokens in held.tokens.items():
         own.of(name).tokens_in = len(tokens.values)
         origin.counts.of(name).tokens_held_out += len(tokens.values)
-    apart = replace(origin, held_out=True, counts=own, bad=[], seconds={}, stored_bytes=0)
+    apart = replace(origin, held_out=True, counts=own, bad=[], notices={}, seconds={}, stored_bytes=0)
     return [kept, replace(held, origin=apart)]

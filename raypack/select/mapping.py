@@ -1,54 +1,77 @@
-"""`input.map`: the user's function from a record to a record, or None."""
+"""`input.map`: the user's function from a record to a record, a list of them, or None."""
 
 import importlib
 import os
+import signal
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from raypack.errors import ConfigError
-from raypack.select.code_hash import code_hash
+from raypack.core.chunk import Place
+from raypack.errors import ConfigError, InputError, on_one_line
 
 Function = Callable[[dict[str, Any]], Any]
+Result = dict[str, Any] | list[dict[str, Any] | None] | None
 
 
 @dataclass(frozen=True)
 class Mapper:
-    """A function that has a name travels as its name, and each worker imports it."""
+    """A source's map. A function that has a name travels as its name, and each worker imports it."""
 
     given: str | Function
     key: str  # of the config, for messages
     folder: str  # the driver's working directory
-    checksum: str
 
     @classmethod
     def of(cls, given: str | Function, key: str) -> "Mapper":
         function = _imported(given, key, os.getcwd()) if isinstance(given, str) else given
         in_script = isinstance(given, str) and given.startswith("__main__:")  # which no worker can import
-        return cls(function if in_script else given, key, os.getcwd(), code_hash(function))
+        return cls(function if in_script else given, key, os.getcwd())
 
-    def apply(self, records: list[Any], faults: dict[int, str]) -> list[dict[str, Any] | None]:
+    def apply(self, records: list[Any], faults: dict[int, str], locate: Callable[[int], Place]) -> list[Result]:
         """None where the function gives that or fails, and for records that are None already."""
         function = _imported(self.given, self.key, self.folder) if isinstance(self.given, str) else self.given
-        results: list[dict[str, Any] | None] = [None] * len(records)
+        results: list[Result] = [None] * len(records)
         for index, record in enumerate(records):
             try:
-                result = None if record is None else function(record)
+                given: Any = None if record is None else function(record)
+                several = type(given) is not dict and isinstance(given, list | tuple | Iterator)
+                results[index] = list(map(_as_record, given)) if several else _as_record(given)
+            except _NotARecord as error:
+                faults[index] = f"{self.key} must give a dict, a list of dicts or None, and gave {error}"
             except MemoryError:
                 raise
             except Exception as error:
                 faults[index] = f"{self.key} raised {_where(error)}"
-                continue
-            if isinstance(result, Mapping):
-                results[index] = {
-                    key: value.tolist() if hasattr(value, "tolist") else value for key, value in result.items()
-                }
-            elif result is not None:
-                faults[index] = f"{self.key} must give a dict or None, and gave {type(result).__name__}"
+            except SystemExit as error:
+                if _is_from_a_signal(error):
+                    raise
+                raise InputError(
+                    f"{locate(index)}: {self.key} raised {_where(error)}\nA map cannot end the program. To drop a "
+                    "record, return None."
+                ) from None
         return results
+
+
+class _NotARecord(Exception):
+    """Its message is the type that a map gave in place of a record."""
+
+
+def _as_record(given: Any) -> dict[str, Any] | None:
+    if given is None:
+        return None
+    if not isinstance(given, (dict, Mapping)):  # the first is much faster
+        raise _NotARecord(type(given).__name__)
+    return {key: value.tolist() if hasattr(value, "tolist") else value for key, value in given.items()}
+
+
+def _is_from_a_signal(error: SystemExit) -> bool:
+    """A signal's handler runs inside whatever code it interrupts, and the command's and Ray's both exit."""
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _where(error: BaseException) -> str:
@@ -61,7 +84,7 @@ def _where(error: BaseException) -> str:
         if own
         else ""
     )
-    return f"{type(error).__name__}: {str(error)[:200]}{place}"
+    return f"{type(error).__name__}: {on_one_line(str(error)[:200] + place)}"
 
 
 def _imported(name: str, key: str, folder: str) -> Function:
@@ -77,7 +100,9 @@ def _imported(name: str, key: str, folder: str) -> Function:
             sys.path.insert(0, place)
     try:
         function: Any = reduce(getattr, path.split("."), importlib.import_module(module))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and _is_from_a_signal(error):
+            raise
         remedy = " Modules are sought in the working directory; on a cluster, use `ray job submit --working-dir`."
         raise ConfigError(
             f"{key}: cannot load {name}: {_where(error)}.{remedy * isinstance(error, ImportError)}"

@@ -24,14 +24,14 @@ class Folder:
         self._open_objects: Cache[pa.NativeFile] = Cache(OPEN_OBJECTS)
 
     def __str__(self) -> str:
-        return files.redact(self.location)
+        return files.shown(self.location)
 
     def sibling(self, suffix: str) -> "Folder":
         base, options = files.split_options(self.location)
         return Folder(base.rstrip("/") + suffix + options)
 
     def name(self, name: str) -> str:
-        return files.redact(files.join(self.location, name))
+        return files.shown(files.join(self.location, name))
 
     def sizes(self) -> dict[str, int]:
         """The size of every file in and below the folder, by relative name."""

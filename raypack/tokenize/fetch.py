@@ -28,7 +28,7 @@ def read(location: str, key: str) -> bytes | None:
         return None
     except OSError as error:
         reason = error.strerror or files.without_credentials(str(error), location)
-        raise ConfigError(f"{key}: cannot read {files.redact(location)}: {reason}") from None
+        raise ConfigError(f"{key}: cannot read {files.shown(location)}: {reason}") from None
 
 
 def fetch(name: str, revision: str | None, key: str, chats: bool) -> dict[str, bytes]:
@@ -46,7 +46,7 @@ def fetch(name: str, revision: str | None, key: str, chats: bool) -> dict[str, b
         )
     if definition is None:
         problem = "holds no tokenizer.json" if os.path.isdir(local) else "was not found"
-        raise ConfigError(f"{key}: {files.redact(name)} {problem}. Give {_KINDS}.")
+        raise ConfigError(f"{key}: {files.shown(name)} {problem}. Give {_KINDS}.")
     if is_file and base.lower().endswith(".model"):
         return {"tokenizer.model": definition}
     if is_file and os.path.basename(base) != DEFINITION:
@@ -59,7 +59,7 @@ def fetch(name: str, revision: str | None, key: str, chats: bool) -> dict[str, b
 def _refuse_other_formats(name: str, listed: list[str], key: str) -> None:
     if other := next(filter(_OTHER_FORMATS.search, listed), None):
         raise ConfigError(
-            f"{key}: {files.redact(name)} has {other}, and raypack reads neither tiktoken nor tekken files. "
+            f"{key}: {files.shown(name)} has {other}, and raypack reads neither tiktoken nor tekken files. "
             "Load it with AutoTokenizer, call save_pretrained, and name that folder if it holds a tokenizer.json."
         )
 

@@ -213,7 +213,7 @@ def _template_file(config: TokenizerConfig, where: str) -> dict[str, bytes]:
         raise ConfigError(f"{where}.chat_template: give the path of a file that holds the template.")
     template = read(config.chat_template, f"{where}.chat_template")
     if template is None:
-        raise ConfigError(f"{where}.chat_template: {files.redact(config.chat_template)} was not found.")
+        raise ConfigError(f"{where}.chat_template: {files.shown(config.chat_template)} was not found.")
     return {TEMPLATE: template}
 
 

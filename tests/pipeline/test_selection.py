@@ -15,7 +15,6 @@ import pytest
 import raypack
 from raypack.errors import ConfigError, DatasetError, InputError
 from raypack.pipeline import dedup
-from raypack.select.code_hash import code_hash
 from tests.samples import command, examples_of, jsonl, run, save, shard_bytes, stored_rows, write_jsonl
 
 CLEANING = """import os
@@ -172,7 +171,7 @@ def test_a_malformed_condition_is_named(where):
         raypack.Config(**job({"paths": "a", "where": where}))
 
 
-def test_a_map_that_raises_makes_a_bad_record_and_its_code_is_in_the_fingerprint(place, cli):
+def test_a_map_that_raises_makes_a_bad_record_and_readers_never_import_it(place, cli):
     source = {"paths": write_jsonl(place / "in.jsonl", [{"score": 1}, {"score": 0}]), "map": "cleaning:fragile"}
     with pytest.raises(
         InputError, match=r"line 2: input.map raised ZeroDivisionError.* cleaning\.py, line 11 \(return"
@@ -186,18 +185,8 @@ def test_a_map_that_raises_makes_a_bad_record_and_its_code_is_in_the_fingerprint
     assert cli("inspect", "out", "--row", 0)[0] == cli("verify", "out")[0] == 0
     run({"input": {"dataset": "out"}, "output": {"path": "again"}})
     assert len(list(raypack.Loader("out", global_batch_size=1))) == 1 and "cleaning" not in sys.modules
-    with pytest.raises(DatasetError, match=r"other code in input.map"):
+    with pytest.raises(DatasetError, match=r"input\.map that gave other records"):
         run(job(source | {"on_bad_record": "skip"}))
-
-
-def test_a_functions_hash_follows_what_it_uses():
-    def hashed(source):
-        exec(source, names := {})
-        return code_hash(names["strip"])
-
-    helper = "def strip(record): return helper(record)\ndef helper(record): return record[%d]"
-    hashes = [hashed(source) for source in (CLEANING, CLEANING.replace("13", "14"), helper % 1, helper % 2)]
-    assert len(set(hashes)) == 4 and hashed("\n" + CLEANING.replace("1 //", "2 //")) == hashes[0]
 
 
 def test_preview_shows_what_is_dropped(corpus, place, cli):

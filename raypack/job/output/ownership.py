@@ -19,7 +19,8 @@ _CHANGES = {
     "plan_version": "another plan version (a raypack release that lays out rows differently)",
     "inputs": "other input files (or the same files, changed since)",
     "tokenizers": "another tokenizer or chat template",
-    "map": "other code in input.map",
+    "map": "an input.map that gave other records",
+    "duplicates": "other duplicates (the input, or what input.map gives, has changed since)",
     "settings": "other settings",
 }
 

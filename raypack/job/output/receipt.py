@@ -34,6 +34,7 @@ class Receipt:
     input_checksum: str | None = None  # the first release kept none
     notices: dict[str, Notice] = field(default_factory=dict)
     vector_shapes: dict[str, list[int] | None] | None = None  # as in VectorShapes; earlier releases kept none
+    duplicates_checksum: str | None = None  # of the records that dedup dropped
     early: bool = False  # its shard still has a temporary name, and the receipt itself is not in the folder yet
 
     def to_json(self) -> dict[str, Any]:
@@ -109,8 +110,9 @@ def encoded(rows: RowTable, shape: Shape, format_version: int) -> tuple[Receipt,
     encode = format_1.encode_shard if format_version == 1 else encode_shard
     shard, parts = encode(rows, shape) if len(rows.table) else (None, [])
     about = origin.key, origin.last, origin.source, origin.held_out, origin.stored_bytes, origin.counts, origin.bad
+    vectors = VectorShapes.of(rows.table, shape)
     return Receipt(
-        *about, dict(origin.seconds), shard, origin.checksum, origin.notices, VectorShapes.of(rows.table, shape)
+        *about, dict(origin.seconds), shard, origin.checksum, origin.notices, vectors, origin.duplicates_checksum
     ), parts
 
 

@@ -64,6 +64,7 @@ class Output:
         self.input_checksums: dict[Key, str | None] = {}
         self.recovery: Recovery | None = None  # where the manifest is damaged
         self._vectors: VectorShapes | None = VectorShapes()  # None once a kept chunk does not say
+        self.duplicates_checksums: dict[Key, str] = {}  # of an unfinished job's chunks
         self._manifest: dict[str, Any] | None = None  # of this job, when it had finished before
         self._links: set[str] = set()
         self._done: dict[int, set[int]] = defaultdict(set)
@@ -163,14 +164,14 @@ class Output:
     def _check_others(self, others: list[str], allowed: bool) -> None:
         if in_the_way := [name for name in others if ownership.is_reserved(name) or name in self._tokenizer_files]:
             raise DatasetError(
-                f"{self.folder} holds {in_the_way[0]}, and no readable manifest or claim shows that raypack wrote it. "
-                "Remove the folder yourself, or change output.path."
+                f"{self.folder} holds {files.shown(in_the_way[0])}, and no readable manifest or claim shows that "
+                "raypack wrote it. Remove the folder yourself, or change output.path."
             )
         if others and not allowed:
             more = f" and {len(others) - 1:,} more" if len(others) > 1 else ""
             raise DatasetError(
-                f"{self.folder} holds other files ({others[0]}{more}). Change output.path, or pass --overwrite to "
-                "write beside them; they are not removed."
+                f"{self.folder} holds other files ({files.shown(others[0])}{more}). Change output.path, or pass "
+                "--overwrite to write beside them; they are not removed."
             )
         if stray := [name for name in others if name.endswith(".parquet")]:
             log.warning("%s is not raypack's; other readers will take it for a shard.", self.folder.name(stray[0]))
@@ -197,10 +198,6 @@ class Output:
     @property
     def was_finished(self) -> bool:
         return self._manifest is not None
-
-    @property
-    def has_chunks(self) -> bool:
-        return self.was_finished or self.chunks_done > 0
 
     @property
     def chunks_done(self) -> int:
@@ -278,6 +275,8 @@ class Output:
             return
         self._done[work].add(chunk)
         self.input_checksums[receipt.key] = receipt.input_checksum
+        if receipt.duplicates_checksum:
+            self.duplicates_checksums[receipt.key] = receipt.duplicates_checksum
         if receipt.last:
             self._chunk_counts[work] = chunk + 1
         if receipt.bad:

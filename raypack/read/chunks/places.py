@@ -11,8 +11,9 @@ import numpy as np
 from raypack.config.formats import FORMATS
 from raypack.core.chunk import Origin, Place
 from raypack.core.ragged import Int64Array
+from raypack.read.fan_out import HALF, record_ids
 from raypack.read.formats.base import FileFormat, format_of, in_words
-from raypack.read.inputs import FileSet, Inputs, InputSource, name_of
+from raypack.read.inputs import FileSet, Inputs, InputSource, path_of
 from raypack.read.limits import PLACE_BITS, PLACE_MASK
 
 
@@ -47,8 +48,9 @@ class FileOrigin(Origin):
             return []
         if self.inherited:
             return locate(self.inherited[0], (ids - (self.inherited[1] << PLACE_BITS)).tolist())
+        ids = record_ids(ids) if self.can_fan_out else ids
         if self.cut_from:
-            name = name_of(self.cut_from[0])
+            name = path_of(self.cut_from[0])
             return [Place(name, words) for words in _look_up(*self.cut_from, (ids & PLACE_MASK).tolist())]
         places = []
         for example_id, line in zip(ids.tolist(), self.line_map.lines(ids).tolist(), strict=True):
@@ -75,8 +77,9 @@ def locate(inputs: Inputs | dict[str, Any], example_ids: Sequence[int]) -> list[
                 found |= zip(by_slot[slot], locate(source.inherited, theirs), strict=True)
                 continue
             file_set = file_sets[(slot - first) % len(file_sets)]
-            words = _look_up(file_set, source, [example_id & PLACE_MASK for example_id in by_slot[slot]])
-            found |= {key: Place(name_of(file_set), place) for key, place in zip(by_slot[slot], words, strict=True)}
+            places = np.array(by_slot[slot], np.int64) & PLACE_MASK
+            words = _look_up(file_set, source, (record_ids(places) if file_set[0].size < HALF else places).tolist())
+            found |= {key: Place(path_of(file_set), place) for key, place in zip(by_slot[slot], words, strict=True)}
         first = slots.stop
     return [found.get(example_id) or Place("the dataset", f"example {example_id}") for example_id in ids]
 

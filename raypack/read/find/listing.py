@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from functools import cache
 
 from raypack import files
-from raypack.config.columns import content_columns
+from raypack.config.columns import content_columns, grouping_columns
 from raypack.config.formats import ALIGNED_MEMBER, formats_by_key, public_formats
 from raypack.config.schema import Config, SourceConfig
 from raypack.core.wording import one_of
@@ -36,7 +36,7 @@ def list_inputs(config: Config, written: Mapping[str, Inputs] | None = None) -> 
             sources += written[name].sources
             continue
         _check(name, source)
-        read = {*content_columns(config), *(column for column, *_ in source.where)}
+        read = {*content_columns(config), *grouping_columns(config), *(column for column, *_ in source.where)}
         if unknown := not source.map and source.defaults.keys() - read:
             raise ConfigError(f"{name}.defaults: no field reads the column {min(unknown)!r}.")
         columns = tuple(sorted({their_name(column, source.rename) for column in read}))
@@ -58,7 +58,7 @@ def list_inputs(config: Config, written: Mapping[str, Inputs] | None = None) -> 
             raise InputError(f"input.aligned: each column needs the same number of files, but {sizes}.")
         listed += found.values()
     if passed_over:
-        passed_over -= {files.split_options(file.name)[0] for file in listed}
+        passed_over -= {files.split_options(file.path)[0] for file in listed}
     inputs = Inputs(listed, sources, sorted(passed_over))
     if (slots := sum(inputs.slots(source) * source.passes for source in sources)) > MAX_SLOTS:
         raise InputError(f"The input has {slots:,} files, repeats included; the limit is {MAX_SLOTS:,}. Join some.")
@@ -138,26 +138,26 @@ def _expand(
             unknown = True
             continue
         if format is None:
-            raise InputError(f"{files.redact(entry.path)}: its name does not tell its format. {format_advice}")
+            raise InputError(f"{files.shown(entry.path)}: its name does not tell its format. {format_advice}")
         for key, formats in special_keys.items():
             if format not in formats or column:
                 kind = "aligned lines" if column else format
                 raise ConfigError(
-                    f"{name}.{key} is for {' and '.join(formats)}, and {files.redact(entry.path)} is read as "
+                    f"{name}.{key} is for {' and '.join(formats)}, and {files.shown(entry.path)} is read as "
                     f"{kind}. See {name}.format."
                 )
         format = format_named(format).variant(source) or format
         if problem := _unreadable(entry.size, format, compression):
-            raise InputError(f"{files.redact(entry.path)} {problem}")
+            raise InputError(f"{files.shown(entry.path)} {problem}")
         about = entry.size, entry.mtime, format, compression, column, entry.ctime
         listed.append(InputFile(name, entry.path + options, *about, version=entry.version))
     if not listed:
         key = f"{name}.aligned.{column}" if column else f"{name}.paths"
         if not search.passed_over:
-            raise MissingInputError(f"{key}: no file matches {files.redact(location)}. Check the path.")
-        some = ", ".join(os.path.basename(path.rstrip("/")) for path in sorted(search.passed_over)[:5])
+            raise MissingInputError(f"{key}: no file matches {files.shown(location)}. Check the path.")
+        some = ", ".join(files.shown(os.path.basename(path.rstrip("/"))) for path in sorted(search.passed_over)[:5])
         advice = format_advice if unknown else "Name such a file in full to read it."
-        raise MissingInputError(f"{key}: {files.redact(location)} has no data file, only such as {some}. {advice}")
+        raise MissingInputError(f"{key}: {files.shown(location)} has no data file, only such as {some}. {advice}")
     return listed, search.passed_over
 
 

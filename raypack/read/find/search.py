@@ -82,15 +82,17 @@ class Search:
             names = self._listed(entries["dataset_dict.json"], "splits")
             if len(names) > 1:
                 raise InputError(
-                    f"{files.redact(folder)} holds the splits {', '.join(names)}. "
-                    f"Name those that you want, such as {files.redact(f'{folder}/{names[0]}')}."
+                    f"{files.shown(folder)} holds the splits {files.shown(', '.join(names))}. "
+                    f"Name those that you want, such as {files.shown(f'{folder}/{names[0]}')}."
                 )
         elif "state.json" in entries and "dataset_info.json" in entries:
             names = self._listed(entries["state.json"], "_data_files")
         else:
             return []
         if missing := [name for name in names if name not in entries]:
-            raise InputError(f"{files.redact(folder)} lacks {missing[0]}, which it lists. Copy or save it again.")
+            raise InputError(
+                f"{files.shown(folder)} lacks {files.shown(missing[0])}, which it lists. Copy or save it again."
+            )
         for name in entries.keys() - set(names):
             self.pass_over(entries[name])
         return [entries[name] for name in names]
@@ -100,14 +102,14 @@ class Search:
             items = json.loads(files.read_bytes(entry.path + self.options).to_pybytes())[key]
             return [item if isinstance(item, str) else item["filename"] for item in items]
         except (ValueError, KeyError, TypeError):
-            raise InputError(f"{files.redact(entry.path)} is damaged: it does not list {key}. Save it again.") from None
+            raise InputError(f"{files.shown(entry.path)} is damaged: it does not list {key}. Save it again.") from None
 
     def _is_output(self, entry: Entry) -> bool:
         return entry.is_folder and files.canonical(entry.path) in self.outputs
 
     def _refuse_output(self, folder: str) -> None:
         if self._is_output(Entry(folder, True)):
-            raise InputError(f"{files.redact(folder)} is both input and output. Choose another output.path.")
+            raise InputError(f"{files.shown(folder)} is both input and output. Choose another output.path.")
 
     def pass_over(self, entry: Entry) -> None:
         self.passed_over.append(files.redact(entry.path) + "/" * entry.is_folder)

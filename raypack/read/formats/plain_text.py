@@ -37,7 +37,7 @@ class PlainTextFormat(TextFormat):
             texts[member.column or "text"] = text
             faults = unreadable(text)
             parsed.faults = faults | parsed.faults
-            parsed.culprits = dict.fromkeys(faults, member.name) | parsed.culprits if faults else parsed.culprits
+            parsed.culprits = dict.fromkeys(faults, member.path) | parsed.culprits if faults else parsed.culprits
         file = fragment.file_set[0]
         for name, how in wanted.items():
             if name in texts:

@@ -56,6 +56,7 @@ class Opened(NamedTuple):
     whole_content: bool
     corrections: list[str]
     repeats: dict[str, float]  # by source
+    has_map: bool
 
 
 class StreamPlace(NamedTuple):
@@ -119,6 +120,7 @@ class StreamFeed:
             watch.whole,
             corrections(job),
             repeats,
+            any(source.map for source in job.config.sources.values()),
         )
 
     @property
@@ -226,6 +228,7 @@ class StreamFeed:
             "stamp": opened.stamp,
             "versions": opened.versions,
             "corrections": opened.corrections,
+            "map_by_results": True,
             **self._settings.to_json(),
             "epoch": cursor.epoch,
             "step": cursor.step,
@@ -242,6 +245,14 @@ class StreamFeed:
         opened, saved, settings = self._opened, state["cursor"], self._settings.to_json()
         first_release = state["format_version"] == 1
         data = opened.stamp if first_release else digest([opened.identity, opened.content])
+        # Such a state's digests have a hash of the map's code in them, which nothing can compute any more.
+        hashed_code = opened.has_map and not first_release and "map_by_results" not in state
+        if hashed_code:
+            data = state["data"]
+            log.warning(
+                "The state is from a release that hashed the code of input.map, so its settings cannot be compared. "
+                "Only the input and the rows' lengths are, where it stopped inside a window of chunks."
+            )
         if lacking := [name for name in opened.corrections if name not in state.get("corrections", ())]:
             log.warning(
                 "The state predates a correction of %s, so the rows that follow may differ.", "; ".join(lacking)
@@ -258,7 +269,7 @@ class StreamFeed:
             place = StreamPlace(False, (strand,) if state["step"] else ())
             return Cursor(state["epoch"], state["step"], state["step"], place, np.zeros((len(self.names), 2), np.int64))
         touched = (state["stamp"], state.get("versions", opened.versions)) != (opened.stamp, opened.versions)
-        if touched and not opened.whole_content:
+        if touched and not opened.whole_content and not hashed_code:
             log.warning(
                 "The input has other paths or times than in the state. Its sizes, and samples of it, are the same."
             )

@@ -15,6 +15,7 @@ from raypack.core.units import COST, ROWS, TRAINED, groups_of, in_order
 from raypack.errors import DatasetError
 from raypack.order.dealing import Dealing
 from raypack.order.interleaving import Mark, unit_times
+from raypack.select.checksums import of_input
 from raypack.train.stream.coordinator import ChunkRef, Request, Window, share, small_task
 from raypack.transform.columns import SOURCE_ID
 
@@ -68,11 +69,19 @@ class Merger:
     def _units(self, window: Window, start: Mark, key: int | None) -> np.ndarray:
         measures = np.concatenate([chunk.measures for chunk in window.chunks])
         rows_check = xxhash.xxh32_intdigest(np.c_[measures[:, ROWS], measures[:, TRAINED:]].astype("<i8").tobytes())
-        input_check = xxhash.xxh32_intdigest("".join(chunk.input_checksum for chunk in window.chunks).encode())
+        checksums = [chunk.input_checksum for chunk in window.chunks]
+        # States of earlier releases have the second, which leaves out what a map gave.
+        input_check, without_map = (
+            xxhash.xxh32_intdigest("".join(own).encode()) for own in (checksums, map(of_input, checksums))
+        )
         saved = self._strands[window.strand]
         used = saved.used if saved.mark == start else 0
-        if used and (saved.rows_check not in (None, rows_check) or saved.input_check not in (None, input_check)):
-            raise DatasetError("Cannot resume: the input now gives other rows than when the state was saved.")
+        if used and (
+            saved.rows_check not in (None, rows_check) or saved.input_check not in (None, input_check, without_map)
+        ):
+            raise DatasetError(
+                "Cannot resume: the input, or its map, now gives other rows than when the state was saved."
+            )
         cursor, count = StrandCursor(start, 0, rows_check, input_check), len(measures)
         self._windows[self._count] = _OpenWindow(cursor, window.after[window.strand], window.chunks, count)
 
