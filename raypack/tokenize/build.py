@@ -1,8 +1,10 @@
 """Builds vocabulary files: count each chunk's tokens, add the counts up, write the most frequent."""
 
+import logging
 from collections import Counter
 
 import pyarrow as pa
+import xxhash
 
 from raypack import files
 from raypack.config.schema import Config, FieldConfig, TokenizerConfig
@@ -17,6 +19,8 @@ from raypack.tokenize.resolve import tokenizer_key
 from raypack.tokenize.strings import slices, strings
 from raypack.tokenize.tokenizer import SLICE_BYTES
 
+log = logging.getLogger(__name__)
+
 
 def vocabularies_to_build(config: Config) -> dict[str, TokenizerConfig]:
     """The vocabulary files of the text fields, each with its settings."""
@@ -25,7 +29,7 @@ def vocabularies_to_build(config: Config) -> dict[str, TokenizerConfig]:
         first = found.setdefault(path, section)
         if first.model_dump(exclude={"vocab", "split"}) != section.model_dump(exclude={"vocab", "split"}):
             raise ConfigError(
-                f"{tokenizer_key(name, config.fields[name])}: another field builds {files.redact(path)} "
+                f"{tokenizer_key(name, config.fields[name])}: another field builds {files.shown(path)} "
                 "with other settings. Make them the same, or name two files."
             )
     if not found:
@@ -63,7 +67,7 @@ def write_vocabulary(path: str, counter: Counter[str], settings: TokenizerConfig
     words = [token for token, count in counter.items() if count >= settings.min_count and token not in special]
     if not words:
         raise InputError(
-            f"No token for {files.redact(path)} occurs at least {settings.min_count} times (tokenizer.min_count)."
+            f"No token for {files.shown(path)} occurs at least {settings.min_count} times (tokenizer.min_count)."
         )
     words.sort(key=lambda token: (-counter[token], token))
     if settings.max_size is not None:
@@ -74,10 +78,31 @@ def write_vocabulary(path: str, counter: Counter[str], settings: TokenizerConfig
         words = words[:room]
     tokens, _ = place_specials(words, settings, "tokenizer", first=True)
     try:
-        files.retrying(lambda: files.write_whole(*files.open_location(path), write_tokens(tokens)), path)
+        _keep_earlier(path, data := write_tokens(tokens))
+        _write(path, data)
     except OSError as error:
-        raise ConfigError(f"Cannot write {files.redact(path)}: {error.strerror or 'write failed'}") from None
+        raise ConfigError(f"Cannot write {files.shown(path)}: {error.strerror or 'write failed'}") from None
     return len(tokens)
+
+
+def _keep_earlier(path: str, new: bytes) -> None:
+    """Copies a vocabulary that is about to change. The copy is named for its content, so none replaces another."""
+    try:
+        old = files.read_bytes(path).to_pybytes()
+    except FileNotFoundError:
+        return
+    if old and old != new:
+        base, options = files.split_options(path)
+        _write(copy := f"{base}.old-{xxhash.xxh32_hexdigest(old)}{options}", old)
+        log.warning(
+            "%s changes, and what was made with it needs its old ids. The old file is kept as %s.",
+            files.shown(path),
+            files.shown(copy),
+        )
+
+
+def _write(path: str, data: bytes) -> None:
+    files.retrying(lambda: files.write_whole(*files.open_location(path), data), path)
 
 
 def _users(config: Config) -> list[tuple[str, str, TokenizerConfig]]:
