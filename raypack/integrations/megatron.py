@@ -1,6 +1,7 @@
 """Export to Megatron's `.bin` and `.idx`: whole documents, in input order."""
 
 import contextlib
+import logging
 import os
 import struct
 import tempfile
@@ -15,10 +16,14 @@ from raypack import files
 from raypack.core.field import Field
 from raypack.core.ragged import offsets_of
 from raypack.errors import DatasetError
+from raypack.job.stored import read_inputs
+from raypack.read.inputs import InputSource
 from raypack.store.examples import StoredExamples
 from raypack.store.manifest import StoredDataset
 from raypack.store.shard import Shard
 from raypack.store.source import Source
+
+log = logging.getLogger(__name__)
 
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPE_CODES = {"<u2": 8, "<i4": 4}
@@ -47,7 +52,25 @@ def export_megatron(
     if not overwrite and (existing := [path for path in paths if path.exists()]):
         raise DatasetError(f"{existing[0]} exists. Choose another PREFIX, or pass --overwrite.")
     dataset.require_shards()
+    _warn_of_copies(dataset)
     return {own: _export(dataset, field, shards, own) for own, shards in parts.items()}
+
+
+def _warn_of_copies(dataset: StoredDataset) -> None:
+    def repeats(source: InputSource) -> bool:
+        return source.passes > 1 or bool(source.inherited and any(map(repeats, source.inherited.sources)))
+
+    inputs, accounts = read_inputs(dataset.folder), dataset.source_counts
+    earlier = {source.name for source in inputs.sources if repeats(source)} if inputs else set()
+    if names := [name for name, counts in accounts.items() if counts.records_repeated or name in earlier]:
+        tokens = {name: counts.to_json()["tokens_written"] for name, counts in accounts.items()}
+        log.warning(
+            "Warning: with repeat, %s holds copies of its documents, and Megatron's own --split puts copies in both "
+            "training and validation. For the same mix without them, write the dataset with no repeat above 1, export "
+            "it with --by-source, and use these blend weights: %s.",
+            " and ".join(names),
+            ", ".join(f"{count / max(sum(tokens.values()), 1):.4g} for {name}" for name, count in tokens.items()),
+        )
 
 
 def _export(dataset: StoredDataset, field: Field, shards: Sequence[Shard], prefix: str) -> Exported:
