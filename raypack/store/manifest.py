@@ -1,8 +1,9 @@
 """A finished dataset, opened through its manifest."""
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -24,7 +25,7 @@ from raypack.store.folder import Folder, MissingFileError
 from raypack.store.legacy.manifest import find_list_values, upgraded_shape
 from raypack.store.reader import ShardReader
 from raypack.store.schema import check_manifest, damaged_json
-from raypack.store.shard import NAME, Shard, Shards, checksum, damaged, size_fault
+from raypack.store.shard import NAME, DamagedShardError, Shard, Shards, checksum, damaged, size_fault
 
 FORMAT_VERSION = 3
 _FIRST_WITH_CHECKSUM = 3
@@ -162,6 +163,23 @@ class StoredDataset:
         for shard in self.shards:
             if fault := size_fault(shard, sizes.get(shard.path)):
                 raise damaged(self.folder, shard, fault)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Tells a dataset that has been written again since it was opened from a damaged one."""
+        try:
+            yield
+        except (DamagedShardError, MissingFileError):
+            if _checked_parts(self.folder):
+                replaced = list(StoredDataset(self.folder.location).shards) != list(self.shards)
+            else:
+                replaced = self.folder.read_json(CLAIM) is not None
+            if not replaced:
+                raise
+            raise DatasetError(
+                f"{self.folder} was overwritten after it was opened. Open it again once its job has ended. While a "
+                "dataset is in use, write new ones to another output.path."
+            ) from None
 
     def compact_rows(self, shard: Shard) -> pa.Table:
         """A shard's rows in compact form."""

@@ -121,5 +121,9 @@ def fault_in(file: pa.NativeFile, shard: Shard) -> str | None:
     return None if checksum(parts) == shard.checksum else "does not match its checksum"
 
 
+class DamagedShardError(DatasetError):
+    """A shard is not what the manifest says."""
+
+
 def damaged(folder: Folder, shard: Shard, fault: str) -> DatasetError:
-    return DatasetError(f"The shard {folder.name(shard.path)} {fault}. Run its job again to repair it.")
+    return DamagedShardError(f"The shard {folder.name(shard.path)} {fault}. Run its job again to repair it.")

@@ -78,7 +78,8 @@ class Source:
     @cached_property
     def schema(self) -> pa.Schema:
         """Of the compact rows that `take` gives."""
-        return as_compact(ShardReader(self.folder, self.shards[0]).schema.empty_table(), self.shape).schema
+        with self.dataset.reading():
+            return as_compact(ShardReader(self.folder, self.shards[0]).schema.empty_table(), self.shape).schema
 
     def inputs_of(self, units: Int64Array) -> Int64Array:
         """Each unit's input source, as an index into `accounts`."""
@@ -141,7 +142,8 @@ class Source:
             wholes.append(np.sort(np.concatenate([part.places for part in wanted])))
             if len(by_format) > 1:  # each gives a table of its own
                 wanted = [part._replace(places=np.searchsorted(wholes[-1], part.places)) for part in wanted]
-            tables.append(self.formats[version].take(wanted))
+            with self.dataset.reading():
+                tables.append(self.formats[version].take(wanted))
         table = in_order(tables, wholes, np.ones(sum(map(len, wholes)), np.int64))
         return compact(table, self.shape) if self.dataset.form == "tensors" else table
 
@@ -159,9 +161,11 @@ class Source:
             yield shards[number], self.indexes.get(number, load), numbers[places] - starts[number], places
 
     def _fetch_index(self, shard: Shard) -> Any:
-        return self.formats[shard.format_version].fetch_index(shard)
+        with self.dataset.reading():
+            return self.formats[shard.format_version].fetch_index(shard)
 
     def _parse_index(self, fetched: Any, number: int) -> Measures:
         shard = self.shards[number]
         fetched = self._fetch_index(shard) if fetched is None else fetched  # it was cached a moment ago
-        return self.formats[shard.format_version].parse_index(shard, fetched, self.keeps_cost)
+        with self.dataset.reading():
+            return self.formats[shard.format_version].parse_index(shard, fetched, self.keeps_cost)
