@@ -20,7 +20,10 @@ from processes import Measured, cores, peer, raypack_run, tokenizer_folder, warm
 LENGTH = 2048
 GPT2, LARGE_VOCABULARY = "openai-community/gpt2", "HuggingFaceTB/SmolLM3-3B"
 # A prompt makes the job store a loss mask. Such an example cannot be split, so a row has room for the longest.
-WITH_MASK = {"fields": {"text": {"prompt": {"template": "Document: "}}}, "layout": {"length": 2**22}}
+WITH_MASK = {
+    "fields": {"text": {"prompt": {"template": "Document: "}}},
+    "layout": {"length": 2**22, "algorithm": "best_fit"},
+}
 
 
 def main() -> None:

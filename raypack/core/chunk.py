@@ -24,7 +24,7 @@ LOSS_MASK = "loss_mask"  # true for the tokens that are trained on
 #   record    the whole record as a dict, whatever the name
 #   watched   like optional, but into `Records.watched`: no row, checksum or choice depends on it
 Wanted = dict[str, Literal["text", "any", "optional", "tested", "record", "watched"]]
-Column: TypeAlias = pa.Array | list[Any]
+RecordColumn: TypeAlias = pa.Array | list[Any]
 
 
 def without_nulls(value: Any) -> Any:
@@ -146,11 +146,11 @@ class Origin:
 class Records:
     origin: Origin
     ids: Int64Array
-    columns: dict[str, Column]
-    watched: dict[str, Column] = field(default_factory=dict)
+    columns: dict[str, RecordColumn]
+    watched: dict[str, RecordColumn] = field(default_factory=dict)
 
     def take(self, indices: Int64Array) -> "Records":
-        def taken(columns: dict[str, Column]) -> dict[str, Column]:
+        def taken(columns: dict[str, RecordColumn]) -> dict[str, RecordColumn]:
             return {
                 name: [column[index] for index in indices.tolist()]
                 if isinstance(column, list)

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from raypack.core.by_name import by_name
-from raypack.core.columns import IGNORE as IGNORE
 from raypack.core.objective import Objective
 
 Kind = Literal["text", "chat", "tokens", "words"]

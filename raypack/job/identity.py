@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raypack.config.columns import field_columns, grouping_columns
-from raypack.core.chunk import Column, Records
+from raypack.core.chunk import RecordColumn, Records
 from raypack.core.ragged import BoolArray
 from raypack.job.chat_identity import chat_readers, comparable
 from raypack.job.prepare import Job
@@ -20,7 +20,7 @@ from raypack.tokenize.fields.text import as_list
 class Compared(NamedTuple):
     """A chunk's columns in the form in which they are compared, by name and in the order of their names."""
 
-    columns: dict[str, Column]
+    columns: dict[str, RecordColumn]
     values: frozenset[str] = frozenset()  # those that only value fields read, where no `by` says that they count
 
     def hashes(self) -> Hashes:
@@ -95,7 +95,7 @@ def _as_key(value: object) -> object:
     return value if isinstance(value, list | dict) else str(value)
 
 
-def _fill_missing_keys(keys: dict[str, Column], content: list[Column]) -> None:
+def _fill_missing_keys(keys: dict[str, RecordColumn], content: list[RecordColumn]) -> None:
     """Records that have no key are not one group for that, so each gets the hash of its content as its key."""
     missing = [index for index, own in enumerate(zip(*keys.values(), strict=True)) if all(key is None for key in own)]
     if missing:

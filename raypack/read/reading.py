@@ -10,7 +10,7 @@ import xxhash
 
 from raypack.config.schema import SourceConfig
 from raypack.core.account import Counts
-from raypack.core.chunk import Column, Origin, Records, Wanted
+from raypack.core.chunk import Origin, RecordColumn, Records, Wanted
 from raypack.core.ragged import Int64Array
 from raypack.errors import InputError
 from raypack.read.chunks.cutting import Chunk
@@ -39,7 +39,7 @@ def read(chunk: Chunk, selection: Selection) -> Records:
     else:
         fragments = chunk.content
 
-    parts: dict[str, list[Column]] = {name: [] for name in theirs}
+    parts: dict[str, list[RecordColumn]] = {name: [] for name in theirs}
     id_parts, line_parts, untyped = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], [np.zeros(0, bool)]
     whole, hashed = Parsed(), selection.hashed
     damage: list[int] = []

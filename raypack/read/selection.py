@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from raypack.config.schema import Condition
-from raypack.core.chunk import Column, Origin, Place, Records, Wanted, without_nulls
+from raypack.core.chunk import Origin, Place, RecordColumn, Records, Wanted, without_nulls
 from raypack.core.ragged import BoolArray, Int64Array
 from raypack.read.fan_out import fan_out
 from raypack.read.formats.columns import Parsed, their_name
@@ -30,7 +30,9 @@ class Candidates:
     parsed: Parsed
     chosen: BoolArray  # at first by sampling; then those that nothing has dropped
     untyped: BoolArray  # where every value is text
-    unjoined: dict[str, list[Column]] = field(default_factory=dict)  # tested columns, each part in its file's own type
+    unjoined: dict[str, list[RecordColumn]] = field(
+        default_factory=dict
+    )  # tested columns, each part in its file's own type
 
     def drop(self, reason: str, indices: Iterable[int], hint: Callable[[int], str]) -> None:
         dropped = [index for index in sorted(indices) if self.chosen[index]]
@@ -119,7 +121,7 @@ class Selection:
         failed = failing(self.where, values, found.untyped, found.parsed.faults, self.date_format)
         found.drop("where", failed, lambda index: f"{failed[index]} is {spelled(values[failed[index]][index])}")
 
-    def _mapped(self, found: Candidates, mapper: Mapper) -> tuple[Candidates, dict[str, Column]]:
+    def _mapped(self, found: Candidates, mapper: Mapper) -> tuple[Candidates, dict[str, RecordColumn]]:
         """A candidate for each of the map's results, and their columns."""
         origin, given, faults, ids = found.origin, found.parsed.columns[RECORD], found.parsed.faults, found.ids
         live = [
@@ -139,7 +141,7 @@ class Selection:
                     result[name] = before[parent]
         return found, self._columns_of(results, faults, mapper.key)
 
-    def _filled(self, name: str, column: Column) -> Column:
+    def _filled(self, name: str, column: RecordColumn) -> RecordColumn:
         if name not in self.defaults:
             return column
         values = column if isinstance(column, list) else column.to_pylist()
@@ -152,7 +154,9 @@ class Selection:
         record = {key: value for key, value in record.items() if key not in self.rename} | moved
         return record | {name: value for name, value in self.defaults.items() if pick(record, name) in (None, ABSENT)}
 
-    def _columns_of(self, results: list[dict[str, Any] | None], faults: dict[int, str], key: str) -> dict[str, Column]:
+    def _columns_of(
+        self, results: list[dict[str, Any] | None], faults: dict[int, str], key: str
+    ) -> dict[str, RecordColumn]:
         parsed = columns_of([result or {} for result in results], self._lenient, Parsed())
         for index, fault in parsed.faults.items():
             if results[index] is not None:

@@ -7,13 +7,13 @@ import msgspec
 import xxhash
 
 from raypack.core.checksums import hash_array
-from raypack.core.chunk import Column
+from raypack.core.chunk import RecordColumn
 from raypack.core.ragged import Int64Array
 
 Difference = Literal["inputs", "map"]
 
 
-def with_results(checksum: str, places: Int64Array, columns: Mapping[str, Column]) -> str:
+def with_results(checksum: str, places: Int64Array, columns: Mapping[str, RecordColumn]) -> str:
     """The input's checksum, with that of a map's records."""
     hasher = xxhash.xxh3_64(places.tobytes())
     for name in sorted(columns):

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypack.config.schema import Condition
-from raypack.core.chunk import Column
+from raypack.core.chunk import RecordColumn
 from raypack.core.ragged import BoolArray
 from raypack.errors import ConfigError
 from raypack.select.dates import Moment, instant_of, looks_like_a_date, moment_of
@@ -29,7 +29,7 @@ class Incomparable(Exception):
     """A value is of another kind than the one that a condition names. Its message is advice, if there is any."""
 
 
-def tested_values(column: Column) -> list[Any]:
+def tested_values(column: RecordColumn) -> list[Any]:
     """Python values, but narrow floats as NumPy's, so that they can be compared in their own type."""
     if isinstance(column, list):
         return column
@@ -45,7 +45,7 @@ def spelled(value: Any) -> str:
 
 def failing(
     where: Sequence[Condition],
-    columns: Mapping[str, Column],
+    columns: Mapping[str, RecordColumn],
     untyped: BoolArray,
     faults: dict[int, str],
     date_format: str | None = None,

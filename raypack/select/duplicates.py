@@ -10,13 +10,13 @@ import numpy.typing as npt
 import pyarrow as pa
 from xxhash import xxh3_128_digest
 
-from raypack.core.chunk import Column, without_nulls
+from raypack.core.chunk import RecordColumn, without_nulls
 from raypack.core.ragged import BoolArray, Ragged
 
 Hashes = npt.NDArray[np.uint64]  # [records, 2]
 
 
-def content_hashes(columns: Sequence[Column], values: Sequence[Column] = ()) -> Hashes:
+def content_hashes(columns: Sequence[RecordColumn], values: Sequence[RecordColumn] = ()) -> Hashes:
     """The same for a record in any format. Records that differ only in `values` share the first half of their hash."""
     hashes = _joined(list(map(_digests, columns)))
     if not values:
@@ -32,7 +32,7 @@ def _joined(columns: list[Iterable[bytes]]) -> Hashes:
     return np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2)
 
 
-def _digests(column: Column) -> Iterable[bytes]:
+def _digests(column: RecordColumn) -> Iterable[bytes]:
     if isinstance(column, list):
         return map(_digest, column)
     if not column.null_count and column.type == pa.large_string():

@@ -9,16 +9,16 @@ import pyarrow as pa
 import xxhash
 
 from raypack.core.account import Counts
-from raypack.core.chunk import Column, Examples
+from raypack.core.chunk import Examples, RecordColumn
 from raypack.core.ragged import BoolArray, Int64Array
 
 
-def is_held_out(columns: Iterable[Column], share: float) -> BoolArray:
+def is_held_out(columns: Iterable[RecordColumn], share: float) -> BoolArray:
     hashes = (xxhash.xxh3_64_intdigest(b"\0".join(parts)) for parts in zip(*map(_contents, columns), strict=True))
     return np.fromiter(hashes, np.uint64) < np.uint64(share * 2**64)
 
 
-def _contents(column: Column) -> list[bytes]:
+def _contents(column: RecordColumn) -> list[bytes]:
     values = column.to_pylist() if isinstance(column, pa.Array) else column
     texts = (value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str) for value in values)
     return [text.encode(errors="surrogatepass") for text in texts]

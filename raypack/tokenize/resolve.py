@@ -12,8 +12,8 @@ from raypack.config.columns import parse_template, templates_of
 from raypack.config.fields import field_dropout, field_shift, most_cells, too_long_policy
 from raypack.config.schema import Config, FieldConfig, TokenizerConfig
 from raypack.core.chunk import Records
-from raypack.core.columns import columns_of
-from raypack.core.field import IGNORE, Field, Shape, TooLong
+from raypack.core.columns import IGNORE, columns_of
+from raypack.core.field import Field, Shape, TooLong
 from raypack.errors import ConfigError
 from raypack.objectives import OBJECTIVES
 from raypack.objectives.setup import Setup

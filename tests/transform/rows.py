@@ -3,7 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from raypack.core.field import IGNORE, Field, Shape
+from raypack.core.columns import IGNORE
+from raypack.core.field import Field, Shape
 from raypack.core.ragged import Ragged
 from raypack.objectives import Masked, Spans
 

@@ -116,9 +116,15 @@ def _transform(shape: Shape, seed: int) -> Transform:
 
 def _joined(rows: Sequence[Row]) -> tuple[pa.Table, Collation]:
     first = rows[0]
-    if any(row.collation.shape != first.collation.shape or row.table.schema != first.table.schema for row in rows):
+    shapes = {row.collation.shape for row in rows}
+    shape = first.collation.shape if len(shapes) == 1 else replace(first.collation.shape, list_values=None)
+    if len(shapes) > 1 and any(replace(own, list_values=None) != shape for own in shapes):
         raise DatasetError("The rows are from datasets that differ. Give raypack.Rows a Mixture of them.")
-    collation = next((row.collation for row in rows if row.collation.forms is None), first.collation)
+    if any(row.table.schema != first.table.schema for row in rows):
+        raise DatasetError("The rows are from datasets with other columns. Give raypack.Rows a Mixture of them.")
+    collation = replace(
+        next((row.collation for row in rows if row.collation.forms is None), first.collation), shape=shape
+    )
     return pa.concat_tables(row.table for row in rows).combine_chunks(), collation
 
 

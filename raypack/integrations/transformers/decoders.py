@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
-from raypack.core.field import IGNORE
+from raypack.core.columns import IGNORE
 
 
 @dataclass(frozen=True)

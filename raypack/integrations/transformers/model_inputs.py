@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from raypack.core.field import IGNORE, Field, Shape
+from raypack.core.columns import IGNORE
+from raypack.core.field import Field, Shape
 from raypack.core.ragged import Int64Array
 from raypack.errors import ConfigError
 from raypack.integrations.transformers.accumulation import check_own_loss, checked_accumulation

@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from raypack.config.formats import ALIGNED, FORMATS
-from raypack.core.chunk import Column, Wanted
+from raypack.core.chunk import RecordColumn, Wanted
 from raypack.core.ragged import Int64Array
 from raypack.errors import InputError
 from raypack.read.formats.columns import Parsed
@@ -90,7 +90,7 @@ class FileFormat(Generic[Content]):
         """`parse` for neighbouring fragments. A format whose parser has a cost for each call can take them at once."""
         return (self.parse(fragment, wanted) for fragment in fragments)
 
-    def hash(self, hasher: Any, fragment: Fragment[Content], columns: list[Column] | None) -> None:
+    def hash(self, hasher: Any, fragment: Fragment[Content], columns: list[RecordColumn] | None) -> None:
         """Feeds a fragment to a checksum that datasets store. `columns` are those that matter, or None for all."""
         raise NotImplementedError
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from raypack.core.chunk import Column
+from raypack.core.chunk import RecordColumn
 from raypack.core.ragged import offsets_of
 from raypack.errors import InputError
 
@@ -21,7 +21,7 @@ LIST_HINT = "; messages need a field of kind: chat, and ids one of kind: tokens"
 class Parsed:
     """The columns of some records, by the names that the file gives them. A bad record holds a filler."""
 
-    columns: dict[str, Column] = field(default_factory=dict)
+    columns: dict[str, RecordColumn] = field(default_factory=dict)
     faults: dict[int, str] = field(default_factory=dict)  # why, by the record's index
     lacking: set[str] = field(default_factory=set)  # needed keys that none of these JSON objects has
     culprits: dict[int, str] = field(default_factory=dict)  # which of several aligned files a fault is in
@@ -77,7 +77,7 @@ def strings(values: Sequence[bytes | memoryview | None]) -> pa.Array:
     return pa.Array.from_buffers(pa.large_string(), len(values), buffers)
 
 
-def joined(parts: list[Column], is_text: bool) -> Column:
+def joined(parts: list[RecordColumn], is_text: bool) -> RecordColumn:
     """One column from many. Files whose types differ give Python values, which lose nothing."""
     if not parts:
         return strings([]) if is_text else []

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from raypack.core.chunk import Column, Wanted
+from raypack.core.chunk import RecordColumn, Wanted
 from raypack.core.memory import pooled
 from raypack.core.ragged import offsets_of
 from raypack.read.formats.archives import Damaged
@@ -171,7 +171,7 @@ def columns_of(records: list[dict[str, Any]], wanted: Wanted, parsed: Parsed) ->
     return parsed
 
 
-def _text_columns(texts: list[Slice], wanted: Wanted) -> dict[str, Column] | None:
+def _text_columns(texts: list[Slice], wanted: Wanted) -> dict[str, RecordColumn] | None:
     """The columns, without a Python object for any record, if every line is an object with a string for each."""
     if not all(how == "text" and "." not in name for name, how in wanted.items()):
         return None

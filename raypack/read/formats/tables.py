@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypack.core.checksums import hash_array
-from raypack.core.chunk import Column, Wanted
+from raypack.core.chunk import RecordColumn, Wanted
 from raypack.errors import InputError
 from raypack.read.formats.base import FileFormat, Fragment, ReadRequest, RowGroupSize
 from raypack.read.formats.columns import LIST_HINT, Parsed, missing_column, splits, strings
@@ -57,7 +57,7 @@ class TableFormat(FileFormat[TableSlice]):
         columns = {name: strings(nothing) if how == "text" else nothing for name, how in wanted.items()}
         return Parsed(columns, dict.fromkeys(range(table.rows), table.fault or ""))
 
-    def hash(self, hasher: Any, fragment: Fragment[TableSlice], columns: list[Column] | None) -> None:
+    def hash(self, hasher: Any, fragment: Fragment[TableSlice], columns: list[RecordColumn] | None) -> None:
         """By the columns that are read, since the others are skipped."""
         hasher.update(b"None")  # stored checksums have this where a CSV file has its header
         data = fragment.content.data

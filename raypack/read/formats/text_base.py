@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raypack.core.chunk import Column
+from raypack.core.chunk import RecordColumn
 from raypack.core.ragged import Int64Array
 from raypack.errors import RaypackError
 from raypack.read.formats import ranges
@@ -47,7 +47,7 @@ def numbered(found: Iterable[Slice], stream: Utf8Stream, wording: str, dialect: 
 class TextFormat(FileFormat[TextContent]):
     """A format of text in any encoding, which may be compressed."""
 
-    def hash(self, hasher: Any, fragment: TextFragment, columns: list[Column] | None) -> None:
+    def hash(self, hasher: Any, fragment: TextFragment, columns: list[RecordColumn] | None) -> None:
         """By its bytes, which is cheapest."""
         texts, dialect = fragment.content
         hasher.update(ascii(dialect and dialect.header).encode())

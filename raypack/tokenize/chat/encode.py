@@ -10,7 +10,7 @@ from jinja2 import TemplateSyntaxError
 
 from raypack.config.columns import CHAT_EXTRAS
 from raypack.config.schema import CommonStart, FieldConfig, PromptTemplate
-from raypack.core.chunk import Column, Records, without_nulls
+from raypack.core.chunk import RecordColumn, Records, without_nulls
 from raypack.core.ragged import Ragged
 from raypack.errors import ConfigError
 from raypack.tokenize.chat.messages import BadChat, Message, read_arguments, read_messages, read_tools
@@ -137,7 +137,7 @@ def _prompt_and_reply(field: FieldConfig, asked: Any, given: Any, warn: Warn) ->
     return prompt, reply
 
 
-def _values(column: Column) -> Iterator[Any]:
+def _values(column: RecordColumn) -> Iterator[Any]:
     if isinstance(column, list):
         yield from column
     else:

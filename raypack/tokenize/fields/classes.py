@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raypack.core.chunk import Column
+from raypack.core.chunk import RecordColumn
 from raypack.tokenize.fields.findings import Problems
 from raypack.tokenize.fields.text import as_list, excerpt
 
@@ -42,7 +42,7 @@ def unknown_class(name: str, value: Any, classes: Sequence[str]) -> str:
     return f"field {name} holds {excerpt(value)}, which is not one of its classes ({known})"
 
 
-def class_ids(column: Column, name: str, classes: Sequence[str], problems: Problems) -> pa.Array:
+def class_ids(column: RecordColumn, name: str, classes: Sequence[str], problems: Problems) -> pa.Array:
     numbers: dict[str | None, int] = {own: number for number, own in enumerate(classes)}
     values = as_list(column)
     ids = [numbers.get(class_name(value)) for value in values]

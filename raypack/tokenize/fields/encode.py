@@ -67,14 +67,15 @@ def encode_texts(
     if prompt_bytes is None:
         room = len(bytes_of(texts).values) + len(texts) * len(markers[0] + markers[1])
         return collect_marked(tokenizer.encode_slices(texts, mode), *markers, room), None
-    parts, done = [(Ragged.from_lists([]), Ragged.from_lists([], bool))], 0
+    parts: list[tuple[Ragged, Ragged | None]] = [(Ragged.from_lists([]), Ragged.from_lists([], bool))]
+    done = 0
     for ids in tokenizer.encode_slices(texts, mode):
         part = texts.slice(done, len(ids))
         spans = np.column_stack([np.arange(len(ids)), prompt_bytes[done : done + len(ids)], bytes_of(part).lengths])
-        parts.append((ids, trained_mask(tokenizer, mode, part, ids, spans)))
+        parts.append(add_markers(ids, trained_mask(tokenizer, mode, part, ids, spans), *markers))
         done += len(ids)
     ids, mask = map(Ragged.concat, zip(*parts, strict=True))
-    return add_markers(ids, mask, *markers)
+    return ids, mask
 
 
 def _typed(texts: pa.Array, tokens: tuple[str, ...], own: Counter[str]) -> dict[int, str]:

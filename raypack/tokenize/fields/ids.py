@@ -7,8 +7,9 @@ import pyarrow as pa
 
 from raypack.config.columns import token_extras
 from raypack.config.schema import FieldConfig
-from raypack.core.chunk import Column, Records
-from raypack.core.field import IGNORE, Field
+from raypack.core.chunk import RecordColumn, Records
+from raypack.core.columns import IGNORE
+from raypack.core.field import Field
 from raypack.core.ragged import Ragged, offsets_of
 from raypack.tokenize.fields.findings import Findings, Problems
 from raypack.tokenize.fields.markers import add_markers
@@ -67,7 +68,7 @@ def encode_ids(records: Records, field: Field, config: FieldConfig, findings: Fi
     )
 
 
-def _as_numbers(column: Column) -> Column:
+def _as_numbers(column: RecordColumn) -> RecordColumn:
     """Masks are also saved as booleans, or as floats."""
     if _is_integer_lists(column):
         return column
@@ -79,7 +80,7 @@ def _as_numbers(column: Column) -> Column:
     ]
 
 
-def read_ids(column: Column, name: str, tags: bool, problems: Problems) -> Ragged:
+def read_ids(column: RecordColumn, name: str, tags: bool, problems: Problems) -> Ragged:
     """The ids as int32, with none for a null or a bad record."""
     if _is_integer_lists(column):
         ids = Ragged.from_arrow(column)
@@ -99,7 +100,7 @@ def read_ids(column: Column, name: str, tags: bool, problems: Problems) -> Ragge
     return Ragged(ids.values.astype(np.int32, copy=False), ids.offsets)
 
 
-def _is_integer_lists(column: Column) -> bool:
+def _is_integer_lists(column: RecordColumn) -> bool:
     if not isinstance(column, pa.ListArray | pa.LargeListArray) or not pa.types.is_integer(column.type.value_type):
         return False
     return column.null_count == 0 and column.flatten().null_count == 0

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from raypack.config.columns import parse_template
 from raypack.config.schema import CommonStart, FieldConfig
-from raypack.core.chunk import Column, Records
+from raypack.core.chunk import RecordColumn, Records
 from raypack.core.ragged import BoolArray, Ragged, offsets_of
 from raypack.tokenize.engines.vocabulary import SMILES
 from raypack.tokenize.fields.findings import Problems
@@ -138,7 +138,7 @@ def is_unicode(text: str) -> bool:
         return False
 
 
-def as_list(column: Column) -> list[Any]:
+def as_list(column: RecordColumn) -> list[Any]:
     return column if isinstance(column, list) else column.to_pylist()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raypack.core.chunk import Column
+from raypack.core.chunk import RecordColumn
 from raypack.errors import ConfigError, InputError
 from raypack.tokenize.fields.findings import Findings, Problems
 from raypack.tokenize.fields.text import as_list, excerpt, is_unicode
@@ -33,7 +33,7 @@ _ARROW_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 log = logging.getLogger("raypack")
 
 
-def infer_type(name: str, dtype: str, samples: Sequence[tuple[Column, bool]]) -> pa.DataType:
+def infer_type(name: str, dtype: str, samples: Sequence[tuple[RecordColumn, bool]]) -> pa.DataType:
     """Each sample is a column, and whether its format writes every value as text, as CSV does."""
     columns = [
         [_from_cell(value) for value in column] if isinstance(column, list) and all_text else column
@@ -69,7 +69,7 @@ def _warn_of_numbers(name: str, values: Sequence[Any]) -> None:
         log.warning("%s Mend the input, or set fields.%s.dtype: string.", cause, name)
 
 
-def warn_of_separators(column: Column, name: str, findings: Findings) -> None:
+def warn_of_separators(column: RecordColumn, name: str, findings: Findings) -> None:
     """For a file with semicolons, whose writer may have meant 1200 by `1.200`, and 3.5 by `3,5`."""
     cells = [cell.strip() if isinstance(cell, str) else "" for cell in as_list(column)]
     has_points = any(_DECIMAL.fullmatch(cell) and "." in cell and not _GROUPED.fullmatch(cell) for cell in cells)
@@ -106,7 +106,7 @@ def _from_cell(cell: Any) -> Any:
     return cell if text else None
 
 
-def _type_of(column: Column) -> pa.DataType:
+def _type_of(column: RecordColumn) -> pa.DataType:
     if not isinstance(column, list):
         kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
         return pa.string() if pa.types.is_string_view(kind) else kind
@@ -131,7 +131,7 @@ def _widest(kinds: Sequence[pa.DataType]) -> pa.DataType:
     return pa.string()
 
 
-def _sizes(column: Column) -> set[int]:
+def _sizes(column: RecordColumn) -> set[int]:
     if isinstance(column, list):
         return {len(value) for value in column if isinstance(value, list)}
     return set(column.value_lengths().drop_null().unique().to_pylist()) if _is_list(column.type) else set()
@@ -145,7 +145,7 @@ def _is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind)
 
 
-def read_values(column: Column, name: str, kind: pa.DataType, inferred: bool, problems: Problems) -> pa.Array:
+def read_values(column: RecordColumn, name: str, kind: pa.DataType, inferred: bool, problems: Problems) -> pa.Array:
     """The column in the field's type, with null for a bad record."""
     if not isinstance(column, list):
         if column.type == kind:

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from raypack.core.chunk import Column
-from raypack.core.field import IGNORE, Field
+from raypack.core.chunk import RecordColumn
+from raypack.core.columns import IGNORE
+from raypack.core.field import Field
 from raypack.core.ragged import Ragged, offsets_of
 from raypack.tokenize.fields.classes import class_name, unknown_class
 from raypack.tokenize.fields.findings import Findings, Problems
@@ -25,7 +26,7 @@ _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?[0-9]+""")
 _PRINTED_LIST = re.compile(rf"\[(?:(?:{_QUOTED.pattern})(?:,?\s+|,|(?=\])))*\]")
 
 
-def read_lists(column: Column, name: str, problems: Problems) -> list[list[Any]]:
+def read_lists(column: RecordColumn, name: str, problems: Problems) -> list[list[Any]]:
     """Empty for a null or a bad record."""
     lists = []
     for index, value in enumerate(as_list(column)):
@@ -57,7 +58,7 @@ def _from_cell(cell: str) -> Any:
     return cell.split()
 
 
-def encode_words(column: Column, field: Field, tokenizer: Tokenizer, problems: Problems) -> tuple[Ragged, Ragged]:
+def encode_words(column: RecordColumn, field: Field, tokenizer: Tokenizer, problems: Problems) -> tuple[Ragged, Ragged]:
     """The ids, and each word's number of tokens. Words are tokenized apart, as under `is_split_into_words`."""
     lists = read_lists(column, field.name, problems)
     words = list(map(str, chain.from_iterable(lists)))
@@ -68,7 +69,7 @@ def encode_words(column: Column, field: Field, tokenizer: Tokenizer, problems: P
 
 
 def aligned_tags(
-    column: Column, field: Field, sizes: Ragged, classes: Sequence[str] | None, findings: Findings
+    column: RecordColumn, field: Field, sizes: Ragged, classes: Sequence[str] | None, findings: Findings
 ) -> Ragged:
     """A word's tag at its first token, and -100 at its others. `sizes` has each word's number of tokens."""
     name, problems = field.name, findings.problems
