@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from raypack.errors import RaypackError
     from raypack.integrations.transformers.callback import TrainerCallback
     from raypack.integrations.transformers.collate import collate
-    from raypack.integrations.transformers.model_inputs import log_probabilities, model_inputs, step_loss
+    from raypack.integrations.transformers.losses import log_probabilities, step_loss
+    from raypack.integrations.transformers.model_inputs import model_inputs
     from raypack.packing import plan_packing
     from raypack.pipeline.lazy import dataset
     from raypack.pipeline.write import run
     from raypack.train.checkpoints import read_state
+    from raypack.train.in_memory import pack, unpack
     from raypack.train.loader import Loader
     from raypack.train.lookup import locate
     from raypack.train.rows import Rows
@@ -34,11 +36,13 @@ __all__ = [
     "locate",
     "log_probabilities",
     "model_inputs",
+    "pack",
     "plan_packing",
     "read_state",
     "run",
     "shared_path",
     "step_loss",
+    "unpack",
 ]
 
 _HOMES = {
@@ -54,13 +58,15 @@ _HOMES = {
     "load_config": "config",
     "load_mixture": "config",
     "locate": "train.lookup",
-    "log_probabilities": "integrations.transformers.model_inputs",
+    "log_probabilities": "integrations.transformers.losses",
     "model_inputs": "integrations.transformers.model_inputs",
+    "pack": "train.in_memory",
     "plan_packing": "packing",
     "read_state": "train.checkpoints",
     "run": "pipeline",
     "shared_path": "cluster.environment",
-    "step_loss": "integrations.transformers.model_inputs",
+    "step_loss": "integrations.transformers.losses",
+    "unpack": "train.in_memory",
 }
 
 

@@ -11,7 +11,8 @@ _PLACEHOLDER = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{({_NAME})\}}")
 _NEARLY_PLACEHOLDER = re.compile(r"\{+\s*(\w+)[^{}]*\}+")
 # Columns that usually belong to a chat, each with the field's key that would read it.
 CHAT_EXTRAS = {"system": "system", "system_prompt": "system", "tools": "tools", "functions": "tools"}
-CHAT_EXTRAS |= {"chat_template_kwargs": "template_args_column"}
+CHAT_EXTRAS |= {"chat_template_kwargs": "template_args_column", "history": "history"}
+MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 
 
 def parse_template(template: str) -> tuple[list[str], list[str]]:
@@ -72,7 +73,7 @@ def field_columns(fields: Mapping[str, FieldConfig]) -> Wanted:
             as_text = field.kind == "text" or column not in own
             wanted[column] = "text" if as_text and wanted.get(column, "text") == "text" else "any"
     for field in fields.values():
-        for column in filter(None, (field.tools, field.system, field.template_args_column)):
+        for column in filter(None, (field.tools, field.system, field.template_args_column, field.history)):
             wanted[column] = "any" if wanted.get(column, "optional") != "optional" else "optional"
     return wanted
 
@@ -81,14 +82,23 @@ def wanted_columns(config: Config) -> Wanted:
     """All that a job reads, with the columns that are looked at only to warn that nothing reads them."""
     watched: list[str] = []
     for name, field in config.fields.items():
-        watched += unfilled(field)
-        if field.kind == "chat":
-            watched += [column for column, key in CHAT_EXTRAS.items() if not getattr(field, key)]
+        watched += [*unfilled(field), *usual_extras(name, field)]
         if field.kind == "tokens" and (field.column or name).endswith("input_ids"):
             watched += token_extras(name, field)
     wanted = content_columns(config)
     wanted |= dict.fromkeys(grouping_columns(config), "any")
     return wanted | {column: "watched" for column in watched if column not in wanted}
+
+
+def usual_extras(name: str, field: FieldConfig) -> dict[str, str]:
+    """The columns that often belong to a chat or a prompt and that the field does not read, each with a remedy."""
+    if field.kind != "chat" and field.prompt is None:
+        return {}
+    extras = dict.fromkeys(MEDIA_COLUMNS, "raypack is for text only, so the model would answer without it.")
+    if field.kind != "chat":
+        return extras | {"history": f"Put it into the prompt, or set fields.{name}.kind: chat and history: history."}
+    unread = {column: key for column, key in CHAT_EXTRAS.items() if not getattr(field, key)}
+    return extras | {column: f"To use it, set fields.{name}.{key}: {column}" for column, key in unread.items()}
 
 
 def token_extras(name: str, field: FieldConfig) -> dict[str, str]:

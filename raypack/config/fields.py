@@ -1,6 +1,6 @@
 """What holds for one field, from its own keys and the job's."""
 
-from raypack.config.schema import Config
+from raypack.config.schema import CommonStart, Config
 from raypack.core.field import TooLong
 from raypack.errors import ConfigError
 
@@ -12,6 +12,8 @@ def too_long_policy(config: Config, name: str) -> TooLong:
     asked, obstacle = field.too_long or config.layout.too_long, split_obstacle(config, name)
     if asked == "split" and obstacle:
         raise ConfigError(f"{too_long_key(config, name)}: {obstacle} cannot be split. Use truncate, drop or fail.")
+    if asked == "drop_turns" and field.kind != "chat":
+        raise ConfigError(f"{too_long_key(config, name)}: drop_turns is for chats, and field {name} is {field.kind}.")
     if config.layout.concatenates and obstacle:
         raise ConfigError(f"layout.algorithm: concat cuts examples, and {obstacle} cannot be split. Use auto.")
     if field.objective and config.layout.concatenates:
@@ -31,6 +33,18 @@ def too_long_policy(config: Config, name: str) -> TooLong:
 def too_long_key(config: Config, name: str) -> str:
     """The key that sets a field's policy, for messages."""
     return f"fields.{name}.too_long" if config.fields[name].too_long else "layout.too_long"
+
+
+def fields_by_prompt(config: Config) -> list[list[str]]:
+    """The sequence fields in groups. Those that have the same prompt, as a preference pair does, share a group."""
+    groups: dict[object, list[str]] = {}
+    for name, field in config.fields.items():
+        prompt: object = field.prompt
+        if isinstance(field.prompt, CommonStart):
+            prompt = frozenset([field.column or name, field.prompt.common_with])
+        if field.kind != "value":
+            groups.setdefault((field.kind, prompt) if prompt else name, []).append(name)
+    return list(groups.values())
 
 
 def most_cells(config: Config, length: int) -> int:

@@ -36,7 +36,7 @@ from raypack.errors import ConfigError
 from raypack.objectives import OBJECTIVES
 
 Auto = Literal["auto"]
-TooLong = Literal["auto", "split", "truncate", "drop", "fail"]
+TooLong = Literal["auto", "split", "truncate", "drop", "drop_turns", "fail"]
 Share = Annotated[float, Field(ge=0, le=1)]
 Length = Annotated[int, Field(gt=0, le=2**24)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
@@ -216,6 +216,7 @@ class ObjectiveConfig(Section):
     name: str
     rate: Annotated[float, Field(gt=0, le=1)] | None = None
     mean_span: Annotated[float, Field(ge=1)] = 3.0
+    anywhere: bool = False
     spm_rate: Share = 0.5
     tokens: Tokens = ()
 
@@ -254,8 +255,10 @@ class FieldConfig(Section):
     template: str | None = None
     prompt: str | PromptTemplate | CommonStart | None = None
     train_on: Literal["assistant", "last", "all"] = "assistant"
+    turns: Literal["together", "separate"] = "together"
     tools: str | None = None
     system: str | None = None
+    history: str | None = None
     template_args: dict[str, JsonValue] = {}
     template_args_column: str | None = None
     generation_prompt: bool = False
@@ -277,6 +280,7 @@ class FieldConfig(Section):
     dtype: Literal["auto", "bool", "int32", "int64", "float32", "float64", "string"] = "auto"
     objective: ObjectiveConfig | None = None
     pair: str | None = None
+    per_token: str | None = None
     classes: Annotated[tuple[StrictStr | StrictInt | StrictBool, ...], Field(min_length=1)] | Location | None = None
 
     @model_validator(mode="before")
@@ -316,6 +320,10 @@ class FieldConfig(Section):
             raise ValueError("max_length is below min_length, so every example would be dropped")
         if self.generation_prompt and self.prompt is not None:
             raise ValueError("generation_prompt is for a column that holds the whole prompt, so give no prompt")
+        if self.turns == "separate" and (self.generation_prompt or self.train_on == "all"):
+            raise ValueError("turns: separate trains on the assistant's turns, so it needs train_on: assistant or last")
+        if self.per_token and (self.classes or self.dtype == "string"):
+            raise ValueError("per_token is for numbers, so give neither classes nor dtype: string")
         for key, info in type(self).model_fields.items():
             kinds = _KINDS_OF_KEY.get(key, ("text", "chat", "tokens", "words"))
             if self.kind not in kinds and getattr(self, key) != info.default:
@@ -330,9 +338,9 @@ _KINDS_OF_KEY = {
     "classes": ("value", "words"),
     "prompt": ("text", "chat"),
     **dict.fromkeys(["train_on", "tools", "system", "template_args", "template_args_column"], ("chat",)),
-    **dict.fromkeys(["generation_prompt", "stop_tokens"], ("chat",)),
+    **dict.fromkeys(["generation_prompt", "stop_tokens", "turns", "history"], ("chat",)),
     **dict.fromkeys(["labels", "loss_mask", "attention_mask"], ("tokens",)),
-    "dtype": ("value",),
+    **dict.fromkeys(["dtype", "per_token"], ("value",)),
 }
 
 
@@ -487,6 +495,14 @@ class Config(TopLevel):
                 field.tokenizer or self.tokenizer or inherits
             ):
                 raise ValueError(f"tokenizer: field {name} needs one, such as tokenizer.name: openai-community/gpt2")
+        sequences = {name: field for name, field in self.fields.items() if field.kind != "value"}
+        for name, field in self.fields.items():
+            if field.turns == "separate" and len(sequences) > 1:
+                raise ValueError(f"fields.{name}.turns: separate needs the job's only sequence field")
+            if field.per_token and field.per_token not in sequences:
+                raise ValueError(f"fields.{name}.per_token: expected a field with tokens, {one_of(list(sequences))}")
+            if field.per_token and sequences[field.per_token].objective:
+                raise ValueError(f"fields.{name}.per_token: {field.per_token} has an objective, which moves its tokens")
         if len(self.sources) != len(self.input if isinstance(self.input, list) else self.sources):
             raise ValueError("input: two sources have the same name")
         return self

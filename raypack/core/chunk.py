@@ -14,7 +14,8 @@ from raypack.core.ragged import Int64Array, Ragged
 from raypack.errors import InputError, on_one_line
 
 DROPS_SHOWN = 3
-LOSS_MASK = "loss_mask"  # true for the tokens that are trained on
+LOSS_MASK = "raypack:loss_mask"  # true for the tokens that are trained on
+TOKENS_CUT = "raypack:tokens_cut:"  # before a field's name: how many tokens each example lost before it was tokenized
 
 # How a reader hands over a column:
 #   text      a large_string array, null where the record has no value

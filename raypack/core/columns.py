@@ -29,11 +29,13 @@ class Column:
     field: "Field | None" = None  # the sequence that it belongs to, whose prefix its name has
     derived: bool = False  # the transform makes it from the others, so it is never read back
     original_of: str | None = None  # stored tensors keep that compact column here, since a draw has taken its name
+    size: int | None = None  # of the vector that each entry is. A row stores its vectors joined in one flat list.
+    prefixed: bool = True  # false for a user's per-token values, which keep the name that they were given
 
     @property
     def own_name(self) -> str:
         """Without its field's prefix."""
-        return self.name.removeprefix(self.field.prefix if self.field else "")
+        return self.name.removeprefix(self.field.prefix if self.field and self.prefixed else "")
 
     @property
     def numpy_dtype(self) -> np.dtype:
@@ -42,7 +44,9 @@ class Column:
     def of(self, field: "Field") -> "Column":
         """The same column as one of that field's."""
         original_of = self.original_of and field.column(self.original_of)
-        return replace(self, name=field.column(self.name), field=field, original_of=original_of)
+        return replace(
+            self, name=field.column(self.name) if self.prefixed else self.name, field=field, original_of=original_of
+        )
 
 
 def columns_of(shape: "Shape", form: Form, among: Collection[str] | None = None) -> tuple[Column, ...]:
@@ -74,6 +78,8 @@ def _compact_columns(field: "Field") -> list[Column]:
     columns += field.objective.columns(field)
     if field.pair:
         columns.append(Column("pair_offsets", "segment"))
+    for own in field.per_token:
+        columns.append(Column(own.name, "token", pa.type_for_alias(own.dtype), size=own.size, prefixed=False))
     return columns
 
 

@@ -30,7 +30,7 @@ def compact(tensors: pa.Table, shape: Shape) -> pa.Table:
     columns = {name: tensors[column.name] for name, column in kept.items()}
     for name, column in kept.items():
         if column.field and column.per == "token":
-            used = Ragged.from_arrow(columns[column.field.column("seq_lengths")]).sums()
+            used = Ragged.from_arrow(columns[column.field.column("seq_lengths")]).sums() * (column.size or 1)
             padded = Ragged.from_arrow(columns[name])
             if (padded.lengths < used).any():
                 raise DatasetError(f"A row of {name} is shorter than seq_lengths says. Write the dataset again.")

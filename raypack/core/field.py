@@ -11,7 +11,7 @@ from raypack.core.objective import Objective
 
 Kind = Literal["text", "chat", "tokens", "words"]
 Role = Literal["causal", "encoder", "decoder", "tags"]
-TooLong = Literal["split", "truncate", "drop", "fail"]
+TooLong = Literal["split", "truncate", "drop", "drop_turns", "fail"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,15 @@ class Pair:
 
     middle: tuple[int, ...]  # the ids between its two texts
     types: tuple[int, ...]  # a token type for each id of the markers and the middle, and one for each text
+
+
+@dataclass(frozen=True)
+class PerToken:
+    """A value field that has a number, or a vector of numbers, for each token of a sequence field."""
+
+    name: str
+    dtype: Literal["int32", "int64", "float32", "float64"]
+    size: int | None = None  # of a vector
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,7 @@ class Field:
     tokenizer: str | None = None  # its key among the job's tokenizers
     objective: Objective = attribute(default_factory=Objective)
     pair: Pair | None = None
+    per_token: tuple[PerToken, ...] = ()
 
     def column(self, name: str) -> str:
         return self.prefix + name
@@ -75,7 +85,8 @@ class Field:
     @classmethod
     def from_json(cls, data: dict[str, Any], objective_of: Callable[[Any], Objective]) -> Self:
         pair = data.get("pair") and by_name(Pair, data["pair"])
-        return by_name(cls, data, objective=objective_of(data.get("objective")), pair=pair)
+        per_token = tuple(by_name(PerToken, own) for own in data.get("per_token", ()))
+        return by_name(cls, data, objective=objective_of(data.get("objective")), pair=pair, per_token=per_token)
 
     def untrained_head(self, example_offsets: Any = 0) -> Any:
         """How many of a segment's first tokens are never a target, given where it starts in its example.
@@ -91,7 +102,7 @@ class Shape:
     """All that is needed to turn compact rows into tensors."""
 
     fields: tuple[Field, ...]
-    values: tuple[str, ...] = ()  # the value fields' names
+    values: tuple[str, ...] = ()  # the names of the value fields, but for those that a field has per token
     mode: Literal["pack", "pad"] = "pack"
     bucketed: bool = False
     bucket_widths: tuple[int, ...] = ()  # ascending and inclusive, up to the longest field's length; or none fixed

@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from raypack.core.columns import IGNORE, Column
 from raypack.core.lists import Lists
-from raypack.core.ragged import Int64Array, Ragged, positions
+from raypack.core.ragged import BoolArray, Int64Array, Ragged, positions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -53,6 +53,10 @@ class Objective:
     def reserved_ids(self) -> tuple[int, ...]:
         """The ids that a model could not tell from the objective's own, if a text gave them."""
         return ()
+
+    def warnings(self, field: "Field", examples: Ragged) -> list[tuple[str, BoolArray, str]]:
+        """What may not be meant in a chunk's examples: the kind of warning, which examples, and what to say."""
+        return []
 
     # Laying out rows
 

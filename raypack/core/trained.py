@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from raypack.core.field import Field
+from raypack.core.field import Field, Shape
 from raypack.core.lists import Lists
 from raypack.core.ragged import Int64Array, Ragged
 
@@ -14,3 +14,11 @@ def trained_tokens(field: Field, table: pa.Table) -> Int64Array:
         return np.zeros(table.num_rows, dtype=np.int64)
     rows = Lists(table)
     return Ragged(field.objective.label_counts(field, rows), rows[field.column("seq_lengths")].offsets).sums()
+
+
+def trained_examples(shape: Shape, table: pa.Table) -> Int64Array:
+    """For each compact row, its segments that have a trained token. Where no field has labels, that is all of them."""
+    rows = Lists(table)
+    segments = rows[shape.fields[0].column("seq_lengths")]
+    counts = [field.objective.label_counts(field, rows) for field in shape.fields if field.labelled and len(table)]
+    return Ragged(np.any(counts, axis=0), segments.offsets).sums() if counts else segments.lengths

@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from raypack.core.field import Shape
 from raypack.core.ragged import Int64Array, Ragged, is_number, offsets_of, positions
-from raypack.core.trained import trained_tokens
+from raypack.core.trained import trained_examples, trained_tokens
 from raypack.core.widths import batch_edges
 
 # The columns of a table of measures. TRAINED is the first of one for each field.
-ROWS, TOKENS, COST, TRAINED = range(4)
+ROWS, TOKENS, COST, EXAMPLES, TRAINED = range(5)
 
 
 def unit_offsets(table: pa.Table) -> Int64Array:
@@ -22,10 +22,11 @@ def unit_offsets(table: pa.Table) -> Int64Array:
 
 
 def measure_units(compact: pa.Table, shape: Shape) -> Int64Array:
-    """`[units, measures]`: each unit's rows, tokens, attention cost, and trained tokens in each field."""
+    """`[units, measures]`: each unit's rows, tokens, attention cost, trained examples and trained tokens by field."""
     offsets = unit_offsets(compact)
     trained = [Ragged(trained_tokens(field, compact), offsets).sums() for field in shape.fields]
-    return np.stack([np.diff(offsets), *tokens_and_cost(compact, shape, offsets), *trained], axis=1)
+    examples = Ragged(trained_examples(shape, compact), offsets).sums()
+    return np.stack([np.diff(offsets), *tokens_and_cost(compact, shape, offsets), examples, *trained], axis=1)
 
 
 def tokens_and_cost(table: pa.Table, shape: Shape, offsets: Int64Array) -> tuple[Int64Array, Int64Array]:

@@ -44,6 +44,12 @@ class PreparedForTrl:
         self._refuse()
 
     def _refuse(self) -> NoReturn:
+        if sum(field.labelled for field in self._shape.fields) > 1:
+            raise ConfigError(
+                "These preference pairs are already tokenized and laid out, and TRL's DPOTrainer and RewardTrainer "
+                "take only pairs that they prepare themselves. Use the short Trainer subclass for DPO, or the loop for "
+                "a reward model, in raypack's docs/post-training.md."
+            )
         raise ConfigError(
             "These rows are already tokenized and laid out, and cannot be changed. Under SFTTrainer, leave "
             "packing=False and pass data_collator=raypack.collate. To change the rows, change their job."

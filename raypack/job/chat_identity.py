@@ -12,6 +12,7 @@ from raypack.tokenize.chat.messages import (
     as_calls,
     parse_json,
     read_arguments,
+    read_history,
     read_messages,
     read_tools,
     weight_of,
@@ -39,6 +40,7 @@ def chat_readers(name: str, field: FieldConfig, named: frozenset[str]) -> dict[s
         return partial(_chat, bare_role=bare_role, kept=(named | _TEXT_KEYS) - _OWN_KEYS)
 
     readers: dict[str | None, Reader] = {field.tools: read_tools}
+    readers[field.history] = lambda value: chat(None)(read_history(value)) or None
     readers[field.template_args_column] = lambda value: read_arguments(value) or None
     if isinstance(field.prompt, CommonStart):
         readers |= dict.fromkeys([field.prompt.common_with, field.column or name], chat(None))

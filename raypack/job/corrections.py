@@ -20,16 +20,28 @@ def _applying(job: Job) -> Iterator[str]:
     for source in job.config.sources.values():
         if not all(Comparison(condition, source.date_format).is_plain for condition in source.where):
             yield "how where compares dates, floats and empty cells"
+    if sum(field.role in ("causal", "decoder") for field in job.shape.fields) > 1 and any(
+        field.too_long == "truncate" for field in job.shape.fields
+    ):
+        yield "how preference pairs are cut"
     for field in job.shape.fields:
         config, tokenizer = job.config.fields[field.name], job.tokenizing.tokenizers.get(field.tokenizer or "")
         if field.kind == "chat":
             yield "chats' loss masks, roles and tool calls"
+            yield "the names of tool calls' arguments, and masks on parts of turns"
             if job.config.dedup or job.config.output.validation:
                 yield "copies of a chat in other spellings"
         if field.masked and field.end_marker and field.too_long == "truncate":
             yield "the EOS of a truncated answer"
         if tokenizer is None:
             continue
+        if field.kind == "tokens":
+            yield "ids outside the vocabulary"
+        if len(field.objective.reserved_ids) == 4 and field.objective.rewrites_text:
+            yield "the end of an infilled document"
+        reads_specials = field.kind == "chat" or tokenizer.special_text == "token" or own_specials(config, tokenizer)
+        if tokenizer.engine == "sentencepiece" and field.kind != "tokens" and reads_specials:
+            yield "the space after a SentencePiece control token"
         if tokenizer.amended:
             yield "the settings in a tokenizer's files"
         if field.kind == "text" and tokenizer.split == "smiles":

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from raypack.config import Config, FieldConfig, SourceConfig, TokenizerConfig
 from raypack.config.formats import SHARD
 from raypack.config.messages import explain
-from raypack.core.field import Field, Shape
+from raypack.core.field import Field, PerToken, Shape
 from raypack.errors import ConfigError, DatasetError, MissingInputError
 from raypack.job.stored import read_inputs, tokenizers_of
 from raypack.read import Inputs
@@ -93,6 +93,21 @@ class Inheritance:
         }
         return {name: kind.value_type if source.shape.mode == "pack" else kind for name, kind in kinds.items()}
 
+    def per_token(self) -> dict[str, PerToken]:
+        """The per-token value fields that the job keeps. Refuses datasets that differ in one."""
+        first, *others = (
+            {
+                own.name: own
+                for field in source.shape.fields
+                for own in field.per_token
+                if own.name in self.config.fields
+            }
+            for source in self.sources.values()
+        )
+        if any(other != first for other in others):
+            raise ConfigError("input.dataset: the datasets' per-token values differ in their dtype or size.")
+        return first
+
     def adopted(self, tokenizing: Tokenizing) -> Tokenizing:
         """The fields with the markers that the tokens have. Refuses a tokenizer that would give other ids."""
         fields = []
@@ -157,6 +172,11 @@ def inherit(config: Config) -> Inheritance | None:
     given = config.fields if "fields" in config.model_fields_set else dict.fromkeys(stored["fields"], FieldConfig())
     own = _names(given, base)
     fields = {name: _merged(name, field, stored["fields"][own[name]], config) for name, field in given.items()}
+    renamed = {theirs: name for name, theirs in own.items()}
+    for name, field in fields.items():
+        if field.per_token and field.per_token not in renamed:
+            raise ConfigError(f"fields.{name} has a value for each token of field {field.per_token}. List that too.")
+        fields[name] = field.model_copy(update={"per_token": renamed.get(field.per_token or "")})
     tokenizer = config.tokenizer or (stored["tokenizer"] and _stored(TokenizerConfig, stored["tokenizer"]))
     merged = config.model_copy(update={"input": sections, "fields": fields, "tokenizer": tokenizer})
     if config.dedup and len(sources) < len(sections):
@@ -185,12 +205,13 @@ def _open(name: str, section: SourceConfig) -> dict[str, Source]:
 def _names(fields: dict[str, FieldConfig], source: Source) -> dict[str, str]:
     """Fields go by their names, but the only sequence field of a job is the only one of a dataset."""
     sequences = [field.name for field in source.shape.fields]
-    names = {name: name for name in fields if name in (*sequences, *source.shape.values)}
+    values = [*source.shape.values, *(own.name for field in source.shape.fields for own in field.per_token)]
+    names = {name: name for name in fields if name in (*sequences, *values)}
     missing = [name for name in fields if name not in names]
     if len(missing) == len(sequences) == 1 and sequences[0] not in names and fields[missing[0]].kind != "value":
         names[missing.pop()] = sequences[0]
     if missing:
-        known = ", ".join([*sequences, *source.shape.values])
+        known = ", ".join([*sequences, *values])
         raise ConfigError(f"fields.{missing[0]}: {source.folder} has no such field. It has {known}.")
     return names
 

@@ -116,7 +116,9 @@ def inputs_of(config: Config) -> Inputs:
 def _prepare_from_datasets(given: Config, inheritance: Inheritance) -> tuple[Job, InputPlan]:
     config = inheritance.config
     plan = plan_input(config, list_inputs(config, inheritance.inputs()))
-    tokenizing = resolve_fields(config, list, inheritance.tokenizers(given), inheritance.value_types())
+    tokenizing = resolve_fields(
+        config, list, inheritance.tokenizers(given), inheritance.value_types(), inheritance.per_token()
+    )
     job = _job(config, selections_of(config), inheritance.adopted(tokenizing))
     return replace(job, shards=inheritance.shards(plan.inputs)), plan
 

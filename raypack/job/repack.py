@@ -40,6 +40,7 @@ def read_shards(chunk: Chunk, shards: SourceShards, shape: Shape, selection: Sel
         if field.masked:
             trained = examples.cells(stored, "labels").values != IGNORE if stored.masked else np.ones_like(ids.values)
             columns[field.name + TRAINED] = Ragged(trained.astype(np.int32), ids.offsets).to_arrow()
+        columns |= {own.name: examples.per_token(stored, own) for own in field.per_token}
         if field.pair:
             columns[field.column("pair_offsets")] = pa.array(examples.by_segment(stored.column("pair_offsets")).values)
         if stored.objective.rewrites_text:

@@ -114,6 +114,7 @@ def dedup_records(records: Records, job: Job) -> list[Records]:
 
 def tokenize_records(records: Records, job: Job) -> list[Examples]:
     """With `output.validation`, the held-out part goes on as a chunk of its own."""
+    records = tokenize.one_for_each_example(records, job.tokenizing)
     config, examples = job.config, tokenize.tokenize(records, job.tokenizing)
     if not (split := config.output.split):
         return [examples]

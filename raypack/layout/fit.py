@@ -2,20 +2,23 @@
 
 import numpy as np
 
-from raypack.config.fields import split_obstacle, too_long_key
+from raypack.config.fields import fields_by_prompt, split_obstacle, too_long_key
 from raypack.config.schema import Config
 from raypack.core.account import length_bins
-from raypack.core.chunk import Examples
+from raypack.core.chunk import TOKENS_CUT, Examples
 from raypack.core.field import Field, Shape
-from raypack.core.ragged import BoolArray, Int64Array
+from raypack.core.ragged import BoolArray, Int64Array, as_numpy
+from raypack.core.values import list_lengths
 from raypack.errors import InputError
 from raypack.layout.segments import Segments
 from raypack.layout.shape import length_limit
 from raypack.layout.split import split
-from raypack.layout.truncate import truncate
+from raypack.layout.truncate import became_equal, truncate_together
+from raypack.tokenize.fields.values import is_list
 
 
 def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
+    """The examples that are kept, cut where their policy says so."""
     lengths = {field: examples.tokens[field.name].lengths for field in shape.fields}
     limits = {field: length_limit(field, config) for field in shape.fields}
     over = {field: lengths[field] > limits[field] for field in shape.fields}
@@ -30,26 +33,39 @@ def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
     too_short = np.any([lengths[field] < (least[field] or 0) for field in shape.fields], axis=0)
     most = {field: (own := config.fields.get(field.name)) and own.max_length for field in shape.fields}
     beyond = np.any([lengths[field] > (most[field] or np.inf) for field in shape.fields], axis=0)
-    too_long = (any_over("drop") | beyond) & ~too_short
-    for field in under("fail"):
-        if len(failing := np.flatnonzero(over[field] & ~too_long & ~too_short)):
+    too_long = (any_over("drop") | any_over("drop_turns") | beyond) & ~too_short
+    for field in under("fail") + under("drop_turns") * examples.origin.tokenized:  # tokens do not show their turns
+        if len(failing := np.flatnonzero(over[field] & ~(any_over("drop") | beyond | too_short))):
             raise InputError(_too_long_message(examples, failing, field, config))
-    for field in under("truncate"):
-        examples = truncate(examples, field, limits[field])
+    same = np.zeros(len(examples), bool)
+    if under("truncate"):
+        whole = examples
+        for names in fields_by_prompt(config):
+            examples = truncate_together(examples, {own: limits[own] for own in shape.fields if own.name in names})
+        same = became_equal(whole, examples, shape.fields)
     untrained = ~too_long & ~too_short & _nothing_to_train(examples, shape)
-    kept = ~(too_long | too_short | untrained)
+    same &= ~(too_long | too_short | untrained)
+    kept = ~(too_long | too_short | untrained | same)
+    cut = any_over("truncate") | any_over("split") | config.layout.concatenates
+    _warn_of_uncut_lists(examples, lengths, cut & kept, shape)
 
     counts = examples.origin.counts
-    for reason, dropped in {"too_short": too_short, "too_long": too_long, "nothing_to_train": untrained}.items():
+    reasons = {"too_short": too_short, "too_long": too_long, "nothing_to_train": untrained, "same_answers": same}
+    for reason, dropped in reasons.items():
         sizes = (" + ".join(f"{own[index]:,}" for own in lengths.values()) for index in np.flatnonzero(dropped))
         examples.origin.drop(reason, examples.ids[dropped], (f"{size} tokens" for size in sizes))
     counts.records_written += int(kept.sum())
-    counts.records_truncated += int((any_over("truncate") & kept).sum())
+    truncated = any_over("truncate")
     for field, before in lengths.items():
         tokens = counts.of(field.name)
+        if (in_turns := examples.values.get(TOKENS_CUT + field.name)) is not None:  # what drop_turns took
+            lost = as_numpy(in_turns).astype(np.int64)
+            before, truncated = before + lost, truncated | (lost > 0)
+            tokens.tokens_in += int(lost.sum())
         tokens.lengths += length_bins(before)
         tokens.tokens_dropped += int(before[~kept].sum())
         tokens.tokens_truncated += int((before - examples.tokens[field.name].lengths)[kept].sum())
+    counts.records_truncated += int((truncated & kept).sum())
 
     if not kept.all():
         examples = examples.take(np.flatnonzero(kept))
@@ -57,6 +73,21 @@ def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
     if field.too_long == "split" and (under("split") or examples.cuts is not None) and not config.layout.concatenates:
         return split(examples, field, limits[field])
     return Segments(examples, np.zeros(len(examples), dtype=np.int64))
+
+
+def _warn_of_uncut_lists(examples: Examples, lengths: dict[Field, Int64Array], cut: BoolArray, shape: Shape) -> None:
+    for name in shape.values if cut.any() else ():
+        if is_list((values := examples.values[name]).type):
+            sizes = getattr(values.type, "list_size", None) or list_lengths(values)
+            for field, before in lengths.items():
+                alike = np.flatnonzero(cut & ((sizes == before) | (sizes == before - field.markers)))
+                if len(alike):
+                    words = (
+                        f"field {name} has an entry for each token of field {field.name}, and is not cut with them. "
+                        f"Set fields.{name}.per_token: {field.name}."
+                    )
+                    examples.origin.warn(f"uncut_{name}", len(alike), int(examples.ids[alike[0]]), words)
+                    break
 
 
 def _nothing_to_train(examples: Examples, shape: Shape) -> BoolArray:
@@ -79,6 +110,12 @@ def _too_long_message(examples: Examples, failing: Int64Array, field: Field, con
         length_key = "bucket.max_tokens"
     policy_key = too_long_key(config, field.name)
     options = "truncate or drop" if split_obstacle(config, field.name) else "split, truncate or drop"
+    if field.kind == "chat":
+        options = (
+            f"{options}. drop_turns works on chats that are not yet tokenized"
+            if examples.origin.tokenized
+            else f"drop_turns, {options}"
+        )
     others = f" This chunk has {len(failing)} such records, of up to {lengths.max()}." if len(failing) > 1 else ""
     return (
         f"{place}: field {field.name} is too long: {lengths[0]} tokens, and {length_key} allows {limit}.{others}\n"

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raypack.core.chunk import LOSS_MASK
 from raypack.core.columns import IGNORE, columns_of
 from raypack.core.field import Shape
 from raypack.core.ragged import Int64Array, as_arrow, list_array, offsets_of
@@ -25,10 +24,10 @@ def gather(arrangement: Arrangement, shape: Shape, concatenated: bool) -> pa.Tab
         entries["batch_id"] = batch_ids(pieces.origin.key, arrangement.batches)
     for field in shape.fields:
         tokens = pieces.tokens[field.name]
-        own = {name: beside.values for (owner, name), beside in pieces.per_token.items() if owner == field.name}
-        own |= {"input_ids": tokens.values, "seq_lengths": tokens.lengths, **field.objective.entries(field, tokens)}
+        entries |= {own.name: pieces.per_token[field.name, own.name].values.view(own.dtype) for own in field.per_token}
+        own = {"input_ids": tokens.values, "seq_lengths": tokens.lengths, **field.objective.entries(field, tokens)}
         if field.masked:
-            own["labels"] = np.where(own.pop(LOSS_MASK), tokens.values, np.int32(IGNORE))
+            own["labels"] = np.where(pieces.trained[field.name].values, tokens.values, np.int32(IGNORE))
         if field.too_long == "split" or concatenated:
             own["example_offsets"] = arrangement.segments.offsets[order]
         entries |= {field.column(name): values for name, values in own.items()}
@@ -39,7 +38,7 @@ def gather(arrangement: Arrangement, shape: Shape, concatenated: bool) -> pa.Tab
         if isinstance(values, np.ndarray):
             values = as_arrow(values.astype(column.numpy_dtype, copy=False))
         edges = pieces.tokens[column.field.name].offsets[rows] if column.field and column.per == "token" else rows
-        columns[column.name] = values if column.per == "row" else list_array(values, edges)
+        columns[column.name] = values if column.per == "row" else list_array(values, edges * (column.size or 1))
     return pa.table(columns)
 
 

@@ -1,13 +1,57 @@
 """Cuts examples down to a length. Markers stay."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from raypack.core.chunk import Examples
 from raypack.core.field import Field
-from raypack.core.ragged import Ragged
+from raypack.core.ragged import BoolArray, Int64Array, Ragged
+
+
+def truncate_together(examples: Examples, limits: dict[Field, int]) -> Examples:
+    """Truncates one field, or several that have the same prompt and must keep the same part of it.
+
+    From the left, all lose as much of the prompt as the longest needs. One token of it always stays, to predict the
+    answer from. An answer that is still too long loses its end.
+    """
+    cut = {field: limit for field, limit in limits.items() if field.too_long == "truncate"}
+    cut = {field: limit for field, limit in cut.items() if (examples.tokens[field.name].lengths > limit).any()}
+    excess = [examples.tokens[own.name].lengths - limit for own, limit in cut.items() if own.truncation_side == "left"]
+    if len(limits) > 1 and excess:
+        heads = {field: len(field.start_marker + field.language_marker) for field in limits}
+        spare = [_first_trained(examples.trained[field.name]) - head - 1 for field, head in heads.items()]
+        lost = np.maximum(np.minimum(np.max(excess, axis=0), np.min(spare, axis=0)), 0)
+        for field, head in heads.items():
+            gaps = np.c_[0 * lost, lost] + head * (lost > 0)[:, None]
+            examples = examples.recut(partial(Ragged.without, gaps=gaps), field.name)
+        cut = {replace(field, truncation_side="right"): limit for field, limit in cut.items()}
+    for field, limit in cut.items():
+        examples = truncate(examples, field, limit)
+    return examples
+
+
+def _first_trained(mask: Ragged) -> Int64Array:
+    """The length of each example's prompt."""
+    places = np.append(np.flatnonzero(mask.values), len(mask.values))
+    return np.minimum(places[np.searchsorted(places, mask.offsets[:-1])], mask.offsets[1:]) - mask.offsets[:-1]
+
+
+def became_equal(whole: Examples, cut: Examples, fields: tuple[Field, ...]) -> BoolArray:
+    """The examples whose answers, such as a chosen and a rejected one, differed only in what was cut off."""
+    names = [field.name for field in fields if field.role in ("causal", "decoder")]
+    equal = np.zeros(len(cut), bool)
+
+    def alike(examples: Examples, index: int) -> bool:
+        return all(np.array_equal(examples.tokens[names[0]][index], examples.tokens[name][index]) for name in names[1:])
+
+    if len(names) > 1:
+        changed = np.any([whole.tokens[name].lengths != cut.tokens[name].lengths for name in names], axis=0)
+        for index in np.flatnonzero(changed).tolist():
+            equal[index] = alike(cut, index) and not alike(whole, index)
+    return equal
 
 
 def truncate(examples: Examples, field: Field, limit: int) -> Examples:

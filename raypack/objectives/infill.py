@@ -20,6 +20,7 @@ MARKERS = (
     ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
     ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),
 )
+END_MARKERS = {"<PRE>": "<EOT>", "▁<PRE>": "▁<EOT>"}  # Code Llama ends the middle with a token of its own
 
 log = logging.getLogger("raypack")
 
@@ -39,20 +40,27 @@ class Infill(Objective):
     tokens: tuple[int, ...]  # before the prefix, the suffix and the middle
     seed: int
     limit: int | None = None  # longer documents are divided first
+    end_token: int | None = None  # ends a rearranged document, in place of the field's end marker
 
     @classmethod
     def resolve(cls, setup: Setup) -> Field:
         setup.require_room(own_tokens=3)
         setup.require_only_field()
-        markers = setup.find_tokens("markers for the prefix, suffix and middle", 3, list(MARKERS))
+        count = 4 if len(setup.asked.tokens) == 4 else 3
+        usual = [(*own, END_MARKERS[own[0]]) for own in MARKERS if own[0] in END_MARKERS] + list(MARKERS)
+        markers = setup.find_tokens(
+            "markers for the prefix, suffix and middle", count if setup.asked.tokens else None, usual
+        )
         if setup.tokenizer.starts_texts_with_a_space():
             log.warning(
                 "%s starts each text with a new word, so each cut of infill gains a space.", setup.tokenizer.name
             )
         limit = setup.cells if setup.field.too_long == "split" else None
-        objective = cls(setup.asked.rate or USUAL_RATE, setup.asked.spm_rate, markers, setup.seed, limit)
+        objective = cls(
+            setup.asked.rate or USUAL_RATE, setup.asked.spm_rate, markers[:3], setup.seed, limit, *markers[3:]
+        )
         return setup.field_with(objective, markers)
 
     @property
     def reserved_ids(self) -> tuple[int, ...]:
-        return self.tokens
+        return self.tokens if self.end_token is None else (*self.tokens, self.end_token)

@@ -9,7 +9,7 @@ import numpy as np
 
 from raypack.core.columns import IGNORE, Column
 from raypack.core.field import Field
-from raypack.core.ragged import Int64Array, Ragged, offsets_of, positions
+from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of, positions
 from raypack.core.randomness import DRAW_BITS
 from raypack.errors import ConfigError
 from raypack.objectives.denoising import USUAL_RATE, Denoising
@@ -34,10 +34,11 @@ class Spans(Denoising):
 
     name = "spans"
     drawn = "spans"
-    own_keys = ("mean_span",)
+    own_keys = ("mean_span", "anywhere")
     excluded_keys = ("prompt", "labels", "loss_mask", "dropout", "pair")
 
     mean_span: float = 3.0
+    anywhere: bool = False  # by T5's rule a text starts with kept tokens and ends with a span
 
     @classmethod
     def check(cls, asked: "ObjectiveConfig") -> None:
@@ -50,7 +51,7 @@ class Spans(Denoising):
         setup.require_only_field()
         usual = tuple(takewhile(setup.vocabulary.__contains__, map(SENTINEL.format, count())))
         sentinels = setup.find_tokens("sentinels", None, [usual or (SENTINEL.format(0),)])
-        objective = cls(setup.asked.rate or USUAL_RATE, sentinels, setup.asked.mean_span)
+        objective = cls(setup.asked.rate or USUAL_RATE, sentinels, setup.asked.mean_span, setup.asked.anywhere)
         field = setup.field_with(objective)
         if (needed := int(objective.spans(field.longest(setup.cells) - field.markers))) > len(sentinels):
             raise ConfigError(
@@ -62,6 +63,14 @@ class Spans(Denoising):
     @property
     def reserved_ids(self) -> tuple[int, ...]:
         return self.tokens
+
+    def warnings(self, field: Field, examples: Ragged) -> list[tuple[str, BoolArray, str]]:
+        single = self.spans(np.maximum(examples.lengths - field.markers, 0)) == 1
+        words = (
+            "it has room for one span, and T5's rule puts that at the text's end in every epoch. To let spans fall "
+            f"anywhere, set fields.{field.name}.objective.anywhere: true. To keep T5's rule, set it to false."
+        )
+        return [("one_span", single, words)] if not self.anywhere and 2 * single.sum() > len(single) else []
 
     def noise(self, sizes: Any) -> Int64Array:
         """How many of so many tokens lie in spans. A text of one token has none.
@@ -138,17 +147,21 @@ class _DrawnSpans:
         self.sentinels = self._up(np.array(objective.tokens, np.int64)[numbers])
 
         # Each segment's kept tokens, and then its noise, are cut into parts after cells drawn at random.
-        sizes = np.c_[texts - noise, noise] * (counts > 0)[:, None]
-        edges, parts = offsets_of(sizes.ravel()), counts.repeat(2)
+        # Under `anywhere` there is one more kept part, and a spare cell at each end lets the outer two be empty.
+        spare = (counts > 0) * int(objective.anywhere)
+        sizes = np.c_[texts - noise + 2 * spare, noise] * (counts > 0)[:, None]
+        edges, parts = offsets_of(sizes.ravel()), np.c_[counts + spare, counts].ravel()
         runs = draw.runs_of(sizes.ravel())
         lasts = self._up(edges[1:][parts > 0] - 1)
         counters = runs.count_from(np.c_[firsts, firsts + sizes[:, 0]].ravel())
         ranks = draw.random(counters).index_fill_(0, lasts, 2**DRAW_BITS)
         ends = torch.cat([lasts.new_full((1,), -1), runs.smallest(ranks, np.maximum(parts - 1, 0)), lasts])
-        lengths, kept_at = ends.sort().values.diff(), 2 * offsets_of(counts)[owners] + numbers
-        kept, self.lengths = lengths[self._up(kept_at)], lengths[self._up(kept_at + counts[owners])]
-        skipped = segments.offsets[:-1] + len(field.start_marker) - edges[:-1:2]
-        self.starts = (kept + self.lengths).cumsum(0) - self.lengths + self._up(skipped[owners])
+        lengths, kept_at = ends.sort().values.diff(), offsets_of(parts)[2 * owners] + numbers
+        kept, self.lengths = lengths[self._up(kept_at)], lengths[self._up(kept_at + parts[2 * owners])]
+        reach = (kept + self.lengths).cumsum(0)
+        before = (reach - kept - self.lengths)[self._up(offsets_of(counts)[owners])]  # in the earlier segments
+        firsts = segments.offsets[:-1] + len(field.start_marker) - spare
+        self.starts = reach - before - self.lengths + self._up(firsts[owners])
 
     def inputs(self) -> "Tensor":
         removed = (self.lengths - 1).cumsum(0)

@@ -9,7 +9,7 @@ from ray.data.extensions import ArrowVariableShapedTensorArray
 
 from raypack.core.columns import columns_of
 from raypack.core.field import Shape
-from raypack.core.ragged import Ragged, positions
+from raypack.core.ragged import Ragged, list_array, positions
 from raypack.core.units import unit_offsets
 
 SLICE_ROWS = 256
@@ -20,6 +20,13 @@ def for_ray(table: pa.Table, shape: Shape, most_segments: int | None) -> Iterato
     if most_segments is not None:
         originals = [field.column(own.name) for field in shape.fields for own in field.objective.originals(field)]
         table = table.drop_columns(originals)
+        sizes = {own.name: own.size for field in shape.fields for own in field.per_token if own.size}
+        for name, size in sizes.items():  # vectors are stored flat
+            flat = Ragged.from_arrow(table[name])
+            vectors = list_array(pa.FixedSizeListArray.from_arrays(flat.values, size), flat.offsets // size)
+            if not shape.bucketed and shape.pad_to == "length" and len(table):
+                vectors = _nested(flat.values.reshape(len(table), -1, size))
+            table = table.set_column(table.column_names.index(name), name, vectors)
     if shape.bucketed:
         yield _batches(table, shape, ragged=most_segments is None)
     elif most_segments is None or shape.mode == "pad":

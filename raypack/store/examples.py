@@ -3,11 +3,13 @@
 import numpy as np
 import pyarrow as pa
 
-from raypack.core.field import Field, Shape
-from raypack.core.ragged import Int64Array, Ragged, offsets_of
+from raypack.core.field import Field, PerToken, Shape
+from raypack.core.ragged import Int64Array, Ragged, as_arrow, list_array, offsets_of
 
 
 class StoredExamples:
+    """The examples that some compact rows hold, with their pieces joined."""
+
     def __init__(self, compact: pa.Table, shape: Shape) -> None:
         self._table, self._shape = compact, shape
         ids, offsets = Ragged.from_arrow(compact["example_ids"]).values, shape.fields[0].column("example_offsets")
@@ -26,6 +28,15 @@ class StoredExamples:
             heads, tails = len(field.start_marker) * ~first[:-1], len(field.end_marker) * ~first[1:]
             joined = joined.without(np.c_[0 * heads, heads, joined.lengths - tails, joined.lengths])
         return Ragged(joined.values, np.append(joined.offsets[self._firsts], len(joined.values)))
+
+    def per_token(self, field: Field, spec: PerToken) -> pa.Array:
+        """Each example's list of a per-token value field."""
+        lengths = Ragged.from_arrow(self._table[field.column("seq_lengths")]).values.astype(np.int64)
+        segments = Ragged(Ragged.from_arrow(self._table[spec.name]).values, offsets_of(lengths * (spec.size or 1)))
+        joined = segments.take(self._order)
+        entries = as_arrow(joined.values)
+        entries = pa.FixedSizeListArray.from_arrays(entries, spec.size) if spec.size else entries
+        return list_array(entries, np.append(joined.offsets[self._firsts], len(joined.values)) // (spec.size or 1))
 
     def by_segment(self, column: str) -> Ragged:
         """For each example, its segments' entries."""

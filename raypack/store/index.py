@@ -14,14 +14,14 @@ import xxhash
 
 from raypack.core import randomness
 from raypack.core.ragged import Int64Array, Ragged, as_numpy, offsets_of
-from raypack.core.units import COST, ROWS, TOKENS, TRAINED
+from raypack.core.units import COST, EXAMPLES, ROWS, TOKENS, TRAINED
 from raypack.store.pages import ColumnPlacement
 from raypack.store.values import ValueGroups
 
 Arrays = dict[str, npt.NDArray[Any]]
 Hashes = npt.NDArray[np.uint64]
 
-_MEASURES = {ROWS: "rows", TOKENS: "tokens", COST: "cost"}
+_MEASURES = {ROWS: "rows", TOKENS: "tokens", COST: "cost", EXAMPLES: "examples"}
 
 
 def measure_name(measure: int) -> str:

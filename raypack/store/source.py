@@ -11,10 +11,11 @@ from raypack import files
 from raypack.core.checksums import digest
 from raypack.core.compact import as_compact, compact
 from raypack.core.ragged import Int64Array, offsets_of
-from raypack.core.units import TOKENS, TRAINED, groups_of, in_order, unit_rows
+from raypack.core.units import EXAMPLES, TOKENS, TRAINED, groups_of, in_order, unit_rows
 from raypack.errors import DatasetError
 from raypack.store.cache import Cache
-from raypack.store.index import Measures
+from raypack.store.index import Measures, narrowed
+from raypack.store.legacy.examples import count_examples
 from raypack.store.legacy.format_1 import Format1Shards
 from raypack.store.legacy.format_2 import Format2Shards
 from raypack.store.manifest import StoredDataset
@@ -88,7 +89,12 @@ class Source:
     def measure(self, units: Int64Array, measures: Sequence[int]) -> Int64Array:
         """`[units, all measures]`, as in `measure_units`, with 0 for those not asked for. Decodes no token."""
         result = np.zeros((len(units), TRAINED + len(self.shape.fields)), np.int64)
-        for _, index, own, places in self._by_shard(units, self.unit_offsets):
+        for shard, index, own, places in self._by_shard(units, self.unit_offsets):
+            if EXAMPLES in measures and "examples" not in index.arrays:
+                with self.dataset.reading():
+                    reader = ShardReader(self.folder, shard)
+                    counts = count_examples(reader, self.shape, self.dataset.form, index.unit_offsets)
+                index.arrays["examples"] = narrowed(counts)
             for measure in measures:
                 result[places, measure] = index.measure(measure, own)
         return result

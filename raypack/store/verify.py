@@ -59,6 +59,11 @@ def _check_rows(source: Source, number: int, found: Counter[str]) -> Iterator[st
     ids = Ragged.from_arrow(table["example_ids"])
     found["records"] += len(np.unique(ids.values))
     wrong = [problem for field in shape.fields for problem in _check_field(table, field, ids, found)]
+    for field in (own for own in shape.fields if own.tokenizer and own.role != "tags"):
+        size = dataset.header["tokenizers"][field.tokenizer]["vocab_size"]
+        largest = Ragged.from_arrow(table[field.column("input_ids")]).values.max(initial=0)
+        if largest >= size and largest not in field.special_ids:
+            wrong.append(f"has the id {largest} in field {field.name}, whose tokenizer has ids up to {size - 1}")
     yield from wrong or _check_index(table, source, number)
 
 

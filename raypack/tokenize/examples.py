@@ -7,29 +7,41 @@ import numpy as np
 import pyarrow as pa
 
 from raypack.config.schema import FieldConfig
-from raypack.core.chunk import LOSS_MASK, Examples, Records
+from raypack.core.chunk import LOSS_MASK, TOKENS_CUT, Examples, Records
 from raypack.core.field import Field
-from raypack.core.ragged import BoolArray, Int64Array, Ragged
+from raypack.core.ragged import Ragged
 from raypack.objectives.infill import Infill
 from raypack.tokenize.fields.classes import class_ids
 from raypack.tokenize.fields.encode import checked_texts, encode_texts
 from raypack.tokenize.fields.findings import Findings, Problems
-from raypack.tokenize.fields.ids import encode_ids
+from raypack.tokenize.fields.ids import encode_ids, given_tokens
 from raypack.tokenize.fields.infill import infilled
 from raypack.tokenize.fields.markers import add_markers
 from raypack.tokenize.fields.pairs import encode_pairs
+from raypack.tokenize.fields.per_token import aligned_values
 from raypack.tokenize.fields.values import read_values, warn_of_separators
 from raypack.tokenize.fields.words import aligned_tags, encode_words
 from raypack.tokenize.resolve import Tokenizing
+from raypack.tokenize.suspicious import count_unknown, warn_of_markers, warn_of_trained_unknowns
 from raypack.tokenize.tokenizer import Tokenizer
 
 # Among the columns of records that are tokenized already: the end of a loss mask's name, and where pieces start.
 TRAINED, CUTS = ":trained", "raypack:cuts"
 
 
+def one_for_each_example(records: Records, tokenizing: Tokenizing) -> Records:
+    """The records as `tokenize` takes them. A chat that gives several examples is there several times."""
+    groups = tokenizing.reshaped_chats
+    if not groups or records.origin.tokenized or TOKENS_CUT + groups[0][0] in records.watched:
+        return records
+    from raypack.tokenize.chat.reshape import reshape_chats  # brings in Jinja
+
+    return reshape_chats(records, tokenizing)
+
+
 def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
     """Counts the tokens that it makes, the unknown ones, and the records that it drops (`empty`, `bad_record`)."""
-    origin = records.origin
+    records, origin = one_for_each_example(records, tokenizing), records.origin
     findings = Findings(quiet=tokenizing.quiet)
     problems, examples = findings.problems, Examples(origin, records.ids, {})
     word_sizes = None
@@ -45,7 +57,16 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
             sizes = _add_guarded(examples, records, field, tokenizing, findings)
             word_sizes = word_sizes if sizes is None else sizes
         if not field.objective.rewrites_text:
-            _warn_of_markers(examples.tokens[field.name], field, findings)
+            warn_of_markers(examples.tokens[field.name], field, findings)
+        for kind, doubtful, words in field.objective.warnings(field, examples.tokens[field.name]):
+            for index in np.flatnonzero(doubtful).tolist():
+                findings.warn(field.name, index, kind, words)
+        if (cut := records.watched.get(TOKENS_CUT + field.name)) is not None:
+            examples.values[TOKENS_CUT + field.name] = pa.array(cut, pa.int64())
+        for own in field.per_token:
+            column = records.columns[own.name if origin.tokenized else tokenizing.configs[own.name].column or own.name]
+            given = given_tokens(records, field, config) if field.kind == "tokens" and not origin.tokenized else None
+            examples.per_token[field.name, own.name] = aligned_values(column, own, field, examples, given, problems)
     for name, kind in tokenizing.value_types.items():
         config = tokenizing.configs[name]
         column = records.columns[name if origin.tokenized else config.column or name]
@@ -60,8 +81,10 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
     _check_tags(tokenizing.fields, tokens, keep, problems)
     keep[list(problems)] = False
     unknown = {
-        field.name: _unknown(tokens[field.name], field, tokenizing, keep, findings) for field in tokenizing.fields
+        field.name: count_unknown(tokens[field.name], field, tokenizing, keep, findings) for field in tokenizing.fields
     }
+    for field in () if origin.tokenized else tokenizing.fields:
+        warn_of_trained_unknowns(records, examples, field, tokenizing, unknown[field.name], findings)
     findings.report(records)
     kept = np.flatnonzero(keep)
     origin.drop("empty", np.setdiff1d(records.ids[~keep], records.ids[list(problems)]))
@@ -114,14 +137,14 @@ def _add_encoded(
     """A sequence for every record, which is empty where the record gives none. Of words, returns each one's size."""
     mask = word_sizes = None
     if tokenizer is None or field.kind == "tokens":
-        ids, mask = encode_ids(records, field, config, findings)
+        ids, mask = encode_ids(records, field, config, tokenizer, findings)
     elif field.kind == "words":
         column = records.columns[config.column or field.name]
         ids, word_sizes = encode_words(column, field, tokenizer, findings.problems)
     elif isinstance(field.objective, Infill):
         texts, _, mode = checked_texts(records, field, config, tokenizer, findings)
         plain = tokenizer.encode(texts, mode)
-        _warn_of_markers(plain, field, findings)
+        warn_of_markers(plain, field, findings)
         ids, examples.cuts = infilled(texts, plain, records.ids, field, field.objective, tokenizer, mode)
     elif field.pair:
         ids, seconds = encode_pairs(records, field, config, tokenizer, findings)
@@ -137,30 +160,6 @@ def _add_encoded(
     if mask is not None:
         examples.per_token[field.name, LOSS_MASK] = mask
     return word_sizes
-
-
-def _warn_of_markers(ids: Ragged, field: Field, findings: Findings) -> None:
-    if not (markers := field.objective.reserved_ids):
-        return
-    words = "its text gives one of the objective's own tokens, and a model cannot tell the two apart."
-    for index in np.flatnonzero(Ragged(np.isin(ids.values, markers), ids.offsets).sums()).tolist():
-        findings.warn(field.name, index, "objective_token", words)
-
-
-def _unknown(ids: Ragged, field: Field, tokenizing: Tokenizing, keep: BoolArray, findings: Findings) -> Int64Array:
-    """Each record's unknown tokens. Warns if they are most of the chunk's."""
-    unknown_id = tokenizing.tokenizers[field.tokenizer].unknown_id if field.tokenizer else None
-    if unknown_id is None or field.kind == "tokens":
-        return np.zeros(len(ids), np.int64)
-    markers = field.start_marker + field.language_marker + field.end_marker
-    unknown = (Ragged(ids.values == unknown_id, ids.offsets).sums() - markers.count(unknown_id)) * keep
-    ordinary = (ids.lengths - len(markers)) * keep
-    for index in np.flatnonzero(2 * unknown > ordinary).tolist() if 2 * unknown.sum() > ordinary.sum() else ():
-        words = (
-            "most of its tokens are unknown. Check that the tokenizer, or the vocabulary and its split, suit the text."
-        )
-        findings.warn(field.name, index, "unknown_tokens", words)
-    return unknown
 
 
 def _check_tags(fields: tuple[Field, ...], tokens: dict[str, Ragged], filled: np.ndarray, problems: Problems) -> None:

@@ -13,7 +13,17 @@ from raypack.errors import ConfigError
 DEFINITION = "tokenizer.json"
 COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "config.json")
 GENERATION, TOOL_TEMPLATE = FOR_CHATS = ("generation_config.json", "additional_chat_templates/tool_use.jinja")
-_OTHER_FORMATS = re.compile(r"tiktoken|tekken")
+_SENTENCEPIECE = re.compile(r"\.model(\.v\w+)?$", re.IGNORECASE)  # Mistral's files end in a version
+CONVERT = (
+    "Make a tokenizer.json of it with transformers.AutoTokenizer.from_pretrained(FOLDER).save_pretrained(OUT), where "
+    "FOLDER holds the model's config.json too, and give OUT as tokenizer.name."
+)
+# Files that hold a tokenizer in another form, each with what it is.
+_OTHER_FORMATS = {
+    r"tiktoken|tekken": "a tiktoken or tekken file",
+    r"^vocab\.txt$": "a WordPiece vocabulary, as BERT's",
+    r"^(merges\.txt|vocab\.json)$": "half of a BPE tokenizer, which is a vocab.json with a merges.txt",
+}
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _KINDS = "a hub id, a folder with a tokenizer.json, a tokenizer.json or a SentencePiece .model"
 
@@ -36,18 +46,23 @@ def fetch(name: str, revision: str | None, key: str, chats: bool) -> dict[str, b
     companions = COMPANIONS + FOR_CHATS * chats
     base, options = files.split_options(name)
     local = files.absolute(name)
-    is_file = os.path.isfile(local) or (base.lower().endswith((".json", ".model")) and not os.path.isdir(local))
+    is_model = bool(_SENTENCEPIECE.search(base))
+    is_file = os.path.isfile(local) or ((is_model or base.lower().endswith(".json")) and not os.path.isdir(local))
     if not is_file and not os.path.isdir(local) and _HUB_ID.fullmatch(name):
         return _from_hub(name, revision, key, companions)
     definition = read(name if is_file else files.join(name, DEFINITION), key)
-    if definition is None or _OTHER_FORMATS.search(os.path.basename(base) * is_file):
-        _refuse_other_formats(
-            name, [os.path.basename(base)] if definition else os.listdir(local) if os.path.isdir(local) else [], key
-        )
+    if definition is None and os.path.isdir(local):
+        _refuse_other_formats(name, sorted(os.listdir(local)), key)
+    elif definition is not None and is_file:
+        _refuse_other_formats(name, [os.path.basename(base)] * (not is_model), key)
     if definition is None:
         problem = "holds no tokenizer.json" if os.path.isdir(local) else "was not found"
         raise ConfigError(f"{key}: {files.shown(name)} {problem}. Give {_KINDS}.")
-    if is_file and base.lower().endswith(".model"):
+    if is_file and is_model:
+        if re.match(rb"([A-Za-z0-9+/]+=* \d+\r?\n){2}", definition):
+            raise ConfigError(
+                f"{key}: {files.shown(name)} is a tiktoken file, as Llama 3's, and not SentencePiece. {CONVERT}"
+            )
         return {"tokenizer.model": definition}
     if is_file and os.path.basename(base) != DEFINITION:
         return {DEFINITION: definition}  # the files beside it may be another tokenizer's
@@ -57,10 +72,13 @@ def fetch(name: str, revision: str | None, key: str, chats: bool) -> dict[str, b
 
 
 def _refuse_other_formats(name: str, listed: list[str], key: str) -> None:
-    if other := next(filter(_OTHER_FORMATS.search, listed), None):
+    for pattern, what in _OTHER_FORMATS.items():
+        if other := next(filter(re.compile(pattern).search, listed), None):
+            raise ConfigError(f"{key}: {files.shown(name)} gives no tokenizer.json. {other} is {what}. {CONVERT}")
+    if model := next(filter(_SENTENCEPIECE.search, listed), None):
         raise ConfigError(
-            f"{key}: {files.shown(name)} has {other}, and raypack reads neither tiktoken nor tekken files. "
-            "Load it with AutoTokenizer, call save_pretrained, and name that folder if it holds a tokenizer.json."
+            f"{key}: {files.shown(name)} has no tokenizer.json, but it has {model}. If that is a SentencePiece model, "
+            f"give the file's own path. Llama 3's is a tiktoken file. {CONVERT}"
         )
 
 

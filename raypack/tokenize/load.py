@@ -1,6 +1,7 @@
 """A `tokenizer` section of the config becomes a Tokenizer. This runs once, on the driver."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ from raypack.tokenize.engines.vocabulary import (
     words_of_file,
     write_tokens,
 )
-from raypack.tokenize.fetch import GENERATION, TOOL_TEMPLATE, fetch, read
+from raypack.tokenize.fetch import CONVERT, GENERATION, TOOL_TEMPLATE, fetch, read
 from raypack.tokenize.probe import with_engine
 from raypack.tokenize.tokenizer import Tokenizer
 
@@ -152,6 +153,8 @@ def _from_vocabulary(config: TokenizerConfig, template: dict[str, bytes], where:
         words = words_of_file(plain, data, name, rule_of(config, where))
     except UnicodeDecodeError as error:
         raise ConfigError(f"{name}, line {data[: error.start].count(10) + 1}: a vocabulary must be UTF-8.") from None
+    if "split" not in config.model_fields_set:
+        _refuse_subwords(config.vocab or "", words, where)
     lines: dict[str, int] = {}
     for line, word in enumerate(words, 1):
         if word and lines.setdefault(word, line) != line:
@@ -174,6 +177,20 @@ def _from_vocabulary(config: TokenizerConfig, template: dict[str, bytes], where:
         chat_templates=_templates(template, {}, where),
         template_tokens={f"{role}_token": tokens[token_id] for role, token_id in roles.items()},
         amended=words != plain,
+    )
+
+
+def _refuse_subwords(path: str, words: list[str], where: str) -> None:
+    """A vocabulary of subwords needs its model's rules. Split on white space, most of its tokens would go unused."""
+    if "[CLS]" in words and any(re.fullmatch(r"##\w+", word) for word in words):
+        what = "a WordPiece vocabulary, as BERT's"
+    elif path.endswith("vocab.json") and read(path.removesuffix("vocab.json") + "merges.txt", f"{where}.vocab"):
+        what = "half of a BPE tokenizer, with merges.txt as the other"
+    else:
+        return
+    raise ConfigError(
+        f"{where}.vocab: {files.shown(path)} is {what}, and `vocab` looks whole words up. {CONVERT} If your text is "
+        f"in such pieces already, set {where}.split: whitespace."
     )
 
 

@@ -5,19 +5,21 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from dataclasses import field as attribute
+from functools import cache
 
 import pyarrow as pa
 
 from raypack.config.columns import parse_template, templates_of
-from raypack.config.fields import field_dropout, field_shift, most_cells, too_long_policy
+from raypack.config.fields import field_dropout, field_shift, fields_by_prompt, most_cells, too_long_policy
 from raypack.config.schema import Config, FieldConfig, TokenizerConfig
-from raypack.core.chunk import Records
+from raypack.core.chunk import RecordColumn, Records
 from raypack.core.columns import IGNORE, columns_of
-from raypack.core.field import Field, Shape, TooLong
+from raypack.core.field import Field, PerToken, Shape, TooLong
 from raypack.errors import ConfigError
 from raypack.objectives import OBJECTIVES
 from raypack.objectives.setup import Setup
 from raypack.tokenize.fields.pairs import pair_of
+from raypack.tokenize.fields.per_token import infer_per_token
 from raypack.tokenize.fields.values import infer_type
 from raypack.tokenize.load import load_tokenizer
 from raypack.tokenize.tokenizer import Tokenizer
@@ -37,6 +39,9 @@ class Tokenizing:
     configs: dict[str, FieldConfig]  # of every field: where its content comes from
     quiet: frozenset[tuple[str, str]] = frozenset()  # the fields and kinds of warning that the config says are meant
     classes: dict[str, tuple[str, ...]] = attribute(default_factory=dict)  # by field
+    # The chat fields that are shortened or separated before they are tokenized, in groups that share a prompt.
+    reshaped_chats: tuple[tuple[str, ...], ...] = ()
+    limits: dict[str, int] = attribute(default_factory=dict)  # the most tokens that an example of each field may have
 
 
 def resolve_fields(
@@ -44,6 +49,7 @@ def resolve_fields(
     sample: Callable[[], list[Records]],
     stored: Mapping[str, Tokenizer] | None = None,
     value_types: dict[str, pa.DataType] | None = None,
+    per_token: Mapping[str, PerToken] | None = None,
 ) -> Tokenizing:
     """`sample` reads the first chunk of each source. It is called only to learn the type of a value field.
 
@@ -73,14 +79,25 @@ def resolve_fields(
         fields[name] = own
     fields = {name: fields.get(name) or _tags(name, config, list(fields.values())) for name in sequences}
     _check_names(config, fields)
+    sample = cache(sample)
+    for name, field in config.fields.items():
+        if field.per_token:
+            spec = (per_token or {}).get(name) or infer_per_token(name, field.dtype, _samples(name, field, sample))
+            owner = fields[field.per_token]
+            fields[owner.name] = replace(owner, per_token=(*owner.per_token, spec))
     sections = {name: field.tokenizer or config.tokenizer for name, field in sequences.items()}
     quiet = {(name, "special_text") for name, own in sections.items() if own and "special_text" in own.model_fields_set}
+    asked = {name: field.objective.model_fields_set for name, field in sequences.items() if field.objective}
+    quiet |= {(name, "one_span") for name, keys in asked.items() if "anywhere" in keys}
+    reshaped = {name for name, own in sequences.items() if own.turns == "separate" or policies[name] == "drop_turns"}
     return Tokenizing(
         tuple(fields.values()),
         value_types or _value_types(config, sample),
         tokenizers,
         dict(config.fields),
         frozenset(quiet),
+        reshaped_chats=tuple(tuple(group) for group in fields_by_prompt(config) if reshaped.intersection(group)),
+        limits={name: most_cells(config, field.length) for name, field in fields.items()},
     )
 
 
@@ -233,12 +250,13 @@ def _check_names(config: Config, sequences: Mapping[str, Field]) -> None:
 
 
 def _value_types(config: Config, sample: Callable[[], list[Records]]) -> dict[str, pa.DataType]:
-    values = {name: field for name, field in config.fields.items() if field.kind == "value"}
     # A given dtype is an element type, so only the data tells a vector from a scalar.
-    chunks = [(records, records.origin.untyped) for records in sample() if len(records.ids)] if values else []
     return {
-        name: pa.int64()
-        if field.classes
-        else infer_type(name, field.dtype, [(records.columns[field.column or name], text) for records, text in chunks])
-        for name, field in values.items()
+        name: pa.int64() if field.classes else infer_type(name, field.dtype, _samples(name, field, sample))
+        for name, field in config.fields.items()
+        if field.kind == "value" and not field.per_token
     }
+
+
+def _samples(name: str, field: FieldConfig, sample: Callable[[], list[Records]]) -> list[tuple[RecordColumn, bool]]:
+    return [(own.columns[field.column or name], own.origin.untyped) for own in sample() if len(own.ids)]

@@ -11,7 +11,7 @@ import torch
 
 from raypack.core import randomness
 from raypack.core.ragged import Int64Array, offsets_of
-from raypack.core.units import ROWS, TRAINED
+from raypack.core.units import EXAMPLES, ROWS, TRAINED
 from raypack.core.values import VectorShapes
 from raypack.order.dealing import Dealing
 from raypack.train.feed import Block, Cursor
@@ -31,6 +31,8 @@ class StepInfo(NamedTuple):
 
 
 class Batcher:
+    """Makes a rank's batches of a block's rows, and gives each the counts of its whole step."""
+
     def __init__(self, transform: Transform, dealing: Dealing) -> None:
         self._transform, self._dealing = transform, dealing
         # Where the data does not say which value fields come as lists, as raw text cannot, the rows so far have to.
@@ -50,6 +52,8 @@ class Batcher:
             for end in chain(repeat(None, micro_batches - 1), [cursor])
         ]
         counts = self._counts(totals[:, TRAINED:].repeat(micro_batches, axis=0))
+        if "num_examples" not in self._transform.shape.values:  # a value field of that name keeps it
+            counts["num_examples"] = totals[:, EXAMPLES].repeat(micro_batches)
         if self._transform.shape.label and self._transform.shape.mode == "pad":  # each row has one label
             counts["num_trained_tokens"] = totals[:, ROWS].repeat(micro_batches)
         device = self._transform.device

@@ -56,6 +56,7 @@ def _shape_difference(one: Shape, other: Shape) -> str | None:
         pairs.append(("transform.dropout_token", a.dropout and a.dropout_id, b.dropout and b.dropout_id))
         pairs.append(("bos", a.untrained_head(), b.untrained_head()))
         pairs += [("objective", _objective(a), _objective(b)), ("pair", a.pair, b.pair)]
+        pairs.append(("per_token values", _per_token(a), _per_token(b)))
         if a.objective.drawn or a.pair:
             pairs.append(("bos and eos", (a.start_marker, a.end_marker), (b.start_marker, b.end_marker)))
         if a.objective.drawn:
@@ -63,6 +64,10 @@ def _shape_difference(one: Shape, other: Shape) -> str | None:
     key, first, second = next((pair for pair in pairs if pair[1] != pair[2]), (None, None, None))
     remedy = "Give the Loader a transform" if key and key.startswith("transform") else "Write one of them again"
     return key and f"{key} ({first} and {second}). {remedy} to make them the same"
+
+
+def _per_token(field: Field) -> str:
+    return ", ".join(sorted(f"{own.name}: {own.size or 1} {own.dtype}" for own in field.per_token)) or "none"
 
 
 def _objective(field: Field) -> Objective:

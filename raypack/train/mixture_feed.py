@@ -12,7 +12,7 @@ from raypack.core import randomness
 from raypack.core.account import Counts
 from raypack.core.checksums import digest
 from raypack.core.ragged import Int64Array
-from raypack.core.units import COST, TOKENS, groups_of
+from raypack.core.units import COST, EXAMPLES, TOKENS, groups_of
 from raypack.errors import DatasetError
 from raypack.order.epoch import Anchor, EpochPlan
 from raypack.order.shuffle import Shuffle
@@ -145,7 +145,7 @@ class MixtureFeed:
         self._warn_of_passes(cursor)
         for slots, count in block_steps(epoch.steps, cursor.step, dealing, self._sources):
             sources, units, passes = self.units(cursor, count)
-            measures = self._sources.measure(sources, units, [TOKENS, COST] if dealing.balance else [TOKENS])
+            measures = self._sources.measure(sources, units, [TOKENS, EXAMPLES] + [COST] * dealing.balance)
             position = cursor.place[1]
             places = [(epoch, position + min(stop, count)) for stop in range(slots, count + slots, slots)]
             cursors = counted(cursor, places, slots, self._sources.inputs_of(sources, units), measures)

@@ -73,15 +73,16 @@ class Cut:
         """The table's lists, and an empty one for each row of filler."""
         return lists if len(lists) == len(self.real) else Ragged(lists.values, lists.offsets[offsets_of(self.real)])
 
-    def views(self, cells: Tensor, widths: Int64Array) -> Iterator[Tensor]:
-        """Flat cells as each batch's `[size, width]`, each made when it is asked for."""
+    def views(self, cells: Tensor, widths: Int64Array, vector: int | None = None) -> Iterator[Tensor]:
+        """Flat cells as each batch's `[size, width]` or `[size, width, vector]`, each made when it is asked for."""
         # By way of NumPy, each has a storage of its own size, and is saved or sent without its neighbours.
         flat: Any = cells.numpy() if cells.is_cpu else cells
-        shapes = list(zip(self.sizes.tolist(), widths.tolist(), strict=True))
+        inner = (vector,) if vector else ()
+        shapes = [(*shape, *inner) for shape in zip(self.sizes.tolist(), widths.tolist(), strict=True)]
         if len(set(shapes)) == 1:
             views = flat.reshape(len(shapes), *shapes[0])
         else:
-            spans = pairwise(offsets_of(self.sizes * widths).tolist())
+            spans = pairwise(offsets_of(self.sizes * widths * (vector or 1)).tolist())
             views = (flat[start:stop].reshape(shape) for shape, (start, stop) in zip(shapes, spans, strict=True))
         return map(torch.from_numpy, views) if cells.is_cpu else iter(views)
 

@@ -65,6 +65,7 @@ class Runs:
     ) -> None:
         self.seq_lengths = seq_lengths
         self.device = device
+        self._widths, self._side = widths, side
         self._on_host = device.type in HOST_DEVICES
         self._token_offsets = offsets_of(seq_lengths.values)
         self.row_offsets = self._token_offsets[seq_lengths.offsets]  # of each row's values, before padding
@@ -80,6 +81,11 @@ class Runs:
         self._is_segment = ~self._is_padding
         self._lengths = self._by_run(seq_lengths.values, self._padding)
         self._offsets = offsets_of(self._lengths)
+
+    def scaled(self, size: int) -> "Runs":
+        """The same rows for vectors, whose numbers each take a cell."""
+        lengths = Ragged(self.seq_lengths.values.astype(np.int64) * size, self.seq_lengths.offsets)
+        return self if size == 1 else Runs(lengths, self._widths * size, self._side, self.device)
 
     @property
     def starts(self) -> Int64Array:

@@ -68,14 +68,15 @@ class Transform:
                     f"chunk_mb: padding makes {offsets[-1]:,} cells of one chunk of field {field.name}. "
                     "Lower chunk_mb or layout.length, or add a bucket section."
                 )
-            stored = {column.name: np.empty(offsets[-1], column.numpy_dtype) for column in tensors}
+            sizes = {column.name: column.size or 1 for column in tensors}
+            stored = {own.name: np.empty((offsets[-1], sizes[own.name]), own.numpy_dtype) for own in tensors}
             for start, stop in _slices(offsets, CPU_SLICE_CELLS if self.device.type == "cpu" else GPU_SLICE_CELLS):
                 cut = _one_batch(stop - start, stop - start, step)
                 for name, laid in self._cells(field, tensors, lists.slice(start, stop), cut, widths[start:stop], epoch):
-                    target = torch.from_numpy(stored[name][offsets[start] : offsets[stop]])
+                    target = torch.from_numpy(stored[name][offsets[start] : offsets[stop]].reshape(-1))
                     # A GPU narrows first, which halves the copy back. A CPU narrows as it copies.
                     target.copy_(laid if laid.is_cpu else laid.to(target.dtype))
-            columns |= {name: Ragged(flat, offsets).to_arrow() for name, flat in stored.items()}
+            columns |= {name: Ragged(own.reshape(-1), offsets * sizes[name]).to_arrow() for name, own in stored.items()}
         return pa.table(columns)
 
     def batch(self, compact: pa.Table, epoch: int = 0, rows: int | None = None, step: int | None = None) -> Batch:
@@ -124,8 +125,9 @@ class Transform:
         """Each column, with its part for each batch. `widths` is `[sequences, batches]`."""
         by_segment = SegmentCells(compact["example_ids"], cut, self.device)
         for field, tensors, own in zip(self.shape.sequences, self._token_tensors, widths, strict=True):
-            for name, cells in self._cells(field, tensors, compact, cut, own.repeat(cut.sizes), epoch):
-                yield name, cut.views(cells, own)
+            laid = self._cells(field, tensors, compact, cut, own.repeat(cut.sizes), epoch)
+            for column, (name, cells) in zip(tensors, laid, strict=True):
+                yield name, cut.views(cells, own, column.size)
         for column in self._other_columns:
             if column.name not in compact.names:
                 continue
@@ -171,7 +173,9 @@ class Transform:
         cells |= field.objective.draw(field, Draw(field, compact, runs, dict(cells), self.seed, epoch))
         for column in tensors:
             name = column.own_name
-            if name in cells:
+            if not column.prefixed:
+                yield column.name, runs.scaled(column.size or 1).spread(compact[column.name].values, column.fill)
+            elif name in cells:
                 yield column.name, cells[name]
             elif column.name in compact.names:
                 yield column.name, runs.spread(compact.tokens(field, name).values, column.fill)

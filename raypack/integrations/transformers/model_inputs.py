@@ -8,7 +8,6 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from raypack.core.columns import IGNORE
 from raypack.core.field import Field, Shape
@@ -58,47 +57,6 @@ def model_inputs(
     return inputs | {"num_items_in_batch": divisor}
 
 
-def step_loss(
-    model: Any,
-    batch: Mapping[str, Any],
-    field: Names = None,
-    *,
-    accumulation: int | None = None,
-    role: RoleBeside = None,
-) -> Tensor:
-    """Runs the model, and gives the batch's share of its step's mean loss. The arguments are `model_inputs`'.
-
-    The model's own mean, with any router loss, is weighted by the batch's trained tokens, so it suits every model.
-    """
-    task = ModelTask(batch, field, role)
-    inputs = task.arguments(model)
-    if task.labelled is None:
-        raise ConfigError("step_loss needs labels: a field that has them, or for a classifier a value with classes.")
-    divisor = task.labelled.divisor(inputs["labels"], checked_accumulation(batch, model, accumulation))
-    loss = model(**inputs).loss.float()
-    own = (inputs["labels"] != IGNORE).sum().to(loss.device)
-    return torch.where(own > 0, loss, 0) * (own / divisor)  # the mean over no tokens is NaN
-
-
-def log_probabilities(model: Any, batch: Mapping[str, Any], field: str | None = None) -> Tensor:
-    """Each example's sum over its trained tokens in a causal field, in the order of `example_ids`, without filler."""
-    task = ModelTask(batch, field)
-    if task.source or not task.target:
-        raise ConfigError("log_probabilities needs one causal field. Name it.")
-    inputs = task.arguments(model)
-    if task.source:
-        raise ConfigError("log_probabilities needs a language model, and this one is a classifier.")
-    del inputs["labels"]
-    inputs.pop("shift_labels", None)
-    segments, labels = task.target["segment_ids"], task.target["labels"]
-    # Prompt tuning gives logits for its own tokens first.
-    logits = model(**inputs).logits[:, -inputs["input_ids"].shape[1] :].reshape(*labels.shape, -1)
-    targets = labels.masked_fill(task.target["position_ids"] == 0, IGNORE).roll(-1, 1)
-    losses = cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none").view_as(labels)
-    real = torch.as_tensor(batch["example_ids"]).flatten(end_dim=-2) >= 0
-    return losses.new_zeros(len(real), real.shape[1] + 1).scatter_add_(1, segments, -losses)[:, 1:][real]
-
-
 class ModelTask:
     """The fields that one call of a model takes: an encoder's, one with labels, or both."""
 
@@ -107,9 +65,10 @@ class ModelTask:
         self.source = next((columns for columns in chosen if columns.is_encoder), None)
         self.target = next((columns for columns in chosen if not columns.is_encoder), None)
         self._role = role
+        self.form = Form()  # of a causal field's arguments, once they have been made
 
     @property
-    def labelled(self) -> "_Columns | None":
+    def labelled(self) -> "FieldColumns | None":
         """The field whose count weighs the loss, if there is one."""
         return self.target or (self.source if self.source and self.source.own_labels is not None else None)
 
@@ -127,7 +86,7 @@ class ModelTask:
         source, target = self.source, self.target
         if source is None:
             assert target is not None
-            form = form or (Form() if model is None else target.needs_of(model).form)
+            self.form = form = form or (Form() if model is None else target.needs_of(model).form)
             if not form.classifier:
                 return _causal(target, form)
             self.source, self.target = replace(target, classified=True), None  # to this model, it is an encoder's field
@@ -161,7 +120,7 @@ def _number(batch: Mapping[str, Any], name: str) -> Any:
 
 
 @dataclass(frozen=True)
-class _Columns:
+class FieldColumns:
     """One sequence field's part of a batch."""
 
     batch: Mapping[str, Any]
@@ -232,6 +191,11 @@ class _Columns:
             return self.batch.shape.pad_side  # type: ignore[attr-defined]
         return "left" if (self.mask.diff(dim=1) > 0).any() else "right"
 
+    def example_divisor(self, own: Tensor, scale: int) -> Tensor | float:
+        """As `divisor`, for a mean over examples. `own` is this batch's number of them."""
+        count = getattr(self.batch, "rows_in_step", None) if self.classified else _number(self.batch, "num_examples")
+        return own.clamp(min=1) if count is None else max(count, 1) / (_number(self.batch, "dp_size") or 1) / scale
+
     def divisor(self, labels: Tensor, scale: int) -> Tensor | float:
         """DDP divides the ranks' summed gradients by their number, so each divides by its share of the tokens.
 
@@ -246,12 +210,12 @@ class _Columns:
         return max(count, 1) / (_number(self.batch, "dp_size") or 1) / scale
 
 
-def _fields(batch: Mapping[str, Any]) -> list[_Columns]:
+def _fields(batch: Mapping[str, Any]) -> list[FieldColumns]:
     shape = getattr(batch, "shape", None)
     if isinstance(shape, Shape):
-        return [_Columns(batch, field.name, field.prefix, field) for field in shape.fields]
+        return [FieldColumns(batch, field.name, field.prefix, field) for field in shape.fields]
     prefixes = [name.removesuffix("position_ids") for name in batch if name.endswith("position_ids")]
-    fields = [_Columns(batch, prefix[:-1], prefix, None) for prefix in prefixes if prefix + "input_ids" in batch]
+    fields = [FieldColumns(batch, prefix[:-1], prefix, None) for prefix in prefixes if prefix + "input_ids" in batch]
     if not fields:
         raise ConfigError(
             f"model_inputs needs input_ids and position_ids, and the batch has {', '.join(batch) or 'no columns'}. "
@@ -260,7 +224,7 @@ def _fields(batch: Mapping[str, Any]) -> list[_Columns]:
     return fields
 
 
-def _choose(fields: list[_Columns], wanted: str | Sequence[str] | None) -> list[_Columns]:
+def _choose(fields: list[FieldColumns], wanted: str | Sequence[str] | None) -> list[FieldColumns]:
     """One field, or an encoder and a field with labels."""
     by_name = {columns.name: columns for columns in fields}
     names = list(by_name) if wanted is None or "" in by_name else [wanted] if isinstance(wanted, str) else wanted
@@ -281,7 +245,7 @@ def _choose(fields: list[_Columns], wanted: str | Sequence[str] | None) -> list[
     return chosen
 
 
-def _causal(columns: _Columns, form: Form) -> dict[str, Any]:
+def _causal(columns: FieldColumns, form: Form) -> dict[str, Any]:
     mask = columns.safe_mask if columns.has("attention_mask") else None
     inputs = causal_arguments(
         form, columns.fed_ids, columns["position_ids"], columns["labels"], mask, columns.run_lengths
@@ -291,12 +255,12 @@ def _causal(columns: _Columns, form: Form) -> dict[str, Any]:
     return inputs
 
 
-def _classifier(columns: _Columns, form: Form) -> dict[str, Any]:
+def _classifier(columns: FieldColumns, form: Form) -> dict[str, Any]:
     inputs = {name: value for name, value in _causal(columns, form).items() if not name.endswith("labels")}
     return inputs if (labels := columns.own_labels) is None else inputs | {"labels": labels}
 
 
-def _encoder(columns: _Columns, model: Any, form: EncoderForm | None) -> dict[str, Any]:
+def _encoder(columns: FieldColumns, model: Any, form: EncoderForm | None) -> dict[str, Any]:
     if columns.has("attention_mask"):
         return _padded_encoder(columns) | _token_types(columns, model)
     if model is None and form is None:
@@ -308,7 +272,7 @@ def _encoder(columns: _Columns, model: Any, form: EncoderForm | None) -> dict[st
     return inputs | _token_types(columns, model)
 
 
-def _token_types(columns: _Columns, model: Any) -> dict[str, Any]:
+def _token_types(columns: FieldColumns, model: Any) -> dict[str, Any]:
     """Left out where they are all 0, as RoBERTa's, or the model takes none, as DistilBERT."""
     if not columns.has("pair_offsets") or (columns.field and columns.field.pair and not any(columns.field.pair.types)):
         return {}
@@ -319,12 +283,12 @@ def _token_types(columns: _Columns, model: Any) -> dict[str, Any]:
     )
 
 
-def _padded_encoder(columns: _Columns) -> dict[str, Any]:
+def _padded_encoder(columns: FieldColumns) -> dict[str, Any]:
     # No position_ids: T5 takes none, and RoBERTa counts from 2.
     return {"input_ids": columns.fed_ids, "attention_mask": columns.safe_mask}
 
 
-def _tags(source: _Columns, tags: _Columns) -> dict[str, Any]:
+def _tags(source: FieldColumns, tags: FieldColumns) -> dict[str, Any]:
     own, theirs = source.run_lengths, tags.run_lengths
     if not (torch.equal(source.cells, tags.cells) if own is None or theirs is None else np.array_equal(own, theirs)):
         raise ConfigError(
@@ -334,7 +298,7 @@ def _tags(source: _Columns, tags: _Columns) -> dict[str, Any]:
     return {"labels": tags["labels"]}
 
 
-def _role_beside(source: _Columns, target: _Columns) -> str:
+def _role_beside(source: FieldColumns, target: FieldColumns) -> str:
     if target.field:
         return target.field.role
     if not torch.equal(source.mask, target.mask):
@@ -347,7 +311,7 @@ def _role_beside(source: _Columns, target: _Columns) -> str:
     )
 
 
-def _decoder(target: _Columns, start_id: int | None, own_start: int | None) -> dict[str, Any]:
+def _decoder(target: FieldColumns, start_id: int | None, own_start: int | None) -> dict[str, Any]:
     # A decoder's first token follows its start token directly, so any padding moves to the right.
     mask = target.mask
     order = (torch.arange(mask.shape[1], device=mask.device) + mask.argmax(dim=1, keepdim=True)) % mask.shape[1]

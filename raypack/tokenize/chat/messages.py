@@ -1,7 +1,7 @@
 """The spellings of a chat that datasets use, turned into the one that chat templates read."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from raypack.tokenize.fields.text import excerpt
 
@@ -10,9 +10,26 @@ Message = dict[str, Any]
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 _KNOWN_ROLES: tuple[str, ...] = ("system", "developer", "user", "assistant", "tool", "function_call", *_ROLES)
 _KNOWN_ROLES += ("tool_call", "tool_response", "function", "ipython", "model")
-_WEIGHT_KEYS = ("weight", "loss", "loss_mask", "loss_weight", "train", "training", "trainable", "masked")
+WEIGHT_KEYS = ("weight", "loss", "loss_mask", "loss_weight", "train", "training", "trainable", "masked")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_ARGUMENT_KEYS = ("arguments", "args", "parameters", "params", "input")
 _PLAIN_KEYS = {"role", "content"}
+# The types of content parts, and the keys that may hold what each says.
+_TEXT_PARTS, _TEXT_KEYS = (None, "text", "input_text", "output_text"), ("text", "value", "content")
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "summary_text")
+_CALL_PARTS = ("tool_use", "tool_call", "function_call")
+_RESULT_PARTS = ("tool_result", "tool_response", "function_call_output")
+
+PARTLY_MASKED = "raypack:partly_masked"  # a key that marks a message of which only a part is to be trained on
+
+
+class Chat(NamedTuple):
+    """One record's chat. The messages of its prompt are never trained on."""
+
+    prompt: list[Message]
+    reply: list[Message]
+    tools: list[Any] | None
+    arguments: dict[str, Any]  # for the template
 
 
 class BadChat(Exception):
@@ -37,7 +54,26 @@ def read_messages(value: Any, bare_role: str | None = None) -> list[Message]:
         value = [value]
     if not isinstance(value, list):
         raise BadChat(f"a chat is a list of messages, but this is {excerpt(value)}")
-    return [_message(message, number) for number, message in enumerate(value, 1)]
+    if all(map(_is_plain, value)):
+        return value
+    return [own for number, message in enumerate(value, 1) for own in _messages(message, number)]
+
+
+def read_history(value: Any) -> list[Message]:
+    """Earlier turns, as messages or as pairs of a question and its answer.
+
+    >>> read_history([["Hi", "Hello"]])
+    [{'role': 'user', 'content': 'Hi'}, {'role': 'assistant', 'content': 'Hello'}]
+    """
+    turns = parse_json(value) if isinstance(value, str) and value.lstrip().startswith("[") else None
+    turns = value if turns is None else turns
+    if isinstance(turns, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
+        roles = "user", "assistant"
+        turns = [{"role": role, "content": words} for turn in turns for role, words in zip(roles, turn, strict=True)]
+    try:
+        return read_messages(turns)
+    except BadChat as error:
+        raise BadChat(f"its history is neither messages nor pairs of a question and an answer: {error}") from None
 
 
 def read_tools(value: Any) -> list[Any] | None:
@@ -59,20 +95,18 @@ def read_arguments(value: Any) -> dict[str, Any]:
 
 
 def weight_of(message: Message) -> float:
-    """What the message, or else its parts, say of its loss. 1 where they say nothing.
+    """What a message, or a part of one, says of its loss. It is 1 where it says nothing.
 
     >>> [weight_of({"role": "assistant"} | keys) for keys in ({}, {"train": "false"}, {"masked": True}, {"weight": 2})]
     [1.0, 0.0, 0.0, 2.0]
     """
-    for key in _WEIGHT_KEYS:
+    for key in WEIGHT_KEYS:
         if (value := message.get(key)) not in (None, ""):
             number = parse_json(value.lower()) if isinstance(value, str) else value
             if not isinstance(number, int | float):
                 raise BadChat(f"a message's {key} is {excerpt(value)}, which is neither a number nor true or false")
             return float(not number if key == "masked" else number)
-    parts = message.get("content")
-    weights = [weight_of(part) for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
-    return sum(weights) / len(weights) if weights else 1.0
+    return 1.0
 
 
 def words_of(message: Message) -> str:
@@ -88,11 +122,19 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("role") or value.get("from"), str)
 
 
-def _message(given: Any, number: int) -> Message:
+def _is_plain(message: Any) -> bool:
+    return (
+        type(message) is dict
+        and message.keys() == _PLAIN_KEYS
+        and type(message["content"]) is str
+        and message["role"] in ("user", "assistant", "system")
+    )
+
+
+def _messages(given: Any, number: int) -> list[Message]:
+    """A message in the usual spelling, after a message of its own for each tool result among its parts."""
     if not _is_message(given):
         raise BadChat(f"message {number} needs role and content, or from and value, but is {excerpt(given)}")
-    if given.keys() == _PLAIN_KEYS and type(given["content"]) is str and given["role"] in ("user", "assistant"):
-        return given
     message = {key: value for key, value in given.items() if value is not None}
     role = message.pop("role", None) or message.pop("from")
     # As written, "Assistant" would go untrained, and "User" would reach the model as another header.
@@ -108,9 +150,11 @@ def _message(given: Any, number: int) -> Message:
             message.pop(key, None)  # many templates only ask whether the key is there
         elif key == "tool_calls" and not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
             message[key] = as_calls(calls, number)
-    content = message.get("content")
+    content, results = message.get("content"), []
     if isinstance(content, list) and role != "tool_call":
-        message["content"] = [_text_part(part, number) for part in content]
+        results = _take_parts(message, content, number)
+        if results and not message["content"] and "tool_calls" not in message:
+            return [{key: value for key, value in message.items() if key != "content"} | own for own in results]
     elif content is None and not message.keys() & {"tool_calls", "function_call"}:
         raise BadChat(f"message {number} has no content")
     elif content is not None and not isinstance(content, str) and _ROLES.get(role, role) in ("user", "assistant"):
@@ -118,17 +162,88 @@ def _message(given: Any, number: int) -> Message:
     reasoning = next((message[key] for key in _REASONING_KEYS if key in message), None)
     if reasoning is not None:  # transformers offers it under both of the names that templates read
         message = {"thinking": reasoning} | message | {"reasoning_content": reasoning}
-    return {"role": _ROLES.get(role, role)} | message
+    if "tool_calls" in message:
+        message["tool_calls"] = list(map(_with_arguments, message["tool_calls"]))
+    if message.pop("train_detail", None):  # Axolotl's ranges of characters
+        message[PARTLY_MASKED] = True
+    message = {"role": _ROLES.get(role, role)} | message
+    return [message, *results] if message["role"] == "assistant" else [*results, message]
 
 
-def _text_part(part: Any, number: int) -> dict[str, Any]:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    if isinstance(part, dict) and part.get("type") in (None, "text", "input_text", "output_text"):
-        for key in ("text", "value", "content"):
-            if isinstance(part.get(key), str):
-                return {"type": "text"} | part | {"type": "text", "text": part[key]}
-    raise BadChat(f"message {number} has a part that is not text: {excerpt(part)}")
+def _take_parts(message: Message, parts: list[Any], number: int) -> list[Message]:
+    """Leaves only text in the content, and moves reasoning and calls to their own keys. Gives the tool results."""
+    texts, results, weights = [], [], set()
+    for part in ({"text": part} if isinstance(part, str) else part for part in parts):
+        kind = part.get("type") if isinstance(part, dict) else ""
+        if kind in _RESULT_PARTS:
+            results.append(_tool_result(part, number))
+            continue
+        if kind in _TEXT_PARTS:
+            text = _words_in(part, _TEXT_KEYS, number)
+            texts.append({"type": "text"} | part | {"type": "text", "text": text})
+        elif kind in _REASONING_PARTS:
+            thought = _words_in(part, (*_REASONING_KEYS, *_TEXT_KEYS, "summary"), number)
+            earlier = message.get("reasoning_content")
+            message["reasoning_content"] = thought if earlier in (None, "", thought) else f"{earlier}\n{thought}"
+        elif kind in _CALL_PARTS:
+            message["tool_calls"] = [*message.get("tool_calls", ()), *_calls_in(part, number)]
+        else:
+            raise BadChat(f"message {number} has a part that is not text: {excerpt(part)}. raypack is for text only")
+        weights.add(weight_of(part))
+    message["content"] = texts if texts or not parts else ""
+    if len(weights) > 1:
+        message[PARTLY_MASKED] = True
+    elif weights - {1} and not message.keys() & set(WEIGHT_KEYS):
+        message["weight"] = weights.pop()
+    return results
+
+
+def _words_in(part: Any, keys: tuple[str, ...], number: int) -> str:
+    """What a part holds under the first of these keys that it has: a string, or text parts."""
+    value = next((part[key] for key in keys if part.get(key) is not None), None) if isinstance(part, dict) else part
+    if isinstance(value, list):
+        return "".join(_words_in(inner, _TEXT_KEYS, number) for inner in value)
+    if not isinstance(value, str):
+        raise BadChat(f"message {number} has a part that is not text: {excerpt(part)}. raypack is for text only")
+    return value
+
+
+def _calls_in(part: dict[str, Any], number: int) -> list[Any]:
+    own = {key: value for key, value in part.items() if key not in ("type", *WEIGHT_KEYS) and value is not None}
+    if "name" not in own and "function" not in own:
+        return as_calls(next((own[key] for key in (*_CALL_PARTS, *_TEXT_KEYS) if key in own), part["type"]), number)
+    ids = [own.pop(key) for key in ("call_id", "id") if key in own]
+    call = {"type": "function"} | (own if "function" in own else {"function": own})
+    return [call | {"id": ids[0]} if ids else call]
+
+
+def _tool_result(part: dict[str, Any], number: int) -> Message:
+    keys = (*_TEXT_KEYS, "output", "result", *_RESULT_PARTS)
+    value = next((part[key] for key in keys if part.get(key) is not None), "")
+    in_parts = isinstance(value, list) and all(isinstance(inner, dict) and "type" in inner for inner in value)
+    if in_parts or isinstance(value, str):
+        words = _words_in(value, (), number)
+    else:
+        words = json.dumps(value, ensure_ascii=False, default=str)
+    ids = [part[key] for key in ("tool_call_id", "tool_use_id", "call_id", "id") if part.get(key)]
+    named = {"name": part["name"]} if part.get("name") else {}
+    return {"role": "tool", "content": words} | named | ({"tool_call_id": ids[0]} if ids else {})
+
+
+def _with_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """The call with its arguments under the name that templates read.
+
+    >>> _with_arguments({"function": {"name": "f", "args": {"x": 1}}})
+    {'function': {'name': 'f', 'arguments': {'x': 1}}}
+    """
+    if isinstance(call.get("function"), dict):
+        return call | {"function": _with_arguments(call["function"])}
+    name = next((key for key in _ARGUMENT_KEYS if call.get(key) is not None), "arguments")
+    return (
+        call
+        if name == "arguments"
+        else {"arguments" if key == name else key: value for key, value in call.items() if key != "arguments"}
+    )
 
 
 def as_calls(text: Any, number: int) -> list[Any]:
@@ -137,7 +252,7 @@ def as_calls(text: Any, number: int) -> list[Any]:
     calls = [parse_json(call) if isinstance(call, str) else call for call in calls]
     if not all(isinstance(call, dict) for call in calls):
         raise BadChat(f"the tool call of message {number} is not a JSON object: {excerpt(text)}")
-    return [call if "function" in call else {"type": "function", "function": call} for call in calls]
+    return [_with_arguments(call if "function" in call else {"type": "function", "function": call}) for call in calls]
 
 
 def parse_json(text: str) -> Any:

@@ -30,6 +30,15 @@ def common_start(own: list[Message], other: list[Message]) -> int:
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(own, other, strict=False)))
 
 
+def with_history(
+    prompt: list[Message], reply: list[Message], history: list[Message]
+) -> tuple[list[Message], list[Message]]:
+    """Earlier turns join the prompt, after any system message."""
+    own = prompt or reply
+    system = list(takewhile(lambda message: message["role"] in ("system", "developer"), own)) if history else []
+    return [*system, *history, *prompt[len(system) :]], reply if prompt else reply[len(system) :]
+
+
 def with_system(messages: list[Message], system: Any) -> list[Message]:
     if system is not None and not isinstance(system, str):
         raise BadChat(f"its system column is not text, but {excerpt(system)}")

@@ -2,14 +2,17 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from raypack.config.schema import FieldConfig
 from raypack.errors import ConfigError
+from raypack.tokenize.chat.frames import Frame, placeholders
 from raypack.tokenize.chat.habits import in_parts
-from raypack.tokenize.chat.messages import BadChat, Message, weight_of, words_of
+from raypack.tokenize.chat.lost_words import first_lost
+from raypack.tokenize.chat.messages import PARTLY_MASKED, BadChat, Chat, Message, weight_of, words_of
+from raypack.tokenize.chat.separate import Passage, separate
 from raypack.tokenize.chat.template import ChatTemplate
 from raypack.tokenize.chat.turns import LeftOut, Span, Tools, TurnFinder, Turns
 from raypack.tokenize.engines.engine import ALIAS_STEM, Specials, alias, any_of
@@ -20,12 +23,13 @@ Warn = Callable[[str, str], None]  # takes the kind, and what to say
 
 _USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython", "function", "tool_response"}
 _HIDDEN = re.compile(r"5f1c9be7typed(\d+)z")
-_TAG_OR_WORD = re.compile(r"</?[^<>\s]+>|\[/?[A-Z_]+\]|(\w+)")
 
 
 class Rendered(NamedTuple):
+    """One example's text."""
+
     text: str = ""
-    spans: tuple[Span, ...] = ()  # of characters to train on
+    spans: Sequence[Span] = ()  # of characters to train on
     specials: Specials = "token"
 
 
@@ -45,6 +49,7 @@ class Renderer:
         self._tokens = {token_id: token for token, token_id in self._ids.items()}
         self._special = any_of(self._ids)
         self._finder = lru_cache(maxsize=64)(self._new_finder)
+        self._frame = lru_cache(maxsize=1024)(self._new_frame)
 
     def check(self, where: str) -> None:
         """Refuses keys that the template would pass over."""
@@ -67,45 +72,85 @@ class Renderer:
         given = self._field.template_args | json.loads(arguments or "{}")
         return TurnFinder(template.with_arguments(given), self._controls, self._stops)
 
-    def render(
-        self, prompt: list[Message], reply: list[Message], tools: Tools, arguments: Mapping[str, Any], warn: Warn
-    ) -> Rendered:
-        if unread := [key for key in arguments if not self._reads(key)]:
+    def render(self, chat: Chat, warn: Warn) -> list[Rendered]:
+        """One example or, under `turns: separate`, as many as the chat needs."""
+        prompt, reply, tools, arguments = chat
+        if unread := arguments and [key for key in arguments if not self._reads(key)]:
             warn("unread_template_argument", f"the chat template takes no argument {unread[0]!r}, so it has no effect.")
-        own = json.dumps(self._hide(arguments), default=str) if arguments else ""
-        finder = self._finder(tools is not None, own)
+        finder = self._finder(tools is not None, json.dumps(self._hide(arguments), default=str) if arguments else "")
+        if tools is None and not arguments and (framed := self._framed(finder, prompt + reply, len(prompt), warn)):
+            return [framed]
         prompt, reply = (finder.habits.suited(messages) for messages in (prompt, reply))
         messages = [self._with_words(message, finder) for message in prompt + reply]
         typed = self._typed([messages, tools, arguments])
         if typed:
             messages, tools = self._hide(messages), self._hide(tools)
             warn("special_text", typed)
+        if tools is None and (framed := self._framed(finder, messages, len(prompt), warn)):
+            made = [framed]
+        else:
+            passages = self._passages(finder, messages, tools, len(prompt), warn)
+            self._check_words(passages, messages, warn)
+            made = [Rendered(own.text + own.closing, own.spans) for own in passages]
+        return list(map(self._revealed, made)) if typed else made
+
+    def _framed(self, finder: TurnFinder, messages: list[Message], in_prompt: int, warn: Warn) -> Rendered | None:
+        """None unless the messages are plain, spell no special token, and are rendered as their frame says."""
+        roles, words = [], []
+        for message in messages:
+            if len(message) != 2 or type(content := message.get("content")) is not str:
+                return None
+            roles.append(message["role"])
+            words.append(content)
+        frame = self._frame(finder, tuple(roles), in_prompt)
+        if frame is None or self._special.search("\0".join(words)):
+            return None
+        text = finder.template.render(messages, None, self._field.generation_prompt)
+        if (spans := frame.spans_in(text, tuple(words))) is None or not is_unicode(text):
+            return None
+        for warning in frame.warnings:
+            warn(*warning)
+        return Rendered(text + frame.closing, spans)
+
+    def _new_frame(self, finder: TurnFinder, roles: tuple[str, ...], in_prompt: int) -> Frame | None:
+        messages, warnings = placeholders(roles), list[tuple[str, str]]()
+        try:
+            if not finder.habits.takes_strings or finder.habits.suited(messages) != messages:
+                return None
+            own, *others = self._passages(finder, messages, None, in_prompt, lambda *words: warnings.append(words))
+        except BadChat:
+            return None
+        return None if others else Frame.of(len(roles), own.text, own.closing, own.spans, warnings)
+
+    def _passages(
+        self, finder: TurnFinder, messages: list[Message], tools: Tools, in_prompt: int, warn: Warn
+    ) -> list[Passage]:
         text = finder.template.render(messages, tools, self._field.generation_prompt)
         if not is_unicode(text):
             raise BadChat("it holds a lone surrogate, which is not Unicode text")
-        spans: list[Span] = []
         if self._field.generation_prompt:
             _check_prompt(finder, text, messages, tools)
-        else:
-            text, spans = self._trained(finder, text, messages, tools, len(prompt), warn)
-        if not typed:
-            return Rendered(text, tuple(spans))
-        if ALIAS_STEM in text:
-            raise BadChat(f"it holds {ALIAS_STEM!r}, which raypack reserves")
-        moved = tuple((len(self._reveal(text[:start])), len(self._reveal(text[:stop]))) for start, stop in spans)
-        return Rendered(self._reveal(text), moved, "alias")
+            return [Passage(text, len(messages))]
+        passages = self._trained(finder, text, messages, tools, in_prompt, warn)
+        for own in passages:
+            own.closing = "" if self._field.eos is True else own.closing  # the EOS then ends the last turn
+            own.spans = sorted((start, min(stop, len(own.text + own.closing))) for start, stop in own.spans)
+        return passages
 
     def _trained(
         self, finder: TurnFinder, text: str, messages: list[Message], tools: Tools, in_prompt: int, warn: Warn
-    ) -> tuple[str, list[Span]]:
-        """The text, with a stop token if its last turn lacked one, and its spans to train on."""
+    ) -> list[Passage]:
+        """The texts with their spans to train on."""
         train_on, later = self._field.train_on, range(in_prompt, len(messages))
-        weights = {
-            index: weight_of(messages[index])
-            for index in later
-            if len(messages[index]) > 2 or type(messages[index].get("content")) is list
-        }
+        weights = {index: weight_of(messages[index]) for index in later if len(messages[index]) > 2}
         trained = [index for index in later if messages[index]["role"] == "assistant" and weights.get(index, 1)]
+        trained = trained[-1:] if train_on == "last" else trained
+        for index in later if train_on == "all" else trained:
+            if PARTLY_MASKED in messages[index] and weights[index]:
+                raise BadChat(
+                    f"message {index + 1} has a loss mask on a part of its turn, and raypack trains on whole turns. "
+                    "Give the message one weight, or give ids and a loss mask with kind: tokens"
+                )
         if odd := [weight for weight in weights.values() if weight not in (0, 1)]:
             warn(
                 "turn_weight",
@@ -116,26 +161,50 @@ class Renderer:
         except BadChat as error:
             if train_on != "all" or in_prompt or isinstance(error, LeftOut) or not all(weights.values()):
                 raise
-            return text, [(0, len(text))]
-        if self._field.eos is not True:  # else the EOS ends the last turn
-            text += turns.closing
-        trained = trained[-1:] if train_on == "last" else trained
+            return [Passage(text, len(messages), spans=[(0, len(text))])]
         for calls in {"tool_calls" in messages[turn] for turn in trained} if self._field.eos is not True else ():
             self._check_stop(finder.endings.of(calls, None).stop, warn)
-        if trained and not turns.verbatim:
-            _check_words(
-                "".join(text[start:stop] for start, stop in turns.spans[trained[-1]]), messages[trained[-1]], warn
-            )
         if train_on == "all":
             left_out = [index for index, weight in weights.items() if not weight]
-            return text, _all_but(text, turns, _prompt_end(finder, text, messages, tools, turns, in_prompt), left_out)
+            start = _prompt_end(finder, text, messages, tools, turns, in_prompt)
+            spans = _all_but(text + turns.closing, turns, start, left_out)
+            return [Passage(text, len(messages), turns.closing, spans=spans)]
         if strange := sorted({messages[index]["role"] for index in later} - _USUAL_ROLES):
             if not turns.spans:
                 raise BadChat(
                     f"no message has the role assistant, so nothing would be trained on; is it {strange[0]!r}?"
                 )
             warn("unknown_role", f"the role {strange[0]!r} is not trained on. If it is the model's, call it assistant.")
-        return text, [(start, min(stop, len(text))) for turn in trained for start, stop in turns.spans[turn]]
+        if self._field.turns == "separate":
+            return separate(finder, text, turns, messages, tools, trained)
+        spans = [span for turn in trained for span in turns.spans[turn]]
+        return [Passage(text, len(messages), turns.closing, spans=spans)]
+
+    def _check_words(self, passages: list[Passage], messages: list[Message], warn: Warn) -> None:
+        """Each message's words must be in the first example that holds the message."""
+        first = 0
+        for passage in passages:
+            if lost := first_lost(passage.text, messages[: passage.messages], first):
+                earlier = lost.message + 1 < len(messages) and messages[lost.message]["role"] == "assistant"
+                remedy = "To keep them, give another template, or template_args."
+                if earlier and self._field.turns != "separate" and not self._field.generation_prompt:
+                    remedy += (
+                        " Many templates remove the reasoning of earlier turns; with "
+                        f"fields.{self._name}.turns: separate, each turn is trained with its own."
+                    )
+                where = f"the {lost.key!r} of message {lost.message + 1}, from {excerpt(lost.word)} on"
+                warn("words_removed", f"the chat template removes words from {where}. {remedy}")
+            first = passage.messages
+        if first < len(messages):
+            words = f"no example holds message {first + 1} or a later one, since no trained turn follows them."
+            warn("after_last_turn", words)
+
+    def _revealed(self, chat: Rendered) -> Rendered:
+        """With the special tokens that the record spells as text again, and the template's own as aliases."""
+        if ALIAS_STEM in (text := chat.text):
+            raise BadChat(f"it holds {ALIAS_STEM!r}, which raypack reserves")
+        moved = [(len(self._reveal(text[:start])), len(self._reveal(text[:stop]))) for start, stop in chat.spans]
+        return Rendered(self._reveal(text), moved, "alias")
 
     def _check_stop(self, stop: str | None, warn: Warn) -> None:
         if stop is None or (self._stops and stop not in self._stops):
@@ -157,8 +226,7 @@ class Renderer:
         # Parts that spell a special token only together must be seen together.
         if finder.habits.takes_parts and not self._special.search(joined):
             return message
-        weight = weight_of(message)
-        return self._with_words(message | {"content": joined} | ({} if weight == 1 else {"weight": weight}), finder)
+        return self._with_words(message | {"content": joined}, finder)
 
     def _typed(self, value: Any) -> str | None:
         """The first special token that the record spells."""
@@ -183,17 +251,6 @@ class Renderer:
     def _reveal(self, text: str) -> str:
         text = self._special.sub(lambda match: alias(match[0]), text)
         return _HIDDEN.sub(lambda match: self._tokens.get(int(match[1]), match[0]), text)
-
-
-def _check_words(turn: str, message: Message, warn: Warn) -> None:
-    given = _TAG_OR_WORD.findall(f"{message.get('reasoning_content') or ''} {words_of(message)}")
-    kept = set(re.findall(r"\w+", turn))
-    if lost := next((word for word in given if word not in kept and word not in turn), None):
-        warn(
-            "words_removed",
-            f"the chat template removes words from the last trained turn, from {excerpt(lost)} on, as many do with "
-            "reasoning. To train on them, give a template that keeps them, or template_args.",
-        )
 
 
 def _check_prompt(finder: TurnFinder, text: str, messages: list[Message], tools: Tools) -> None:

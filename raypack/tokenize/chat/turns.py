@@ -6,7 +6,7 @@ prompt would end, and ends with the token that the template ends such turns with
 
 import re
 from collections.abc import Collection
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -20,35 +20,23 @@ Span = tuple[int, int]
 Tools = list[Any] | None
 
 _ANSWER = {"role": "assistant", "content": HOLE}
-_WORDS = re.compile(r"5f1c9be7words(\d+)z")
 
 
 class Turns(NamedTuple):
+    """Where a rendered chat has each message."""
+
     spans: dict[int, list[Span]]  # by the assistant's message
     words: list[tuple[int, Span]]  # the other messages' words, where they were sought
     closing: str = ""  # the stop token that the text lacks at its end; the last span counts on it
-    verbatim: bool = False  # the text holds every message's words as they are
-
-
-class _Pattern(NamedTuple):
-    """How a template writes plain messages with certain roles: the text around their words, and the turns."""
-
-    frame: list[str]
-    margins: dict[int, tuple[int, int]]  # how much of the frame before and after its words a turn takes
-    closing: str
 
 
 class TurnFinder:
+    """Finds the assistant's turns in what one template renders."""
+
     def __init__(self, template: ChatTemplate, controls: re.Pattern[str], stops: Collection[str]) -> None:
         self.template, self.habits = template, Habits(template)
-        self._controls = controls
+        self.controls = controls
         self.endings = Endings(self.habits, controls, stops)
-        self._pattern = lru_cache(maxsize=1024)(self._learn_pattern)
-
-    def find(self, text: str, messages: list[Message], tools: Tools) -> Turns:
-        plain = tools is None and all(len(message) == 2 and type(message.get("content")) is str for message in messages)
-        pattern = self._pattern(tuple(message["role"] for message in messages)) if plain else None
-        return (pattern and _matched(pattern, text, messages)) or self._search(text, messages, tools)
 
     def anchors(self, text: str, messages: list[Message], tools: Tools, prompting: bool = False) -> Anchors:
         anchors = find_anchors(self.template, text, messages, tools, prompting)
@@ -59,25 +47,7 @@ class TurnFinder:
                 raise LeftOut(f"message {index + 1}, whose role is {message['role']!r}")
         return anchors
 
-    def _learn_pattern(self, roles: tuple[str, ...]) -> _Pattern | None:
-        messages = [{"role": role, "content": f"5f1c9be7words{index}z"} for index, role in enumerate(roles)]
-        try:
-            text = self.template.render(messages)
-            turns = self._search(text, messages, None)
-        except BadChat:
-            return None
-        holes = list(_WORDS.finditer(text))
-        if [int(hole[1]) for hole in holes] != list(range(len(roles))) or any(
-            len(own) != 1 for own in turns.spans.values()
-        ):
-            return None
-        margins = {
-            turn: (holes[turn].start() - start, stop - holes[turn].end())
-            for turn, ((start, stop),) in turns.spans.items()
-        }
-        return _Pattern(_WORDS.split(text)[::2], margins, turns.closing)
-
-    def _search(self, text: str, messages: list[Message], tools: Tools) -> Turns:
+    def find(self, text: str, messages: list[Message], tools: Tools) -> Turns:
         tagged = self._tagged(text, messages, tools) if self.template.has_generation_tags else []
         answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         try:
@@ -141,7 +111,7 @@ class TurnFinder:
     ) -> int:
         """`anchor` is where the words before the turn end. Only the messages just before it are rendered."""
         if anchor is None:
-            return self.endings.shared(self._prompt(messages[:turn], tools), text)
+            return self.endings.shared(self.prompt(messages[:turn], tools), text)
         if messages[turn - 1]["role"] == "user":
             for header in self._headers_after_user:
                 if text.startswith(header, anchor):
@@ -152,10 +122,10 @@ class TurnFinder:
         context = anchors.messages[first:turn]
         if context[0]["role"] == "assistant":  # some templates put a call's words behind its result
             context = [QUESTION, *self.habits.suited([context[0] | {"content": ""}]), *context[1:]]
-        parts = MARK.split(self._prompt(context, tools))
+        parts = MARK.split(self.prompt(context, tools))
         if len(parts) == 1:
             context = anchors.messages[:turn]
-            parts = MARK.split(self._prompt(context, tools))
+            parts = MARK.split(self.prompt(context, tools))
         header = parts[-1]
         if not text.startswith(header, anchor):  # the prompt opens or closes reasoning, and this turn does otherwise
             earlier = self.habits.attempt([*context, _ANSWER, QUESTION], tools).partition(HOLE)
@@ -167,10 +137,10 @@ class TurnFinder:
         """The generation prompt, and what stands before an earlier turn's words."""
         asked = [QUESTION | {"content": "5f1c9be7m0z"}]
         earlier = self.habits.attempt([*asked, _ANSWER, QUESTION]).partition(HOLE)
-        splits = [MARK.split(text) for text in (self._prompt(asked, None), earlier[0] if earlier[1] else "")]
+        splits = [MARK.split(text) for text in (self.prompt(asked, None), earlier[0] if earlier[1] else "")]
         return [parts[-1] for parts in splits if len(parts) > 1 and parts[-1]]
 
-    def _prompt(self, messages: list[Message], tools: Tools) -> str:
+    def prompt(self, messages: list[Message], tools: Tools) -> str:
         """The text from which the model would write the next turn."""
         prompt = self.habits.attempt(messages, tools, prompting=True)
         if prompt != self.habits.attempt(messages, tools):
@@ -181,11 +151,11 @@ class TurnFinder:
 
     def _header_length(self, text: str, stopped: bool) -> int:
         """Between two turns of the assistant's, which some templates join without a stop token or a header."""
-        prompt = self._prompt([QUESTION], None).rpartition(QUESTION["content"])[2]
+        prompt = self.prompt([QUESTION], None).rpartition(QUESTION["content"])[2]
         headers = [prompt[cut:] for cut in range(len(prompt))]
         skipped = len(text) - len(text.lstrip())
         shared = max((self.endings.shared(header, text[skipped:]) for header in headers), default=0)
-        return skipped + shared if shared and (stopped or self._controls.match(text, skipped)) else 0
+        return skipped + shared if shared and (stopped or self.controls.match(text, skipped)) else 0
 
 
 class LeftOut(BadChat):
@@ -220,23 +190,3 @@ def _by_tags(turns: Turns, tagged: list[Span]) -> Turns:
         if own and own[-1][1] < (end := turns.spans[turn][0][1]):
             own[-1] = own[-1][0], end
     return turns._replace(spans=spans)
-
-
-def _matched(pattern: _Pattern, text: str, messages: list[Message]) -> Turns | None:
-    """The turns without another rendering, if the text is the pattern's frame around the words, or those trimmed."""
-    if not text.startswith(pattern.frame[0]):
-        return None
-    spans, words, position = {}, [], len(pattern.frame[0])
-    for index, message in enumerate(messages):
-        content, tail = message["content"], pattern.frame[index + 1]
-        if not text.startswith(content + tail, position):
-            content = content.strip()
-            if not text.startswith(content + tail, position):
-                return None
-        end = position + len(content)
-        if margin := pattern.margins.get(index):
-            spans[index] = [(position - margin[0], end + margin[1])]
-        else:
-            words.append((index, (position, end)))
-        position = end + len(tail)
-    return Turns(spans, words, pattern.closing, verbatim=True) if position == len(text) else None

@@ -48,12 +48,19 @@ def spellings(special_tokens: Mapping[str, int], specials: Specials) -> dict[str
     return dict(special_tokens) if specials == "token" else {}
 
 
-def encode_around(texts: pa.Array, spelled: Mapping[str, int], encode: Callable[[pa.Array], Ragged]) -> Ragged:
-    """Lends special tokens to an `encode` that knows none, by giving it only the text between them."""
+def encode_around(
+    texts: pa.Array, spelled: Mapping[str, int], encode: Callable[[pa.Array], Ragged], adds_space: bool = False
+) -> Ragged:
+    """Lends special tokens to an `encode` that knows none, by giving it only the text between them.
+
+    If it `adds_space` before each text, as SentencePiece does, that stands for the space after a special token.
+    """
     if not spelled:
         return encode(texts)
     pattern = any_of(spelled)
     splits = [pattern.split(text) for text in texts.to_pylist()]
+    for parts in splits if adds_space else ():
+        parts[2::2] = [part.removeprefix(" ") for part in parts[2::2]]
     between = encode(strings([part for parts in splits for part in parts[::2]]))
     first = np.cumsum([0] + [len(parts) // 2 + 1 for parts in splits])
     followed = np.setdiff1d(np.arange(len(between)), first[1:] - 1)

@@ -8,6 +8,8 @@ from raypack.tokenize.engines.engine import encode_around
 
 
 class SentencePiece:
+    """The engine for a SentencePiece model."""
+
     def __init__(self, model: bytes, spelled: dict[str, int]) -> None:
         try:
             import sentencepiece
@@ -16,9 +18,10 @@ class SentencePiece:
         self._processor = sentencepiece.SentencePieceProcessor()
         self._processor.LoadFromSerializedProto(model)
         self._spelled = spelled
+        self._adds_space = "".join(self._processor.encode("a", out_type=str)).startswith("▁")
 
     def encode(self, texts: pa.Array) -> Ragged:
-        return encode_around(texts, self._spelled, self._encode)
+        return encode_around(texts, self._spelled, self._encode, self._adds_space)
 
     def _encode(self, texts: pa.Array) -> Ragged:
         return Ragged.from_lists(self._processor.encode(texts.to_pylist(), num_threads=1))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raypack.config.columns import parse_template, templates_of, unfilled
+from raypack.config.columns import parse_template, templates_of, unfilled, usual_extras
 from raypack.config.schema import FieldConfig
 from raypack.core.chunk import Records
 from raypack.core.field import Field
@@ -21,6 +21,7 @@ from raypack.tokenize.fields.findings import Findings
 from raypack.tokenize.fields.markers import add_markers, collect_marked
 from raypack.tokenize.fields.masks import trained_mask
 from raypack.tokenize.fields.text import as_list, field_text
+from raypack.tokenize.fields.unread import unread_columns
 from raypack.tokenize.strings import bytes_of, strings
 from raypack.tokenize.tokenizer import Tokenizer
 
@@ -38,6 +39,9 @@ def checked_texts(
 ) -> tuple[pa.Array, Any, Specials]:
     """As `field_text`, and how the tokenizer is to read special tokens in them."""
     _warn_of_unfilled(records, field.name, config, findings)
+    for index, unread in unread_columns(records, usual_extras(field.name, config)).items():
+        for column, words in unread:
+            findings.warn(field.name, index, f"unread_{column}", words)
     smiles, specials = tokenizer.split == "smiles", tokenizer.special_text
     texts, prompt_bytes = field_text(records, field.name, config, findings.problems, smiles)
     mode: Specials = specials

@@ -1,6 +1,6 @@
 """Fields of `kind: tokens`, whose records hold ids already."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,16 +10,19 @@ from raypack.config.schema import FieldConfig
 from raypack.core.chunk import RecordColumn, Records
 from raypack.core.columns import IGNORE
 from raypack.core.field import Field
-from raypack.core.ragged import Ragged, offsets_of
+from raypack.core.ragged import BoolArray, Ragged, offsets_of
 from raypack.tokenize.fields.findings import Findings, Problems
-from raypack.tokenize.fields.markers import add_markers
+from raypack.tokenize.fields.markers import add_markers, lacking_markers, surround
 from raypack.tokenize.fields.text import as_list, excerpt
+from raypack.tokenize.tokenizer import Tokenizer
 
 _SEPARATORS = str.maketrans("[],", "   ")
 _TOO_BIG = 2**31
 
 
-def encode_ids(records: Records, field: Field, config: FieldConfig, findings: Findings) -> tuple[Ragged, Ragged | None]:
+def encode_ids(
+    records: Records, field: Field, config: FieldConfig, tokenizer: Tokenizer | None, findings: Findings
+) -> tuple[Ragged, Ragged | None]:
     """The ids without the padding that an attention mask shows, and their loss mask if a column gives one."""
     problems, name = findings.problems, field.name
     ids = read_ids(records.columns[config.column or name], name, field.role == "tags", problems)
@@ -30,11 +33,7 @@ def encode_ids(records: Records, field: Field, config: FieldConfig, findings: Fi
             problems.setdefault(
                 index, f"field {name} has {ids.lengths[index]} ids, and {other.lengths[index]} in {column}"
             )
-        cells = np.zeros(len(ids.values), np.int32)
-        cells[(other.lengths == ids.lengths).repeat(ids.lengths)] = other.values[
-            (other.lengths == ids.lengths).repeat(other.lengths)
-        ]
-        return cells
+        return _as_long_as(ids, other)
 
     def refuse(cells: np.ndarray, reason: str) -> None:
         for index in np.flatnonzero(Ragged(cells, ids.offsets).sums()).tolist():
@@ -56,6 +55,13 @@ def encode_ids(records: Records, field: Field, config: FieldConfig, findings: Fi
         real = flags(config.attention_mask)
         ids = Ragged(ids.values[real], offsets_of(Ragged(real, ids.offsets).sums()))
         trained = None if trained is None else trained[real]
+    if tokenizer and field.role != "tags" and ids.values.max(initial=0) >= tokenizer.vocab_size:
+        for index in np.flatnonzero((largest := ids.maxima()) >= tokenizer.vocab_size).tolist():
+            problems.setdefault(
+                index,
+                f"field {name} holds the id {largest[index]}, and {tokenizer.name} has ids up to "
+                f"{tokenizer.vocab_size - 1}. Name the tokenizer that made the ids, or none",
+            )
     for column, key in token_extras(name, config).items():
         unread = read_ids(_as_numbers(records.watched.get(column, [])), name, True, {})
         for index in np.flatnonzero(
@@ -66,6 +72,39 @@ def encode_ids(records: Records, field: Field, config: FieldConfig, findings: Fi
     return add_markers(
         ids, None if trained is None else Ragged(trained, ids.offsets), field.start_marker, field.end_marker
     )
+
+
+class GivenTokens(NamedTuple):
+    """How a record's own list of ids lies in its example."""
+
+    unpadded: Ragged  # for each id in the record, whether the example has it
+    own: BoolArray  # for each token of the examples, whether it is from the record and no added marker
+
+
+def given_tokens(records: Records, field: Field, config: FieldConfig) -> GivenTokens | None:
+    """None where the examples are the records' ids as they are."""
+    if not config.attention_mask and not field.markers:
+        return None
+    ids = read_ids(records.columns[config.column or field.name], "", field.role == "tags", {})
+    real = np.ones(len(ids.values), bool)
+    if config.attention_mask:
+        mask = read_ids(_as_numbers(records.columns[config.attention_mask]), "", True, {})
+        real = _as_long_as(ids, mask) == 1
+    kept = Ragged(ids.values[real], offsets_of(Ragged(real, ids.offsets).sums()))
+    own = surround(
+        Ragged(np.ones(len(kept.values), bool), kept.offsets),
+        np.zeros(len(field.start_marker), bool),
+        np.zeros(len(field.end_marker), bool),
+        *lacking_markers(kept, field.start_marker, field.end_marker),
+    )
+    return GivenTokens(Ragged(real, ids.offsets), own.values)
+
+
+def _as_long_as(ids: Ragged, other: Ragged) -> np.ndarray:
+    """The other's values, with zeros for a record in which the two differ in length."""
+    cells, same = np.zeros(len(ids.values), np.int32), other.lengths == ids.lengths
+    cells[same.repeat(ids.lengths)] = other.values[same.repeat(other.lengths)]
+    return cells
 
 
 def _as_numbers(column: RecordColumn) -> RecordColumn:

@@ -103,7 +103,12 @@ class _Documents:
 
     def transformed(self, pieces: list[Piece]) -> list[np.ndarray]:
         parts = self._tokenizer.encode(strings([part for piece in pieces for part in self._parts(piece)]), self._mode)
-        markers = self._field.start_marker, self._field.end_marker, *zip(self._infill.tokens)
+        own_end = self._infill.end_token
+        markers = (
+            self._field.start_marker,
+            self._field.end_marker if own_end is None else (own_end,),
+            *zip(self._infill.tokens),
+        )
         start, end, pre, suf, mid = (np.array(ids, np.int32) for ids in markers)
         results = []
         for number, piece in enumerate(pieces):

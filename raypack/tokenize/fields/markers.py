@@ -63,9 +63,7 @@ def add_markers(
     ids: Ragged, trained: Ragged | None, start: tuple[int, ...], end: tuple[int, ...], out: np.ndarray | None = None
 ) -> tuple[Ragged, Ragged | None]:
     """Marks every sequence but the empty ones, once. An end marker is trained on if anything before it is."""
-    starts = ends = ids.lengths > 0
-    starts = starts & ~_holds(ids, start, ids.offsets[:-1])
-    ends = ends & ~_holds(ids, end, ids.offsets[1:] - len(end))
+    starts, ends = lacking_markers(ids, start, end)
     marked = surround(ids, np.array(start), np.array(end), starts, ends, out)
     if trained is None:
         return marked, None
@@ -74,6 +72,12 @@ def add_markers(
         mask = Ragged(mask.values.copy(), mask.offsets)
         mask.values[mask.offsets[idle + 1, None] - 1 - np.arange(len(end))] = False
     return marked, mask
+
+
+def lacking_markers(ids: Ragged, start: tuple[int, ...], end: tuple[int, ...]) -> tuple[BoolArray, BoolArray]:
+    """Which sequences are to get the start marker, and which the end marker."""
+    filled = ids.lengths > 0
+    return filled & ~_holds(ids, start, ids.offsets[:-1]), filled & ~_holds(ids, end, ids.offsets[1:] - len(end))
 
 
 def _holds(ids: Ragged, marker: tuple[int, ...], places: np.ndarray) -> BoolArray:

@@ -36,7 +36,7 @@ log = logging.getLogger("raypack")
 def infer_type(name: str, dtype: str, samples: Sequence[tuple[RecordColumn, bool]]) -> pa.DataType:
     """Each sample is a column, and whether its format writes every value as text, as CSV does."""
     columns = [
-        [_from_cell(value) for value in column] if isinstance(column, list) and all_text else column
+        [parse_cell(value) for value in column] if isinstance(column, list) and all_text else column
         for column, all_text in samples
     ]
     element = DTYPES.get(dtype)
@@ -50,7 +50,7 @@ def infer_type(name: str, dtype: str, samples: Sequence[tuple[RecordColumn, bool
     kind = _widest(kinds)
     if element is None and pa.types.is_string(kind):
         _warn_of_numbers(name, [value for column in columns if isinstance(column, list) for value in column])
-    if not _is_list(kind):
+    if not is_list(kind):
         return element or kind
     if dtype == "string" and all(all_text for _, all_text in samples):
         return pa.string()
@@ -84,9 +84,10 @@ def warn_of_separators(column: RecordColumn, name: str, findings: Findings) -> N
             findings.warn(name, index, "number_format", words)
 
 
-def _from_cell(cell: Any) -> Any:
-    """
-    >>> [_from_cell(cell) for cell in ("7", "007", "-1.5", "True", "", "[1, 2]", "[Na+]")]
+def parse_cell(cell: Any) -> Any:
+    """What a cell of a CSV file spells. Any other value is left as it is.
+
+    >>> [parse_cell(cell) for cell in ("7", "007", "-1.5", "True", "", "[1, 2]", "[Na+]")]
     [7, '007', -1.5, True, None, [1, 2], '[Na+]']
     """
     if not isinstance(cell, str):
@@ -124,7 +125,7 @@ def _type_of(column: RecordColumn) -> pa.DataType:
 def _widest(kinds: Sequence[pa.DataType]) -> pa.DataType:
     if all(kind == kinds[0] for kind in kinds):
         return kinds[0]
-    if all(map(_is_list, kinds)):
+    if all(map(is_list, kinds)):
         return pa.list_(_widest([kind.value_type for kind in kinds]))
     if all(map(_is_number, kinds)):
         return pa.int64() if all(map(pa.types.is_integer, kinds)) else pa.float64()
@@ -134,10 +135,10 @@ def _widest(kinds: Sequence[pa.DataType]) -> pa.DataType:
 def _sizes(column: RecordColumn) -> set[int]:
     if isinstance(column, list):
         return {len(value) for value in column if isinstance(value, list)}
-    return set(column.value_lengths().drop_null().unique().to_pylist()) if _is_list(column.type) else set()
+    return set(column.value_lengths().drop_null().unique().to_pylist()) if is_list(column.type) else set()
 
 
-def _is_list(kind: pa.DataType) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
@@ -150,7 +151,7 @@ def read_values(column: RecordColumn, name: str, kind: pa.DataType, inferred: bo
     if not isinstance(column, list):
         if column.type == kind:
             return column
-        if _is_list(column.type) and _is_list(kind) and column.type.value_type == kind.value_type:
+        if is_list(column.type) and is_list(kind) and column.type.value_type == kind.value_type:
             try:
                 return column.cast(kind)
             except _ARROW_ERRORS:
@@ -159,7 +160,7 @@ def read_values(column: RecordColumn, name: str, kind: pa.DataType, inferred: bo
     for index, value in enumerate(as_list(column)):
         try:
             # Only a given dtype may turn "007" into 7.
-            _checked(value, not (numeric and isinstance(value, str) and isinstance(_from_cell(value), str)))
+            _checked(value, not (numeric and isinstance(value, str) and isinstance(parse_cell(value), str)))
             converted.append(_convert(value, kind))
         except _ARROW_ERRORS:
             sized = pa.types.is_fixed_size_list(kind)
@@ -181,7 +182,7 @@ def _convert(value: Any, kind: pa.DataType) -> Any:
         return _checked(text, is_unicode(text))
     if isinstance(value, str) and not value.strip():
         return None
-    if _is_list(kind):
+    if is_list(kind):
         if isinstance(value, str):
             value = json.loads(value) if value.lstrip().startswith("[") else value.replace(",", " ").split()
         _checked(value, isinstance(value, list) and len(value) == getattr(kind, "list_size", len(value)))

@@ -9,7 +9,7 @@ import numpy as np
 from raypack.core import randomness
 from raypack.core.account import Counts
 from raypack.core.ragged import Int64Array
-from raypack.core.units import COST
+from raypack.core.units import COST, EXAMPLES
 from raypack.errors import ConfigError
 from raypack.order.steps import EqualSteps
 from raypack.store.legacy.format_1 import Format1Shards
@@ -82,7 +82,7 @@ class Format1Feed:
         lanes, dealing, step = self._lanes(cursor), self._settings.dealing, cursor.step
         for slots, count in block_steps(self._steps, step, dealing, self._sources):
             units, zeros = self._next_units(lanes, count), np.zeros(count, np.int64)
-            measures = self._sources.measure(zeros, units, [COST] if dealing.balance else [])
+            measures = self._sources.measure(zeros, units, [EXAMPLES] + [COST] * dealing.balance)
             cursors = [Cursor(cursor.epoch, at, at, None) for at in range(step + 1, step + 1 - (-count // slots))]
             yield Block(slots, *self._sources.deal(dealing, slots, zeros, units, zeros, measures), cursors)
             step += len(cursors)

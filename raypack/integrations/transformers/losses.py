@@ -1,0 +1,136 @@
+"""Runs a transformers model on a batch, for its share of a step's loss or for its log-probabilities."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, pad
+
+from raypack.core.columns import IGNORE
+from raypack.errors import ConfigError
+from raypack.integrations.transformers.accumulation import checked_accumulation
+from raypack.integrations.transformers.model_inputs import ModelTask, Names, RoleBeside
+from raypack.integrations.transformers.trial import unwrapped
+
+
+def step_loss(
+    model: Any,
+    batch: Mapping[str, Any],
+    field: Names = None,
+    *,
+    weights: str | Tensor | None = None,
+    average: Literal["token", "example"] = "token",
+    accumulation: int | None = None,
+    role: RoleBeside = None,
+) -> Tensor:
+    """Runs the model, and gives this batch's share of the mean loss of its step, over all micro-batches and ranks.
+
+    `weights` multiplies each token's loss. It is a tensor or the name of a value field, with a number for each token
+    or for each example. The sum is divided by the step's trained tokens. With `average="example"`, each example's mean
+    is taken first, and the sum is divided by the step's examples. The other arguments are those of `model_inputs`.
+    """
+    if average not in ("token", "example"):
+        raise ConfigError(f'average must be "token" or "example"; got {average!r}.')
+    task = ModelTask(batch, field, role)
+    inputs = task.arguments(model)
+    if (labelled := task.labelled) is None:
+        raise ConfigError("step_loss needs labels: a field that has them, or for a classifier a value with classes.")
+    scale = checked_accumulation(batch, model, accumulation)
+    divisor, own = labelled.divisor(inputs["labels"], scale), (inputs["labels"] != IGNORE).sum()
+    if weights is None and average == "token":  # the model's own mean suits every model, and every fused kernel
+        loss = model(**inputs).loss.float()
+        own = own.to(loss.device)
+        return torch.where(own > 0, loss, 0) * (own / divisor)  # the mean over no tokens is NaN
+
+    losses, trained, segments, output = _token_losses(model, task, inputs)
+    if weights is not None:
+        losses = losses * _weights_by_cell(batch, weights, segments).to(losses).masked_fill(~trained, 0)
+    if average == "token":
+        loss = losses.sum() / divisor
+    else:
+        counts = _by_segment(trained.float(), segments, segments.shape[1])
+        means = _by_segment(losses, segments, segments.shape[1]) / counts.clamp(min=1)
+        loss = means.sum() / labelled.example_divisor((counts > 0).sum(), scale)
+    if isinstance(router_loss := getattr(output, "aux_loss", None), Tensor):
+        share = getattr(unwrapped(model).config, "router_aux_loss_coef", 0.0) * (own / divisor).to(loss.device)
+        loss = loss + router_loss.to(loss.device) * share
+    return loss
+
+
+def log_probabilities(
+    model: Any, batch: Mapping[str, Any], field: str | None = None, *, per_token: bool = False
+) -> Tensor:
+    """Runs a language model on one causal field, and gives the log-probabilities of its trained tokens.
+
+    The result has each example's sum, in the order of `example_ids` and without filler. With `per_token` it is
+    `[rows, width]`: entry `i` is that of token `i`, given those before it, and 0 if that token is not trained on.
+    """
+    task = ModelTask(batch, field)
+    if task.source or not task.target:
+        raise ConfigError("log_probabilities needs one causal field. Name it.")
+    inputs = task.arguments(model)
+    if task.source:
+        raise ConfigError("log_probabilities needs a language model, and this one is a classifier.")
+    losses, _, segments, _ = _token_losses(model, task, inputs)
+    if per_token:
+        return 0 - losses
+    real = torch.as_tensor(batch["example_ids"]).flatten(end_dim=-2).to(losses.device) >= 0
+    return -_by_segment(losses, segments, real.shape[1])[real]
+
+
+def _token_losses(model: Any, task: ModelTask, inputs: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor, Any]:
+    """In the shape of the batch's own labels: each cell's loss, whether it is trained on, and its segment.
+
+    The last result is the model's output.
+    """
+    columns, labels = task.labelled, inputs["labels"]
+    assert columns is not None
+    # Only a decoder needs its labels, to make its input from. Any other model would compute its loss for nothing.
+    output = model(**{name: own for name, own in inputs.items() if task.has_decoder or not name.endswith("labels")})
+    logits = output.logits
+    if labels.is_floating_point() or logits.ndim == 2:
+        raise ConfigError(
+            "weights and average need a loss for each token, and this model gives one result for a row. "
+            "Weigh the rows of model(**raypack.model_inputs(batch)).logits yourself."
+        )
+    cells, segments = (
+        columns["labels"],
+        columns["decoder_segment_ids" if columns.has("decoder_segment_ids") else "segment_ids"],
+    )
+    cells, segments, labels = (own.to(logits.device) for own in (cells, segments, labels))
+    if task.source is None:
+        cells = cells.masked_fill(columns["position_ids"].to(logits.device) == 0, IGNORE)
+        logits = logits[:, -labels.shape[1] :]  # prompt tuning gives logits for its own tokens first
+        losses = cross_entropy(logits.flatten(0, 1).float(), cells.roll(-1, 1).flatten(), reduction="none")
+        return losses.view_as(cells).roll(1, 1), cells != IGNORE, segments, output
+    # A decoder's labels have been moved, but their order is the same.
+    losses = cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none")[labels.flatten() != IGNORE]
+    return losses.new_zeros(cells.shape).masked_scatter(cells != IGNORE, losses), cells != IGNORE, segments, output
+
+
+def _by_segment(cells: Tensor, segments: Tensor, most: int) -> Tensor:
+    """`[rows, most]`: the sum over each segment's cells."""
+    return cells.new_zeros(len(cells), most + 1).scatter_add_(1, segments, cells)[:, 1:]
+
+
+def _weights_by_cell(batch: Mapping[str, Any], weights: str | Tensor, segments: Tensor) -> Tensor:
+    given = batch.get(weights) if isinstance(weights, str) else weights
+    if not isinstance(given, Tensor):
+        found = (
+            f"the batch has no tensor {weights!r}. It has {', '.join(batch)}"
+            if isinstance(weights, str)
+            else "got none"
+        )
+        raise ConfigError(f"weights must be a tensor or the name of a value field of numbers, and {found}.")
+    given, examples = given.to(segments.device), torch.as_tensor(batch["example_ids"]).flatten(end_dim=-2).shape
+    by_example = isinstance(weights, str) and weights in getattr(getattr(batch, "shape", None), "values", ())
+    if given.shape[-2:] == segments.shape and given.numel() == segments.numel() and not by_example:
+        return given.reshape(segments.shape)
+    if given.shape in (examples, examples[:1] if examples[1] == 1 else None):
+        return pad(given.reshape(examples), (1, 0)).gather(1, segments)
+    per_token = f" To cut and pack a list with its tokens, set fields.{weights}.per_token." if by_example else ""
+    raise ConfigError(
+        f"weights has the shape {list(given.shape)}. It needs {list(segments.shape)}, with a number for each token, "
+        f"or {list(examples)}, with one for each example.{per_token}"
+    )

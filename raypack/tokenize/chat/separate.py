@@ -1,0 +1,70 @@
+"""`turns: separate`: the fewest texts in which each turn follows the history that a model would see at inference.
+
+Many templates rewrite a turn once others follow it, most often by removing its reasoning. A turn is therefore trained
+in the text that ends with it, or in a longer text that starts with the very same characters.
+"""
+
+from dataclasses import dataclass, field
+
+from raypack.tokenize.chat.messages import BadChat, Message
+from raypack.tokenize.chat.turns import Span, Tools, TurnFinder, Turns
+
+HEADER_CHARACTERS = 16  # that stand for a turn's header in a template without special tokens
+MOST_OPENING_CHARACTERS = 64  # that a generation prompt adds to the header, such as an opening tag for reasoning
+
+
+@dataclass
+class Passage:
+    """The text of one example, which holds a chat's first messages."""
+
+    text: str
+    messages: int
+    closing: str = ""  # the stop token that its last turn lacks
+    turns: dict[int, list[Span]] = field(default_factory=dict)  # where it has turns that it may train on
+    spans: list[Span] = field(default_factory=list)  # what it does train on
+
+
+def separate(
+    finder: TurnFinder, whole: str, found: Turns, messages: list[Message], tools: Tools, trained: list[int]
+) -> list[Passage]:
+    """In the chat's order. `whole` is the text of all the messages, and `found` its turns."""
+    passages = [Passage(whole, len(messages), found.closing, found.spans)]
+    for turn in reversed(trained):
+        prompt = finder.prompt(messages[:turn], tools)
+        text = whole if turn + 1 == len(messages) else finder.template.render(messages[: turn + 1], tools)
+        latest = passages[-1]
+        if (spans := latest.turns.get(turn)) and _is_unchanged(latest.text, spans, text, prompt):
+            latest.spans += spans
+            continue
+        own = _ending_with(finder, text, prompt, messages[: turn + 1], tools)
+        needed = (own.text + own.closing)[: own.spans[-1][1] if own.spans else 0]
+        if host := next((one for one in passages if (one.text + one.closing).startswith(needed)), None):
+            host.spans += own.spans
+        else:
+            passages.append(own)
+    return [passage for passage in reversed(passages) if passage.spans] or passages[:1]
+
+
+def _is_unchanged(longer: str, spans: list[Span], text: str, prompt: str) -> bool:
+    """Whether a longer text has a turn as the text that ends with it does. It saves finding the turn there."""
+    return text.startswith(longer[: spans[-1][1]]) and _same_history(longer[: spans[0][0]], prompt)
+
+
+def _same_history(head: str, prompt: str) -> bool:
+    """The generation prompt may end a little before or after the place where the turn starts."""
+    return prompt.startswith(head) or head.startswith(prompt)
+
+
+def _ending_with(finder: TurnFinder, text: str, prompt: str, messages: list[Message], tools: Tools) -> Passage:
+    """The passage that trains on the last message. gpt-oss's template changes the history once that is there."""
+    turns = finder.find(text, messages, tools)
+    spans = turns.spans[len(messages) - 1]
+    if not spans or _same_history(head := text[: spans[0][0]], prompt):
+        return Passage(text, len(messages), turns.closing, turns.spans, list(spans))
+    last_token = max((match.start() for match in finder.controls.finditer(head)), default=-HEADER_CHARACTERS)
+    before, header, after = prompt.rpartition(head[last_token:])
+    if not header or len(after) > MOST_OPENING_CHARACTERS:
+        raise BadChat(f"cannot tell which history the chat template shows the model before message {len(messages)}")
+    moved = len(before + header) - len(head)
+    spans = [(start + moved, stop + moved) for start, stop in spans]
+    return Passage(before + header + text[len(head) :], len(messages), turns.closing, {}, spans)
