@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from raypack.cluster.environment import shared_path
     from raypack.config import Config, Mixture, load_config, load_mixture
     from raypack.errors import RaypackError
+    from raypack.integrations.megatron.inputs import megatron_inputs
     from raypack.integrations.transformers.callback import TrainerCallback
     from raypack.integrations.transformers.collate import collate
     from raypack.integrations.transformers.losses import log_probabilities, step_loss
@@ -35,6 +36,7 @@ __all__ = [
     "load_mixture",
     "locate",
     "log_probabilities",
+    "megatron_inputs",
     "model_inputs",
     "pack",
     "plan_packing",
@@ -59,6 +61,7 @@ _HOMES = {
     "load_mixture": "config",
     "locate": "train.lookup",
     "log_probabilities": "integrations.transformers.losses",
+    "megatron_inputs": "integrations.megatron.inputs",
     "model_inputs": "integrations.transformers.model_inputs",
     "pack": "train.in_memory",
     "plan_packing": "packing",

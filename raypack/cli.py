@@ -258,7 +258,7 @@ def export(
     by_source: Annotated[bool, typer.Option("--by-source", help="Write PREFIX-SOURCE for each source.")] = False,
 ) -> None:
     """Write a dataset in another trainer's format."""
-    from raypack.integrations.megatron import export_megatron
+    from raypack.integrations.megatron.export import export_megatron
     from raypack.report.terminal import say
     from raypack.store.manifest import StoredDataset
 

@@ -27,7 +27,8 @@ def too_long_policy(config: Config, name: str) -> TooLong:
     if asked != "auto":
         return asked
     packed_text = config.layout.mode == "pack" and field.kind == "text"
-    return "split" if ((packed_text or field.objective) and not obstacle) or config.layout.concatenates else "fail"
+    documents = packed_text or field.objective or any(source.holds_tokens for source in config.sources.values())
+    return "split" if (documents and not obstacle) or config.layout.concatenates else "fail"
 
 
 def too_long_key(config: Config, name: str) -> str:
@@ -49,7 +50,7 @@ def fields_by_prompt(config: Config) -> list[list[str]]:
 
 def most_cells(config: Config, length: int) -> int:
     """A field's length, or less where such a row alone would exceed `max_tokens`."""
-    budget, multiple = config.bucket and config.bucket.max_tokens, config.layout.pad_multiple
+    budget, multiple = config.bucket and config.bucket.max_tokens, config.layout.width_multiple
     return budget // multiple * multiple if budget and budget < length else length
 
 

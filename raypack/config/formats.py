@@ -27,12 +27,16 @@ FORMATS = {
         "raypack.read.formats.plain_text:LinesFormat", ("txt", "text", "smi", "smiles"), ("separator",)
     ),
     "documents": FormatEntry("raypack.read.formats.plain_text:DocumentsFormat"),
+    "megatron": FormatEntry("raypack.read.formats.megatron:MegatronFormat"),
+    "ids": FormatEntry("raypack.read.formats.id_arrays:IdsFormat", keys=("separator", "dtype", "header_bytes")),
     "separated": FormatEntry("raypack.read.formats.plain_text:SeparatedFormat", public=False),
     "aligned": FormatEntry("raypack.read.formats.aligned:AlignedFormat", public=False),
     "shard": FormatEntry("raypack.read.formats.tables:ShardFormat", public=False),
 }
 ALIGNED = "aligned"  # reads the files of `input.aligned` side by side
 ALIGNED_MEMBER = "lines"  # what each of those files is listed as
+TOKEN_FORMATS = ("megatron", "ids")  # their files hold token ids, which they give as this column
+TOKEN_COLUMN = "input_ids"
 SHARD = "shard"  # the files of `input.dataset`
 
 

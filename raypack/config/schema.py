@@ -1,6 +1,7 @@
 """Every YAML key, with its type and default. docs/configuration.md describes them."""
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Callable
@@ -28,7 +29,7 @@ from pydantic import (
     model_validator,
 )
 
-from raypack.config.formats import public_formats
+from raypack.config.formats import TOKEN_COLUMN, TOKEN_FORMATS, public_formats
 from raypack.config.messages import explain
 from raypack.config.tokenizer_objects import is_tokenizer, saved_files
 from raypack.core.wording import one_of
@@ -89,7 +90,9 @@ class SourceConfig(Section):
     defaults: dict[str, JsonValue] = {}
     columns: Annotated[list[str], Field(min_length=1)] | None = None
     delimiter: Annotated[str, Field(pattern=r"^([\x01-\x09\x0b\x0c\x0e-\x21\x23-\x7e]|\\t)$")] | None = None
-    separator: str | None = None
+    separator: Annotated[StrictInt, Field(ge=0, lt=2**31)] | str | None = None
+    dtype: Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] | None = None
+    header_bytes: NonNegativeInt | None = None
     where: tuple[Condition, ...] = ()
     map: str | Callable[[dict[str, Any]], Any] | None = None
     map_version: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)] | None = None
@@ -135,8 +138,15 @@ class SourceConfig(Section):
             return function
         return f"<{getattr(function, '__name__', type(function).__name__)}>"
 
+    @property
+    def holds_tokens(self) -> bool:
+        """Whether its files hold token ids and nothing else."""
+        return self.format in TOKEN_FORMATS
+
     @model_validator(mode="after")
     def _one_way_in(self) -> Self:
+        if self.separator is not None and isinstance(self.separator, int) != (self.format == "ids"):
+            raise ValueError("separator is a token id under format: ids, and otherwise a line of text in quotes")
         if sum(way is not None for way in (self.paths, self.aligned, self.dataset)) > 1:
             raise ValueError("give either paths or aligned or dataset")
         if self.source is not None and self.dataset is None:
@@ -144,7 +154,7 @@ class SourceConfig(Section):
         if self.map_version is not None and self.map is None:
             raise ValueError("map_version says that a map is unchanged, so it needs map")
         own = ("format", "encoding", "rename", "defaults", "columns", "delimiter", "separator", "map")
-        for key in own if self.dataset else ():
+        for key in (*own, "dtype", "header_bytes") if self.dataset else ():
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} is for records in files, and a dataset holds only their tokens")
         return self
@@ -371,6 +381,12 @@ class LayoutConfig(Section):
     pad_to: Literal["auto", "length", "longest"] = "auto"
     pad_side: Side = "right"
     pad_multiple: PositiveInt = 1
+    segment_multiple: PositiveInt = 1
+
+    @property
+    def width_multiple(self) -> int:
+        """What a row that is narrower than `length` is rounded up to."""
+        return math.lcm(self.pad_multiple, self.segment_multiple)
 
     @property
     def concatenates(self) -> bool:
@@ -380,6 +396,7 @@ class LayoutConfig(Section):
 
 class TransformConfig(Section):
     shift: bool = False
+    isolate: bool = True
     dropout: Share = 0.0
     dropout_unit: Literal["token", "step"] = "token"
     dropout_token: Annotated[StrictInt, Field(ge=0, lt=2**31)] | str = "auto"
@@ -460,6 +477,17 @@ class Config(TopLevel):
     if TYPE_CHECKING:  # sections may be given as dicts
 
         def __init__(self, /, **settings: Any) -> None: ...
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ids_of_token_files(cls, data: Any) -> Any:
+        """Token files have one column, so a job that reads nothing else needs no `fields`."""
+        given = data.get("input") if isinstance(data, dict) and "fields" not in data else None
+        sources = given if isinstance(given, list) and given else [given]
+        formats = [own.get("format") if isinstance(own, dict) else getattr(own, "format", None) for own in sources]
+        if all(format in TOKEN_FORMATS for format in formats):
+            return data | {"fields": {TOKEN_COLUMN: {"kind": "tokens"}}}
+        return data
 
     @field_validator("input", mode="before")
     @classmethod

@@ -90,7 +90,7 @@ def token_tensors(shape: "Shape", sequence: "Field") -> tuple[Column, ...]:
     labels = stored.pop("labels", _derived("labels", IGNORE))
     if sequence.labelled:
         usual.append(labels)
-    if shape.mode == "pad":
+    if not shape.isolates:
         usual.append(_derived("attention_mask"))
     if sequence.labelled and sequence.shift:
         usual.append(_derived("shift_labels", IGNORE))

@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from raypack.core.columns import Form, columns_of
 from raypack.core.field import Shape
-from raypack.core.ragged import Ragged
+from raypack.core.ragged import Ragged, offsets_of, stretches_of
 from raypack.errors import DatasetError
 
 
@@ -30,13 +30,15 @@ def compact(tensors: pa.Table, shape: Shape) -> pa.Table:
     columns = {name: tensors[column.name] for name, column in kept.items()}
     for name, column in kept.items():
         if column.field and column.per == "token":
-            used = Ragged.from_arrow(columns[column.field.column("seq_lengths")]).sums() * (column.size or 1)
-            padded = Ragged.from_arrow(columns[name])
-            if (padded.lengths < used).any():
+            lengths = Ragged.from_arrow(columns[column.field.column("seq_lengths")])
+            room = lengths.values if column.original_of else column.field.room(lengths.values)
+            size, padded = column.size or 1, Ragged.from_arrow(columns[name])
+            sizes, spans = lengths.values.astype(np.int64) * size, offsets_of(room.astype(np.int64) * size)
+            spare = padded.lengths - np.diff(spans[lengths.offsets])
+            if (spare < 0).any():
                 raise DatasetError(f"A row of {name} is shorter than seq_lengths says. Write the dataset again.")
-            # Cut each row in two at the edge of its padding, and take the half that holds the tokens.
-            left = shape.pad_side == "left"
-            offsets = np.repeat(padded.offsets, 2)[:-1]
-            offsets[1::2] = padded.offsets[1:] - used if left else padded.offsets[:-1] + used
-            columns[name] = Ragged(padded.values, offsets).take(2 * np.arange(len(used)) + left).to_arrow()
+            shifts = padded.offsets[:-1] + spare * (shape.pad_side == "left") - spans[lengths.offsets[:-1]]
+            starts = spans[:-1] + shifts.repeat(lengths.lengths)
+            values = stretches_of(padded.values, starts, starts + sizes)
+            columns[name] = Ragged(values, offsets_of(sizes)[lengths.offsets]).to_arrow()
     return pa.table(columns)

@@ -1,13 +1,14 @@
 """A job's fields and row shape with every `auto` decided. The manifest stores them for the Loader."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from dataclasses import field as attribute
 from functools import cached_property
 from typing import Any, Literal, Self
 
 from raypack.core.by_name import by_name
 from raypack.core.objective import Objective
+from raypack.errors import ConfigError
 
 Kind = Literal["text", "chat", "tokens", "words"]
 Role = Literal["causal", "encoder", "decoder", "tags"]
@@ -57,6 +58,8 @@ class Field:
     objective: Objective = attribute(default_factory=Objective)
     pair: Pair | None = None
     per_token: tuple[PerToken, ...] = ()
+    segment_multiple: int = 1  # each packed segment is followed by padding up to a multiple of this
+    isolate: bool = True  # false where a packed row is one sequence to the model
 
     def column(self, name: str) -> str:
         return self.prefix + name
@@ -72,6 +75,11 @@ class Field:
     def cells(self, lengths: Any) -> Any:
         """The cells that stored segments of these lengths take."""
         return self.objective.cells(self, lengths)
+
+    def room(self, lengths: Any) -> Any:
+        """The same with the padding that `segment_multiple` puts after each."""
+        cells, multiple = self.cells(lengths), self.segment_multiple
+        return cells if multiple == 1 else -(-cells // multiple) * multiple
 
     def longest(self, cells: int) -> int:
         """The longest stored segment that takes no more cells, in any of its sequences."""
@@ -119,6 +127,32 @@ class Shape:
         """What is padded to a width of its own: each field, and any target that its objective makes."""
         targets = (target for field in self.fields for target in field.objective.targets(field, self.pad_multiple))
         return *self.fields, *targets
+
+    @property
+    def isolates(self) -> bool:
+        """Whether the rows are packed, with examples that a model must keep apart."""
+        return self.mode == "pack" and self.fields[0].isolate
+
+    def describe(self) -> str:
+        """The rows in a few words.
+
+        >>> Shape((Field("text", 512),), ("score",)).describe()
+        'packed rows of text (causal, 512 tokens), score'
+        """
+        fields = [f"{field.name} ({field.role}, {field.length:,} tokens)" for field in self.fields]
+        values = [*(own.name for field in self.fields for own in field.per_token), *self.values]
+        kind = "bucketed " * self.bucketed + ("packed" if self.mode == "pack" else "padded")
+        return f"{kind} rows of {', '.join(fields + values)}"
+
+    def with_isolation(self, isolate: bool) -> Self:
+        """The shape under `transform.isolate`, which changes nothing where a row has one example."""
+        if self.mode == "pad" or isolate == self.isolates:
+            return self
+        if other := next((field for field in self.fields if field.role != "causal"), None):
+            raise ConfigError(
+                f"transform.isolate: false is for causal fields, and {other.name} has the role {other.role}."
+            )
+        return replace(self, fields=tuple(replace(own, isolate=isolate, segment_multiple=1) for own in self.fields))
 
     @property
     def label(self) -> str | None:

@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from raypack.core.ragged import Int64Array, Ragged, offsets_of
+from raypack.core.ragged import Int64Array, Ragged, offsets_of, positions
 from raypack.errors import DatasetError
 
 if TYPE_CHECKING:
@@ -38,6 +38,18 @@ class Lists(dict[str, Ragged]):
         """For each row, the cells that each of its segments takes."""
         stored = self[field.column("seq_lengths")]
         return Ragged(field.cells(stored.values), stored.offsets)
+
+    def room(self, field: "Field") -> Int64Array:
+        """The cells that each row needs, with the padding after each segment."""
+        stored = self[field.column("seq_lengths")]
+        return Ragged(field.room(stored.values), stored.offsets).sums()
+
+    def untrained_heads(self, field: "Field") -> Int64Array:
+        """How many of each segment's first tokens are never a target."""
+        segments = self[field.column("seq_lengths")]
+        if not field.isolate:  # the segment before predicts the first token
+            return (positions(segments.lengths) == 0).astype(np.int64)
+        return np.broadcast_to(field.untrained_head(self.example_offsets(field)), segments.values.shape)
 
     def tokens(self, field: "Field", column: str = "input_ids") -> Ragged:
         """A column that has an entry for each token, by segment."""

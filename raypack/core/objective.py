@@ -87,7 +87,7 @@ class Objective:
     def label_counts(self, field: "Field", rows: Lists) -> Int64Array:
         """How many labels each segment has. They must be as many in every draw, since a step's loss is weighed so."""
         lengths = rows.entries(field, "seq_lengths").astype(np.int64)
-        untrained = np.broadcast_to(field.untrained_head(rows.example_offsets(field)), lengths.shape)
+        untrained = rows.untrained_heads(field)
         if field.masked or field.role == "tags":
             labels = rows.tokens(field, "labels" if field.masked else "input_ids")
             return Ragged(labels.values != IGNORE, labels.offsets).count_after(untrained)
@@ -109,7 +109,7 @@ class Objective:
         cells = {"input_ids": runs.spread(rows.tokens(field).values, field.pad_id)}
         if field.labelled:
             labels = rows.tokens(field, "labels" if field.masked else "input_ids")
-            heads = np.minimum(runs.seq_lengths.values, field.untrained_head(rows.example_offsets(field)))
+            heads = np.minimum(runs.seq_lengths.values, rows.untrained_heads(field))
             untrained = draw.upload(np.repeat(runs.starts, heads) + positions(heads))
             cells["labels"] = runs.spread(labels.values, IGNORE).index_fill_(0, untrained, IGNORE)
         return cells

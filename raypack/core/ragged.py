@@ -198,3 +198,14 @@ class Ragged:
 
     def tolist(self) -> list[list[Any]]:
         return [self[index].tolist() for index in range(len(self))]
+
+
+def stretches_of(values: npt.NDArray[Any], starts: Int64Array, stops: Int64Array) -> npt.NDArray[Any]:
+    """The values from each start up to its stop, joined. The stretches are in order and do not overlap.
+
+    >>> stretches_of(np.arange(9), np.array([1, 3, 7]), np.array([3, 4, 8])).tolist()
+    [1, 2, 3, 7]
+    """
+    apart = np.flatnonzero(starts[1:] != stops[:-1])  # neighbours are copied as one
+    edges = np.concatenate([[0], starts[:1], np.c_[stops[apart], starts[apart + 1]].ravel(), stops[-1:], [len(values)]])
+    return Ragged(values, edges).take(np.arange(1, len(edges) - 1, 2)).values

@@ -52,4 +52,4 @@ def batch_widths(shape: Shape, field: Field, table: pa.Table, edges: Int64Array)
 
 
 def _fullest(field: Field, table: pa.Table, edges: Int64Array) -> Int64Array:
-    return Ragged(cell_lengths(field, table).sums(), edges).maxima()
+    return Ragged(Lists(table).room(field), edges).maxima()

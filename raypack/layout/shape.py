@@ -1,5 +1,7 @@
 """Decides the layout's `auto` settings once, on the driver, and refuses what cannot work."""
 
+from dataclasses import replace
+
 from raypack.config.fields import most_cells
 from raypack.config.schema import BucketConfig, Config
 from raypack.core.field import Field, Shape
@@ -14,22 +16,24 @@ NARROWEST_WIDTH = 16
 def resolve_shape(config: Config, fields: tuple[Field, ...], values: tuple[str, ...]) -> Shape:
     layout, bucket = config.layout, config.bucket
     longest = bucket is not None and layout.mode == "pad"
+    _check_segment_multiple(config, fields)
+    multiple = layout.segment_multiple if layout.mode == "pack" else 1
     shape = Shape(
-        fields=fields,
+        fields=tuple(replace(field, segment_multiple=multiple) for field in fields),
         values=values,
         mode=layout.mode,
         bucketed=bucket is not None,
         bucket_widths=_bucket_widths(config, max(field.length for field in fields)),
         pad_to=layout.pad_to if layout.pad_to != "auto" else "longest" if longest else "length",
         pad_side=layout.pad_side,
-        pad_multiple=layout.pad_multiple,
+        pad_multiple=layout.width_multiple,
         dropout_unit=config.transform.dropout_unit,
     )
     if bucket is not None:
         _check_batches(bucket, shape)
     for field in fields:
         _check_truncation(field, config)
-    return shape
+    return shape.with_isolation(config.transform.isolate)
 
 
 def length_limit(field: Field, config: Config) -> int:
@@ -46,8 +50,21 @@ def _bucket_widths(config: Config, length: int) -> tuple[int, ...]:
         return ()
     widths, width = {length}, length
     while (width := width // WIDTH_RATIO) >= NARROWEST_WIDTH:
-        widths.add(int(padded(width, config.layout.pad_multiple, length)))
+        widths.add(int(padded(width, config.layout.width_multiple, length)))
     return tuple(sorted(widths))
+
+
+def _check_segment_multiple(config: Config, fields: tuple[Field, ...]) -> None:
+    multiple, bucket = config.layout.segment_multiple, config.bucket
+    if multiple > 1 and config.layout.mode == "pack" and not config.transform.isolate:
+        raise ConfigError("layout.segment_multiple: under transform.isolate: false a row has one sequence. Remove it.")
+    boundaries = bucket.boundaries if bucket and bucket.boundaries != "auto" else []
+    for width in [field.length for field in fields] + boundaries:
+        if width % multiple:
+            raise ConfigError(
+                f"layout.segment_multiple: every length and bucket boundary must be a multiple of {multiple}, "
+                f"and {width} is not."
+            )
 
 
 def _check_batches(bucket: BucketConfig, shape: Shape) -> None:

@@ -15,6 +15,7 @@ class Dealing:
     ranks: int = 1
     micro_batch: int | None = None  # the most units in one batch
     balance: bool = False
+    same_shape: bool = False  # a step's last batch is filled up to the size of the others
 
     def own_slots(self, slots: int) -> tuple[int, int]:
         return self.rank * slots // self.ranks, (self.rank + 1) * slots // self.ranks
@@ -28,7 +29,8 @@ class Dealing:
     def micro_edges(self, slots: int) -> list[int]:
         """Where a rank's units are cut into batches. Every rank gets as many as the fullest, with filler."""
         most = -(-slots // self.ranks)
-        return [*range(0, most, self.micro_batch or most), most]
+        size = self.micro_batch or most
+        return [*range(0, most, size), -(-most // size) * size if self.same_shape else most]
 
     def micro_batches(self, slots: int) -> int:
         return len(self.micro_edges(slots)) - 1

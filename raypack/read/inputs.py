@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import xxhash
 
 from raypack import files
-from raypack.config.formats import format_of_extension
+from raypack.config.formats import ALIGNED_MEMBER, format_of_extension
 from raypack.core.by_name import by_name
 from raypack.errors import on_one_line
 from raypack.read.formats.base import format_of
@@ -36,7 +36,7 @@ class InputFile(NamedTuple):
     mtime: int  # nanoseconds; 0 where the storage keeps none
     format: str
     compression: str | None = None
-    column: str | None = None  # which column it holds, among line-aligned files
+    column: str | None = None  # which column it holds among line-aligned files, or which part of a Megatron pair
     ctime: int = 0  # of a local file; unlike mtime, a copy cannot bring it along
     label: str | None = None  # what users call a file that only stands in for their records
     version: str = ""  # its ETag or its hash in a repository, where the storage keeps no time
@@ -55,6 +55,10 @@ class InputFile(NamedTuple):
     def estimated_bytes(self) -> int:
         """Its size when unpacked, at the ratios usual for prose."""
         return self.size * (3 if self.compression else format_of(self).expansion)
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.column is not None and self.format == ALIGNED_MEMBER
 
     @property
     def is_dated(self) -> bool:
@@ -79,11 +83,11 @@ class InputFile(NamedTuple):
         return f"InputFile({self.path!r}, {self.size} bytes, {self.format})"
 
 
-FileSet = tuple[InputFile, ...]  # what one slot reads: a file, or line-aligned files side by side
+FileSet = tuple[InputFile, ...]  # what one slot reads: a file, line-aligned files, or data and its index
 
 
 def path_of(file_set: FileSet) -> str:
-    return " + ".join(file.path for file in file_set)
+    return " + ".join(file.path for file in file_set) if file_set[0].is_aligned else file_set[-1].path
 
 
 def name_of(file_set: FileSet) -> str:
@@ -103,6 +107,10 @@ class InputSource(NamedTuple):
     separator: str | None = None  # the line between documents; blank for any blank line
     inherited: "Inputs | None" = None  # for a written dataset's source, whose files are shards: what that was made from
     first_slot: int = 0  # of that source, in its dataset
+    dtype: str | None = None  # this and the next three are for arrays of ids
+    header_bytes: int | None = None
+    separator_id: int | None = None
+    piece_tokens: int = 0  # in each record of an array without a separator
 
     @property
     def passes(self) -> int:

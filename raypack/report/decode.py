@@ -56,7 +56,7 @@ def segments(row: pa.Table, shape: Shape, tokenizers: Mapping[str, Tokenizer], s
                 )
                 continue
             trained = (np.array(cells[field.column("labels")][own] if field.masked else ids) != IGNORE) & field.labelled
-            trained[: field.untrained_head(offset)] = False
+            trained[: field.untrained_head(offset) * (field.isolate or not number)] = False
             shown = _shown(texts[field.name], ids, tokenizer) if tokenizer else list(texts[field.name])
             passages[field.name] = _passages(ids, trained, decode, shown)
         values = {name: cells[name][number] if shape.mode == "pack" else cells[name] for name in shape.values}

@@ -13,7 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from raypack.core.account import Counts
-from raypack.core.columns import Form
+from raypack.core.columns import Form, columns_of
 from raypack.core.compact import as_compact
 from raypack.core.field import Shape
 from raypack.core.objective import Objective
@@ -184,6 +184,21 @@ class StoredDataset:
     def compact_rows(self, shard: Shard) -> pa.Table:
         """A shard's rows in compact form."""
         return as_compact(ShardReader(self.folder, shard).read(), self.shape)
+
+    def countable_rows(self, shard: Shard) -> pa.Table:
+        """The same with only the columns that tokens and labels are counted from, which are mostly small."""
+        reader = ShardReader(self.folder, shard)
+        if self.form == "tensors":
+            return as_compact(reader.read(), self.shape)
+        labels = {
+            own.column("labels" if own.masked else "input_ids")
+            for own in self.shape.fields
+            if own.masked or own.role == "tags"
+        }
+        declared = columns_of(self.shape, self.form, reader.schema.names)
+        return reader.read(
+            columns=[own.name for own in declared if own.name in labels or (own.dtype and own.per != "token")]
+        )
 
     def row(self, number: int) -> pa.Table:
         """One row as it is stored, by its number in the whole dataset."""

@@ -11,10 +11,10 @@ from raypack import files
 from raypack.core.checksums import digest
 from raypack.core.compact import as_compact, compact
 from raypack.core.ragged import Int64Array, offsets_of
-from raypack.core.units import EXAMPLES, TOKENS, TRAINED, groups_of, in_order, unit_rows
+from raypack.core.units import EXAMPLES, TOKENS, TRAINED, groups_of, in_order, measure_units, unit_rows
 from raypack.errors import DatasetError
 from raypack.store.cache import Cache
-from raypack.store.index import Measures, narrowed
+from raypack.store.index import Measures, measure_name, narrowed
 from raypack.store.legacy.examples import count_examples
 from raypack.store.legacy.format_1 import Format1Shards
 from raypack.store.legacy.format_2 import Format2Shards
@@ -58,6 +58,7 @@ class Source:
         self.unit_offsets = offsets_of(self.shard_units)
         self.input_offsets = self.unit_offsets.take(self._shard_edges(), mode="clip")  # each input source's first unit
         self.indexes: Cache[Measures] = Cache(INDEXES_KEPT)
+        self.counted_as = self.shape  # a Loader's, whose `isolate` may give other labels than the indexes count
         self.keeps_cost = True  # without it, the indexes take less memory
         self.formats: dict[int, RowReader] = {
             1: Format1Shards(self.folder, self.shape, dataset.form),
@@ -174,4 +175,10 @@ class Source:
         shard = self.shards[number]
         fetched = self._fetch_index(shard) if fetched is None else fetched  # it was cached a moment ago
         with self.dataset.reading():
-            return self.formats[shard.format_version].parse_index(shard, fetched, self.keeps_cost)
+            index = self.formats[shard.format_version].parse_index(shard, fetched, self.keeps_cost)
+            if self.counted_as.isolates != self.shape.isolates:
+                counts = measure_units(self.dataset.countable_rows(shard), self.counted_as)
+                index.arrays |= {
+                    measure_name(own): narrowed(counts[:, own]) for own in range(EXAMPLES, counts.shape[1])
+                }
+        return index

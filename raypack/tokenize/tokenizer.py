@@ -1,6 +1,7 @@
 """A tokenizer as a plain value, and each process's live engines for it."""
 
 import json
+import re
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -15,7 +16,7 @@ import xxhash
 
 from raypack.core.by_name import by_name
 from raypack.core.checksums import hashed_settings
-from raypack.core.ragged import Ragged
+from raypack.core.ragged import Int64Array, Ragged
 from raypack.tokenize.engines.by_word import ByWord
 from raypack.tokenize.engines.engine import Codec, Engine, Specials, spellings
 from raypack.tokenize.engines.giga import Giga
@@ -33,6 +34,7 @@ DEFINITIONS = {
 }
 SLICE_BYTES = 1 << 20  # small enough that a slice's ids are still in the CPU's cache for the next step
 MOST_LIVE_ENGINES = 12
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _SAMPLE = [
     "Plain Words,  spaces\nand 12345 caf\u00e9 cafe\u0301 \ufb01n 日本語 it's"
 ]  # shows normalizers and pre-tokenizers
@@ -146,6 +148,22 @@ class Tokenizer:
             return token_id
         ids = self.codec().encode(strings([token]))[0].tolist()
         return ids[0] if len(ids) == 1 and ids[0] != self.unknown_id else None
+
+    def token_bytes(self) -> Int64Array:
+        """The bytes of UTF-8 that each id adds to a text, and 0 for special tokens."""
+        vocabulary, sizes = self.codec().vocabulary(), np.zeros(self.vocab_size, np.int64)
+        if "Ġ" in vocabulary and self.decode([vocabulary["Ġ"]]) == " ":  # each of its characters stands for a byte
+            sizes[list(vocabulary.values())] = list(map(len, vocabulary))
+        else:
+            before = self.encode(strings(["a"])).values.tolist()  # a text's first token would lose its space
+            decode, start = self.codec().decode, len(self.decode(before).encode())
+            sizes[list(vocabulary.values())] = [
+                1 if BYTE_TOKEN.fullmatch(token) else len(decode([*before, own]).encode()) - start
+                for token, own in vocabulary.items()
+            ]
+        sizes[list(self.added_tokens.values())] = [len(token.encode()) for token in self.added_tokens]
+        sizes[list(self.special_tokens.values())] = 0
+        return sizes
 
     def starts_texts_with_a_space(self) -> bool:
         """Whether two texts that are tokenized apart gain a space between them, as under SentencePiece."""

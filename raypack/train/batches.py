@@ -46,6 +46,8 @@ class Batcher:
         starts = np.arange(0, len(block.measures), block.slots)
         units = np.minimum(block.slots, len(block.measures) - starts)
         totals = np.add.reduceat(block.measures, starts, dtype=np.int64)
+        if block.losses is not None:
+            totals -= np.add.reduceat(block.losses, starts)
         infos = [
             StepInfo(filled == block.slots, rows, end)
             for filled, rows, cursor in zip(units.tolist(), totals[:, ROWS].tolist(), block.cursors, strict=True)
@@ -92,7 +94,8 @@ class Batcher:
         rows = unit_rows[offsets_of(np.diff(np.minimum(edges, own[:, None])).ravel())]
         sizes = np.maximum(np.diff(rows), np.tile(np.diff(edges), len(units)))
         steps = [randomness.key("step", cursor.step - 1) >> 1 for cursor in block.cursors]
-        return Cut(rows, sizes, np.repeat(steps, len(edges) - 1))
+        cut = Cut(rows, sizes, np.repeat(steps, len(edges) - 1))
+        return cut if block.kept is None else cut.keeping(block.kept)
 
     def _counts(self, trained: Int64Array) -> dict[str, Int64Array]:
         """Columns with one number for each batch."""

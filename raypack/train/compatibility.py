@@ -22,7 +22,8 @@ _SHAPE_KEYS |= {
     "dropout_unit": "transform.dropout_unit",
 }
 _FIELD_KEYS = {"prefix": "field names", "length": "layout.length", "role": "role", "shift": "transform.shift"}
-_FIELD_KEYS |= {"dropout": "transform.dropout"}
+_FIELD_KEYS |= {"dropout": "transform.dropout", "isolate": "transform.isolate"}
+_FIELD_KEYS |= {"segment_multiple": "layout.segment_multiple"}
 
 
 def common_shape(sources: Mapping[str, Source], shapes: Mapping[str, Shape]) -> Shape:

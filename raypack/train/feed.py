@@ -9,11 +9,12 @@ import pyarrow as pa
 
 from raypack.core.account import Counts
 from raypack.core.field import Shape
-from raypack.core.ragged import Int64Array
+from raypack.core.ragged import BoolArray, Int64Array
 from raypack.core.wording import amount
 from raypack.errors import ConfigError, DatasetError
 from raypack.order.dealing import Dealing
 from raypack.order.steps import EqualSteps, Schedule, step_count
+from raypack.tokenize import Tokenizer
 from raypack.train.state import damaged
 
 WRITTEN, RAW = "a written dataset", "raw text"
@@ -51,6 +52,8 @@ class Block(NamedTuple):
     table: pa.Table  # this rank's compact rows, in the order dealt
     measures: Int64Array  # of each unit on all ranks, in the order dealt
     cursors: list[Cursor]  # for each step, where the next starts
+    losses: Int64Array | None = None  # what `exclude` takes from each unit's measures, in any order within a step
+    kept: BoolArray | None = None  # which of this rank's rows are in the table, and not filler because of it
 
 
 class Feed(Protocol):
@@ -60,6 +63,9 @@ class Feed(Protocol):
 
     @property
     def counts(self) -> Counts: ...
+
+    def tokenizers(self) -> dict[str, Tokenizer]:
+        """By the name of each field that has one."""
 
     def start(self, epoch: int, cursor: Cursor | None, finished: bool = False) -> Cursor:
         """An epoch's first step, for a run that is at `cursor`. If `finished`, that is as far as its epoch got."""

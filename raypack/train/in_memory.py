@@ -77,8 +77,8 @@ def pack(
 def unpack(tensor: Tensor, batch: Mapping[str, Any], field: str | None = None) -> dict[int, Tensor]:
     """Cuts a `[rows, width, ...]` tensor into its examples' parts, by example id, without padding.
 
-    The batch is from `pack` or from a Loader. If it has several sequence fields, `field` names the tensor's. The parts
-    are views, so gradients flow through them. The pieces of a split example that are in this batch are joined.
+    The batch is from `pack` or from a Loader. If it has several sequence fields, `field` names the tensor's. Gradients
+    flow through the parts. The pieces of a split example that are in this batch are joined.
     """
     prefix = "" if field is None or "segment_ids" in batch else f"{field}_"
     if f"{prefix}segment_ids" not in batch:
@@ -91,8 +91,8 @@ def unpack(tensor: Tensor, batch: Mapping[str, Any], field: str | None = None) -
     offsets = batch.get(f"{prefix}example_offsets", torch.zeros_like(batch["example_ids"])).tolist()
     sources = batch["source_ids"].tolist() if "source_ids" in batch else [0] * len(ids)
     pieces: dict[int, dict[tuple[int, int], Tensor]] = {}
-    for row, start in enumerate((segments > 0).int().argmax(dim=1).tolist()):
-        parts = tensor[row, start : start + sum(lengths[row])].split(lengths[row])
+    for row, real in enumerate((segments > 0).to(tensor.device)):
+        parts = tensor[row][real].split(lengths[row])
         for example, offset, part in zip(ids[row], offsets[row], parts, strict=True):
             own = pieces.setdefault(example, {}) if example >= 0 else {}
             if any(source != sources[row] or start == offset for source, start in own):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Generator, Iterator, Mapping
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -9,10 +10,13 @@ import numpy as np
 import torch
 
 from raypack.config import Config, Mixture
+from raypack.core.columns import IGNORE
 from raypack.errors import ConfigError
 from raypack.order.dealing import Dealing
 from raypack.order.steps import steps_given
+from raypack.tokenize import Tokenizer
 from raypack.train.batches import Batcher, StepInfo
+from raypack.train.exclusion import Excluded
 from raypack.train.feed import Cursor, Feed, Settings, restored, schedule_of
 from raypack.train.handover import Handover
 from raypack.train.overrides import checked_overrides
@@ -51,17 +55,23 @@ class Loader:
         balance: bool = False,
         device: str | torch.device | None = None,
         transform: Mapping[str, Any] | None = None,
+        exclude: Excluded | None = None,
+        same_shape: bool = False,
     ) -> None:
         self._placement = Placement(dp_rank, dp_size)
         self.dp_rank, self.dp_size = self._placement.world
         if restart and not evaluate:
             raise ConfigError("restart is for evaluate=True. To train on an epoch again, call seek(0).")
         overrides = checked_overrides(transform)
+        if isinstance(source, Config) and exclude is not None:
+            raise ConfigError("exclude needs a written dataset, since raw text cannot show that an id exists.")
         with in_job_directory():
-            data = source if isinstance(source, Config) else Sources(source, overrides, evaluate)
+            data = source if isinstance(source, Config) else Sources(source, overrides, evaluate, exclude)
         bucketed = data.bucket is not None if isinstance(data, Config) else data.shape.bucketed
         size_key, size = _step_size(bucketed, global_batch_size, batches_per_step, micro_batch_size, self.dp_size)
-        dealing = Dealing(self.dp_rank, self.dp_size, 1 if bucketed else micro_batch_size, bool(balance))
+        dealing = Dealing(
+            self.dp_rank, self.dp_size, 1 if bucketed else micro_batch_size, bool(balance), bool(same_shape)
+        )
         seed = data.seed if seed is None else int(seed)
         self._settings = Settings(schedule_of(size_key, size), size_key, seed, bool(evaluate), drop_last, dealing)
 
@@ -73,6 +83,8 @@ class Loader:
         else:
             self._feed = written_feed(data, self._settings)
             data.require_shards()
+        if same_shape and (bucketed or self._feed.shape.pad_to != "length"):
+            raise ConfigError("same_shape needs rows of one width, so neither a bucket section nor pad_to: longest.")
         self.device = default_device() if device is None else torch.device(device)
         if self.device.type == "cuda" and self.device.index is None and torch.cuda.is_available():
             self.device = torch.device("cuda", torch.cuda.current_device())  # the prefetch thread has its own default
@@ -137,6 +149,45 @@ class Loader:
     def vocab_size(self) -> int | None:
         """Of the data's tokenizer, or of the largest if it has several. None for ids that came without one."""
         return self._feed.vocab_size
+
+    @cached_property
+    def token_bytes(self) -> torch.Tensor:
+        """The bytes of text that each id stands for, and 0 for special tokens. It is on the Loader's device."""
+        return torch.from_numpy(self._tokenizer(None).token_bytes()).to(self.device)
+
+    def decode(self, ids: Any, field: str | None = None, *, skip_special_tokens: bool = False) -> Any:
+        """Gives the text of a list or tensor of ids, or a list of texts for rows of them. It leaves out -100.
+
+        The tokenizer is the one that the data was made with. Where fields have different ones, it is that of `field`,
+        or by default that of the last field with labels.
+        """
+        ids, tokenizer = ids.tolist() if hasattr(ids, "tolist") else ids, self._tokenizer(field)
+        ids = [ids] if isinstance(ids, int) else list(ids)
+        if ids and np.ndim(ids[0]):
+            return [self.decode(row, field, skip_special_tokens=skip_special_tokens) for row in ids]
+        skipped = {IGNORE, *(tokenizer.special_tokens.values() if skip_special_tokens else ())}
+        return tokenizer.decode([own for own in map(int, ids) if own not in skipped])
+
+    @cached_property
+    def _tokenizers(self) -> dict[str, Tokenizer]:
+        return self._feed.tokenizers()
+
+    def _tokenizer(self, field: str | None) -> Tokenizer:
+        fields = sorted(self._feed.shape.fields, key=lambda own: own.labelled)
+        names = [own.name for own in fields if own.name in self._tokenizers]
+        if not names:
+            raise ConfigError("The ids came without a tokenizer. Name one in the job that writes them.")
+        if field is not None and field not in names:
+            raise ConfigError(f"There is no field {field!r} with a tokenizer. There is {', '.join(names)}.")
+        return self._tokenizers[field or names[-1]]
+
+    def __repr__(self) -> str:
+        settings = self._settings
+        return (
+            f"<raypack.Loader over {', '.join(self.sources)}: {self._feed.shape.describe()}; "
+            f"{settings.size_key}={settings.schedule.to_json()}, rank {self.dp_rank} of {self.dp_size}, "
+            f"epoch {self.epoch}, step {self.step}>"
+        )
 
     def __len__(self) -> int:
         """The batches that the whole of this epoch gives each rank."""

@@ -42,6 +42,7 @@ class MixtureFeed:
     def __init__(self, sources: Sources, settings: Settings) -> None:
         self._sources, self._settings = sources, settings
         self.shape, self.names, self.vocab_size = sources.shape, sources.names, sources.vocab_size
+        self.tokenizers = sources.tokenizers
         self._recipe = recipe_of(sources, settings.evaluate)
         whole = whole_epoch(self._recipe, sources)
         self._per_epoch = whole.cursors_at(whole.stop)
@@ -149,7 +150,7 @@ class MixtureFeed:
             position = cursor.place[1]
             places = [(epoch, position + min(stop, count)) for stop in range(slots, count + slots, slots)]
             cursors = counted(cursor, places, slots, self._sources.inputs_of(sources, units), measures)
-            yield Block(slots, *self._sources.deal(dealing, slots, sources, units, passes, measures), cursors)
+            yield self._sources.block(dealing, slots, (sources, units, passes), measures, cursors)
             cursor = cursors[-1]
 
     def _warn_of_passes(self, cursor: Cursor) -> None:

@@ -55,4 +55,5 @@ def reshape(
             tokenizer = tokenizers()[field.tokenizer] if field.tokenizer else None
             field = replace(field, dropout_id=dropout_id(field.name, token, tokenizer))
         fields.append(field)
-    return replace(shape, fields=tuple(fields), dropout_unit=overrides.get("dropout_unit", shape.dropout_unit))
+    shape = replace(shape, fields=tuple(fields), dropout_unit=overrides.get("dropout_unit", shape.dropout_unit))
+    return shape.with_isolation(overrides.get("isolate", shape.isolates))

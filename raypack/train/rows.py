@@ -94,6 +94,9 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
             self._link.follow(trainer)
         return self._size()
 
+    def __repr__(self) -> str:
+        return f"<raypack.Rows over {', '.join(self._sources.names)}: {self._size():,} {self._shape.describe()}>"
+
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(len(self)))
 

@@ -21,7 +21,10 @@ from raypack.job.stored import tokenizers_of
 from raypack.order.dealing import Dealing
 from raypack.store.manifest import StoredDataset
 from raypack.store.source import Source
+from raypack.tokenize import Tokenizer
 from raypack.train.compatibility import common_shape
+from raypack.train.exclusion import Excluded, Exclusions
+from raypack.train.feed import Block, Cursor
 from raypack.train.overrides import reshape, with_one_draw
 from raypack.transform.columns import NOISE_KEY, SOURCE_ID
 
@@ -47,7 +50,13 @@ class Sources:
     `names` are what users see: a mixture's own, or else those of the dataset's input sources.
     """
 
-    def __init__(self, data: Written, overrides: Mapping[str, Any] | None = None, evaluate: bool = False) -> None:
+    def __init__(
+        self,
+        data: Written,
+        overrides: Mapping[str, Any] | None = None,
+        evaluate: bool = False,
+        exclude: Excluded | None = None,
+    ) -> None:
         self.mixture = as_mixture(data)
         if self.mixture is None:
             assert not isinstance(data, Mixture)
@@ -61,6 +70,8 @@ class Sources:
         self._input_offsets = offsets_of([len(source.accounts) for source in self.all])
         shapes = {name: _reshaped(source, overrides or {}, evaluate) for name, source in self.by_name.items()}
         self.shape = common_shape(self.by_name, shapes)
+        for name, source in self.by_name.items():
+            source.counted_as = shapes[name]
         if all(source.dataset.form == "tensors" for source in self.all):
             seed = self.all[0].dataset.seed
             self.shape = replace(self.shape, fields=tuple(with_one_draw(own, seed) for own in self.shape.fields))
@@ -68,11 +79,12 @@ class Sources:
         sizes = [entry["vocab_size"] for source in self.all for entry in source.dataset.header["tokenizers"].values()]
         self.vocab_size: int | None = max(sizes, default=None)
         self.seed: int = self.all[0].dataset.seed if self.mixture is None else self.mixture.seed
+        self._excluded = Exclusions({} if exclude is None else exclude, self.all, self.names, self.mixture is not None)
 
     @classmethod
     def without_transform(cls, data: Written) -> "Sources":
         """For looking at rows, where shift and dropout play no part."""
-        return cls(data, {"shift": False, "dropout_unit": "token"}, evaluate=True)
+        return cls(data, {"shift": False, "dropout_unit": "token", "isolate": True}, evaluate=True)
 
     @property
     def counts(self) -> Counts:
@@ -122,6 +134,27 @@ class Sources:
         sizes, groups = measures[own, ROWS], groups_of(sources[own]) or [(0, own)]
         parts = [self._take(source, units[own[at]], passes[own[at]], sizes[at]) for source, at in groups]
         return in_order(parts, [places for _, places in groups], sizes), measures[order]
+
+    def block(
+        self, dealing: Dealing, slots: int, chosen: tuple[Int64Array, ...], measures: Int64Array, cursors: list[Cursor]
+    ) -> Block:
+        """The same without what is excluded. `chosen` has each unit's source, number and pass."""
+        sources, units, passes = chosen
+        table, dealt = self.deal(dealing, slots, sources, units, passes, measures)
+        if not self._excluded:
+            return Block(slots, table, dealt, cursors)
+        table, kept = self._excluded.applied(table, self.shape)
+        return Block(slots, table, dealt, cursors, self._excluded.losses(sources, units, measures.shape[1]), kept)
+
+    def tokenizers(self) -> dict[str, Tokenizer]:
+        """By field, for those that have one in any source. Of several, it is the one with the most added tokens."""
+        found = [
+            (field.name, tokenizers_of(source.dataset)[own.tokenizer])
+            for source in self.all
+            for field, own in zip(self.shape.fields, source.shape.fields, strict=True)
+            if own.tokenizer
+        ]
+        return dict(sorted(found, key=lambda entry: entry[1].vocab_size))
 
     def _take(self, number: int, units: Int64Array, passes: Int64Array, sizes: Int64Array) -> pa.Table:
         """A source's rows, with the columns that all sources' then have."""

@@ -59,15 +59,24 @@ class Cut:
     edges: Int64Array
     sizes: Int64Array
     steps: Int64Array  # under `dropout_unit: step`, unbucketed batches with the same number lose the same time steps
+    places: BoolArray | None = None  # as `real`, where filler stands among the rows and not only after them
 
     def part(self, first: int, stop: int) -> "Cut":
         """Those batches, for a table that starts with the first of them."""
-        return Cut(self.edges[first : stop + 1] - self.edges[first], self.sizes[first:stop], self.steps[first:stop])
+        places = None if self.places is None else self.places[self.sizes[:first].sum() : self.sizes[:stop].sum()]
+        edges = self.edges[first : stop + 1] - self.edges[first]
+        return Cut(edges, self.sizes[first:stop], self.steps[first:stop], places)
+
+    def keeping(self, kept: BoolArray) -> "Cut":
+        """The same batches from only these of the table's rows, with filler in the place of the others."""
+        places = self.real.copy()
+        places[self.real] = kept
+        return Cut(offsets_of(kept)[self.edges], self.sizes, self.steps, places)
 
     @cached_property
     def real(self) -> BoolArray:
         """For each row of each batch, whether it is the table's."""
-        return positions(self.sizes) < np.diff(self.edges).repeat(self.sizes)
+        return positions(self.sizes) < np.diff(self.edges).repeat(self.sizes) if self.places is None else self.places
 
     def filled(self, lists: Ragged) -> Ragged:
         """The table's lists, and an empty one for each row of filler."""
@@ -103,15 +112,10 @@ class SegmentCells:
         return self._cut.views(upload(cells, self._device), self._widths)
 
 
-def _by_segment(lists: Ragged, rows: int, fill: int, device: torch.device) -> Tensor:
+def _by_segment(lists: Ragged, real: BoolArray, fill: int, device: torch.device) -> Tensor:
     """`[rows, most segments, ...]`. There is always a first segment."""
-    lengths = np.pad(lists.lengths, (0, rows - len(lists)))
+    lengths = fill_around(lists.lengths, real, 0)
     return upload(pad_flat(_widened(lists.values), lengths, int(lengths.max(initial=1)), fill), device)
-
-
-def _by_row(values: npt.NDArray[Any], rows: int, fill: int, device: torch.device) -> Tensor:
-    """`[rows, ...]`."""
-    return upload(fill_around(_widened(values), np.arange(rows) < len(values), fill), device)
 
 
 def value_columns(
@@ -120,18 +124,15 @@ def value_columns(
     """For each batch, a tensor if the column has numbers or vectors of one size; else, or `as_list`, a Python list."""
     array = column.combine_chunks()
     numbers = None if as_list else numbers_of(array.flatten() if packed else array)
-    places = zip(pairwise(cut.edges.tolist()), cut.sizes.tolist(), strict=True)
+    places = zip(pairwise(cut.edges.tolist()), np.split(cut.real, cut.sizes.cumsum()[:-1]), strict=True)
     if numbers is None:
         blank = "" if pa.types.is_string(array.type) or pa.types.is_large_string(array.type) else None
-        rows = array.to_pylist()
-        return [
-            rows[start:stop] + [[] if packed else blank for _ in range(size - (stop - start))]
-            for (start, stop), size in places
-        ]
+        rows = iter(array.to_pylist())
+        return [[next(rows) if own else [] if packed else blank for own in real.tolist()] for _, real in places]
     if packed:
         lists = Ragged(numbers, offsets_of(list_lengths(array)))
-        return [_by_segment(lists.slice(start, stop), size, fill, device) for (start, stop), size in places]
-    return [_by_row(numbers[start:stop], size, fill, device) for (start, stop), size in places]
+        return [_by_segment(lists.slice(start, stop), real, fill, device) for (start, stop), real in places]
+    return [upload(fill_around(_widened(numbers[start:stop]), real, fill), device) for (start, stop), real in places]
 
 
 def _widened(values: npt.NDArray[Any]) -> npt.NDArray[Any]:

@@ -62,30 +62,43 @@ class Runs:
         widths: int | Int64Array,
         side: Literal["right", "left"] = "right",
         device: torch.device = CPU,
+        multiple: int = 1,
     ) -> None:
+        """With a `multiple` above 1, each segment is followed by a run that pads it to one."""
         self.seq_lengths = seq_lengths
         self.device = device
-        self._widths, self._side = widths, side
+        self._widths, self._side, self._multiple = widths, side, multiple
         self._on_host = device.type in HOST_DEVICES
         self._token_offsets = offsets_of(seq_lengths.values)
-        self.row_offsets = self._token_offsets[seq_lengths.offsets]  # of each row's values, before padding
-        self._padding = widths - (self.row_offsets[1:] - self.row_offsets[:-1])
         if seq_lengths.values.min(initial=0) < 0:
             raise ValueError("a segment has a negative length")
-        if np.count_nonzero(self._padding < 0):
-            raise ValueError(f"row {self._padding.argmin()} is {-self._padding.min()} longer than its width")
-
-        segments_before_padding = seq_lengths.offsets[1:] if side == "right" else seq_lengths.offsets[:-1]
-        self._is_padding = np.zeros(len(seq_lengths.values) + len(self._padding), dtype=np.bool_)
-        self._is_padding[segments_before_padding + np.arange(len(self._padding))] = True
-        self._is_segment = ~self._is_padding
-        self._lengths = self._by_run(seq_lengths.values, self._padding)
+        self._runs_each = 1 + (multiple > 1)
+        inner = (
+            seq_lengths.values if multiple == 1 else np.c_[seq_lengths.values, -seq_lengths.values % multiple].ravel()
+        )
+        edges = seq_lengths.offsets * self._runs_each
+        padding = widths - np.diff(offsets_of(inner)[edges])
+        if np.count_nonzero(padding < 0):
+            raise ValueError(f"row {padding.argmin()} is {-padding.min()} longer than its width")
+        is_inner = np.ones(len(inner) + len(padding), dtype=np.bool_)
+        is_inner[(edges[1:] if side == "right" else edges[:-1]) + np.arange(len(padding))] = False
+        self._lengths = np.empty(len(is_inner), np.int64)
+        self._lengths[is_inner], self._lengths[~is_inner] = inner, padding
+        self._is_segment = is_inner
+        if multiple > 1:
+            self._is_segment[np.flatnonzero(is_inner)[1::2]] = False
         self._offsets = offsets_of(self._lengths)
 
     def scaled(self, size: int) -> "Runs":
         """The same rows for vectors, whose numbers each take a cell."""
         lengths = Ragged(self.seq_lengths.values.astype(np.int64) * size, self.seq_lengths.offsets)
-        return self if size == 1 else Runs(lengths, self._widths * size, self._side, self.device)
+        multiple = self._multiple * size if self._multiple > 1 else 1
+        return self if size == 1 else Runs(lengths, self._widths * size, self._side, self.device, multiple)
+
+    def joined(self) -> "Runs":
+        """The same rows, each with its segments as one."""
+        totals = self.seq_lengths.sums()
+        return Runs(Ragged(totals[totals > 0], offsets_of(totals > 0)), self._widths, self._side, self.device)
 
     @property
     def starts(self) -> Int64Array:
@@ -99,7 +112,7 @@ class Runs:
 
     def lengths_between(self, rows: Int64Array) -> Ragged:
         """The runs' lengths, from each of these rows to the next. Each row has a run of padding, however short."""
-        return Ragged(self._lengths, self.seq_lengths.offsets[rows] + rows)
+        return Ragged(self._lengths, self.seq_lengths.offsets[rows] * self._runs_each + rows)
 
     def positions(self) -> Tensor:
         """Each cell's index within its run."""
@@ -141,14 +154,13 @@ class Runs:
             compiled(_spread_runs)(values, self._is_segment, fill, self._offsets, cells)
             return torch.from_numpy(cells)
         uploaded = values if isinstance(values, Tensor) else upload(values, self.device)
-        strip = uploaded.new_full((self._padding.max(initial=0),), fill)
+        strip = uploaded.new_full((self._lengths[~self._is_segment].max(initial=0),), fill)
         laid = torch.cat([uploaded, strip]).index_select(0, self._sources)
         return laid if laid.is_floating_point() else laid.long()
 
-    def _by_run(self, by_segment: Int64Array, by_padding: int | Int64Array) -> Int64Array:
-        by_run = np.empty(len(self._is_segment), dtype=np.int64)
+    def _by_run(self, by_segment: Int64Array, padding: int) -> Int64Array:
+        by_run = np.full(len(self._is_segment), padding, dtype=np.int64)
         by_run[self._is_segment] = by_segment
-        by_run[self._is_padding] = by_padding
         return by_run
 
     def _by_cell(self, firsts: Int64Array, rising: bool) -> Tensor:

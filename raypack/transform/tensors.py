@@ -113,12 +113,18 @@ class Transform:
         runs = Runs(rows.cells(field), rows.cells(field).sums(), device=self.device)
         return field.objective.stand_ins(field, Draw(field, rows, runs, {}, self.seed, 0))
 
+    def _runs(self, field: Field, compact: Lists, cut: Cut, widths: Int64Array) -> Runs:
+        is_target = not any(field is own for own in self.shape.fields)
+        side = "right" if is_target else self.shape.pad_side
+        return Runs(cut.filled(compact.cells(field)), widths, side, self.device, field.segment_multiple)
+
     def _run_lengths(self, compact: Lists, cut: Cut, widths: Int64Array) -> dict[str, Ragged]:
         """For each column of positions, the lengths of its runs in each batch."""
         lengths = {}
         for field, own in zip(self.shape.fields, widths, strict=False):
-            runs = Runs(cut.filled(compact.cells(field)), own.repeat(cut.sizes), self.shape.pad_side)
-            lengths[field.column("position_ids")] = runs.lengths_between(offsets_of(cut.sizes))
+            runs = self._runs(field, compact, cut, own.repeat(cut.sizes))
+            sequences = runs if field.isolate else runs.joined()
+            lengths[field.column("position_ids")] = sequences.lengths_between(offsets_of(cut.sizes))
         return lengths
 
     def _columns(self, compact: Lists, cut: Cut, widths: Int64Array, epoch: int) -> Iterator[tuple[str, Iterable[Any]]]:
@@ -163,12 +169,10 @@ class Transform:
         self, field: Field, tensors: tuple[Column, ...], compact: Lists, cut: Cut, widths: Int64Array, epoch: int
     ) -> Iterator[tuple[str, Tensor]]:
         """One sequence's `tensors` by name, flat. There is a width for each row, filler too."""
-        is_target = not any(field is own for own in self.shape.fields)
-        runs = Runs(
-            cut.filled(compact.cells(field)), widths, "right" if is_target else self.shape.pad_side, self.device
-        )
-        cells = {"segment_ids": runs.segment_ids(), "position_ids": runs.positions()}
-        if self.shape.mode == "pad":
+        runs = self._runs(field, compact, cut, widths)
+        sequences = runs if field.isolate else runs.joined()
+        cells = {"segment_ids": sequences.segment_ids(), "position_ids": sequences.positions()}
+        if not self.shape.isolates:
             cells["attention_mask"] = cells["segment_ids"].clamp(max=1)
         cells |= field.objective.draw(field, Draw(field, compact, runs, dict(cells), self.seed, epoch))
         for column in tensors:
@@ -180,7 +184,7 @@ class Transform:
             elif column.name in compact.names:
                 yield column.name, runs.spread(compact.tokens(field, name).values, column.fill)
             elif name == "shift_labels":
-                yield column.name, shift(cells["labels"], runs.ends, IGNORE)
+                yield column.name, shift(cells["labels"], sequences.ends, IGNORE)
             elif name == "token_type_ids":
                 yield column.name, runs.spread(_token_types(field, compact), 0)
             elif name == "noised_input_ids":

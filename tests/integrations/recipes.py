@@ -6,6 +6,8 @@ As a script, it is one rank: recipes.py [HEADING CHECKPOINT]...
 import contextlib
 import os
 import re
+import socket
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -115,6 +117,28 @@ def mean_loss(folder):
 def loader_steps(folder, size):
     loader = raypack.Loader(folder, global_batch_size=size)
     return [[row for row in batch["example_ids"][:, 0].tolist() if row >= 0] for _ in range(2) for batch in loader]
+
+
+def on_ranks(count, *arguments):
+    """Runs a module as so many ranks on loopback, and gives what each saved."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "TORCHELASTIC_RUN_ID": "test"}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", *arguments],
+            env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank, "PYTHONPATH": str(ROOT)},
+            stdout=subprocess.DEVNULL,
+        )
+        for rank in map(str, range(count))
+    ]
+    try:
+        assert [rank.wait(timeout=240) for rank in ranks] == [0] * count
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return [torch.load(f"rank-{rank}.pt") for rank in range(count)]
 
 
 if __name__ == "__main__":

@@ -1,8 +1,4 @@
 import copy
-import os
-import socket
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
@@ -11,7 +7,6 @@ import torch
 import raypack
 from tests.integrations import recipes
 from tests.integrations.recipes import RECIPES, loader_steps, mean_loss, plain_loop, run_recipe
-from tests.samples import ROOT
 from tests.transform.models import tiny
 
 pytestmark = [pytest.mark.usefixtures("workplace"), pytest.mark.filterwarnings("ignore")]
@@ -32,8 +27,8 @@ def trainer_steps(*ranks):
     return steps
 
 
-def test_there_are_six_recipes_of_under_fifteen_lines():
-    assert list(RECIPES) == ["Trainer", "SFTTrainer", "Lightning", "Accelerate", "FlexAttention", "DPO"]
+def test_there_are_five_recipes_of_under_fifteen_lines():
+    assert list(RECIPES) == ["Trainer", "SFTTrainer", "Lightning", "Accelerate", "FlexAttention"]
     assert max(len(code.splitlines()) for code in RECIPES.values()) < 15
 
 
@@ -66,25 +61,14 @@ def test_accelerate_equals_a_plain_loop():
         assert_same_weights(run_recipe("Accelerate", f"runs/{checkpoint}")[0], expected)
 
 
-def dpo_loss(model, step):
-    chosen, rejected = (recipes.examples_by_row("out/preference", f"{name}_") for name in ("chosen", "rejected"))
-
-    def margin(model, good, bad):
-        return recipes.summed_loss(model, *bad) - recipes.summed_loss(model, *good)
-
-    pairs, reference = [pair for row in step for pair in zip(chosen[row], rejected[row], strict=True)], tiny("llama")
-    gains = torch.stack([margin(model, *pair) - margin(reference, *pair).detach() for pair in pairs])
-    return -torch.nn.functional.logsigmoid(0.1 * gains).sum() / 32
-
-
-@pytest.mark.parametrize(("heading", "data"), [("FlexAttention", "out/chat"), ("DPO", "out/preference")])
-def test_the_plain_recipes_equal_a_loop_over_unpacked_examples(heading, data):
+def test_the_flex_attention_recipe_equals_a_loop_over_unpacked_examples():
+    heading, data = "FlexAttention", "out/chat"
     saved = []
 
     def save(names):
         saved.append((copy.deepcopy(names["model"].state_dict()), names["loader"].state_dict()))
 
-    expected = plain_loop(loader_steps(data, 4), dpo_loss if heading == "DPO" else mean_loss(data))
+    expected = plain_loop(loader_steps(data, 4), mean_loss(data))
     assert_same_weights(run_recipe(heading, after_step=save)[0], expected)
     for weights, state in saved[1:3]:
         model, loader = tiny("llama"), raypack.Loader(data, global_batch_size=4, micro_batch_size=2)
@@ -94,31 +78,12 @@ def test_the_plain_recipes_equal_a_loop_over_unpacked_examples(heading, data):
             assert_same_weights(run_recipe(heading, model=model)[0], expected)
 
 
-def on_two_ranks(*arguments):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "PYTHONPATH": str(ROOT), "TORCHELASTIC_RUN_ID": "test"}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", *arguments],
-            env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank},
-            stdout=subprocess.DEVNULL,
-        )
-        for rank in "01"
-    ]
-    try:
-        assert [rank.wait(timeout=240) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return [torch.load(f"rank-{rank}.pt") for rank in "01"]
-
-
 @pytest.mark.long
 def test_two_ranks_equal_a_plain_loop():
     # Lightning comes first, so that it starts the process group itself, after its script has begun.
-    ranks = on_two_ranks(recipes.__name__, "Lightning", "runs/step=1.ckpt", "Trainer", "runs/trainer/checkpoint-1")
+    ranks = recipes.on_ranks(
+        2, recipes.__name__, "Lightning", "runs/step=1.ckpt", "Trainer", "runs/trainer/checkpoint-1"
+    )
     drawn = [rank["Trainer"][1] for rank in ranks]
     for heading, steps in {"Lightning": loader_steps("out/chat", 8), "Trainer": trainer_steps(*drawn)}.items():
         expected = plain_loop(steps, mean_loss("out/chat"))

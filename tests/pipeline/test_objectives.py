@@ -149,7 +149,7 @@ def test_what_cannot_work_is_refused_before_the_job_starts(tmp_path, tokenizer, 
 
 def test_a_sentinel_in_the_text_is_warned_of(tmp_path):
     manifest = run(text_job(tmp_path, T5, ["a <extra_id_0> b", "c d"], fields={"text": {"objective": "spans"}}))
-    assert manifest["counts"]["warnings"] == {"objective_token": 1}
+    assert manifest["counts"]["warnings"] == {"objective_token": 1, "one_span": 2}
 
 
 def infill_job(folder, gpt2, texts, length, objective="infill", **settings):

@@ -103,8 +103,8 @@ def test_empty_calls_and_parts_with_a_value_are_ordinary_turns(write):
 def test_words_that_the_template_removes_are_counted_and_named_once(write, caplog):
     thought = ANSWER | {"content": "<think>Hmm.</think>Done."}
     written = write(chats([ASK, thought, ASK, ANSWER], [ASK, thought], [ASK, thought]), CHAT, template=WITH_CALLS)
-    assert written.counts["warnings"] == {"words_removed": 2}
-    assert len(re.findall(r"in\.jsonl, line 2 and 1 more: .*'Hmm'", caplog.text)) == 1
+    assert written.counts["warnings"] == {"words_removed": 3}
+    assert len(re.findall(r"in\.jsonl, line 1 and 2 more: .*'Hmm'", caplog.text)) == 1
 
 
 def test_a_system_column_is_read_or_warned_of(write):

@@ -19,9 +19,15 @@ TAGGING = {"ids": {"kind": "tokens", "role": "encoder"}, "tags": {"kind": "token
     ids=["json", "csv", "arrow", "arrow with nulls"],
 )
 def test_ids_come_through_as_they_are(column):
-    examples = Stage(tokenizer=ROBERTA, fields=IDS)(ids=column)
+    examples = Stage(fields=IDS)(ids=column)
     assert examples.tokens["ids"].tolist() == [[0, 70000], [5]]
     assert examples.origin.counts.records_dropped == {"empty": 2}
+
+
+def test_an_id_outside_the_named_tokenizer_is_a_bad_record():
+    examples = Stage(tokenizer=ROBERTA, fields=IDS)(ids=[[0, 50264], [0, 50265]], skip_bad=True)
+    assert examples.tokens["ids"].tolist() == [[0, 50264]]
+    assert "the id 50265" in examples.origin.bad[0].reason
 
 
 def test_markers_are_added_on_request_and_only_where_missing():

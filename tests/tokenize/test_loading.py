@@ -96,7 +96,7 @@ def test_a_name_that_the_hub_lacks_is_named(monkeypatch):
     ("file", "name", "message"),
     [
         (None, "absent/tokenizer.json", "was not found"),
-        ("vocab.json", ".", "holds no tokenizer.json"),
+        ("vocab.json", ".", "gives no tokenizer.json"),
         ("tokenizer.json", ".", "is not a readable tokenizer"),
         ("spm.model", "spm.model", "is not a SentencePiece model"),
     ],

@@ -81,7 +81,7 @@ def test_a_template_for_tools_is_found_in_its_folder(tmp_path):
 def test_tiktoken_and_tekken_files_are_named(tmp_path, file):
     (tmp_path / file).write_text("{}")
     for name in (tmp_path, tmp_path / file):
-        with pytest.raises(ConfigError, match="neither tiktoken nor tekken"):
+        with pytest.raises(ConfigError, match="tiktoken or tekken"):
             load_tokenizer(TokenizerConfig(name=name))
 
 

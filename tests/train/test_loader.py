@@ -33,7 +33,7 @@ def write(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def packed(write):
-    return write(EXAMPLES, transform=NOISE, chunk_mb=0.004)
+    return write(EXAMPLES, transform=NOISE, chunk_mb=0.004, layout={"length": 32, "algorithm": "best_fit"})
 
 
 @pytest.fixture(scope="module")

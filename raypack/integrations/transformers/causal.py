@@ -16,7 +16,7 @@ Arrangement = Literal["packed", "right", "left"]  # packed, or padded on that si
 
 
 def arrangement_of(shape: Shape) -> Arrangement:
-    return "packed" if shape.mode == "pack" else shape.pad_side
+    return "packed" if shape.isolates else shape.pad_side
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def _arguments(batch: dict[str, Any], field: Names, collation: Collation) -> dic
         del inputs["use_cache"]
         if forms.decoder.first and "decoder_input_ids" not in inputs:
             inputs["decoder_input_ids"] = forms.decoder.input_ids(inputs["labels"])
-    if shape.mode == "pack" and collation.forms is None:
+    if shape.isolates and collation.forms is None:
         collation.warnings.once(
             "unchecked",
             "These rows are packed and no model has been checked, so their examples may see each other. Use "

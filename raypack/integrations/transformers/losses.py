@@ -94,11 +94,7 @@ def _token_losses(model: Any, task: ModelTask, inputs: dict[str, Any]) -> tuple[
             "weights and average need a loss for each token, and this model gives one result for a row. "
             "Weigh the rows of model(**raypack.model_inputs(batch)).logits yourself."
         )
-    cells, segments = (
-        columns["labels"],
-        columns["decoder_segment_ids" if columns.has("decoder_segment_ids") else "segment_ids"],
-    )
-    cells, segments, labels = (own.to(logits.device) for own in (cells, segments, labels))
+    cells, segments, labels = (own.to(logits.device) for own in (columns["labels"], columns.examples, labels))
     if task.source is None:
         cells = cells.masked_fill(columns["position_ids"].to(logits.device) == 0, IGNORE)
         logits = logits[:, -labels.shape[1] :]  # prompt tuning gives logits for its own tokens first

@@ -65,7 +65,6 @@ class ModelTask:
         self.source = next((columns for columns in chosen if columns.is_encoder), None)
         self.target = next((columns for columns in chosen if not columns.is_encoder), None)
         self._role = role
-        self.form = Form()  # of a causal field's arguments, once they have been made
 
     @property
     def labelled(self) -> "FieldColumns | None":
@@ -86,9 +85,11 @@ class ModelTask:
         source, target = self.source, self.target
         if source is None:
             assert target is not None
-            self.form = form = form or (Form() if model is None else target.needs_of(model).form)
+            form = form or (Form() if model is None else target.needs_of(model).form)
             if not form.classifier:
                 return _causal(target, form)
+            if target.field and not target.field.isolate:
+                raise ConfigError("A classifier gives one result for a row. Write the dataset with layout.mode: pad.")
             self.source, self.target = replace(target, classified=True), None  # to this model, it is an encoder's field
             return _classifier(self.source, form)
         if target is None:
@@ -171,6 +172,16 @@ class FieldColumns:
     def cells(self) -> Tensor:
         """Each cell's segment, and 0 for padding."""
         return self["attention_mask" if self.has("attention_mask") else "segment_ids"]
+
+    @property
+    def examples(self) -> Tensor:
+        """Each cell's example, counted from 1 in its row, and 0 for padding."""
+        segments = self["decoder_segment_ids" if self.has("decoder_segment_ids") else "segment_ids"]
+        if not self.has("attention_mask") or self["seq_lengths"].shape[1] == 1:
+            return segments
+        # The row is one sequence, so only the lengths tell its examples apart.
+        numbers = torch.searchsorted(self["seq_lengths"].cumsum(1), self["position_ids"].contiguous(), right=True)
+        return (numbers + 1) * segments
 
     @property
     def safe_mask(self) -> Tensor:

@@ -64,6 +64,10 @@ def load_model(name: str, shape: Shape) -> Any:
 
 def compare_losses(model: Any, compact: pa.Table, shape: Shape) -> Losses:
     """Run the rows as a training loop would, then each segment with plain inputs. No dropout of either kind."""
+    if shape.mode == "pack" and not shape.isolates:
+        raise ConfigError(
+            "--model: under transform.isolate: false, examples are meant to see each other. Leave it out."
+        )
     shape = replace(shape, fields=tuple(replace(field, dropout=0.0) for field in shape.fields))
     was_training = model.training
     model.eval()

@@ -105,6 +105,8 @@ def _drift(logits: Tensor, alone: Tensor) -> Tensor:
 class _Trial(ABC):
     """Compares two watched examples, each run alone, with the same between neighbours or padding."""
 
+    _other_remedy = ""  # for a model that cannot keep packed examples apart
+
     def __init__(self, model: Any, arrangement: Arrangement, pad_id: int | None, split: bool) -> None:
         self._model, self._arrangement, self._pad_id = model, arrangement, pad_id
         self._split = split  # nn.DataParallel cuts every argument along its first dimension
@@ -181,6 +183,7 @@ class _Trial(ABC):
             return ConfigError(
                 f"{self._name} would let a row's examples see each other, or give them wrong positions. Write the "
                 "dataset with layout.mode: pad, and a bucket section to keep the padding small."
+                + self._other_remedy
                 + (f" It was tried without cu_seq_lens. {_DATA_PARALLEL}" if self._split else "")
             )
         if error is not None:
@@ -265,6 +268,7 @@ class _CausalTrial(_Trial):
     """The trial of a language model, or of a sequence classifier, on causal rows."""
 
     _virtual_tokens = False
+    _other_remedy = " Or, to pre-train on each row as one sequence, set transform.isolate: false."
 
     def _judge(self, alone: Tensor) -> Needs:
         if alone.ndim == 2:

@@ -13,13 +13,15 @@ from raypack.core.wording import one_of
 from raypack.errors import ConfigError, InputError, MissingInputError
 from raypack.read.find.search import Search
 from raypack.read.find.walk import Entry, look_up, remote_entries
-from raypack.read.formats.base import format_named
+from raypack.read.formats.base import FileFormat, format_named
 from raypack.read.formats.columns import their_name
 from raypack.read.inputs import InputFile, Inputs, InputSource, kind_of
 from raypack.read.limits import MAX_SLOTS, PLACE_MASK
 from raypack.read.reader import cannot_read
 
 _MOST_LOOKED_UP = 32
+# A stream of ids is cut into records of one row. With markers each would overflow its row, so they are longer.
+ROWS_IN_A_MARKED_PIECE = 64
 
 
 def list_inputs(config: Config, written: Mapping[str, Inputs] | None = None) -> Inputs:
@@ -40,18 +42,12 @@ def list_inputs(config: Config, written: Mapping[str, Inputs] | None = None) -> 
         if unknown := not source.map and source.defaults.keys() - read:
             raise ConfigError(f"{name}.defaults: no field reads the column {min(unknown)!r}.")
         columns = tuple(sorted({their_name(column, source.rename) for column in read}))
-        delimiter = source.delimiter and source.delimiter.replace("\\t", "\t")
-        separator = source.separator and ("" if source.separator == "blank_line" else source.separator.strip())
-        sources.append(
-            InputSource(
-                name, source.repeat, source.encoding, columns, tuple(source.columns or ()), delimiter, separator
-            )
-        )
+        sources.append(_settings_of(name, source, columns, config))
         found: dict[tuple[str | None, str], InputFile] = {}
         for column, paths in source.aligned.items() if source.aligned else [(None, source.paths or [])]:
             for path in [paths] if isinstance(paths, str) else paths:
                 matches, others = _expand(files.absolute(path), name, source, column, outputs)
-                found |= {(column, file.location): file for file in matches}
+                found |= {(file.column, file.location): file for file in matches}
                 passed_over.update(others)
         if len(set((counts := Counter(column for column, _ in found)).values())) > 1:
             sizes = ", ".join(f"{column} has {count}" for column, count in counts.items())
@@ -98,6 +94,23 @@ def changed_since_listed(listed: Collection[InputFile]) -> list[InputFile]:
     return list(filter(has_changed, listed))
 
 
+def _settings_of(name: str, source: SourceConfig, columns: tuple[str, ...], config: Config) -> InputSource:
+    delimiter = source.delimiter and source.delimiter.replace("\\t", "\t")
+    settings = InputSource(name, source.repeat, source.encoding, columns, tuple(source.columns or ()), delimiter)
+    if isinstance(source.separator, str):
+        return settings._replace(separator="" if source.separator == "blank_line" else source.separator.strip())
+    if source.format != "ids":
+        return settings
+    field = next(field for field in config.fields.values() if field.kind != "value")
+    rows = ROWS_IN_A_MARKED_PIECE if field.objective or True in (field.bos, field.eos) else 1
+    return settings._replace(
+        dtype=source.dtype,
+        header_bytes=source.header_bytes,
+        separator_id=source.separator,
+        piece_tokens=rows * (field.length or config.layout.length),
+    )
+
+
 def _check(name: str, source: SourceConfig) -> None:
     if source.paths is None and source.aligned is None:
         raise ConfigError(f"{name}: give either paths or aligned or dataset.")
@@ -110,7 +123,7 @@ def _check(name: str, source: SourceConfig) -> None:
             ) from None
     if source.aligned and source.format not in ("auto", ALIGNED_MEMBER):
         raise ConfigError(f"{name}.format: aligned files are read as lines, not as {source.format}.")
-    if source.separator and "\n" in source.separator.strip():
+    if isinstance(source.separator, str) and "\n" in source.separator.strip():
         raise ConfigError(f"{name}.separator is one line, or blank_line.")
     if twice := [ours for ours, count in Counter(source.rename.values()).items() if count > 1]:
         raise ConfigError(f"{name}.rename: two columns are both renamed to {twice[0]}.")
@@ -122,15 +135,15 @@ def _expand(
     """One path's files in order, and what was passed over."""
     path, options = files.split_options(location)
     search = Search(options, outputs)
+    given = ALIGNED_MEMBER if source.aligned else None if source.format == "auto" else source.format
     try:
-        matches = sorted(search.expand(path))
+        matches = list((format_named(given) if given else FileFormat()).find(path, search))
     except OSError as error:
         raise cannot_read(location, error) from None
-    given = ALIGNED_MEMBER if source.aligned else None if source.format == "auto" else source.format
     format_advice = f"Set input.format to {one_of(public_formats())}."
     special_keys = {key: formats for key, formats in formats_by_key().items() if getattr(source, key) is not None}
     listed, unknown = [], False
-    for entry, named in matches:
+    for (entry, named), part in matches:
         claimed, compression = kind_of(entry.name)
         format = given or claimed
         if format is None and not named:
@@ -149,7 +162,7 @@ def _expand(
         format = format_named(format).variant(source) or format
         if problem := _unreadable(entry.size, format, compression):
             raise InputError(f"{files.shown(entry.path)} {problem}")
-        about = entry.size, entry.mtime, format, compression, column, entry.ctime
+        about = entry.size, entry.mtime, format, compression, column or part, entry.ctime
         listed.append(InputFile(name, entry.path + options, *about, version=entry.version))
     if not listed:
         key = f"{name}.aligned.{column}" if column else f"{name}.paths"

@@ -13,6 +13,7 @@ from raypack.read.formats.columns import Parsed
 
 if TYPE_CHECKING:  # they import this module
     from raypack.config.schema import SourceConfig
+    from raypack.read.find.search import Found, Search
     from raypack.read.inputs import FileSet, InputFile, InputSource
     from raypack.read.reader import FileReader
 
@@ -74,6 +75,10 @@ class FileFormat(Generic[Content]):
         """The name of the format that takes over under these settings, if there is one."""
         return None
 
+    def find(self, path: str, search: "Search") -> "Iterable[tuple[Found, str | None]]":
+        """The files that one of a job's paths means under this format, each with its part in its file set."""
+        return ((found, None) for found in sorted(search.expand(path)))
+
     def cut_points(self, reader: "FileReader", source: "InputSource") -> CutPoints:
         """Where a file that is too large for a chunk can be cut. One that cannot is streamed."""
         return False
@@ -123,7 +128,7 @@ def format_named(name: str) -> FileFormat[Any]:
 
 
 def format_of(file: "InputFile") -> FileFormat[Any]:
-    return format_named(ALIGNED if file.column else file.format)
+    return format_named(ALIGNED if file.is_aligned else file.format)
 
 
 @cache

@@ -12,7 +12,7 @@ from raypack.tokenize.chat.frames import Frame, placeholders
 from raypack.tokenize.chat.habits import in_parts
 from raypack.tokenize.chat.lost_words import first_lost
 from raypack.tokenize.chat.messages import PARTLY_MASKED, BadChat, Chat, Message, weight_of, words_of
-from raypack.tokenize.chat.separate import Passage, separate
+from raypack.tokenize.chat.separate import Rendering, separate
 from raypack.tokenize.chat.template import ChatTemplate
 from raypack.tokenize.chat.turns import LeftOut, Span, Tools, TurnFinder, Turns
 from raypack.tokenize.engines.engine import ALIAS_STEM, Specials, alias, any_of
@@ -124,13 +124,13 @@ class Renderer:
 
     def _passages(
         self, finder: TurnFinder, messages: list[Message], tools: Tools, in_prompt: int, warn: Warn
-    ) -> list[Passage]:
+    ) -> list[Rendering]:
         text = finder.template.render(messages, tools, self._field.generation_prompt)
         if not is_unicode(text):
             raise BadChat("it holds a lone surrogate, which is not Unicode text")
         if self._field.generation_prompt:
             _check_prompt(finder, text, messages, tools)
-            return [Passage(text, len(messages))]
+            return [Rendering(text, len(messages))]
         passages = self._trained(finder, text, messages, tools, in_prompt, warn)
         for own in passages:
             own.closing = "" if self._field.eos is True else own.closing  # the EOS then ends the last turn
@@ -139,7 +139,7 @@ class Renderer:
 
     def _trained(
         self, finder: TurnFinder, text: str, messages: list[Message], tools: Tools, in_prompt: int, warn: Warn
-    ) -> list[Passage]:
+    ) -> list[Rendering]:
         """The texts with their spans to train on."""
         train_on, later = self._field.train_on, range(in_prompt, len(messages))
         weights = {index: weight_of(messages[index]) for index in later if len(messages[index]) > 2}
@@ -161,14 +161,14 @@ class Renderer:
         except BadChat as error:
             if train_on != "all" or in_prompt or isinstance(error, LeftOut) or not all(weights.values()):
                 raise
-            return [Passage(text, len(messages), spans=[(0, len(text))])]
+            return [Rendering(text, len(messages), spans=[(0, len(text))])]
         for calls in {"tool_calls" in messages[turn] for turn in trained} if self._field.eos is not True else ():
             self._check_stop(finder.endings.of(calls, None).stop, warn)
         if train_on == "all":
             left_out = [index for index, weight in weights.items() if not weight]
             start = _prompt_end(finder, text, messages, tools, turns, in_prompt)
             spans = _all_but(text + turns.closing, turns, start, left_out)
-            return [Passage(text, len(messages), turns.closing, spans=spans)]
+            return [Rendering(text, len(messages), turns.closing, spans=spans)]
         if strange := sorted({messages[index]["role"] for index in later} - _USUAL_ROLES):
             if not turns.spans:
                 raise BadChat(
@@ -178,9 +178,9 @@ class Renderer:
         if self._field.turns == "separate":
             return separate(finder, text, turns, messages, tools, trained)
         spans = [span for turn in trained for span in turns.spans[turn]]
-        return [Passage(text, len(messages), turns.closing, spans=spans)]
+        return [Rendering(text, len(messages), turns.closing, spans=spans)]
 
-    def _check_words(self, passages: list[Passage], messages: list[Message], warn: Warn) -> None:
+    def _check_words(self, passages: list[Rendering], messages: list[Message], warn: Warn) -> None:
         """Each message's words must be in the first example that holds the message."""
         first = 0
         for passage in passages:

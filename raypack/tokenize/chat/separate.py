@@ -14,7 +14,7 @@ MOST_OPENING_CHARACTERS = 64  # that a generation prompt adds to the header, suc
 
 
 @dataclass
-class Passage:
+class Rendering:
     """The text of one example, which holds a chat's first messages."""
 
     text: str
@@ -26,9 +26,9 @@ class Passage:
 
 def separate(
     finder: TurnFinder, whole: str, found: Turns, messages: list[Message], tools: Tools, trained: list[int]
-) -> list[Passage]:
+) -> list[Rendering]:
     """In the chat's order. `whole` is the text of all the messages, and `found` its turns."""
-    passages = [Passage(whole, len(messages), found.closing, found.spans)]
+    passages = [Rendering(whole, len(messages), found.closing, found.spans)]
     for turn in reversed(trained):
         prompt = finder.prompt(messages[:turn], tools)
         text = whole if turn + 1 == len(messages) else finder.template.render(messages[: turn + 1], tools)
@@ -55,16 +55,16 @@ def _same_history(head: str, prompt: str) -> bool:
     return prompt.startswith(head) or head.startswith(prompt)
 
 
-def _ending_with(finder: TurnFinder, text: str, prompt: str, messages: list[Message], tools: Tools) -> Passage:
+def _ending_with(finder: TurnFinder, text: str, prompt: str, messages: list[Message], tools: Tools) -> Rendering:
     """The passage that trains on the last message. gpt-oss's template changes the history once that is there."""
     turns = finder.find(text, messages, tools)
     spans = turns.spans[len(messages) - 1]
     if not spans or _same_history(head := text[: spans[0][0]], prompt):
-        return Passage(text, len(messages), turns.closing, turns.spans, list(spans))
+        return Rendering(text, len(messages), turns.closing, turns.spans, list(spans))
     last_token = max((match.start() for match in finder.controls.finditer(head)), default=-HEADER_CHARACTERS)
     before, header, after = prompt.rpartition(head[last_token:])
     if not header or len(after) > MOST_OPENING_CHARACTERS:
         raise BadChat(f"cannot tell which history the chat template shows the model before message {len(messages)}")
     moved = len(before + header) - len(head)
     spans = [(start + moved, stop + moved) for start, stop in spans]
-    return Passage(before + header + text[len(head) :], len(messages), turns.closing, {}, spans)
+    return Rendering(before + header + text[len(head) :], len(messages), turns.closing, {}, spans)

@@ -130,6 +130,8 @@ def read_ids(column: RecordColumn, name: str, tags: bool, problems: Problems) ->
                 problems.setdefault(index, f"field {name} needs a list of token ids, but got {excerpt(value)}")
             lists.append(parsed or [])
         ids = Ragged.from_lists(lists, np.int64)
+    if ids.values.min(initial=0) >= 0 and int(ids.values.max(initial=0)) < _TOO_BIG:
+        return Ragged(ids.values.astype(np.int32, copy=False), ids.offsets)
     wrong = (ids.values < 0) | (ids.values >= _TOO_BIG)
     places = np.flatnonzero(wrong & (ids.values != IGNORE) if tags else wrong)
     owners, first = np.unique(np.searchsorted(ids.offsets, places, side="right") - 1, return_index=True)

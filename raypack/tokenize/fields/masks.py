@@ -3,7 +3,6 @@
 A token is trained on if any part of it lies in a span.
 """
 
-import re
 import sys
 
 import numpy as np
@@ -12,9 +11,8 @@ import pyarrow as pa
 from raypack.core.ragged import Int64Array, Ragged, offsets_of
 from raypack.tokenize.engines.engine import Specials, alias
 from raypack.tokenize.strings import bytes_of, strings_of
-from raypack.tokenize.tokenizer import SLICE_BYTES, Tokenizer
+from raypack.tokenize.tokenizer import BYTE_TOKEN, SLICE_BYTES, Tokenizer
 
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _widths: dict[tuple[str, bool], np.ndarray] = {}
 
 
@@ -84,4 +82,4 @@ def token_widths(tokenizer: Tokenizer, aliased: bool) -> np.ndarray:
 
 
 def _piece_width(token: str) -> int:
-    return 1 if _BYTE_TOKEN.fullmatch(token) else len(token.removeprefix("##").removesuffix("</w>").encode())
+    return 1 if BYTE_TOKEN.fullmatch(token) else len(token.removeprefix("##").removesuffix("</w>").encode())

@@ -31,6 +31,7 @@ class Format1Feed:
             )
         self._sources, self._settings, (self._source,) = sources, settings, sources.all
         self.shape, self.names, self.vocab_size = sources.shape, sources.names, sources.vocab_size
+        self.tokenizers = sources.tokenizers
         (self._slots,) = settings.schedule.sizes
         self._steps = [EqualSteps(0, 0, len(self._source), self._slots)]
         self._source.indexes.budget += 2 * self._slots
@@ -84,7 +85,7 @@ class Format1Feed:
             units, zeros = self._next_units(lanes, count), np.zeros(count, np.int64)
             measures = self._sources.measure(zeros, units, [EXAMPLES] + [COST] * dealing.balance)
             cursors = [Cursor(cursor.epoch, at, at, None) for at in range(step + 1, step + 1 - (-count // slots))]
-            yield Block(slots, *self._sources.deal(dealing, slots, zeros, units, zeros, measures), cursors)
+            yield self._sources.block(dealing, slots, (zeros, units, zeros), measures, cursors)
             step += len(cursors)
 
     def seen(self, cursor: Cursor) -> dict[str, dict[str, Any]]:

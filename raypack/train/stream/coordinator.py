@@ -21,6 +21,7 @@ from raypack.pipeline.envelope import unwrap
 from raypack.pipeline.ray_runner import from_items
 from raypack.pipeline.session import plain_errors
 from raypack.read import Work, check_bad_share
+from raypack.tokenize import Tokenizer
 from raypack.train.stream.cutting import Marks, StreamTask, cut_windows
 
 MOST_CHUNKS_KEPT = 128  # for a rank that lags; beyond that, its chunks are made again
@@ -81,6 +82,11 @@ class Coordinator:
         self._waiting: dict[Request, tuple[Window, set[int]]] = {}
         self._warned: set[str] = set()
         self._streams: dict[Request, Iterator[Window]] = {}
+
+    def tokenizers(self) -> dict[str, Tokenizer]:
+        """By the name of each field that has one."""
+        job = self._job
+        return {field.name: job.tokenizing.tokenizers[field.tokenizer] for field in job.shape.fields if field.tokenizer}
 
     def window(self, request: Request, consumer: int) -> Window:
         """It is made for the first consumer to ask, and kept until all have."""

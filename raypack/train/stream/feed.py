@@ -29,6 +29,7 @@ from raypack.job.prepare import InputPlan, prepare
 from raypack.order.interleaving import WINDOW_CHUNKS, Mark
 from raypack.pipeline.runner import input_checks
 from raypack.pipeline.session import lost_with_a_process, plain_errors
+from raypack.tokenize import Tokenizer
 from raypack.train.blocks import counted
 from raypack.train.feed import RAW, Block, Cursor, Settings, require_same, seen_entries
 from raypack.train.overrides import reshape
@@ -130,6 +131,9 @@ class StreamFeed:
         for counts in list(self._accounts[1].values()):
             total.add(counts)
         return total
+
+    def tokenizers(self) -> dict[str, Tokenizer]:
+        return ray.get(self._opened.coordinator.tokenizers.remote())
 
     def start(self, epoch: int, cursor: Cursor | None, finished: bool = False) -> Cursor:
         """The rows of an epoch that was not run are not known, so `seen` and the run's steps count only what was."""

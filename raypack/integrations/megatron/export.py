@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import struct
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from raypack.core.field import Field
 from raypack.core.ragged import offsets_of
 from raypack.errors import DatasetError
 from raypack.job.stored import read_inputs
+from raypack.read.formats.megatron import DTYPES, HEADER, MAGIC
 from raypack.read.inputs import InputSource
 from raypack.store.examples import StoredExamples
 from raypack.store.manifest import StoredDataset
@@ -25,8 +25,7 @@ from raypack.store.source import Source
 
 log = logging.getLogger(__name__)
 
-_MAGIC = b"MMIDIDX\0\0"
-_DTYPE_CODES = {"<u2": 8, "<i4": 4}
+_DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 _MOST_FOR_UINT16 = 65_500
 _BLOCK = 2**20  # index entries at a time
 
@@ -116,7 +115,7 @@ def _write_index(idx: IO[bytes], lengths: IO[bytes], documents: int, dtype: np.d
         while block := lengths.read(4 * _BLOCK):
             yield np.frombuffer(block, "<i4")
 
-    idx.write(_MAGIC + struct.pack("<QBQQ", 1, _DTYPE_CODES[dtype.str], documents, documents + 1))
+    idx.write(MAGIC + HEADER.pack(1, _DTYPE_CODES[dtype.str], documents, documents + 1))
     for block in blocks():
         idx.write(block.data)
     position = 0
