@@ -1,8 +1,9 @@
 """Chats prepared by raypack and by TRL: whole processes, on the same cores, tokenizer and files.
 
-python benchmarks/chats.py DATA
+python benchmarks/chats.py DATA [COMMIT]
 
-DATA is a folder with gsm8k.train.jsonl.gz, whose questions and answers are repeated to 200,000 chats.
+DATA is a folder with gsm8k.train.jsonl.gz, whose questions and answers are repeated to 200,000 chats. With a commit,
+the comparison is with that raypack.
 """
 
 import gzip
@@ -14,7 +15,7 @@ import tempfile
 from itertools import cycle, islice
 from pathlib import Path
 
-from processes import cores, peer, raypack_run, tokenizer_folder
+from processes import against, cores, peer, raypack_run, tokenizer_folder
 
 CHATS, LENGTH, RUNS = 200_000, 2048, 3
 
@@ -30,13 +31,15 @@ def write_chats(data: Path, corpus: Path) -> None:
     (corpus / "chats.jsonl").write_text("".join(lines))
 
 
-def main(data: Path) -> None:
+def main(data: Path, commit: str | None = None) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         corpus, out = scratch / "chats", scratch / "out"
         write_chats(data, corpus)
         tokenizer = tokenizer_folder("HuggingFaceTB/SmolLM2-135M-Instruct", scratch)
         settings = {"input": {"paths": str(corpus)}, "tokenizer": str(tokenizer), "layout": {"length": LENGTH}}
+        if commit:
+            return print(against(commit, settings | {"fields": {"messages": {"kind": "chat"}}}, scratch, RUNS))
         runs = []
         for _ in range(RUNS):
             runs.append(raypack_run(settings | {"fields": {"messages": {"kind": "chat"}}}, out).seconds)
@@ -55,4 +58,4 @@ def main(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1])) if len(sys.argv) == 2 else sys.exit(__doc__)
+    main(Path(sys.argv[1]), *sys.argv[2:]) if len(sys.argv) in (2, 3) else sys.exit(__doc__)

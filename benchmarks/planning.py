@@ -6,7 +6,6 @@ The files are made-up records, so the time to list them, and to open those large
 """
 
 import argparse
-import json
 import pickle
 import resource
 import sys
@@ -62,10 +61,10 @@ def main() -> None:
     with step("plan"):
         size = chunk_bytes(config, inputs)
         work = plan_work(config, inputs, size, look)
-    with step("pickle work"):
-        sent = [len(pickle.dumps(item, protocol=5)) for item in work]
     with step("manifest list"):
-        listing = len(json.dumps(inputs.to_json()))
+        listing = sum(map(len, inputs.json_parts()))
+    with step("pickle work"):  # all but the first runs are pickled once the workers have started
+        sent = [len(pickle.dumps(item, protocol=5)) for item in work]
     print(f"{len(inputs.files):,} files ({fingerprint[:8]}), of which planning would open {len(opened):,}")
     print(f"{len(work):,} work items at {size >> 20} MiB a chunk: {sum(sent) / 1e6:,.0f} MB, at most {max(sent):,} B")
     print(f"The list of inputs is {listing / 1e6:,.0f} MB of JSON")

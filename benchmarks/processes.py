@@ -4,6 +4,7 @@ import compileall
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -70,14 +71,34 @@ def checkout(commit: str, scratch: Path) -> dict[str, str]:
     return {"PYTHONPATH": str(folder)}
 
 
-def raypack_run(settings: dict[str, Any], folder: Path, cpus: str | None = None, flags: Sequence[str] = ()) -> Measured:
-    """`raypack run` without a cluster, into `folder`."""
+def raypack_run(
+    settings: dict[str, Any],
+    folder: Path,
+    cpus: str | None = None,
+    flags: Sequence[str] = (),
+    release: dict[str, str] | None = None,
+) -> Measured:
+    """`raypack run` without a cluster, into `folder`. `release` is from `checkout`."""
     compileall.compile_dir(PEERS.parents[1] / "raypack", quiet=1)  # as pip does when it installs
     config = folder.with_suffix(".yaml")
     config.write_text(json.dumps(settings | {"output": {"path": str(folder)}}))
     pinned = ["taskset", "-c", cpus] if cpus else []
-    line = *pinned, sys.executable, "-m", "raypack", "run", config, *flags
-    return measure(*line, environment={"RAY_ADDRESS": "local"})
+    line = *pinned, sys.executable, "-P", "-m", "raypack", "run", config, *flags
+    return measure(*line, environment={"RAY_ADDRESS": "local"} | (release or {}))
+
+
+def against(commit: str, settings: dict[str, Any], scratch: Path, runs: int = 1) -> str:
+    """Runs a job with this raypack and with an earlier one in turns, and compares their best times and their rows."""
+    seconds: dict[str, list[float]] = {"now": [], commit: []}
+    rows, releases = {}, {"now": None, commit: checkout(commit, scratch)}
+    for name in list(seconds) * runs:
+        seconds[name].append(raypack_run(settings, out := scratch / "out", release=releases[name]).seconds)
+        rows[name] = [shard["rows_checksum"] for shard in json.loads((out / "_manifest.json").read_text())["shards"]]
+        shutil.rmtree(out)
+    shutil.rmtree(scratch / commit)
+    now, then = map(min, seconds.values())
+    same = "the same rows" if rows["now"] == rows[commit] else "OTHER ROWS"
+    return f"{now:.1f} s, and {then:.1f} s at {commit} ({then / now:.2f}x), with {same}"
 
 
 def tokenizer_folder(name: str, scratch: Path) -> Path:

@@ -45,10 +45,11 @@ def store(key: str, value: bytes) -> None:
     _internal_kv_put(key.encode(errors="replace"), value, namespace=_NAMESPACE)
 
 
-def forget(key: str) -> None:
+def forget(prefix: str) -> None:
+    """Removes every key that starts so."""
     from ray.experimental.internal_kv import _internal_kv_del
 
-    _internal_kv_del(key.encode(errors="replace"), namespace=_NAMESPACE)
+    _internal_kv_del(prefix.encode(errors="replace"), del_by_prefix=True, namespace=_NAMESPACE)
 
 
 def limit_running_tasks(dataset: Any, limit: Callable[[str], int | None]) -> None:
@@ -86,11 +87,15 @@ def reload_settings() -> None:
 
 @contextlib.contextmanager
 def on_loopback() -> Iterator[None]:
-    """Ray read the variable that says so when it was imported."""
+    """Keeps Ray off the network, and from uploading the working directory as it would under `uv run`.
+
+    Ray read the variables that say so when it was imported.
+    """
     from ray._private import ray_constants
 
-    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    before = {name: getattr(ray_constants, name) for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")}
+    vars(ray_constants).update(dict.fromkeys(before, False))
     try:
         yield
     finally:
-        ray_constants.ENABLE_RAY_CLUSTER = before
+        vars(ray_constants).update(before)

@@ -170,7 +170,7 @@ class TokenizerConfig(Section):
     name: Location | None = None
     vocab: Location | None = None
     split: Literal["whitespace", "chars", "smiles"] | SplitRegex = "whitespace"
-    engine: Literal["auto", "gigatoken", "tokenizers"] = "auto"
+    engine: Literal["auto", "gigatoken", "splintr", "tokenizers"] = "auto"
     special_text: Literal["text", "token"] = "text"
     revision: str | None = None
     chat_template: Location | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -64,8 +64,9 @@ def is_number(kind: pa.DataType) -> bool:
 
 def as_numpy(array: pa.Array) -> npt.NDArray[Any]:
     """Like `to_numpy`, which would import pandas."""
-    plain = is_number(array.type) and len(array) and not array.null_count
-    return np.from_dlpack(array) if plain else array.to_numpy(zero_copy_only=False)
+    if not is_number(array.type) or array.null_count:
+        return array.to_numpy(zero_copy_only=False)
+    return np.from_dlpack(array) if len(array) else np.zeros(0, numpy_dtype(array.type))
 
 
 def list_array(values: pa.Array, offsets: Int64Array) -> pa.ListArray:
@@ -163,9 +164,11 @@ class Ragged:
         >>> Ragged.from_lists([[5, 6], [], [1]]).sums().tolist()
         [11, 0, 1]
         """
-        if self.values.dtype == bool and len(self.values) > LONG * len(self):  # ten times as fast as adding them up
-            spans = pairwise(self.offsets.tolist())
-            return np.array([np.count_nonzero(self.values[start:stop]) for start, stop in spans], np.int64)
+        if self.values.dtype == bool and len(self.values) > 16 * len(self):  # as bits, they count ten times as fast
+            bits = np.append(np.packbits(self.values, bitorder="little"), np.zeros(8, np.uint8))
+            words, (whole, rest) = bits[: len(bits) // 8 * 8].view("<u8"), np.divmod(self.offsets, 64)
+            within = np.bitwise_count(words[whole] & ((np.uint64(1) << rest.astype(np.uint64)) - np.uint64(1)))
+            return np.diff(offsets_of(np.bitwise_count(words))[whole] + within)
         return self._reduced(np.add)
 
     def count_after(self, skipped: Int64Array) -> Int64Array:

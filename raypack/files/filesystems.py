@@ -78,10 +78,13 @@ def children(filesystem: pafs.FileSystem, path: str) -> list[Status]:
 class _Fsspec(pafs.FSSpecHandler):
     """Arrow's own handler asks `isfile` and `isdir`, which take a failed request for a missing file."""
 
-    def status(self, path: str) -> Status:
+    def info(self, path: str) -> dict[str, Any]:
         self.fs.invalidate_cache()
+        return self.fs.info(path)
+
+    def status(self, path: str) -> Status:
         try:
-            return _status(path, self.fs.info(path))
+            return _status(path, self.info(path))
         except FileNotFoundError as error:
             if not isinstance(retries.as_os_error(error), FileNotFoundError):
                 raise
@@ -110,13 +113,28 @@ class _Fsspec(pafs.FSSpecHandler):
 class _Hub(_Fsspec):
     """Reads by plain HTTP, since the hub's own files have a layer of retries."""
 
+    def info(self, path: str) -> dict[str, Any]:
+        """Asks for this one path, and does not list its folder. Only the expanded answer has the file's hash."""
+        return self.fs.info(path, refresh=True, expand_info=bool(self.fs.resolve_path(path).path))
+
+    def children(self, path: str) -> list[Status]:
+        self.fs.dircache.clear()
+        return super().children(path)
+
     def open_input_file(self, path: str) -> pa.NativeFile:
         import fsspec
+        from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers
 
-        headers = build_hf_headers(token=self.fs.token)
+        headers, own = build_hf_headers(token=self.fs.token), self.fs.resolve_path(path)
         web = fsspec.filesystem("https", headers=headers, **_web_options(trust_env=True))
-        return pa.PythonFile(web.open(self.fs.url(path), size=self.fs.size(path)), mode="r")
+        if not hasattr(own, "repo_id"):  # a bucket
+            return pa.PythonFile(web.open(self.fs.url(path)), mode="r")
+        # The file system's own `url` and `size` would each list the folder, which counts against the hub's rate limit.
+        url = hf_hub_url(
+            own.repo_id, own.path_in_repo, repo_type=own.repo_type, revision=own.revision, endpoint=self.fs.endpoint
+        )
+        return pa.PythonFile(web.open(url, size=web.info(url)["size"]), mode="r")
 
 
 def _status(path: str, entry: dict[str, Any]) -> Status:

@@ -6,9 +6,9 @@ import logging
 import random
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from itertools import count
+from email.utils import mktime_tz, parsedate_tz
 from typing import TypeVar
 
 from raypack.errors import RaypackError
@@ -22,17 +22,25 @@ FIRST_WAIT_SECONDS = 0.5
 SILENCE_SECONDS = 10  # for how long a server may send nothing
 PATIENCE_SECONDS = 45  # after the first failure, for starting another try
 
+MOST_TOLD_SECONDS = 900  # of waiting as a server says, for one request; the hub's windows are five minutes
+
 _LASTING_ERRNOS = {errno.ENOENT, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS}
 _LASTING_ERRNOS |= {errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG}
 _PASSING_ERRNOS = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EINTR}
 _PASSING_WORDS = re.compile(
     r"NETWORK_CONNECTION|SLOW_DOWN|THROTTL|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|REQUEST_TIMEOUT|InternalError"
-    r"|HTTP status (429|5\d\d)|curlCode|timed out|[Cc]onnection (reset|aborted|closed)|Unavailable|Too Many Requests"
-    r"|UNAVAILABLE|DEADLINE_EXCEEDED|ServerBusy"
+    r"|HTTP status (code: )?(408|409|429|5\d\d)|curlCode|timed out|[Cc]onnection (reset|aborted|closed)|Unavailable"
+    r"|Too Many Requests|UNAVAILABLE|DEADLINE_EXCEEDED|ServerBusy|OperationAborted|RequestTimeout|Gateway Time-?out"
 )
 _CLIENTS = {"aiohttp", "httpx", "httpx2", "requests", "huggingface_hub"}
 _jitter = random.SystemRandom()  # leaves the program's own generator alone
 _giving_up = ContextVar("giving_up", default=False)
+
+
+class ToldToWait(OSError):
+    """A server's refusal that says when to come back."""
+
+    seconds = 0.0
 
 
 def is_passing(error: BaseException) -> bool:
@@ -48,19 +56,30 @@ def is_passing(error: BaseException) -> bool:
 
 def retrying(action: Callable[[], T], location: str = "") -> T:
     """The result of a repeatable action, tried again after passing errors. It must not call this function itself."""
-    deadline = None
-    for attempt in count(1):
+    deadline, attempt, waited = None, 1, 0.0
+    while True:
         try:
             return action()
         except Exception as error:
             failure = as_os_error(error)
-            deadline = deadline or time.monotonic() + PATIENCE_SECONDS
-            if attempt == ATTEMPTS or _giving_up.get() or time.monotonic() > deadline or not is_passing(failure):
+            told = failure.seconds if isinstance(failure, ToldToWait) and not _giving_up.get() else None
+            if told is not None and (waited := waited + told) > MOST_TOLD_SECONDS:
+                raise OSError(
+                    f"{failure}, and the server asks for more than {MOST_TOLD_SECONDS} s of waiting"
+                ) from None
+            deadline = None if told else deadline or time.monotonic() + PATIENCE_SECONDS
+            if deadline and (
+                attempt == ATTEMPTS or _giving_up.get() or time.monotonic() > deadline or not is_passing(failure)
+            ):
                 raise failure from failure.__cause__
             words = without_credentials(str(failure) or type(failure).__name__, location).splitlines()[0].rstrip(".")
-        log.warning("%s: %s. Trying again (%d of %d).", shown(location), words, attempt + 1, ATTEMPTS)
-        time.sleep(FIRST_WAIT_SECONDS * 2 ** (attempt - 1) * _jitter.uniform(0.75, 1))
-    raise AssertionError
+        if told:
+            log.warning("%s: %s. Waiting %.0f s, as the server asks.", shown(location), words, told)
+            time.sleep(told + FIRST_WAIT_SECONDS * _jitter.random())
+        else:
+            attempt += 1
+            log.warning("%s: %s. Trying again (%d of %d).", shown(location), words, attempt, ATTEMPTS)
+            time.sleep(FIRST_WAIT_SECONDS * 2 ** (attempt - 2) * _jitter.uniform(0.75, 1))
 
 
 @contextlib.contextmanager
@@ -92,8 +111,26 @@ def as_os_error(error: Exception) -> Exception:
     status = getattr(cause, "status", None) or getattr(getattr(cause, "response", None), "status_code", None)
     if status in (404, 410):
         return FileNotFoundError(errno.ENOENT, "HTTP status 404")
+    headers = getattr(cause, "headers", None) or getattr(getattr(cause, "response", None), "headers", None) or {}
+    if status in (429, 503) and (seconds := _told_seconds(headers)) > 0:
+        refusal = ToldToWait(f"HTTP status {status}")
+        refusal.seconds = max(seconds, 1)
+        return refusal
     if status:
         return OSError(f"HTTP status {status}" + ". Check the address and your credentials" * (status in (401, 403)))
     if isinstance(cause, ValueError):  # such as a malformed address or a bad certificate
         return OSError(f"{type(cause).__name__}: {cause}")
     return ConnectionError(str(cause) or type(cause).__name__)
+
+
+def _told_seconds(headers: Mapping[str, str]) -> float:
+    """From `Retry-After`, as seconds or a date, or from the hub's `RateLimit`. 0 where neither says.
+
+    >>> _told_seconds({"Retry-After": "30"}), _told_seconds({"RateLimit": '"api";r=0;t=55'})
+    (30.0, 55.0)
+    """
+    if (after := headers.get("Retry-After", "").strip()).isdecimal():
+        return float(after)
+    if date := parsedate_tz(after):
+        return mktime_tz(date) - time.time()
+    return float(match[1]) if (match := re.search(r"\br=0;\s*t=(\d+)", headers.get("RateLimit", ""))) else 0

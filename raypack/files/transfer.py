@@ -64,7 +64,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(REQUESTS_AT_ONCE, "raypack-read")
 
 
-def write_whole(filesystem: pafs.FileSystem, path: str, *parts: bytes | pa.Buffer) -> None:
+def write_whole(filesystem: pafs.FileSystem, path: str, parts: Iterable[bytes | pa.Buffer]) -> None:
     """Write a file that appears whole or not at all, though see `empties_first`."""
     if is_object_store(filesystem):
         with filesystem.open_output_stream(path, compression=None) as file:

@@ -15,6 +15,8 @@ _HELD_OUT = {"test", "tests", "testing", "valid", "validation", "val", "dev", "e
 
 log = logging.getLogger(__name__)
 
+MOST_FILES = 50_000  # whose names are looked at; of more, an even sample is
+
 
 def announce(job: Job, plan: InputPlan) -> None:
     if passed := plan.inputs.passed_over:
@@ -29,7 +31,7 @@ def announce(job: Job, plan: InputPlan) -> None:
 def _hints(job: Job, plan: InputPlan) -> Iterator[str]:
     for source in plan.inputs.sources:
         name, file_sets = source.name, plan.inputs.file_sets[source.name]
-        listed = [file for file, *_ in file_sets if format_of(file).divisible]
+        listed = [file for file, *_ in file_sets[:: 1 + len(file_sets) // MOST_FILES] if format_of(file).divisible]
         if merged := _merged_splits(listed):
             yield f"Warning: {name} reads both {merged[0]} and {merged[1]}. To hold one out, narrow its paths."
         if shard := next((file for file in listed if NAME.search(file.name)), None):

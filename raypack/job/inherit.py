@@ -8,7 +8,7 @@ import pyarrow as pa
 from pydantic import ValidationError
 
 from raypack.config import Config, FieldConfig, SourceConfig, TokenizerConfig
-from raypack.config.formats import SHARD
+from raypack.config.formats import SHARD, TOKEN_FORMATS
 from raypack.config.messages import explain
 from raypack.core.field import Field, PerToken, Shape
 from raypack.errors import ConfigError, DatasetError, MissingInputError
@@ -170,7 +170,10 @@ def inherit(config: Config) -> Inheritance | None:
     base = max(sources.values(), key=lambda source: any(field.masked for field in source.shape.fields))
     stored = base.dataset.header["config"]
     given = config.fields if "fields" in config.model_fields_set else dict.fromkeys(stored["fields"], FieldConfig())
-    own = _names(given, base)
+    own, inputs = _names(given, base), stored["input"] if isinstance(stored["input"], list) else [stored["input"] or {}]
+    if any(section.get("format") in TOKEN_FORMATS for section in inputs) and base.shape.fields[0].too_long == "split":
+        first = base.shape.fields[0].name  # the documents of token files go on being split
+        stored = stored | {"fields": stored["fields"] | {first: stored["fields"][first] | {"too_long": "split"}}}
     fields = {name: _merged(name, field, stored["fields"][own[name]], config) for name, field in given.items()}
     renamed = {theirs: name for name, theirs in own.items()}
     for name, field in fields.items():

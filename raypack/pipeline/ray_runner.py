@@ -1,12 +1,15 @@
 """The stages, chained with Ray Data's `map_batches`.
 
-Stages that ask for the same resources fuse into one task, so a chunk of a plain file never leaves its worker.
+A task takes a run of chunks through all the stages, so a chunk never leaves its worker. Only the transform's actors,
+and the chunks of a large archive, need the stages apart.
 """
 
+import contextlib
 import logging
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain, pairwise
 from typing import Any
 
 import ray.data
@@ -17,11 +20,13 @@ from raypack.cluster.internals import limit_running_tasks, without_resource_budg
 from raypack.cluster.visibility import require_on_every_node
 from raypack.job.stages import Stage, Task, ToTensors
 from raypack.pipeline import actors
+from raypack.pipeline.chunk_runs import chunks_in, make_runs, run_edges
 from raypack.pipeline.envelope import apply_stage, as_item, unwrap
 
 log = logging.getLogger(__name__)
 
 QUEUED_TASKS = 256
+FIRST_RUNS_PER_CPU = 3
 MOST_TASKS = 16384
 
 Options = dict[str, Any]
@@ -36,17 +41,46 @@ class RayRunner:
 
     def results(self, tasks: Sequence[Any], stages: list[Stage]) -> Generator[Any, None, None]:
         options = resources.task_options(beside_trainers=False)
-        fused = not any(isinstance(stage.function, ToTensors) for stage in stages) and not _has_archives(tasks)
-        if fused:
-            # Ray Data sends the next task up to 0.1 s after one ends. Tasks that leave nothing in the object store
-            # can wait in Ray's own queue instead.
-            options |= {"compute": TaskPoolStrategy(size=max(2 * resources.total_cpus(), QUEUED_TASKS))}
         resources.warn_if_no_cpu_is_free()
-        ds = from_tasks(tasks, stages, options)
-        if fused:
-            without_resource_budget(ds)
-        for batch in ds.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-            yield from unwrap(batch)
+        cpus, chunks = max(resources.total_cpus(), 1), list(map(chunks_in, tasks))
+        # An archive that is a large share of the input would leave one CPU working alone, so its chunks are spread.
+        spread = _has_archives(tasks) and max(chunks) > max(sum(chunks) // (4 * cpus), 1)
+        if spread or any(isinstance(stage.function, ToTensors) for stage in stages):
+            yield from _results_of(from_tasks(tasks, stages, options))
+            return
+        # Ray Data sends the next task up to 0.1 s after one ends. Tasks that leave nothing in the object store can
+        # wait in Ray's own queue instead.
+        options |= {"compute": TaskPoolStrategy(size=max(2 * cpus, QUEUED_TASKS))}
+        runs = [tasks[start:stop] for start, stop in pairwise(run_edges(chunks, cpus))]
+        # Handing Ray all the runs of a huge job takes a while, so enough to keep the CPUs busy start before that.
+        ahead = FIRST_RUNS_PER_CPU * cpus if len(runs) > FIRST_RUNS_PER_CPU * cpus + QUEUED_TASKS else len(runs)
+        started = []
+        with contextlib.ExitStack() as running:
+            for part in filter(None, [runs[:ahead], runs[ahead:]]):
+                ds = map_chunks(
+                    _items(part), partial(make_runs, stages), "->".join(own.name for own in stages), **options
+                )
+                without_resource_budget(ds)
+                started.append(running.enter_context(contextlib.closing(_results_of(ds))))
+                yield from next(started[-1])
+            for results in chain.from_iterable(started):
+                yield from results
+
+
+def _results_of(ds: Dataset) -> Generator[Any, None, None]:
+    for batch in ds.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        yield from unwrap(batch)
+
+
+def _items(tasks: Sequence[Any]) -> Dataset:
+    """A Dataset with a block for each."""
+    # Unlike from_arrow, this needs no free CPU.
+    ds: Dataset = ray.data.from_items([as_item(task) for task in tasks], override_num_blocks=len(tasks))
+    ds.context.target_max_block_size = 1  # a block is one chunk, and is sent on as soon as it exists
+    ds.context.raise_original_map_exception = True
+    ds.context.enable_progress_bars = ds.context.enable_operator_progress_bars = False
+    ds.context.print_on_execution_start = False
+    return ds
 
 
 def from_tasks(tasks: Sequence[Any], stages: list[Stage], options: Options, lazy: bool = False) -> Dataset:
@@ -58,13 +92,7 @@ def from_items(
     tasks: Sequence[Any], stages: list[Stage], options: Options, cut_apart: bool, lazy: bool = False
 ) -> Dataset:
     """The same for any input of the first stage. With `cut_apart`, that stage gives many chunks for each."""
-    # Unlike from_arrow, this needs no free CPU.
-    ds: Dataset = ray.data.from_items([as_item(task) for task in tasks], override_num_blocks=len(tasks))
-    ds.context.target_max_block_size = 1  # a block is one chunk, and is sent on as soon as it exists
-    ds.context.raise_original_map_exception = True
-    ds.context.enable_progress_bars = ds.context.enable_operator_progress_bars = False
-    ds.context.print_on_execution_start = False
-
+    ds = _items(tasks)
     if not cut_apart:
         return chained(ds, stages, options, lazy, len(tasks))
     # Other resources keep Ray from fusing this with the rest, which would leave one large archive to one process.

@@ -142,8 +142,12 @@ def _write(runner: Callable[[], Runner], job: Job, plan: InputPlan, tasks: list[
         output.claim()
     if not tasks:
         return
+    # Every worker gets these, so they name only the work items of which a side has some of the wanted chunks.
     targets = [
-        (replace(output.permit, early=replacing), {task.work.index: output.missing(task.work.index) for task in tasks})
+        (
+            replace(output.permit, early=replacing),
+            {task.work.index: own for task in tasks if (own := output.missing(task.work.index)) != task.chunks},
+        )
         for output in outputs
     ]
     stages = stages_of(job, tensors=job.config.output.form == "tensors")
@@ -166,7 +170,7 @@ def _write_rows(rows: RowTable, shape: Shape, targets: list[tuple[Permit, dict[i
     """A chunk that only one side of a validation split lacks leaves the other side's shard alone."""
     permit, missing = targets[rows.origin.held_out]
     work, chunk = rows.origin.key
-    return [permit.write(rows, shape)] if chunk in missing[work] else []
+    return [permit.write(rows, shape)] if work not in missing or chunk in missing[work] else []
 
 
 def _check_result(config: Config, outputs: list[Output]) -> None:

@@ -1,9 +1,10 @@
 """The listed input: which files, of which format, and the slots that number them in example ids."""
 
+import json
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from typing import Any, NamedTuple, Self
 
 import xxhash
@@ -12,7 +13,7 @@ from raypack import files
 from raypack.config.formats import ALIGNED_MEMBER, format_of_extension
 from raypack.core.by_name import by_name
 from raypack.errors import on_one_line
-from raypack.read.formats.base import format_of
+from raypack.read.formats.base import format_named
 from raypack.read.limits import PLACE_BITS
 
 COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
@@ -27,6 +28,11 @@ def kind_of(name: str) -> tuple[str | None, str | None]:
     suffixes = name.lower().split(".")[1:]
     compression = COMPRESSIONS[suffixes.pop()] if suffixes and suffixes[-1] in COMPRESSIONS else None
     return format_of_extension(suffixes[-1]) if suffixes else None, compression
+
+
+@cache
+def _expansion(format: str, compression: str | None) -> int:
+    return 3 if compression else format_named(format).expansion
 
 
 class InputFile(NamedTuple):
@@ -54,7 +60,7 @@ class InputFile(NamedTuple):
     @property
     def estimated_bytes(self) -> int:
         """Its size when unpacked, at the ratios usual for prose."""
-        return self.size * (3 if self.compression else format_of(self).expansion)
+        return self.size * _expansion(self.format, self.compression)
 
     @property
     def is_aligned(self) -> bool:
@@ -72,8 +78,13 @@ class InputFile(NamedTuple):
         return own == theirs and self.is_dated and same_ctime
 
     def to_json(self) -> dict[str, Any]:
-        left_out = ("label",) if self.version else ("label", "version")
-        return {key: value for key, value in self._asdict().items() if key not in left_out} | {"location": self.path}
+        """Without the keys that are at their defaults, since a list may have millions of files."""
+        source, _, size, mtime, format, compression, column, ctime, _, version = self
+        entry = {"source": source, "location": self.path, "size": size, "mtime": mtime, "format": format}
+        for key, value in ("compression", compression), ("column", column), ("ctime", ctime), ("version", version):
+            if value:
+                entry[key] = value
+        return entry
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
@@ -178,6 +189,16 @@ class Inputs:
             "files": [file.to_json() for file in self.files],
             "passed_over": self.passed_over,
         }
+
+    def json_parts(self) -> Iterator[bytes]:
+        """The same as JSON text, a few thousand files at a time, so that it never has to be held whole."""
+        rest = replace(self, files=[]).to_json()
+        del rest["files"]
+        yield json.dumps(rest).removesuffix("}").encode() + b', "files": ['
+        for start in range(0, len(self.files), 4096):
+            entries = [file.to_json() for file in self.files[start : start + 4096]]
+            yield b", " * bool(start) + json.dumps(entries, check_circular=False)[1:-1].encode()
+        yield b"]}"
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -99,7 +99,11 @@ class Folder:
         return data if isinstance(data, dict) else None
 
     def write(self, name: str, *parts: bytes | pa.Buffer) -> None:
-        self._do("write", name, lambda filesystem, path: files.write_whole(filesystem, path, *parts))
+        self.write_parts(name, lambda: parts)
+
+    def write_parts(self, name: str, parts: Callable[[], Iterable[bytes | pa.Buffer]]) -> None:
+        """`parts` is called again for each try."""
+        self._do("write", name, lambda filesystem, path: files.write_whole(filesystem, path, parts()))
 
     def write_json(self, name: str, data: dict[str, Any]) -> None:
         self.write(name, json.dumps(data, default=str).encode() + b"\n")

@@ -102,7 +102,7 @@ def _keep_earlier(path: str, new: bytes) -> None:
 
 
 def _write(path: str, data: bytes) -> None:
-    files.retrying(lambda: files.write_whole(*files.open_location(path), data), path)
+    files.retrying(lambda: files.write_whole(*files.open_location(path), [data]), path)
 
 
 def _users(config: Config) -> list[tuple[str, str, TokenizerConfig]]:

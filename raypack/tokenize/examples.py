@@ -1,6 +1,5 @@
 """The tokenize stage: records in, examples out."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -112,13 +111,13 @@ def _add_guarded(
 ) -> Ragged | None:
     """As `_add_encoded`. If a fast engine is not the reference on a sample, the reference does the whole chunk."""
     add = partial(_add_encoded, examples, records, field, tokenizing.configs[field.name], findings)
-    tokenizer, doubts = tokenizing.tokenizers.get(field.tokenizer or ""), list[str]()
-    word_sizes = add(tokenizer and replace(tokenizer, doubts=doubts))
-    if tokenizer and doubts:
+    tokenizer, mismatches = tokenizing.tokenizers.get(field.tokenizer or ""), list[str]()
+    word_sizes = add(tokenizer and tokenizer.watched(mismatches))
+    if tokenizer and mismatches:
         fast, word_sizes = examples.tokens[field.name], add(tokenizer.on_reference())
         words = (
-            "the fast engine and `tokenizers` give other ids for it, so its chunk went through `tokenizers`. Only a "
-            "sample of each chunk is compared. To be sure of every record, set tokenizer.engine: tokenizers."
+            "the fast engine and `tokenizers` give other ids for a sequence of characters in it, so its chunk went "
+            "through `tokenizers`. Other chunks may hold it outside their samples, so set tokenizer.engine: tokenizers."
         )
         for index in range(len(fast)):
             if not np.array_equal(fast[index], examples.tokens[field.name][index]):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from raypack.errors import ConfigError
-from raypack.tokenize.engines.by_word import goes_by_word
+from raypack.tokenize.engines.checked import in_contexts
 from raypack.tokenize.engines.engine import Specials
 from raypack.tokenize.strings import strings
 from raypack.tokenize.tokenizer import Tokenizer
@@ -37,20 +37,18 @@ def with_engine(tokenizer: Tokenizer, spec: Mapping[str, Any], asked: str, where
     """The tokenizer on the fastest engine that gives the reference's ids, or on the one asked for."""
     if asked == "tokenizers":
         return tokenizer
-    if asked == "gigatoken" or "merges" in spec["model"]:  # it does BPE only, and takes a while to import
-        fast = replace(tokenizer, engine="gigatoken")
-        if not (objection := _objection(fast, tokenizer, chats)):
-            return fast
-        if asked == "gigatoken":
-            raise ConfigError(f"{where}.engine: gigatoken {objection}. Set it to auto.")
-    fast = replace(tokenizer, by_word=True)
-    return fast if goes_by_word(spec) and not _objection(fast, tokenizer, chats) else tokenizer
+    engine = asked if asked != "auto" else "gigatoken" if "merges" in spec["model"] else "splintr"
+    fast = replace(tokenizer, engine=engine)
+    if (objection := _objection(fast, tokenizer, chats)) and asked != "auto":
+        raise ConfigError(f"{where}.engine: {engine} {objection}. Set it to auto.")
+    return tokenizer if objection else fast
 
 
 def _objection(fast: Tokenizer, reference: Tokenizer, chats: bool) -> str | None:
     added = [*reference.special_tokens, *reference.added_tokens]
     added = added[:: len(added) // MOST_ADDED_TOKENS + 1]
-    texts = [*AWKWARD, *(f"{token}a {token} b{token}{token}\n {token}" for token in added)]
+    texts = [*AWKWARD, *(in_contexts(chr(code)) for code in range(128))]
+    texts += [*(f"{token}a {token} b{token}{token}\n {token}" for token in added)]
     modes: list[Specials] = [reference.special_text]
     if chats and reference.special_text != "token":
         modes.append("token")

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import groupby
@@ -17,11 +17,12 @@ import xxhash
 from raypack.core.by_name import by_name
 from raypack.core.checksums import hashed_settings
 from raypack.core.ragged import Int64Array, Ragged
-from raypack.tokenize.engines.by_word import ByWord
+from raypack.tokenize.engines.checked import Checked
 from raypack.tokenize.engines.engine import Codec, Engine, Specials, spellings
 from raypack.tokenize.engines.giga import Giga
 from raypack.tokenize.engines.reference import Reference
 from raypack.tokenize.engines.sentence_piece import SentencePiece
+from raypack.tokenize.engines.splintr import Splintr
 from raypack.tokenize.engines.vocabulary import Vocabulary
 from raypack.tokenize.guard import excerpts
 from raypack.tokenize.strings import slices, strings
@@ -29,9 +30,12 @@ from raypack.tokenize.strings import slices, strings
 DEFINITIONS = {
     "tokenizers": "tokenizer.json",
     "gigatoken": "tokenizer.json",
+    "splintr": "tokenizer.json",
     "sentencepiece": "tokenizer.model",
     "vocabulary": "vocab.txt",
 }
+# Each of these stands in for `tokenizers`.
+FAST_ENGINES: dict[str, Callable[[bytes, Specials, Engine], Engine]] = {"gigatoken": Giga, "splintr": Splintr}
 SLICE_BYTES = 1 << 20  # small enough that a slice's ids are still in the CPU's cache for the next step
 MOST_LIVE_ENGINES = 12
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -42,7 +46,7 @@ _SAMPLE = [
 _FIRST_SETTINGS = {"vocab_size", "special_text", "split", "roles", "special_tokens", "added_tokens", "start_marker"}
 _FIRST_SETTINGS |= {"end_marker", "unknown_id", "byte_level", "chat_templates", "template_tokens"}
 # Stop tokens only confirm where a template ends a turn, and what was amended shows in the rest.
-_UNHASHED = ("name", "engine", "stop_tokens", "amended", "by_word")
+_UNHASHED = ("name", "engine", "stop_tokens", "amended")
 
 _live: OrderedDict[tuple[str, str, Specials], Engine] = OrderedDict()
 
@@ -71,8 +75,7 @@ class Tokenizer:
     target_start: tuple[int, ...] | None = None
     target_end: tuple[int, ...] | None = None
     amended: bool = False  # the files beside its definition changed its ids
-    by_word: bool = False  # `tokenizers` gets each distinct word once
-    doubts: list[str] | None = None  # if given, it gets the sampled text on which the engine is not the reference
+    mismatches: list[str] | None = None  # if given, it gets the sampled text on which the engine is not the reference
 
     def __repr__(self) -> str:
         return f"Tokenizer({self.name!r}, engine={self.engine!r})"
@@ -114,19 +117,25 @@ class Tokenizer:
 
     def _settings(self) -> dict[str, Any]:
         return {
-            entry.name: getattr(self, entry.name) for entry in fields(self) if entry.name not in ("files", "doubts")
+            entry.name: getattr(self, entry.name) for entry in fields(self) if entry.name not in ("files", "mismatches")
         }
+
+    def watched(self, mismatches: list[str]) -> Self:
+        """The same tokenizer, which adds to that list any sampled text on which its engine is not the reference."""
+        copy = replace(self, mismatches=mismatches)
+        vars(copy)["fingerprint"] = self.fingerprint  # hashing its files again would cost each chunk milliseconds
+        return copy
 
     def encode_slices(self, texts: pa.Array, specials: Specials | None = None) -> Iterator[Ragged]:
         """The ids, without markers, of a large_string array without nulls, a few texts at a time."""
         specials = specials or self.special_text
         engine = self._engine(specials)
-        if self.doubts is not None and engine is not (reference := self._reference(specials)):
+        if self.mismatches is not None and engine is not (reference := self._reference(specials)):
             sample = excerpts(texts)
             pairs = zip(
                 sample.to_pylist(), engine.encode(sample).tolist(), reference.encode(sample).tolist(), strict=True
             )
-            self.doubts.extend(text for text, ids, expected in pairs if ids != expected)
+            self.mismatches.extend(text for text, ids, expected in pairs if ids != expected)
         # Arrow builds a vocabulary's hash table anew for each call.
         size = max(SLICE_BYTES, 64 * self.vocab_size) if self.engine == "vocabulary" else SLICE_BYTES
         return map(engine.encode, slices(texts, size))
@@ -170,27 +179,26 @@ class Tokenizer:
         return self.decode(self.encode(strings(["a", "b"])).values) != "ab"
 
     def on_reference(self) -> Self:
-        return replace(self, engine="tokenizers" if self.engine == "gigatoken" else self.engine, by_word=False)
+        return replace(self, engine="tokenizers") if self.engine in FAST_ENGINES else self
 
     def codec(self) -> Codec:
         return cast(Codec, self._reference(self.special_text))
 
     def _reference(self, specials: Specials) -> Engine:
-        return self._engine(specials, "tokenizers" if self.engine == "gigatoken" else self.engine)
+        return self._engine(specials, "tokenizers" if self.engine in FAST_ENGINES else self.engine)
 
     def _engine(self, specials: Specials, name: str | None = None) -> Engine:
-        name = name or ("by_word" if self.by_word else self.engine)
-        if name in ("gigatoken", "by_word") and specials == "alias":
+        name = name or self.engine
+        if name in FAST_ENGINES and specials == "alias":
             return self._reference(specials)
         key = (self.fingerprint, name, specials)
         return self._keep(key, _live.get(key) or self._start(name, specials))
 
     def _start(self, name: str, specials: Specials) -> Engine:
-        if name == "by_word":
-            return ByWord(self.files[DEFINITIONS[self.engine]], self._reference(specials))
         definition = self.files[DEFINITIONS[name]]
-        if name == "gigatoken":
-            return Giga(definition, specials, lambda: self._reference(specials))
+        if name in FAST_ENGINES:
+            reference = self._reference(specials)
+            return Checked(FAST_ENGINES[name](definition, specials, reference), reference)
         if name == "tokenizers":
             return Reference(definition, specials)
         spelled = spellings(self.special_tokens, specials)

@@ -5,6 +5,7 @@ A cluster on loopback whose head has no CPUs, and whose workers come and go. Pri
 
 import json
 import os
+import pickle
 import sys
 import threading
 import time
@@ -76,16 +77,19 @@ def main(cluster, scratch, folder):
     seen["restarted"] = ray._private.state.actors(actor["ActorID"])["Address"]["NodeID"] != lost
 
     @ray.remote(num_cpus=0)
-    def after_tries_on(node):
-        key = f"{ray.get_runtime_context().get_task_id()} read A chunk"
-        tries.internals.store(key, json.dumps([node] * tries.MOST_TRIES).encode())
+    def after_tries_on(node, count):
+        key = f"{ray.get_runtime_context().get_task_id()} read A chunk:"
+        tries.internals.store(key, pickle.dumps({"A chunk": [node] * count}))
         try:
             with tries.counted_try("read", "A chunk"):
                 return "goes on"
         except raypack.RaypackError:
             return "fails"
 
-    seen["after_tries"] = ray.get([after_tries_on.remote(node) for node in (lost, *set(nodes) - {lost})])
+    seen["after_tries"] = ray.get(
+        [after_tries_on.remote(own, tries.MOST_TRIES) for own in (lost, *set(nodes) - {lost})]
+    )
+    seen["after_lost_nodes"] = ray.get(after_tries_on.remote(lost, tries.MOST_LOST_NODES))
     print(json.dumps(seen))
 
 

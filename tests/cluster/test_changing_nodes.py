@@ -35,4 +35,4 @@ def test_the_raw_stream_outlives_its_coordinators_node(seen):
 
 
 def test_tries_on_a_lost_node_are_not_the_chunks_doing(seen):
-    assert seen["after_tries"] == ["goes on", "fails"]
+    assert seen["after_tries"] == ["goes on", "fails"] and seen["after_lost_nodes"] == "fails"

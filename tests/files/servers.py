@@ -4,7 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 REPOSITORY = "datasets/someone/stories"
 
@@ -13,7 +13,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.requests, self.closing = {}, [], threading.Event()
-        self.fault = lambda method, path: None  # or a status, "stall", "cut" or "whole"
+        self.fault = lambda method, path: None  # or a status, the arguments of an answer, "stall", "cut" or "whole"
         self.host = f"127.0.0.1:{self.server_port}"
 
     def fails(self, fault, times, methods=("GET", "HEAD")):
@@ -36,6 +36,12 @@ class Handler(BaseHTTPRequestHandler):
             return server.closing.wait(60)
         if isinstance(fault, int):
             return self.answer(fault)
+        if isinstance(fault, tuple):
+            return self.answer(*fault)
+        if "/paths-info/" in path:
+            (name,) = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+            found = [own for own in self.hub(f"/tree/main/{name.rpartition('/')[0]}") if own["path"] == name]
+            return self.answer(200, json.dumps(found).encode())
         if path.startswith(f"api/{REPOSITORY}"):
             return self.answer(200, json.dumps(self.hub(path.removeprefix(f"api/{REPOSITORY}"))).encode())
         if (data := server.files.get(path.removeprefix(f"{REPOSITORY}/resolve/main/"))) is None:

@@ -121,11 +121,14 @@ def test_a_dataset_on_the_hub(server, tmp_path):
     config = save(tmp_path, ids_job(tmp_path, [], input=f"hf://{REPOSITORY}/data"))
     environment = {"HF_ENDPOINT": f"http://{server.host}", "HF_TOKEN": "hf_made_up", "HF_HUB_OFFLINE": "0"}
     seen = set()
-    server.fault = lambda _, path: None if path in seen or "b.jsonl" not in path else seen.add(path) or 503
+    server.fault = lambda how, path: (
+        None if how != "GET" or path in seen or "b.jsonl" not in path else seen.add(path) or 503
+    )
     status, _, message = command("run", config, environment=environment)
     assert status == 0 and "Trying again" in message, message
     assert list(examples_of(stored_rows(tmp_path / "out")).values()) == examples
     assert {token for _, _, token in server.requests} == {"Bearer hf_made_up"}
+    assert sum("/tree/" in path for _, path, _ in server.requests) == 1 and "Comparing" not in message
 
     server.files["data/b.jsonl"] = jsonl({"ids": ids[::-1]} for ids in examples[30:])
     status, _, message = command("run", config, environment=environment)
@@ -178,3 +181,32 @@ def test_a_mount_that_cannot_rename_is_refused_before_any_work(tmp_path, monkeyp
     with pytest.raises(DatasetError, match=r"_job\.json.*cannot rename.*bucket's own URI"):
         run(ids_job(tmp_path, id_lists(20)))
     assert list((tmp_path / "out").iterdir()) == []
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": "120"}, {"RateLimit": '"resolvers";r=0;t=120'}])
+def test_a_server_that_says_when_to_come_back_is_obeyed_up_to_a_limit(server, caplog, monkeypatch, headers):
+    monkeypatch.setattr(retries.time, "sleep", (waits := []).append)
+    server.fails((429, b"", headers), 7, ["GET"])
+    assert read_all(uri(server, "http")).text == TEXTS
+    assert waits.count(120) == caplog.text.count("Waiting 120 s, as the server asks") == 7
+    server.fails((429, b"", headers), 99, ["GET"])
+    with pytest.raises(InputError, match="more than 900 s of waiting"):
+        read_all(uri(server, "http"))
+
+
+@pytest.mark.parametrize(
+    "problem", [408, (409, b"<Error><Code>OperationAborted</Code><Message>Try again.</Message></Error>")]
+)
+def test_more_of_s3s_passing_faults_are_tried_again(server, problem):
+    server.fails(problem, 2, ["GET"])
+    assert read_all(uri(server, "s3")).text == TEXTS
+
+
+def test_a_gateway_time_out_at_gcs_is_tried_again(server, monkeypatch):
+    monkeypatch.setattr(retries, "ATTEMPTS", 2)
+    server.fails(504, 999)
+    location = f"gs://anonymous@bucket/a.jsonl?endpoint_override={server.host}&scheme=http&retry_limit_seconds=0.01"
+    filesystem, path = files.open_location(location)
+    with pytest.raises(OSError) as raised:
+        files.status(filesystem, path)
+    assert files.is_passing(raised.value), raised.value

@@ -8,7 +8,7 @@ from raypack.errors import ConfigError, InputError
 from raypack.job.header import manifest_header
 from raypack.job.prepare import prepare
 from raypack.tokenize.chat import encode as chats
-from raypack.tokenize.chat.template import ChatTemplate
+from raypack.tokenize.chat import template
 from tests.tokenize.support import GPT2, SMOL, T5, Stage, loaded, needs_transformers, reference_ids
 from tests.tokenize.templates import CHATML, LLAMA, MISTRAL, REASONING, TAGGED, write_tokenizer
 
@@ -154,9 +154,9 @@ def test_a_chat_with_many_eos_is_one_example():
 
 @pytest.mark.parametrize(("keys", "renders"), [({}, 1), ({"name": "n"}, 2)])
 def test_a_long_chat_takes_at_most_two_renders(monkeypatch, keys, renders):
-    stage, calls, render = smol(), [], ChatTemplate.render
+    stage, calls, render = smol(), [], template.Context
     stage(chat=[chat(*"cd" * 50)])
-    monkeypatch.setattr(ChatTemplate, "render", lambda *args, **kwargs: calls.append(1) or render(*args, **kwargs))
+    monkeypatch.setattr(template, "Context", lambda *args: calls.append(1) or render(*args))
     assert len(stage.trained(stage(chat=[[message | keys for message in chat(*"ab" * 50)]]), "chat")) == 50
     assert len(calls) == renders
 

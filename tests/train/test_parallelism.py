@@ -2,6 +2,7 @@
 
 import os
 import sys
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -78,7 +79,7 @@ def test_megatron_gets_its_own_names_and_its_own_split(tmp_path, ranks):
         with mock.patch.multiple(utils, get_pg_size=lambda _: ranks, get_pg_rank=lambda _, rank=rank: rank):
             shares = [
                 utils.get_batch_on_this_cp_rank({key: whole[key][:, start:stop] for key in keys}, cp_group=object())
-                for start, stop in zip(edges, edges[1:], strict=False)
+                for start, stop in pairwise(edges)
             ]
         own = raypack.megatron_inputs(batch, rank, ranks)
         assert all(torch.equal(own[key], torch.cat([share[key] for share in shares], dim=1)) for key in keys)

@@ -243,7 +243,7 @@ class Output:
             for name in sorted(set(self.to_remove) - {CLAIM, SPARE_CLAIM}, key=lambda name: name != MANIFEST):
                 self.folder.remove(name)
         self._write_claim(self.header | {"run": self.permit.run, "format_version": self.permit.format_version})
-        self.folder.write(INPUTS, json.dumps(self._inputs.to_json()).encode())
+        self.folder.write_parts(INPUTS, self._inputs.json_parts)
         for name, data in self._tokenizer_files.items():
             self.folder.write(name, data)
 

@@ -10,7 +10,7 @@ from raypack.config.schema import Config
 from raypack.core import randomness
 from raypack.core.ragged import BoolArray, Int64Array
 from raypack.errors import ConfigError
-from raypack.read.formats.base import CutPoints, RowGroupSize, format_of
+from raypack.read.formats.base import CutPoints, RowGroupSize, format_named, format_of
 from raypack.read.inputs import FileSet, InputFile, Inputs, InputSource, name_of
 from raypack.read.limits import (
     MAX_CHUNKS,
@@ -129,7 +129,11 @@ def plan_work(config: Config, inputs: Inputs, chunk_bytes: int, look: Look = loo
     slot = 0
     for source in inputs.sources:
         settings, file_sets = config.sources[source.name], inputs.file_sets[source.name]
-        extents = list(_extents(file_sets, _cut_points(file_sets, source, chunk_bytes, look), chunk_bytes))
+        sizes = [
+            own[0].estimated_bytes if len(own) == 1 else sum(file.estimated_bytes for file in own) for own in file_sets
+        ]
+        large = {number: file_sets[number][0] for number, size in enumerate(sizes) if size > chunk_bytes}
+        extents = list(_extents(file_sets, sizes, _cut_points(large, source, chunk_bytes, look), chunk_bytes))
         key = randomness.key("repeat", config.seed, source.name)
         skip_bad = settings.on_bad_record == "skip"
         for repeat in range(source.passes):
@@ -140,11 +144,13 @@ def plan_work(config: Config, inputs: Inputs, chunk_bytes: int, look: Look = loo
     return work
 
 
-def _cut_points(file_sets: list[FileSet], source: InputSource, chunk_bytes: int, look: Look) -> dict[int, CutPoints]:
+def _cut_points(
+    candidates: dict[int, InputFile], source: InputSource, chunk_bytes: int, look: Look
+) -> dict[int, CutPoints]:
     most = most_bytes(chunk_bytes)
     large = {
         number: file
-        for number, (file, *_) in enumerate(file_sets)
+        for number, file in candidates.items()
         if file.estimated_bytes > most and not file.compression and format_of(file).cuttable
     }
     if all(files.is_local(file.location) for file in large.values()):
@@ -153,9 +159,10 @@ def _cut_points(file_sets: list[FileSet], source: InputSource, chunk_bytes: int,
         return dict(zip(large, pool.map(lambda file: look(file, source), large.values()), strict=True))
 
 
-def _extents(file_sets: list[FileSet], cut_points: dict[int, CutPoints], chunk_bytes: int) -> Iterator[Extent]:
+def _extents(
+    file_sets: list[FileSet], sizes: list[int], cut_points: dict[int, CutPoints], chunk_bytes: int
+) -> Iterator[Extent]:
     most = most_bytes(chunk_bytes)
-    sizes = [sum(file.estimated_bytes for file in file_set) for file_set in file_sets]
     for run in _runs(sizes, chunk_bytes):
         members = file_sets[run.start : run.stop]
         points = cut_points.get(run.start)
@@ -166,7 +173,8 @@ def _extents(file_sets: list[FileSet], cut_points: dict[int, CutPoints], chunk_b
         else:
             stored = [file for file_set in members for file in file_set]
             # What a packed file expands to is unknown until it is read.
-            packed = any(file.compression or format_of(file).self_contained for file in stored)
+            kinds = {(file.format, file.compression) for file in stored}
+            packed = any(compression or format_named(name).self_contained for name, compression in kinds)
             streamed = packed or (sizes[run.start] > most and format_of(stored[0]).divisible)
             yield Extent(run.start, members, sum(file.size for file in stored), streamed)
 

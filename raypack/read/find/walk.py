@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import pyarrow.fs as pafs
@@ -34,12 +35,14 @@ def look_up(path: str, options: str = "") -> Entry | None:
 def walk(root: str, options: str = "") -> Iterator[tuple[str, list[Entry], list[Entry]]]:
     """Each folder with its subfolders and files. As with `os.walk`, a subfolder removed from the list is skipped."""
     if not files.is_local(root):
-        pending = [root]
-        for folder in pending:
-            entries = remote_entries(folder, options)
-            subfolders = [entry for entry in entries if entry.is_folder]
-            yield folder, subfolders, [entry for entry in entries if not entry.is_folder]
-            pending += [entry.path for entry in subfolders]
+        level = [root]
+        while level:  # the folders of one depth are listed side by side
+            folders, level = level, []
+            listings = files.side_by_side(root, partial(remote_entries, options=options), folders)
+            for folder, entries in zip(folders, listings, strict=True):
+                subfolders = [entry for entry in entries if entry.is_folder]
+                yield folder, subfolders, [entry for entry in entries if not entry.is_folder]
+                level += [entry.path for entry in subfolders]
         return
     above = {root or "/": {os.path.realpath(root or "/")}}  # the real folders on the way to each, to stop at a cycle
     for folder, names, file_names in os.walk(root or "/", onerror=_raise, followlinks=True):

@@ -136,8 +136,8 @@ def _open_npy(reader: FileReader, source: InputSource) -> tuple[StoredArray, int
 def _whole(reader: FileReader, tokens: StoredArray) -> StoredArray:
     if tokens.end != reader.file.size:
         raise InputError(
-            f"{reader.file.name} has {reader.file.size:,} bytes, and {len(tokens):,} ids of {tokens.dtype.name} would end "
-            f"at byte {tokens.end:,}. It is cut short, or input.dtype or input.header_bytes is wrong."
+            f"{reader.file.name} has {reader.file.size:,} bytes, and {len(tokens):,} ids of {tokens.dtype.name} would "
+            f"end at byte {tokens.end:,}. It is cut short, or input.dtype or input.header_bytes is wrong."
         )
     return tokens
 

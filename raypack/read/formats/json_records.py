@@ -153,7 +153,11 @@ def parse_json(text: Slice, wanted: Wanted) -> Parsed:
 
 def columns_of(records: list[dict[str, Any]], wanted: Wanted, parsed: Parsed) -> Parsed:
     good = len(records) - len(parsed.faults)
+    keys = set().union(*records) if "optional" in wanted.values() else set()
     for name, how in wanted.items():
+        if how == "optional" and name not in keys and "." not in name:  # as most of those that are only watched are
+            parsed.columns[name] = [None] * len(records)
+            continue
         if how == "record":
             values: list[Any] = list(records)
         elif "." in name:

@@ -1,9 +1,9 @@
 """Reads each record's chat from the columns that its field names."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeVar
 
 from raypack.config.columns import CHAT_EXTRAS, usual_extras
 from raypack.config.schema import CommonStart, FieldConfig, PromptTemplate
@@ -23,11 +23,17 @@ from raypack.tokenize.fields.findings import Findings
 from raypack.tokenize.fields.text import fill
 from raypack.tokenize.fields.unread import unread_columns
 
+T = TypeVar("T")
 ARROW_ROWS = 1024  # turned into Python objects at a time
 
 
-def read_chats(records: Records, name: str, field: FieldConfig, findings: Findings) -> Iterator[Chat | None]:
-    """Gives None for a record that has no chat, or a bad one."""
+def read_chats(
+    records: Records, name: str, field: FieldConfig, findings: Findings, shortcut: Callable[[Any], T] | None = None
+) -> Iterator[Chat | T | None]:
+    """Gives None for a record that has no chat, or a bad one.
+
+    A record that has nothing but its messages is offered to `shortcut` first, whose result is given unless it is None.
+    """
 
     def values(column: str | None) -> Iterator[Any]:
         return _values(records.columns[column]) if column else repeat(None, len(records.ids))
@@ -40,6 +46,10 @@ def read_chats(records: Records, name: str, field: FieldConfig, findings: Findin
     own = map(values, (field.column or name, field.history, field.system, field.tools, field.template_args_column))
     unread = unread_columns(records, usual_extras(name, field))
     for index, (asked, given, history, system, tools, arguments) in enumerate(zip(prompts, *own, strict=True)):
+        bare = asked is history is system is tools is arguments is None and index not in unread
+        if shortcut and bare and not field.prompt and type(given) is list and (made := shortcut(given)):
+            yield made
+            continue
         try:
             prompt, reply = _prompt_and_reply(field, asked, given, partial(findings.warn, name, index))
             if not reply or (field.prompt and not prompt):

@@ -1,18 +1,19 @@
 """Fields of `kind: chat`: each record is rendered, then the chats are tokenized in batches and masked."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jinja2 import TemplateSyntaxError
 
 from raypack.config.schema import FieldConfig
 from raypack.core.chunk import Records
-from raypack.core.ragged import Ragged
+from raypack.core.ragged import Int64Array, Ragged
 from raypack.errors import ConfigError
 from raypack.tokenize.chat.columns import read_chats
+from raypack.tokenize.chat.frames import Frame
 from raypack.tokenize.chat.messages import BadChat, Chat
 from raypack.tokenize.chat.render import Rendered, Renderer
 from raypack.tokenize.chat.sandbox import within_limits
@@ -61,8 +62,11 @@ def encode_chats(
     batch, size = [], 0
     chats: Any = records.watched.get(RENDERED + name)
     if chats is None:
-        render = partial(rendered, renderer_of(name, field, tokenizer), name, findings)
-        chats = chain.from_iterable(map(render, range(len(records.ids)), read_chats(records, name, field, findings)))
+        renderer = renderer_of(name, field, tokenizer)
+        chats = (
+            chat if type(chat) is Rendered else rendered(renderer, name, findings, index, chat)[0]  # type: ignore[arg-type]
+            for index, chat in enumerate(read_chats(records, name, field, findings, renderer.plain_renderer()))
+        )
     with within_limits(name):
         for index, chat in enumerate(chats, 1):
             batch.append(chat)
@@ -91,13 +95,28 @@ def _encode(chats: list[Rendered], tokenizer: Tokenizer) -> tuple[Ragged, Ragged
     for specials in sorted({chat.specials for chat in chats}):
         chosen = [index for index, chat in enumerate(chats) if chat.specials == specials]
         texts = strings([chats[index].text for index in chosen])
-        spans = [(row, *span) for row, index in enumerate(chosen) for span in _byte_spans(chats[index])]
         ids.append(tokenizer.encode(texts, specials))
-        masks.append(trained_mask(tokenizer, specials, texts, ids[-1], np.array(spans, np.int64).reshape(-1, 3)))
+        masks.append(trained_mask(tokenizer, specials, texts, ids[-1], _spans([chats[index] for index in chosen])))
         order += chosen
     if len(ids) == 1:
         return ids[0], masks[0]
     return Ragged.concat(ids).take(np.argsort(order)), Ragged.concat(masks).take(np.argsort(order))
+
+
+def _spans(chats: list[Rendered]) -> Int64Array:
+    """A row for each span to train on: its chat's index, its first byte and the byte after its last."""
+    rows_by_frame, single = defaultdict(list), []
+    for row, chat in enumerate(chats):
+        if chat.frame is None:
+            single += [(row, *span) for span in _byte_spans(chat)]
+        else:
+            rows_by_frame[id(chat.frame)].append(row)
+    parts = [np.array(single, np.int64).reshape(-1, 3)]
+    for rows in rows_by_frame.values():
+        sizes = [len(own) if own.isascii() else len(own.encode()) for row in rows for own in chats[row].words]
+        spans = cast(Frame, chats[rows[0]].frame).byte_spans(np.array(sizes).reshape(len(rows), -1))
+        parts.append(np.c_[np.repeat(rows, spans.shape[1]), spans.reshape(-1, 2)])
+    return np.concatenate(parts)
 
 
 def _byte_spans(chat: Rendered) -> Sequence[Span]:

@@ -9,6 +9,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+
+from raypack.core.ragged import Int64Array
 from raypack.tokenize.chat.messages import Message
 from raypack.tokenize.chat.turns import Span
 
@@ -29,6 +32,7 @@ class Frame(NamedTuple):
     closing: str  # the stop token that raypack adds to the template's text
     spans: list[tuple[Edge, Edge]]
     warnings: list[tuple[str, str]]  # that every such chat gets
+    byte_edges: Int64Array  # the spans' edges as `[2, edges]`, with the frame's bytes in place of its characters
 
     @classmethod
     def of(
@@ -46,7 +50,9 @@ class Frame(NamedTuple):
 
         parts = _PLACEHOLDER.split(text)[::2]
         format = "%s".join(part.replace("%", "%%") for part in parts)
-        return cls(parts, format, closing, [(edge(start), edge(stop)) for start, stop in spans], warnings)
+        edges, own = [(edge(start), edge(stop)) for start, stop in spans], "".join(parts) + closing
+        in_bytes = [(words, len(own[:place].encode())) for span in edges for words, place in span]
+        return cls(parts, format, closing, edges, warnings, np.array(in_bytes, np.int64).reshape(-1, 2).T)
 
     def spans_in(self, text: str, words: tuple[str, ...]) -> list[Span] | None:
         """What is trained on, if the text is this frame around the messages' words, or around those trimmed."""
@@ -55,6 +61,11 @@ class Frame(NamedTuple):
             return None
         before = [0, *accumulate(sizes)]
         return [(before[first] + start, before[last] + stop) for (first, start), (last, stop) in self.spans]
+
+    def byte_spans(self, sizes: Int64Array) -> Int64Array:
+        """`[chats, spans, 2]`, from the bytes of each chat's words as `[chats, messages]`."""
+        before = np.pad(sizes.cumsum(axis=1), ((0, 0), (1, 0)))
+        return (before[:, self.byte_edges[0]] + self.byte_edges[1]).reshape(len(sizes), -1, 2)
 
     def _trimmed_sizes(self, text: str, words: tuple[str, ...]) -> list[int] | None:
         if not text.startswith(self.parts[0]):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from raypack.tokenize.chat.messages import WEIGHT_KEYS, Message
+from raypack.tokenize.chat.messages import WEIGHT_KEYS, Message, parse_json
 
 # These say how to read a message, and are none of its words. Every other key counts.
 _STRUCTURE = {"role", "type", "id", "index", "call_id", "tool_call_id", "tool_use_id", *WEIGHT_KEYS}
@@ -64,7 +64,9 @@ def _values(message: Message) -> dict[str, str]:
 
 
 def _texts(value: Any, numbers: bool) -> Iterator[str]:
-    if isinstance(value, str) or (numbers and type(value) in (int, float)):
+    if numbers and isinstance(value, str) and isinstance(parsed := parse_json(value), dict):
+        yield from _texts(parsed, numbers)  # a call's arguments, which a template may write in its own way
+    elif isinstance(value, str) or (numbers and type(value) in (int, float)):
         yield str(value)
     elif isinstance(value, list):
         for item in value:

@@ -13,6 +13,7 @@ _KNOWN_ROLES += ("tool_call", "tool_response", "function", "ipython", "model")
 WEIGHT_KEYS = ("weight", "loss", "loss_mask", "loss_weight", "train", "training", "trainable", "masked")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ARGUMENT_KEYS = ("arguments", "args", "parameters", "params", "input")
+PLAIN_ROLES = ("user", "assistant", "system")
 _PLAIN_KEYS = {"role", "content"}
 # The types of content parts, and the keys that may hold what each says.
 _TEXT_PARTS, _TEXT_KEYS = (None, "text", "input_text", "output_text"), ("text", "value", "content")
@@ -127,7 +128,7 @@ def _is_plain(message: Any) -> bool:
         type(message) is dict
         and message.keys() == _PLAIN_KEYS
         and type(message["content"]) is str
-        and message["role"] in ("user", "assistant", "system")
+        and message["role"] in PLAIN_ROLES
     )
 
 

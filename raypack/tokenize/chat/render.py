@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from raypack.config.schema import FieldConfig
@@ -11,7 +12,7 @@ from raypack.errors import ConfigError
 from raypack.tokenize.chat.frames import Frame, placeholders
 from raypack.tokenize.chat.habits import in_parts
 from raypack.tokenize.chat.lost_words import first_lost
-from raypack.tokenize.chat.messages import PARTLY_MASKED, BadChat, Chat, Message, weight_of, words_of
+from raypack.tokenize.chat.messages import PARTLY_MASKED, PLAIN_ROLES, BadChat, Chat, Message, weight_of, words_of
 from raypack.tokenize.chat.separate import Rendering, separate
 from raypack.tokenize.chat.template import ChatTemplate
 from raypack.tokenize.chat.turns import LeftOut, Span, Tools, TurnFinder, Turns
@@ -22,6 +23,7 @@ from raypack.tokenize.tokenizer import Tokenizer
 Warn = Callable[[str, str], None]  # takes the kind, and what to say
 
 _USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython", "function", "tool_response"}
+_ROLE_AND_CONTENT = itemgetter("role", "content")
 _HIDDEN = re.compile(r"5f1c9be7typed(\d+)z")
 
 
@@ -31,6 +33,8 @@ class Rendered(NamedTuple):
     text: str = ""
     spans: Sequence[Span] = ()  # of characters to train on
     specials: Specials = "token"
+    frame: Frame | None = None  # in place of the spans, for a text that is this frame around these words
+    words: Sequence[str] = ()
 
 
 class Renderer:
@@ -93,6 +97,39 @@ class Renderer:
             self._check_words(passages, messages, warn)
             made = [Rendered(own.text + own.closing, own.spans) for own in passages]
         return list(map(self._revealed, made)) if typed else made
+
+    def plain_renderer(self) -> Callable[[Any], Rendered | None]:
+        """Gives the shortcut for a record's own list of messages, if each has just a usual role and a string.
+
+        It gives None for any other value. Most of a chat job's time would go on the general way's calls, so this does
+        the least that still compares each chat with Jinja's rendering, and leaves the spans to be found in batches.
+        """
+        finder, spells_special = self._finder(False, ""), self._special.search
+        render = finder.template.for_messages(self._field.generation_prompt)
+
+        @lru_cache(maxsize=1024)
+        def frame_of(roles: tuple[str, ...]) -> Frame | None:
+            frame = self._frame(finder, roles, 0) if roles and set(roles) <= set(PLAIN_ROLES) else None
+            return None if frame is None or frame.warnings else frame
+
+        def rendered(messages: Any) -> Rendered | None:
+            try:
+                roles, words = zip(*map(_ROLE_AND_CONTENT, messages), strict=False)
+                frame, joined = frame_of(roles), "\0".join(words)
+                if frame is None or sum(map(len, messages)) != 2 * len(roles) or spells_special(joined):
+                    return None
+                text = render(messages)
+            except (TypeError, KeyError, ValueError, BadChat):
+                return None
+            if text != frame.format % words and text != frame.format % (words := tuple(map(str.strip, words))):
+                return None
+            return (
+                Rendered(text + frame.closing, (), "token", frame, words)
+                if text.isascii() or is_unicode(text)
+                else None
+            )
+
+        return rendered
 
     def _framed(self, finder: TurnFinder, messages: list[Message], in_prompt: int, warn: Warn) -> Rendered | None:
         """None unless the messages are plain, spell no special token, and are rendered as their frame says."""

@@ -82,6 +82,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         # Templates ask for these numbers at every message, and the sandbox's check of them took a quarter of the time.
         if type(obj) is LoopContext and attribute in _LOOP_NUMBERS:
             return getattr(obj, attribute)
+        if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):  # as in message.role
+            return obj[attribute]
         found = super().getattr(obj, attribute)
         if attribute in _GROWING and isinstance(obj, str):
             return functools.partial(sized(lambda _, *values, **named: found(*values, **named), attribute), obj)

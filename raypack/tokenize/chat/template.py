@@ -10,6 +10,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 
 from raypack.tokenize.chat.messages import BadChat, Message
 from raypack.tokenize.chat.sandbox import Sandbox, sized
@@ -67,12 +68,23 @@ class ChatTemplate:
     def render(
         self, messages: list[Message], tools: list[Any] | None = None, prompting: bool = False, mark: str = ""
     ) -> str:
-        try:
-            watch.call = object()
-            return self._template.render(
-                self._arguments, messages=messages, tools=tools, add_generation_prompt=prompting, generation_mark=mark
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise BadChat(f"the chat template fails on it: {str(error)[:200] or type(error).__name__}") from None
-        finally:
-            watch.call = None
+        return self.for_messages(prompting, tools, mark)(messages)
+
+    def for_messages(
+        self, prompting: bool, tools: list[Any] | None = None, mark: str = ""
+    ) -> Callable[[list[Message]], str]:
+        """`render` for many chats, with the variables that they share gathered once."""
+        template, join = self._template, self._template.environment.concat
+        shared = {**template.globals, **self._arguments}
+        shared |= {"tools": tools, "add_generation_prompt": prompting, "generation_mark": mark}
+
+        def render(messages: list[Message]) -> str:
+            try:
+                watch.call, shared["messages"] = object(), messages
+                return join(template.root_render_func(Context(template.environment, shared, None, template.blocks)))
+            except Exception as error:  # a template is a program, and can fail in any way
+                raise BadChat(f"the chat template fails on it: {str(error)[:200] or type(error).__name__}") from None
+            finally:
+                watch.call = None
+
+        return render

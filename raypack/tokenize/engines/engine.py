@@ -7,8 +7,8 @@ from typing import Literal, Protocol
 import numpy as np
 import pyarrow as pa
 
-from raypack.core.ragged import Ragged
-from raypack.tokenize.strings import strings
+from raypack.core.ragged import Int64Array, Ragged
+from raypack.tokenize.strings import bytes_of, strings, strings_of
 
 # text   no string is a special token
 # token  a special token's own string is that token
@@ -29,6 +29,15 @@ class Codec(Engine, Protocol):
     def decode(self, ids: list[int]) -> str: ...
 
     def vocabulary(self) -> dict[str, int]: ...
+
+
+def redone(ids: Ragged, texts: pa.Array, chosen: Int64Array, reference: Engine) -> Ragged:
+    """The ids, with the reference's in place of those of the chosen texts."""
+    if not len(chosen := np.unique(chosen)):
+        return ids
+    order = np.arange(len(ids))
+    order[chosen] = len(ids) + np.arange(len(chosen))
+    return Ragged.concat([ids, reference.encode(strings_of(bytes_of(texts).take(chosen)))]).take(order)
 
 
 def alias(token: str) -> str:

@@ -5,7 +5,6 @@
 - A rule that makes each digit a word of its own is applied here, in digits.py.
 """
 
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -16,8 +15,8 @@ import pyarrow as pa
 from raypack.core.memory import release_freed
 from raypack.core.ragged import Ragged, offsets_of
 from raypack.tokenize.engines.digits import cut_at_digits, take_digit_rule
-from raypack.tokenize.engines.engine import Engine, Specials
-from raypack.tokenize.strings import bytes_of, strings
+from raypack.tokenize.engines.engine import Engine, Specials, redone
+from raypack.tokenize.strings import bytes_of, strings_of
 from raypack.tokenize.watchdog import resident_bytes
 
 # gigatoken remembers every word that it has met, without limit, so it is loaded afresh once the process has grown
@@ -30,7 +29,7 @@ MOST_STAND_INS = 32  # with more, ordinary text would go to the reference, and t
 
 
 class Giga:
-    def __init__(self, definition: bytes, specials: Specials, reference: Callable[[], Engine]) -> None:
+    def __init__(self, definition: bytes, specials: Specials, reference: Engine) -> None:
         spec = msgspec.json.decode(definition)
         added = spec.get("added_tokens") or []
         self._reference = reference
@@ -73,7 +72,8 @@ class Giga:
         self._texts_seen += short * len(data)
         ids = self._batch(data) if short and self._texts_seen > TEXTS_BEFORE_BATCHES else self._one_by_one(data)
         if self._has_stand_ins and ids.values.max(initial=0) >= self._first_stand_in:
-            return self._without_stand_ins(ids, data)
+            owners = np.searchsorted(ids.offsets, np.flatnonzero(ids.values >= self._first_stand_in), side="right") - 1
+            return redone(ids, strings_of(data), owners, self._reference)
         return ids
 
     def _one_by_one(self, data: Ragged) -> Ragged:
@@ -91,17 +91,6 @@ class Giga:
         )
         encoded = self._tokenizer.encode_batch(ak.Array(layout), parallel=False).layout
         return Ragged(encoded.content.data.view(np.int32), np.asarray(encoded.offsets.data, dtype=np.int64))
-
-    def _without_stand_ins(self, ids: Ragged, data: Ragged) -> Ragged:
-        places = np.flatnonzero(ids.values >= self._first_stand_in)
-        gapped = np.unique(np.searchsorted(ids.offsets, places, side="right") - 1).tolist()
-        redone = self._reference().encode(strings([data[index].tobytes().decode() for index in gapped]))
-        runs, position, lengths = [], 0, ids.lengths
-        for number, index in enumerate(gapped):
-            runs += [ids.values[position : ids.offsets[index]], redone[number]]
-            position = ids.offsets[index + 1]
-        lengths[gapped] = redone.lengths
-        return Ragged(np.concatenate([*runs, ids.values[position:]]), offsets_of(lengths))
 
 
 def _fill_bytes(spec: dict[str, Any], first_id: int) -> bool:

@@ -1,0 +1,53 @@
+"""A fast engine that hands the reference any text with a character on which the two differ.
+
+Engines are built with different releases of Unicode, so they class, strip or normalize a few characters differently.
+Which ones depends on the tokenizer and on the installed releases. So each process compares them on every character
+when it first meets it.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+
+from raypack.core.ragged import Int64Array, Ragged
+from raypack.tokenize.engines.engine import Engine, redone
+from raypack.tokenize.strings import bytes_of, strings
+
+_SAME, _DIFFERENT, _UNTRIED = range(3)
+
+
+def in_contexts(character: str) -> str:
+    """At both ends of a text, alone, doubled, and beside letters, digits, a contraction, a ligature and accents."""
+    return "@a@b @ e@'s 1@@\n\ufb01@ o\u0301@\u0323 .@".replace("@", character)
+
+
+def differing(fast: Engine, reference: Engine, code_points: Iterable[int]) -> Int64Array:
+    """Those of the characters for which the engines give other ids."""
+    codes = np.fromiter(code_points, np.int64)
+    texts = strings([in_contexts(chr(code)) for code in codes.tolist()])
+    own, expected = fast.encode(texts), reference.encode(texts)
+    if np.array_equal(own.offsets, expected.offsets) and np.array_equal(own.values, expected.values):
+        return codes[:0]
+    return codes[[one != other for one, other in zip(own.tolist(), expected.tolist(), strict=True)]]
+
+
+class Checked:
+    """Wraps a fast engine. ASCII is not its concern, since an engine that differs there is never chosen."""
+
+    def __init__(self, fast: Engine, reference: Engine) -> None:
+        self.fast, self._reference = fast, reference
+        self._verdicts = np.full(0x110000, _UNTRIED, np.uint8)
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        ids, data = self.fast.encode(texts), bytes_of(texts)
+        if data.values.max(initial=0) < 0x80:
+            return ids
+        codes = np.frombuffer(data.values[data.values >= 0x80].tobytes().decode().encode("utf-32-le"), "<u4")
+        if not (verdicts := self._verdicts.take(codes)).any():
+            return ids
+        untried = np.unique(codes[verdicts == _UNTRIED])
+        different = differing(self.fast, self._reference, untried.tolist())
+        self._verdicts[untried], self._verdicts[different] = _SAME, _DIFFERENT
+        places = np.flatnonzero(data.values >= 0xC0)[self._verdicts.take(codes) == _DIFFERENT]
+        return redone(ids, texts, np.searchsorted(data.offsets, places, side="right") - 1, self._reference)
