@@ -31,7 +31,7 @@ serve(Connection(int(pipe)), int(parent), [])
 
 def can_fork() -> bool:
     """A lock that another thread holds would stay locked in the copy. No stage needs that of tqdm's."""
-    threads = sum(thread.name != "tqdm_monitor" for thread in threading.enumerate())
+    threads = sum(thread.name not in ("tqdm_monitor", "raypack-idle") for thread in threading.enumerate())
     return sys.platform == "linux" and threads == 1 and not multiprocessing.current_process().daemon
 
 

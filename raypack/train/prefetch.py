@@ -1,9 +1,10 @@
 """Run an iterator in a thread, a few items ahead of its consumer."""
 
 import atexit
+import os
 import queue
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -14,11 +15,37 @@ T = TypeVar("T")
 _END = object()
 
 
+_idle: list[queue.SimpleQueue[Callable[[], None]]] = []  # the inboxes of threads that wait for work
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _in_a_thread(work: Callable[[], None]) -> None:
+    """Threads are used again, since Arrow's allocator never gives back all that a thread has held."""
+
+    def serve() -> None:
+        while True:
+            work, thread = inbox.get(), threading.current_thread()
+            thread.name = "raypack-prefetch"
+            work()
+            thread.name = "raypack-idle"
+            del work  # it holds a Loader
+            _idle.append(inbox)
+
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        threading.Thread(target=serve, name="raypack-prefetch", daemon=True).start()
+    inbox.put(work)
+
+
 def prefetched(items: Generator[T, None, None], depth: int) -> Generator[T, None, None]:
     ready: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(depth)
-    abandoned = threading.Event()
+    abandoned, finished, producer = threading.Event(), threading.Event(), list[threading.Thread]()
 
     def produce() -> None:
+        producer.append(threading.current_thread())
         try:
             for item in items:
                 ready.put((item, None))
@@ -29,20 +56,20 @@ def prefetched(items: Generator[T, None, None], depth: int) -> Generator[T, None
             ready.put((_END, error))
         finally:
             items.close()  # it may have a thread of its own
-            release_freed()  # each epoch has new threads
+            release_freed()
+            finished.set()
 
     def stop() -> None:
         abandoned.set()
         while not ready.empty():  # room for the one item that the producer may still put
             ready.get_nowait()
         # A thread that is inside torch or Arrow when Python exits aborts the process.
-        if thread is not threading.current_thread():
-            thread.join(timeout=10)
+        if threading.current_thread() not in producer:
+            finished.wait(timeout=10)
         with suppress(queue.Full):  # at exit, the consumer may be another such thread, and waiting
             ready.put_nowait((_END, RuntimeError("Prefetching was stopped.")))
 
-    thread = threading.Thread(target=produce, name="raypack-prefetch", daemon=True)
-    thread.start()
+    _in_a_thread(produce)
     atexit.register(stop)
     try:
         while True:
