@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo gpu-check test test-long test-pyarrow-15 test-quick test-tokenizers-1 lint
+.PHONY: demo docs gpu-check test test-long test-pyarrow-15 test-quick test-tokenizers-1 lint
 
 demo: $(VENV)/.product
 	$(BIN)/raypack run configs/pretrain.yaml runner=ray --overwrite
@@ -32,6 +32,9 @@ test-pyarrow-15: $(VENV)/.tools
 # It installs nothing, so PYTHON must have a torch with CUDA.
 gpu-check:
 	$(PYTHON) -m tests.transform.gpu_check
+
+docs: $(VENV)/.tools
+	$(BIN)/python docs/generate.py
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

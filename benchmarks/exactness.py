@@ -46,9 +46,8 @@ def main(corpus: Path) -> None:
         expected = [
             np.array([*encoding.ids, reference.token_to_id("<|endoftext|>")], np.int32)
             for path in sorted(corpus.glob("*.jsonl"))
-            for encoding in reference.encode_batch_fast(
-                [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
-            )
+            for line in path.read_bytes().splitlines()
+            for encoding in reference.encode_batch_fast([json.loads(line)["text"]])
         ]
         same = sum(np.array_equal(ours, theirs) for ours, theirs in zip(stored_documents(out), expected, strict=True))
         print(f"{same:,} of {len(expected):,} documents equal the ids from tokenizers")

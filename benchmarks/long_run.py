@@ -51,9 +51,13 @@ def main(corpus: Path, scratch: Path) -> None:
     slow, fast = map(min, seconds.values())
     print(f"{count:,} tokens: {slow:.1f} s from text, and {fast:.1f} s from a .bin ({fast / slow:.2f}x)", flush=True)
 
-    ids = np.unique(pq.read_table(text, columns=["example_ids"])[0].combine_chunks().flatten())
+    # The corpus has too few documents, so its ids are cut into examples of 512 and packed again.
+    stream = {"paths": str(scratch / "pair.bin"), "format": "ids", "dtype": "uint16"}
+    raypack_run({"input": stream, "layout": {"length": 512}}, scratch / "short")
+    raypack_run({"input": {"dataset": str(scratch / "short")}}, many := scratch / "many")
+    ids = np.unique(pq.read_table(many, columns=["example_ids"])[0].combine_chunks().flatten())
     chosen = np.random.default_rng(0).choice(ids, min(EXCLUDED, len(ids)), replace=False)
-    whole, less = best_rates({"whole": {"source": text}, "excluding": {"source": text, "exclude": chosen}}).values()
+    whole, less = best_rates({"whole": {"source": many}, "excluding": {"source": many, "exclude": chosen}}).values()
     print(f"{whole:.1f} M/s, and {less:.1f} without {len(chosen):,} of {len(ids):,} examples ({less / whole:.2f}x)")
 
     lists = pq.read_table(next(text.glob("part-*")), columns=["input_ids"])[0].combine_chunks()
@@ -61,7 +65,9 @@ def main(corpus: Path, scratch: Path) -> None:
     table = pa.table({"input_ids": lists, "weights": lists.cast(pa.list_(pa.float32()))})
     fields = {"input_ids": {"kind": "tokens"}, "weights": {"kind": "value", "per_token": "input_ids"}}
     for name, count in {"plain": 1, "floats": 2}.items():
-        config = raypack.Config(fields=dict(list(fields.items())[:count]), output={"path": scratch / name}, runner="local")
+        config = raypack.Config(
+            fields=dict(list(fields.items())[:count]), output={"path": scratch / name}, runner="local"
+        )
         raypack.run(config, records=table)
     plain, floats = best_rates({name: {"source": scratch / name} for name in ("plain", "floats")}).values()
     print(f"{plain:.1f} M/s, and {floats:.1f} with a float for each token ({floats / plain:.2f}x)")

@@ -4,7 +4,8 @@ input:
 tokenizer:
   name: google-t5/t5-small
 fields:
-  text: {objective: spans}
+  text:
+    objective: {name: spans, anywhere: true}   # by T5's own rule, a short text's one span is always its end
 layout:
   mode: pad
   length: 64

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from raypack.pipeline.write import run
     from raypack.train.checkpoints import read_state
     from raypack.train.in_memory import pack, unpack
+    from raypack.train.input_order import in_input_order
     from raypack.train.loader import Loader
     from raypack.train.lookup import locate
     from raypack.train.rows import Rows
@@ -32,6 +33,7 @@ __all__ = [
     "collate",
     "connect",
     "dataset",
+    "in_input_order",
     "load_config",
     "load_mixture",
     "locate",
@@ -57,6 +59,7 @@ _HOMES = {
     "collate": "integrations.transformers.collate",
     "connect": "cluster.connect",
     "dataset": "pipeline.lazy",
+    "in_input_order": "train.input_order",
     "load_config": "config",
     "load_mixture": "config",
     "locate": "train.lookup",

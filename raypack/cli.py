@@ -5,20 +5,24 @@ import gc
 import json
 import logging
 import os
+import shlex
 import signal
 import sys
 import time
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from raypack.core.wording import amount
 from raypack.errors import ConfigError, DatasetError, RaypackError
 
+if TYPE_CHECKING:
+    from raypack.config import Config
+
 app = typer.Typer(
-    help="Raw text to training batches on Ray.",
+    help="Turn raw text into training batches. Start with: raypack init data.jsonl",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -34,10 +38,69 @@ MOST_PROBLEMS = 20
 
 
 class ExportFormat(StrEnum):
+    """The formats that `raypack export` writes."""
+
     megatron = "megatron"
 
 
-@app.command()
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"raypack {version('raypack')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _column(help: str) -> Any:
+    return typer.Option(metavar="COLUMN", help=help)
+
+
+@app.command(epilog="Example: raypack init data.jsonl --tokenizer openai-community/gpt2")
+def init(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="The data: a file, folder, glob or URI.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[input.KEY=VALUE]...", help="Such as input.format=lines.")
+    ] = None,
+    tokenizer: Annotated[str | None, typer.Option(metavar="NAME", help="Your model's hub id or folder.")] = None,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="The job file to write.")] = Path("job.yaml"),
+    text: Annotated[str | None, _column("The column of text.")] = None,
+    chat: Annotated[str | None, _column("The column of chats.")] = None,
+    prompt: Annotated[str | None, _column("The column of prompts.")] = None,
+    answer: Annotated[str | None, _column("The column of answers, or of chosen ones.")] = None,
+    rejected: Annotated[str | None, _column("The column of rejected answers.")] = None,
+) -> None:
+    """Look at your data, and write a job for it. It overwrites nothing."""
+    from raypack.config.load import config_in
+    from raypack.init.job_file import job_text, sections_for
+    from raypack.report.terminal import say
+
+    if os.path.lexists(output):
+        raise ConfigError(f"{output} exists already. Name another file with --output.")
+    flags = {"text": text, "chat": chat, "prompt": prompt, "answer": answer, "rejected": rejected}
+    job = job_text(sections_for(path, tokenizer, {key: own for key, own in flags.items() if own}, overrides or []))
+    for line in job.splitlines():
+        say(line)
+    say("")
+    _show_first_rows(config_in(job), 1, first_example=True)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with output.open("x", encoding="utf-8") as file:
+            file.write(job)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {output}: {error.strerror}.") from None
+    say(f"Wrote {output}. Read it, and then: raypack run {shlex.quote(str(output))}")
+
+
+@app.command(epilog="Example: raypack run job.yaml layout.length=4096")
 def run(
     config: ConfigFile,
     overrides: Overrides = None,
@@ -56,7 +119,7 @@ def run(
     terminal.say(f"Done in {time.monotonic() - started:.1f} s.")
 
 
-@app.command()
+@app.command(epilog="Example: raypack preview job.yaml --rows 2")
 def preview(
     config: ConfigFile,
     overrides: Overrides = None,
@@ -68,34 +131,55 @@ def preview(
 ) -> None:
     """Check the config and show the first rows, without Ray."""
     from raypack.config import load_config
+
+    settings = load_config(config, overrides or [])
+    if not compare and not as_json:
+        return _show_first_rows(settings, rows)
+    from raypack.job.announce import announce
+    from raypack.job.prepare import prepare
+    from raypack.pipeline import preview as first
+    from raypack.report import terminal
+
+    announce(*(prepared := prepare(settings)))
+    if compare:
+        records, estimates = first.compare(*prepared)
+        return (
+            _print_lines([own._asdict() for own in estimates])
+            if as_json
+            else terminal.show_estimates(records, estimates)
+        )
+    made, _ = first.preview(*prepared, exact=True)
+    made.origin.log_findings(set())
+    _print_lines(made.table.slice(0, rows).to_pylist())
+
+
+def _show_first_rows(config: "Config", rows: int, first_example: bool = False) -> None:
+    """With `first_example`, the one row that is shown holds only the input's first example."""
     from raypack.job.announce import announce
     from raypack.job.prepare import prepare
     from raypack.pipeline import preview as first
     from raypack.report import terminal
     from raypack.report.decode import segments
 
-    job, plan = prepare(load_config(config, overrides or []))
+    if first_example:
+        layout = config.layout.model_copy(update={"max_segments": 1, "algorithm": "first_fit"})
+        config = config.model_copy(update={"layout": layout, "shuffle": False})
+    job, plan = prepare(config)
     announce(job, plan)
-    if compare:
-        records, estimates = first.compare(job, plan)
-        if as_json:
-            return _print_lines([estimate._asdict() for estimate in estimates])
-        return terminal.show_estimates(records, estimates)
-    made, sampled = first.preview(job, plan, exact=as_json)
+    made, sampled = first.preview(job, plan, exact=False)
     made.origin.log_findings(set())
-    if as_json:
-        return _print_lines(made.table.slice(0, rows).to_pylist())
     for number in range(min(rows, len(made.table))):
         row = segments(made.table.slice(number, 1), job.shape, job.tokenizing.tokenizers, job.config.seed)
         places = made.origin.locate([segment.example_id for segment in row])
         terminal.show_row(number, row, places, job.shape, PREVIEW_CHARACTERS)
     terminal.show_legend(job.shape, "special_text" in made.origin.notices)
-    terminal.say(f"The {'start of the ' if sampled else ''}first chunk gives {amount(len(made.table), 'row')}:")
-    terminal.show_account(made.origin.counts)
-    terminal.show_dropped(made.origin)
+    if not first_example:
+        terminal.say(f"The {'start of the ' if sampled else ''}first chunk gives {amount(len(made.table), 'row')}:")
+        terminal.show_account(made.origin.counts)
+        terminal.show_dropped(made.origin)
 
 
-@app.command()
+@app.command(epilog="Example: raypack inspect out/corpus --html report.html")
 def inspect(
     data: Annotated[
         str, typer.Argument(metavar="DIR_OR_MIXTURE", help="A dataset's folder, or a mixture's YAML file.")
@@ -200,7 +284,7 @@ def _inspect_dataset(directory: str, row: int | None, as_json: bool, html: Path 
         terminal.show_details(dataset)
 
 
-@app.command()
+@app.command(epilog="Example: raypack verify out/corpus --model openai-community/gpt2")
 def verify(
     directory: Directory,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Also compare packed and unpacked loss.")] = None,
@@ -236,7 +320,7 @@ def verify(
         say(f"OK: the loss is {words}.")
 
 
-@app.command()
+@app.command(epilog="Example: raypack vocab job.yaml")
 def vocab(config: ConfigFile, overrides: Overrides = None) -> None:
     """Build the vocabulary files that the config names."""
     from raypack.config import load_config
@@ -249,7 +333,7 @@ def vocab(config: ConfigFile, overrides: Overrides = None) -> None:
         say(line)
 
 
-@app.command()
+@app.command(epilog="Example: raypack export out/corpus megatron/corpus")
 def export(
     directory: Directory,
     prefix: Annotated[str, typer.Argument(metavar="PREFIX", help="Gives PREFIX.bin and PREFIX.idx.")],
@@ -267,12 +351,23 @@ def export(
         say(f"Wrote {own}.bin and {own}.idx: {held}.")
 
 
+@app.command(epilog="Example: raypack schema > raypack.schema.json")
+def schema(mixture: Annotated[bool, typer.Option("--mixture", help="That of a mixture's file.")] = False) -> None:
+    """Print the JSON Schema of a job's YAML file, for editors."""
+    from raypack.config import Config, Mixture
+    from raypack.config.json_schema import json_schema
+
+    print(json.dumps(json_schema(Mixture if mixture else Config), indent=1))
+
+
 def _print_lines(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         print(json.dumps(row, default=str))
 
 
 class _Plain(logging.Formatter):
+    """A log formatter that keeps users' text from acting on the terminal."""
+
     def format(self, record: logging.LogRecord) -> str:
         from raypack.report.printable import printable
 

@@ -11,24 +11,24 @@ def on_one_line(text: str) -> str:
 
 
 class RaypackError(ValueError):
-    """The message names the key, or the file and line, and the remedy."""
+    """The base of all errors that a user can mend. Its message names the key or the record, and the remedy."""
 
 
 class ConfigError(RaypackError):
-    """The job's settings, or a tokenizer that they name."""
+    """An error in a job's settings, or in a tokenizer that they name."""
 
 
 class InputError(RaypackError):
-    """An input file or a record in it."""
+    """An error in an input file, or in one of its records."""
 
 
 class MissingInputError(InputError):
-    """An input path that matches no data file."""
+    """The error for an input path that matches no data file."""
 
 
 class DatasetError(RaypackError):
-    """A stored dataset, an output folder or a loader state."""
+    """An error in a stored dataset, an output folder or a Loader's state."""
 
 
 class ClusterError(RaypackError):
-    """The Ray cluster cannot run the job."""
+    """The error for a Ray cluster that cannot run the job."""

@@ -1,4 +1,4 @@
-"""What can be known of the cluster without importing Ray."""
+"""Finds out about the cluster and the machine's CPUs without importing Ray."""
 
 import contextlib
 import logging
@@ -63,7 +63,7 @@ def _words_of(file: Path, separator: str | None = None) -> list[str]:
 
 
 def shared_path(location: str | os.PathLike[str], key: str = "The path") -> str:
-    """A path or URI to write to, in a form that means the same on every worker. `key` names it in the error.
+    """Gives an output path or URI in a form that means the same on every worker. `key` names it in the error.
 
     Under `ray job submit` a relative path is refused: it is in a temporary folder, so the result would be lost.
     """

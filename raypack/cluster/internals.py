@@ -57,6 +57,8 @@ def limit_running_tasks(dataset: Any, limit: Callable[[str], int | None]) -> Non
     from ray.data._internal.execution import backpressure_policy as policies
 
     class Limited(policies.BackpressurePolicy):
+        """A backpressure policy that asks `limit` for each operator's most tasks."""
+
         def can_add_input(self, op: Any) -> bool:
             return (most := limit(op.name)) is None or op.metrics.num_tasks_running < most
 

@@ -1,4 +1,4 @@
-"""What the stages ask of the cluster, chosen so that they cannot wait for ever."""
+"""The resources that the stages ask Ray for, chosen so that they cannot wait for ever."""
 
 import gc
 import logging
@@ -25,6 +25,8 @@ RECOUNT_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Actors:
+    """The size of the pool of transform actors, and their share of a GPU."""
+
     count: int
     gpus: float  # each; 0 runs the transform on the CPU
     most: int | None = None  # to which the pool may grow as nodes join

@@ -16,7 +16,7 @@ _counting: set[str] = set()  # the tasks of this process that keep a journal
 
 
 class Journal:
-    """What a task leaves in Ray's key-value store while it runs. What a later try finds there tells of a death."""
+    """A task's record of its progress in Ray's key-value store. A later try reads it after a death."""
 
     def __init__(self, prefix: str) -> None:
         self._prefix, self._node, self._chunk = prefix, ray.get_runtime_context().get_node_id(), ""

@@ -1,4 +1,4 @@
-"""Every node must see the job's paths: otherwise each writes to its own disk, and the job seems to succeed."""
+"""Checks that every node sees the job's paths. Otherwise each writes to its own disk, and the job seems to succeed."""
 
 from collections.abc import Callable, Mapping
 
@@ -10,7 +10,7 @@ from raypack.errors import ClusterError, RaypackError
 
 
 def refuse_relative(key: str, location: str) -> None:
-    """Kept for copies of the first release's jobs/launch.py."""
+    """Users' copies of jobs/launch.py import this, so it stays."""
     shared_path(location, key)
 
 

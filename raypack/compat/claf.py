@@ -22,6 +22,8 @@ ELMO_PAD = 261
 
 @dataclass
 class Batch:
+    """The features and labels of one batch."""
+
     features: dict[str, Any]
     labels: dict[str, Any]
 

@@ -91,6 +91,8 @@ def pack_dataset(
 
 @dataclass(frozen=True)
 class _ChunkPacker:
+    """Packs one batch of examples at a time, as the original op does."""
+
     length: int | Mapping[str, int]
     keys: Sequence[str] | None
     use_custom_ops: bool
@@ -127,7 +129,10 @@ class _ChunkPacker:
 
 @dataclass(frozen=True)
 class _PackedRows:
-    """Can be iterated as often as its examples can, so a second epoch is not silently empty."""
+    """The packed rows of a dataset of examples.
+
+    Can be iterated as often as its examples can, so a second epoch is not silently empty.
+    """
 
     examples: Iterable[Mapping[str, Any]]
     packer: _ChunkPacker

@@ -61,7 +61,11 @@ def grouping_columns(config: Config) -> list[str]:
 def field_columns(fields: Mapping[str, FieldConfig]) -> Wanted:
     wanted: Wanted = {}
     for name, field in fields.items():
-        own = parse_template(field.template)[1] if field.template is not None else [field.column or name]
+        own = (
+            parse_template(field.template)[1]
+            if field.template is not None
+            else [*(field.columns or [field.column or name])]
+        )
         other = field.prompt.common_with if isinstance(field.prompt, CommonStart) else field.prompt
         own += [
             column

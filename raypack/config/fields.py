@@ -1,4 +1,4 @@
-"""What holds for one field, from its own keys and the job's."""
+"""Works out a field's policies from its own keys and the job's."""
 
 from raypack.config.schema import CommonStart, Config
 from raypack.core.field import TooLong

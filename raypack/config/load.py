@@ -1,7 +1,8 @@
-"""A YAML file and dotted overrides to a Config or a Mixture."""
+"""Reads a YAML file and dotted overrides into a Config or a Mixture."""
 
 import os
 import re
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import yaml
 
 from raypack import files
+from raypack.config.formats import format_of_extension
 from raypack.config.mixture import Mixture
 from raypack.config.schema import Config, TopLevel
 from raypack.errors import ConfigError
@@ -49,16 +51,50 @@ for _tag, _pattern in {
 
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
-    """The job in a YAML file, after overrides such as `layout.length=4096`."""
+    """Reads a job from a YAML file, and applies overrides such as `layout.length=4096`."""
     return _load(Config, path, overrides)
 
 
+def config_in(text: str) -> Config:
+    """The job that some YAML text describes."""
+    return Config(**_parse(text, "the job"))
+
+
 def load_mixture(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Mixture:
-    """The mixture in a YAML file, after overrides such as `weights.code=5`."""
+    """Reads a mixture from a YAML file, and applies overrides such as `weights.code=5`."""
     return _load(Mixture, path, overrides)
 
 
 def _load(kind: type[T], path: str | os.PathLike[str], overrides: Iterable[str]) -> T:
+    suffixes = files.split_options(os.fspath(path))[0].lower().split("/")[-1].split(".")[1:]
+    is_data = os.path.isdir(path) or any(
+        format_of_extension(own) and own not in ("json", "txt") for own in suffixes[-2:]
+    )
+    try:
+        if is_data and suffixes[-1:] not in (["yaml"], ["yml"]):
+            raise ConfigError(f"{shown(str(path))} is data, and not a YAML file.")
+        settings = _settings_in(path, "sources and weights" if kind is Mixture else "input, tokenizer and output")
+    except ConfigError as error:
+        if kind is Mixture or suffixes[-1:] in (["yaml"], ["yml"]):
+            raise
+        words = str(error) if is_data else f"Cannot read this as a job's YAML file. {error}"
+        raise ConfigError(
+            f"{words}\nTo write a job for your data, run: raypack init {shlex.quote(shown(str(path)))}"
+        ) from None
+    path = shown(str(path))
+    if kind is Config and "sources" in settings and "input" not in settings:
+        raise ConfigError(f"{path} is a mixture, not a job. Give it to raypack.Loader or `raypack inspect`.")
+    if kind is Mixture and "input" in settings and "sources" not in settings:
+        raise ConfigError(f"{path} is a job, not a mixture. Name its output.path, or pass raypack.load_config(path).")
+    overridden(settings, [overrides] if isinstance(overrides, str) else overrides)
+    try:
+        return kind(**settings)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _settings_in(path: str | os.PathLike[str], keys: str) -> dict[str, Any]:
+    name = shown(str(path))
     try:
         if files.is_uri(os.fspath(path)):
             text = files.read_bytes(os.fspath(path), 0, MOST_BYTES + 1).to_pybytes()
@@ -66,24 +102,19 @@ def _load(kind: type[T], path: str | os.PathLike[str], overrides: Iterable[str])
             with Path(path).open("rb") as file:  # it may be a pipe
                 text = file.read(MOST_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"Cannot read the config {shown(str(path))}: {error.strerror or 'read failed'}.") from None
-    path = shown(str(path))
+        raise ConfigError(f"Cannot read the config {name}: {error.strerror or 'read failed'}.") from None
     if len(text) > MOST_BYTES:
-        raise ConfigError(f"{path} is over {MOST_BYTES >> 20} MB, too large for a config.")
-    settings = _parse(text, str(path))
-    if not isinstance(settings, dict):
-        keys = "sources and weights" if kind is Mixture else "input, tokenizer and output"
-        raise ConfigError(f"{path} must hold keys such as {keys}.")
-    if kind is Config and "sources" in settings and "input" not in settings:
-        raise ConfigError(f"{path} is a mixture, not a job. Give it to raypack.Loader or `raypack inspect`.")
-    if kind is Mixture and "input" in settings and "sources" not in settings:
-        raise ConfigError(f"{path} is a job, not a mixture. Name its output.path, or pass raypack.load_config(path).")
-    for override in [overrides] if isinstance(overrides, str) else overrides:
+        raise ConfigError(f"{name} is over {MOST_BYTES >> 20} MB, too large for a config.")
+    if not isinstance(settings := _parse(text, name), dict):
+        raise ConfigError(f"{name} must hold keys such as {keys}.")
+    return settings
+
+
+def overridden(settings: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    """Applies overrides such as `layout.length=4096` to the settings, in place."""
+    for override in overrides:
         _override(settings, override)
-    try:
-        return kind(**settings)
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
+    return settings
 
 
 def _parse(text: bytes | str, name: str) -> Any:

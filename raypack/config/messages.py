@@ -1,4 +1,4 @@
-"""Pydantic's validation errors as lines that name the key and the remedy."""
+"""Rewrites Pydantic's validation errors as lines that name the key and the remedy."""
 
 from collections.abc import Iterator
 from difflib import get_close_matches

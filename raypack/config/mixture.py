@@ -1,4 +1,4 @@
-"""A mixture's keys. docs/mixtures.md describes them."""
+"""A mixture's keys. descriptions.py says what each means."""
 
 import os
 from itertools import pairwise
@@ -12,6 +12,8 @@ Weights = dict[str, NonNegativeFloat]
 
 
 class MixtureSource(Section):
+    """One entry of a mixture's `sources`."""
+
     path: Location
     source: str | None = None
 
@@ -22,6 +24,8 @@ class MixtureSource(Section):
 
 
 class MixtureStage(Section):
+    """One entry of a mixture's `stages`."""
+
     from_tokens: PositiveFloat
     weights: Weights
 

@@ -1,4 +1,4 @@
-"""Every YAML key, with its type and default. docs/configuration.md describes them."""
+"""Every YAML key, with its type and default. descriptions.py says what each means."""
 
 import contextlib
 import math
@@ -53,6 +53,8 @@ Side = Literal["right", "left"]
 
 
 class Section(BaseModel):
+    """The base of every section of the YAML. It is frozen, and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 
     @model_validator(mode="before")
@@ -74,6 +76,8 @@ def _as_written(value: Any) -> Any:
 
 
 class SourceConfig(Section):
+    """The `input` section, or one entry of a list of them."""
+
     name: str | None = None
     paths: Locations | None = None
     aligned: Annotated[dict[str, Locations], Field(min_length=1)] | None = None
@@ -161,12 +165,16 @@ class SourceConfig(Section):
 
 
 class SplitRegex(BaseModel):
+    """The form of `tokenizer.split` that gives a pattern."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     regex: str
 
 
 class TokenizerConfig(Section):
+    """The `tokenizer` section."""
+
     name: Location | None = None
     vocab: Location | None = None
     split: Literal["whitespace", "chars", "smiles"] | SplitRegex = "whitespace"
@@ -215,14 +223,20 @@ class TokenizerConfig(Section):
 
 
 class PromptTemplate(Section):
+    """The form of `prompt` that fills a template from columns."""
+
     template: str
 
 
 class CommonStart(Section):
+    """The form of `prompt` that takes the start which two columns share."""
+
     common_with: str
 
 
 class ObjectiveConfig(Section):
+    """A field's `objective` section."""
+
     name: str
     rate: Annotated[float, Field(gt=0, le=1)] | None = None
     mean_span: Annotated[float, Field(ge=1)] = 3.0
@@ -259,9 +273,12 @@ class ObjectiveConfig(Section):
 
 
 class FieldConfig(Section):
+    """One entry of `fields`."""
+
     kind: Literal["text", "chat", "tokens", "words", "value"] = "text"
     role: Literal["causal", "encoder", "decoder", "tags"] = "causal"
     column: str | None = None
+    columns: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     template: str | None = None
     prompt: str | PromptTemplate | CommonStart | None = None
     train_on: Literal["assistant", "last", "all"] = "assistant"
@@ -326,6 +343,10 @@ class FieldConfig(Section):
     def _keys_suit_the_kind(self) -> Self:
         if self.column is not None and self.template is not None:
             raise ValueError("give either column or template")
+        if self.columns and (
+            self.column or self.classes or self.per_token or self.dtype not in ("auto", "float32", "float64")
+        ):
+            raise ValueError("columns makes a vector of floats, so give no column, classes, per_token or other dtype")
         if self.max_length and self.max_length < (self.min_length or 0):
             raise ValueError("max_length is below min_length, so every example would be dropped")
         if self.generation_prompt and self.prompt is not None:
@@ -350,11 +371,13 @@ _KINDS_OF_KEY = {
     **dict.fromkeys(["train_on", "tools", "system", "template_args", "template_args_column"], ("chat",)),
     **dict.fromkeys(["generation_prompt", "stop_tokens", "turns", "history"], ("chat",)),
     **dict.fromkeys(["labels", "loss_mask", "attention_mask"], ("tokens",)),
-    **dict.fromkeys(["dtype", "per_token"], ("value",)),
+    **dict.fromkeys(["dtype", "per_token", "columns"], ("value",)),
 }
 
 
 class BucketConfig(Section):
+    """The `bucket` section."""
+
     boundaries: Auto | list[Length] = "auto"
     max_tokens: PositiveInt | None = None
     batch_size: PositiveInt | list[PositiveInt] | None = None
@@ -372,6 +395,8 @@ class BucketConfig(Section):
 
 
 class LayoutConfig(Section):
+    """The `layout` section."""
+
     mode: Literal["pack", "pad"] = "pack"
     length: Length = 2048
     algorithm: Literal["auto", "best_fit", "first_fit", "concat"] = "auto"
@@ -395,6 +420,8 @@ class LayoutConfig(Section):
 
 
 class TransformConfig(Section):
+    """The `transform` section."""
+
     shift: bool = False
     isolate: bool = True
     dropout: Share = 0.0
@@ -424,6 +451,8 @@ class ValidationConfig(Section):
 
 
 class OutputConfig(Section):
+    """The `output` section."""
+
     path: Location | None = None
     form: Literal["compact", "tensors"] = "compact"
     validation: HeldOutShare | ValidationConfig = 0.0

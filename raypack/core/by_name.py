@@ -1,4 +1,4 @@
-"""Stored JSON back to an object, by the names that this release knows."""
+"""Rebuilds an object from stored JSON, by the names that this release knows."""
 
 from collections.abc import Callable, Mapping
 from functools import cache

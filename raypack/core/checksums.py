@@ -17,7 +17,7 @@ def digest(value: Any) -> str:
 
 
 def hashed_settings(values: Mapping[str, Any], defaults: Mapping[str, Any], first: Collection[str]) -> dict[str, Any]:
-    """What a fingerprint covers: the first release's keys, and any later key that is not at its default.
+    """What a fingerprint covers: a fixed set of keys, and any other key that is not at its default.
 
     >>> hashed_settings({"seed": 0, "later": 0, "set": 1}, {"seed": 0, "later": 0, "set": 0}, first=["seed"])
     {'seed': 0, 'set': 1}

@@ -36,6 +36,8 @@ def without_nulls(value: Any) -> Any:
 
 
 class Place(NamedTuple):
+    """The location of a record, in words that a user can follow."""
+
     file: str  # without credentials
     place: str  # such as "line 12" or "row 3"
 
@@ -44,6 +46,8 @@ class Place(NamedTuple):
 
 
 class BadRecord(NamedTuple):
+    """A record that was skipped, with its location and the reason."""
+
     file: str
     place: str
     reason: str
@@ -86,7 +90,7 @@ class ChunkSet:
 
 @dataclass
 class Origin:
-    """Which chunk this is and what has happened to it so far. Every stage passes it on."""
+    """A chunk's identity and its account so far. Every stage passes it on."""
 
     key: Key = (0, 0)
     source: str = "input"
@@ -145,6 +149,8 @@ class Origin:
 
 @dataclass
 class Records:
+    """A chunk's records as columns, before they are tokenized."""
+
     origin: Origin
     ids: Int64Array
     columns: dict[str, RecordColumn]
@@ -204,5 +210,7 @@ class Examples:
 
 @dataclass
 class RowTable:
+    """A chunk's finished rows."""
+
     origin: Origin
     table: pa.Table  # the stored columns, compact or tensors

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 IGNORE = -100  # the label of a token that carries no loss
 INT32, INT64 = pa.int32(), pa.int64()
 
-Form = Literal["compact", "tensors"]
+StoredForm = Literal["compact", "tensors"]
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Column:
         )
 
 
-def columns_of(shape: "Shape", form: Form, among: Collection[str] | None = None) -> tuple[Column, ...]:
+def columns_of(shape: "Shape", form: StoredForm, among: Collection[str] | None = None) -> tuple[Column, ...]:
     """The columns in their stored order, or those of them that are `among` a table's.
 
     Rows have all of them but `example_offsets`, which they have only where examples can be split.
@@ -94,7 +94,7 @@ def token_tensors(shape: "Shape", sequence: "Field") -> tuple[Column, ...]:
         usual.append(_derived("attention_mask"))
     if sequence.labelled and sequence.shift:
         usual.append(_derived("shift_labels", IGNORE))
-    if sequence.dropout > 0:  # stored tensors keep their draw
+    if sequence.dropout > 0 or sequence.evaluated:  # stored tensors keep their draw
         usual.append(Column("noised_input_ids", "token", fill=sequence.pad_id))
     columns = sequence.objective.tensors(sequence, [*usual, *stored.values()])
     if sequence.pair:

@@ -1,15 +1,15 @@
-"""Stored tensors back to compact rows, by lengths alone and without torch."""
+"""Turns stored tensors back into compact rows, by lengths alone and without torch."""
 
 import numpy as np
 import pyarrow as pa
 
-from raypack.core.columns import Form, columns_of
+from raypack.core.columns import StoredForm, columns_of
 from raypack.core.field import Shape
 from raypack.core.ragged import Ragged, offsets_of, stretches_of
 from raypack.errors import DatasetError
 
 
-def form_of(names: list[str], shape: Shape) -> Form:
+def form_of(names: list[str], shape: Shape) -> StoredForm:
     """Of stored rows that have these columns."""
     return "tensors" if shape.fields[0].column("position_ids") in names else "compact"
 

@@ -17,7 +17,7 @@ TooLong = Literal["split", "truncate", "drop", "drop_turns", "fail"]
 
 @dataclass(frozen=True)
 class Pair:
-    """How a field joins two texts into one sequence."""
+    """The tokens and token types with which a field joins two texts."""
 
     middle: tuple[int, ...]  # the ids between its two texts
     types: tuple[int, ...]  # a token type for each id of the markers and the middle, and one for each text
@@ -54,6 +54,7 @@ class Field:
     shift: bool = False
     dropout: float = 0.0
     dropout_id: int | None = None
+    evaluated: bool = False  # its dropout is off for an evaluation, so `noised_input_ids` is a copy of the ids
     tokenizer: str | None = None  # its key among the job's tokenizers
     objective: Objective = attribute(default_factory=Objective)
     pair: Pair | None = None
@@ -107,7 +108,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Shape:
-    """All that is needed to turn compact rows into tensors."""
+    """The description of a dataset's rows: all that is needed to turn compact rows into tensors."""
 
     fields: tuple[Field, ...]
     values: tuple[str, ...] = ()  # the names of the value fields, but for those that a field has per token

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from raypack.core.field import Field
 
 
-class Lists(dict[str, Ragged]):
+class RowArrays(dict[str, Ragged]):
     """A table's list columns as NumPy views, each made once. A slice cuts those of the whole, which costs less."""
 
     def __init__(self, table: pa.Table, make: Callable[[str], Ragged] | None = None) -> None:
@@ -59,5 +59,5 @@ class Lists(dict[str, Ragged]):
             raise DatasetError(f"{name} is not as long as seq_lengths says. The transform takes compact rows.")
         return Ragged(self[name].values, offsets)
 
-    def slice(self, start: int, stop: int) -> "Lists":
-        return Lists(self.table.slice(start, stop - start), lambda name: self[name].slice(start, stop))
+    def slice(self, start: int, stop: int) -> "RowArrays":
+        return RowArrays(self.table.slice(start, stop - start), lambda name: self[name].slice(start, stop))

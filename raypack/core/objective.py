@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from raypack.core.columns import IGNORE, Column
-from raypack.core.lists import Lists
+from raypack.core.lists import RowArrays
 from raypack.core.ragged import BoolArray, Int64Array, Ragged, positions
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from raypack.config.schema import ObjectiveConfig
     from raypack.core.field import Field
-    from raypack.objectives.setup import Setup
+    from raypack.objectives.setup import ObjectiveSetup
     from raypack.transform.draws import Draw
 
 
@@ -45,7 +45,7 @@ class Objective:
         """Raises ValueError for settings that cannot work."""
 
     @classmethod
-    def resolve(cls, setup: "Setup") -> "Field":
+    def resolve(cls, setup: "ObjectiveSetup") -> "Field":
         """The field with this objective, once its tokens have been found in the tokenizer."""
         return replace(setup.field, objective=cls())
 
@@ -84,7 +84,7 @@ class Objective:
         """How many tokens of each example it can work with. An example that has none is dropped."""
         return np.ones(len(examples), np.int64)
 
-    def label_counts(self, field: "Field", rows: Lists) -> Int64Array:
+    def label_counts(self, field: "Field", rows: RowArrays) -> Int64Array:
         """How many labels each segment has. They must be as many in every draw, since a step's loss is weighed so."""
         lengths = rows.entries(field, "seq_lengths").astype(np.int64)
         untrained = rows.untrained_heads(field)

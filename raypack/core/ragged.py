@@ -84,7 +84,7 @@ def numpy_dtype(kind: pa.DataType) -> np.dtype:
 
 @dataclass(frozen=True)
 class Ragged:
-    """Sequence `i` is `values[offsets[i]:offsets[i + 1]]`. The offsets run from 0 to `len(values)`."""
+    """Sequences of different lengths in one flat array. Sequence `i` is `values[offsets[i]:offsets[i + 1]]`."""
 
     values: npt.NDArray[Any]
     offsets: Int64Array

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypack.core.field import Field, Shape
-from raypack.core.lists import Lists
+from raypack.core.lists import RowArrays
 from raypack.core.ragged import Int64Array, Ragged
 
 
@@ -12,13 +12,13 @@ def trained_tokens(field: Field, table: pa.Table) -> Int64Array:
     """For each compact row, how many of its tensor `labels` are not -100."""
     if not field.labelled or table.num_rows == 0:
         return np.zeros(table.num_rows, dtype=np.int64)
-    rows = Lists(table)
+    rows = RowArrays(table)
     return Ragged(field.objective.label_counts(field, rows), rows[field.column("seq_lengths")].offsets).sums()
 
 
 def trained_examples(shape: Shape, table: pa.Table) -> Int64Array:
     """For each compact row, its segments that have a trained token. Where no field has labels, that is all of them."""
-    rows = Lists(table)
+    rows = RowArrays(table)
     segments = rows[shape.fields[0].column("seq_lengths")]
     counts = [field.objective.label_counts(field, rows) for field in shape.fields if field.labelled and len(table)]
     return Ragged(np.any(counts, axis=0), segments.offsets).sums() if counts else segments.lengths

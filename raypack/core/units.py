@@ -1,4 +1,4 @@
-"""A *unit* is what the Loader deals out whole: a row or, when bucketed, a batch."""
+"""Measures and selects units. A *unit* is what the Loader deals out whole: a row or, when bucketed, a batch."""
 
 from itertools import pairwise
 

@@ -1,4 +1,4 @@
-"""Whether a value field fits a tensor. The answer must hold for a whole dataset, and not only for one batch."""
+"""Decides for a whole dataset whether a value field fits a tensor."""
 
 from itertools import pairwise
 from typing import Any

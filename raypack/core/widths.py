@@ -5,7 +5,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from raypack.core.field import Field, Shape
-from raypack.core.lists import Lists
+from raypack.core.lists import RowArrays
 from raypack.core.ragged import Int64Array, Ragged, as_numpy
 
 
@@ -26,7 +26,7 @@ def batch_edges(table: pa.Table) -> Int64Array:
 
 def cell_lengths(field: Field, table: pa.Table) -> Ragged:
     """For each compact row, the cells that each of its segments takes."""
-    return Lists(table).cells(field)
+    return RowArrays(table).cells(field)
 
 
 def row_widths(shape: Shape, field: Field, table: pa.Table) -> Int64Array:
@@ -52,4 +52,4 @@ def batch_widths(shape: Shape, field: Field, table: pa.Table, edges: Int64Array)
 
 
 def _fullest(field: Field, table: pa.Table, edges: Int64Array) -> Int64Array:
-    return Ragged(Lists(table).room(field), edges).maxima()
+    return Ragged(RowArrays(table).room(field), edges).maxima()

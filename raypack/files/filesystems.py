@@ -17,6 +17,8 @@ _VERSION_KEYS = ("ETag", "etag", "blob_id", "xet_hash", "Last-Modified")
 
 
 class Status(NamedTuple):
+    """A file's type, size and time, with its version where the store gives one."""
+
     info: pafs.FileInfo
     version: str = ""  # what changes with the content, where the store gives no time
 
@@ -76,7 +78,10 @@ def children(filesystem: pafs.FileSystem, path: str) -> list[Status]:
 
 
 class _Fsspec(pafs.FSSpecHandler):
-    """Arrow's own handler asks `isfile` and `isdir`, which take a failed request for a missing file."""
+    """An fsspec file system for Arrow.
+
+    Arrow's own handler asks `isfile` and `isdir`, which take a failed request for a missing file.
+    """
 
     def info(self, path: str) -> dict[str, Any]:
         self.fs.invalidate_cache()
@@ -111,7 +116,10 @@ class _Fsspec(pafs.FSSpecHandler):
 
 
 class _Hub(_Fsspec):
-    """Reads by plain HTTP, since the hub's own files have a layer of retries."""
+    """The Hugging Face hub as a file system.
+
+    Reads by plain HTTP, since the hub's own files have a layer of retries.
+    """
 
     def info(self, path: str) -> dict[str, Any]:
         """Asks for this one path, and does not list its folder. Only the expanded answer has the file's hash."""

@@ -1,4 +1,4 @@
-"""What lets SFTTrainer take rows that are already prepared. It accepts only a `datasets.Dataset`."""
+"""Lets TRL's SFTTrainer, which accepts only a `datasets.Dataset`, take rows that are already prepared."""
 
 import logging
 import sys

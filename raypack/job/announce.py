@@ -1,4 +1,4 @@
-"""What a job says at its start: its engines, and what the input's names and first lines suggest was not meant."""
+"""Logs a job's engines at its start, and warns of input that looks unintended."""
 
 import logging
 import os

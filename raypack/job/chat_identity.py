@@ -1,4 +1,4 @@
-"""A chat in one spelling, whichever a file uses, so that copies of it compare equal."""
+"""Normalizes a chat's spelling, so that copies of it compare equal."""
 
 from collections.abc import Callable
 from functools import partial

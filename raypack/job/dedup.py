@@ -27,7 +27,10 @@ GROUP_BITS = 12
 
 @dataclass(frozen=True)
 class Scratch:
-    """Files of rows of int64 in numbered groups, of which any stretch can be read alone."""
+    """Temporary files for the search for duplicates.
+
+    Files of rows of int64 in numbered groups, of which any stretch can be read alone.
+    """
 
     folder: Folder
     prefix: str
@@ -60,7 +63,7 @@ def write_hashes(records: Records, hashes: Hashes, scratch: Scratch) -> None:
     scratch.write(_name(records.origin.key), rows, groups, 2**GROUP_BITS)
 
 
-class Searched(NamedTuple):
+class SearchCounts(NamedTuple):
     """How many records the search of one part has found."""
 
     part: int  # its first group
@@ -68,14 +71,14 @@ class Searched(NamedTuple):
     near_copies: int
 
 
-def search_part(groups: range, scratch: Scratch, chunks: Sequence[Key]) -> list[Searched]:
+def search_part(groups: range, scratch: Scratch, chunks: Sequence[Key]) -> list[SearchCounts]:
     """Writes the ids of the part's copies, and the complements of its near copies' ids."""
     parts = [part.reshape(-1, 3) for part in scratch.read(list(map(_name, chunks)), groups)]
     rows, owners = np.concatenate(parts), np.arange(len(chunks)).repeat(list(map(len, parts)))
     later, near = copies(rows[:, :2].view(np.uint64))  # equal hashes are in input order
     ids = np.where(near, ~rows[:, 2], rows[:, 2])[later | near]
     scratch.write(f"part-{groups.start}", ids[:, None], owners[later | near], len(chunks))
-    return [Searched(groups.start, int(later.sum()), int(near.sum()))]
+    return [SearchCounts(groups.start, int(later.sum()), int(near.sum()))]
 
 
 class Copies(NamedTuple):

@@ -1,4 +1,4 @@
-"""What tells one job from another, and stays the same from release to release."""
+"""Computes the fingerprint that tells one job from another. It stays the same from release to release."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from raypack.job.prepare import InputPlan, Job
 # raw text are then refused, and never continued onto different rows.
 PLAN_VERSION = 1
 
-# The keys that the first release hashed, by section. Never add to these: a later key enters a fingerprint only when
+# The keys that are always hashed, by section. Never add to these: a later key enters a fingerprint only when
 # it is not at its default, so that stored fingerprints stay valid.
 _FIRST_KEYS = {
     "": "bucket layout transform output chunk_mb shuffle seed",
@@ -47,7 +47,7 @@ def fingerprint_parts(job: Job, plan: InputPlan) -> dict[str, Any]:
 
 
 def _hashed(section: BaseModel, path: str) -> dict[str, Any]:
-    """The keys of a section that enter the fingerprint, as JSON values, in the first release's order."""
+    """The keys of a section that enter the fingerprint, as JSON values, in a fixed order."""
     first = [key for key in _FIRST_KEYS.get(path, "").split() if key in type(section).model_fields]
     defaults = {key: info.get_default(call_default_factory=True) for key, info in type(section).model_fields.items()}
     chosen = hashed_settings(dict(section), defaults, first)

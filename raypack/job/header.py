@@ -1,4 +1,4 @@
-"""What a dataset says about the job that made it."""
+"""Builds the part of a manifest that describes the job."""
 
 from importlib.metadata import version
 from typing import Any

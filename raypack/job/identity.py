@@ -17,7 +17,7 @@ from raypack.tokenize.examples import TRAINED
 from raypack.tokenize.fields.text import as_list
 
 
-class Compared(NamedTuple):
+class ComparedColumns(NamedTuple):
     """A chunk's columns in the form in which they are compared, by name and in the order of their names."""
 
     columns: dict[str, RecordColumn]
@@ -29,7 +29,7 @@ class Compared(NamedTuple):
         return content_hashes(sequences, [self.columns[name] for name in sorted(self.values)])
 
 
-def compared(records: Records, job: Job, by: Sequence[str] | None, as_rendered: bool) -> Compared:
+def compared(records: Records, job: Job, by: Sequence[str] | None, as_rendered: bool) -> ComparedColumns:
     """The columns of the fields or columns in `by`, or of all fields.
 
     With `as_rendered`, chats also differ by any key of a message that their template names.
@@ -47,12 +47,12 @@ def compared(records: Records, job: Job, by: Sequence[str] | None, as_rendered: 
                 if name in columns:
                     columns[name] = list(map(partial(comparable, read), as_list(records.columns[name])))
     if not by:
-        return Compared(columns, frozenset(_columns_of(records, job, job.shape.values) - sequences))
+        return ComparedColumns(columns, frozenset(_columns_of(records, job, job.shape.values) - sequences))
     for name in columns.keys() - sequences:
         columns[name] = list(map(_as_key, as_list(columns[name])))
     if columns.keys().isdisjoint(sequences):
         _fill_missing_keys(columns, [records.columns[name] for name in sorted(own)])
-    return Compared(columns)
+    return ComparedColumns(columns)
 
 
 def warn_of_near_copies(records: Records, job: Job, found: BoolArray, key: str) -> None:

@@ -49,6 +49,8 @@ class SourceShards(NamedTuple):
 
 @dataclass(frozen=True)
 class Inheritance:
+    """The settings and sources that a job takes over from the datasets that it reads."""
+
     config: Config  # with a source for each of the datasets' own, and with their fields and tokenizers
     sources: dict[str, Source]
     names: dict[str, dict[str, str]]  # for each source, as in SourceShards

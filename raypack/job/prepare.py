@@ -1,4 +1,4 @@
-"""What the driver resolves once: the input's chunks, the tokenizers and the rows' shape."""
+"""Resolves a config once on the driver: the input's chunks, the tokenizers and the rows' shape."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from raypack.job.dedup import Duplicates
 from raypack.job.inherit import Inheritance, SourceShards, inherit
 from raypack.job.rereading import require_same_reading
 from raypack.layout import resolve_shape
-from raypack.read import Chunk, Inputs, Selection, Work, chunk_bytes, cut, list_inputs, plan_work, read
+from raypack.read import Chunk, Inputs, Selection, WorkItem, chunk_bytes, cut, list_inputs, plan_work, read
 from raypack.read.chunks.plan import check_chunk_bytes
 from raypack.select.conditions import Comparison
 from raypack.select.mapping import Mapper
@@ -28,7 +28,7 @@ Reading = Callable[[Selections], Iterable[Records]]
 
 @dataclass(frozen=True)
 class Job:
-    """All that a worker needs beside its chunk."""
+    """A resolved config: all that a worker needs beside its chunk."""
 
     config: Config
     selections: Selections
@@ -41,13 +41,15 @@ class Job:
 
 @dataclass(frozen=True)
 class InputPlan:
+    """A job's input files, divided into work items."""
+
     inputs: Inputs
     chunk_bytes: int
-    work: list[Work]
+    work: list[WorkItem]
     read_ahead: dict[Key, str] = field(default_factory=dict)  # checksums of the mapped chunks that the driver has read
 
     @property
-    def first_work(self) -> list[Work]:
+    def first_work(self) -> list[WorkItem]:
         """The first work item of each source."""
         return sorted({work.source: work for work in reversed(self.work)}.values(), key=lambda work: work.index)
 

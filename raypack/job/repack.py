@@ -13,7 +13,7 @@ from raypack.core.field import Field, Shape
 from raypack.core.ragged import Ragged, offsets_of
 from raypack.job.inherit import SourceShards
 from raypack.read import Chunk, Selection
-from raypack.read.chunks.plan import Extent
+from raypack.read.chunks.plan import FileSpan
 from raypack.read.formats.columns import Parsed, missing_column
 from raypack.read.limits import PLACE_BITS
 from raypack.read.selection import Candidates
@@ -25,7 +25,7 @@ from raypack.tokenize.examples import CUTS, TRAINED
 def read_shards(chunk: Chunk, shards: SourceShards, shape: Shape, selection: Selection, by: Sequence[str]) -> Records:
     """`by` names what dedup and the validation split go by."""
     origin, reading, theirs = chunk.origin, chunk.reading, {field.name: field for field in shards.shape.fields}
-    assert isinstance(chunk.content, Extent) and reading.source.inherited
+    assert isinstance(chunk.content, FileSpan) and reading.source.inherited
     entries = [shards.entries[file.location] for (file,) in chunk.content.file_sets]
     tables = [as_compact(ShardReader(shards.folder, entry).read(), shards.shape) for entry in entries]
     examples = StoredExamples(pa.concat_tables(tables), shards.shape)

@@ -1,4 +1,4 @@
-"""A job that reads a chunk twice must find the same records both times."""
+"""Checks that a job which reads a chunk twice finds the same records both times."""
 
 from raypack.core.chunk import Origin
 from raypack.errors import InputError

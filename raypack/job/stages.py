@@ -30,12 +30,14 @@ if TYPE_CHECKING:
 class Task:
     """A work item, and which of its chunks to make."""
 
-    work: read.Work
+    work: read.WorkItem
     chunks: ChunkSet = field(default_factory=ChunkSet)
 
 
 @dataclass(frozen=True)
 class Stage:
+    """A named function from one state of a chunk to the next."""
+
     name: str
     function: Callable[[Any], Iterable[Any]]
 

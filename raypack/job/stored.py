@@ -1,4 +1,4 @@
-"""What a dataset keeps of the job that wrote it: the list of input files, and the tokenizers."""
+"""Reads what a dataset keeps of its job: the list of input files, and the tokenizers."""
 
 # These types are built as the module loads, for msgspec.
 # mypy: disable-error-code="misc, valid-type, operator"

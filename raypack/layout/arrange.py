@@ -18,6 +18,8 @@ from raypack.packing.plan import pack
 
 @dataclass
 class Arrangement:
+    """The row of each segment, and the batch of each row."""
+
     segments: Segments
     rows: Int64Array  # each segment's, numbered in stored order
     batches: Int64Array | None  # each row's, rising from 0, when bucketed

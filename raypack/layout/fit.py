@@ -110,6 +110,9 @@ def _too_long_message(examples: Examples, failing: Int64Array, field: Field, con
         length_key = "bucket.max_tokens"
     policy_key = too_long_key(config, field.name)
     options = "truncate or drop" if split_obstacle(config, field.name) else "split, truncate or drop"
+    tokenizer = (settings and settings.tokenizer) or config.tokenizer
+    if tokenizer and tokenizer.split == "smiles":
+        options = "drop. A molecule that is cut is no longer valid"
     if field.kind == "chat":
         options = (
             f"{options}. drop_turns works on chats that are not yet tokenized"

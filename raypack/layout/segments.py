@@ -11,6 +11,8 @@ from raypack.core.ragged import Int64Array, Ragged
 
 @dataclass
 class Segments:
+    """A chunk's examples, or pieces of them, each short enough for a row."""
+
     pieces: Examples  # in input order; an example's id and values repeat for each of its pieces
     offsets: Int64Array  # where each piece starts in its example
 

@@ -18,6 +18,8 @@ from raypack.layout.segments import Segments
 
 @dataclass
 class Bucketed:
+    """A chunk's segments, each with its bucket."""
+
     segments: Segments
     buckets: Int64Array  # each segment's index into `Shape.bucket_widths`; 0 where there are none
 

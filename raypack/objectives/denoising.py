@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from raypack.core.columns import Column
 from raypack.core.field import Field
-from raypack.core.lists import Lists
+from raypack.core.lists import RowArrays
 from raypack.core.objective import Objective
 from raypack.core.ragged import Int64Array, Ragged
 
@@ -37,5 +37,5 @@ class Denoising(Objective):
     def entries(self, field: Field, segments: Ragged) -> dict[str, npt.NDArray[Any]]:
         return {"label_counts": self.count_labels(field, segments)}
 
-    def label_counts(self, field: Field, rows: Lists) -> Int64Array:
+    def label_counts(self, field: Field, rows: RowArrays) -> Int64Array:
         return rows.entries(field, "label_counts")

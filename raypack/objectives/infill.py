@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from raypack.core.field import Field
 from raypack.core.objective import Objective
-from raypack.objectives.setup import Setup
+from raypack.objectives.setup import ObjectiveSetup
 
 USUAL_RATE = 0.5
 # Before the prefix, the suffix and the middle.
@@ -43,7 +43,7 @@ class Infill(Objective):
     end_token: int | None = None  # ends a rearranged document, in place of the field's end marker
 
     @classmethod
-    def resolve(cls, setup: Setup) -> Field:
+    def resolve(cls, setup: ObjectiveSetup) -> Field:
         setup.require_room(own_tokens=3)
         setup.require_only_field()
         count = 4 if len(setup.asked.tokens) == 4 else 3

@@ -10,7 +10,7 @@ from raypack.core.field import Field
 from raypack.core.ragged import Int64Array, Ragged, stretches
 from raypack.core.randomness import DRAW_BITS
 from raypack.objectives.denoising import USUAL_RATE, Denoising
-from raypack.objectives.setup import Setup
+from raypack.objectives.setup import ObjectiveSetup
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,7 +32,7 @@ class Masked(Denoising):
     vocab_size: int = 0
 
     @classmethod
-    def resolve(cls, setup: Setup) -> Field:
+    def resolve(cls, setup: ObjectiveSetup) -> Field:
         setup.require_room()
         named = setup.tokenizer.template_tokens.get("mask_token")
         mask = setup.find_tokens("mask token", 1, [(token,) for token in (named, *MASKS) if token])

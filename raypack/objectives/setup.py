@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Setup:
+class ObjectiveSetup:
     """A field that has no objective yet, what its config asks for, and its tokenizer."""
 
     field: Field

@@ -13,7 +13,7 @@ from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of, posit
 from raypack.core.randomness import DRAW_BITS
 from raypack.errors import ConfigError
 from raypack.objectives.denoising import USUAL_RATE, Denoising
-from raypack.objectives.setup import Setup
+from raypack.objectives.setup import ObjectiveSetup
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,7 +46,7 @@ class Spans(Denoising):
             raise ValueError("rate must be below 1, since a kept token stands before each span")
 
     @classmethod
-    def resolve(cls, setup: Setup) -> Field:
+    def resolve(cls, setup: ObjectiveSetup) -> Field:
         setup.require_room()
         setup.require_only_field()
         usual = tuple(takewhile(setup.vocabulary.__contains__, map(SENTINEL.format, count())))

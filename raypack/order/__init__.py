@@ -1,1 +1,1 @@
-"""Which row comes at which position of a training run, with no I/O."""
+"""Computes which row comes at each position of a training run, with no I/O."""

@@ -1,4 +1,4 @@
-"""A step is a number of slots, each holding a unit. Every rank has its own run of them."""
+"""Deals a step's rows or batches out to the ranks."""
 
 import heapq
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from raypack.core.ragged import BoolArray, Int64Array
 
 @dataclass(frozen=True)
 class Dealing:
+    """The rule for dealing a step out. A step has slots that each hold a unit, and a rank owns a run of them."""
+
     rank: int = 0
     ranks: int = 1
     micro_batch: int | None = None  # the most units in one batch

@@ -37,6 +37,8 @@ class Anchor(NamedTuple):
 
 @dataclass(frozen=True)
 class Phase:
+    """A stretch of an epoch in which the weights stay the same."""
+
     stage: int
     start: int
     stop: int
@@ -45,7 +47,10 @@ class Phase:
 
 
 class EpochPlan:
-    """Tokens are counted at each source's mean for a unit, so that no position depends on the units that it takes."""
+    """The plan of one epoch of a mixture.
+
+    Tokens are counted at each source's mean for a unit, so that no position depends on the units that it takes.
+    """
 
     def __init__(self, recipe: Recipe, anchor: Anchor) -> None:
         self.recipe, self.anchor = recipe, anchor

@@ -11,19 +11,21 @@ from typing import NamedTuple
 import numpy as np
 
 from raypack.core import randomness
-from raypack.read import Work
+from raypack.read import WorkItem
 
 WINDOW_CHUNKS = 8  # in memory at a time, for a single source
 LEAST_CHUNKS, ALL_CHUNKS = 4, 16  # with several: for each source, and what they share by their sizes
 
 
 class Strand(NamedTuple):
-    work: list[Work]
+    """A sequence of work items that the raw stream reads in order, side by side with others."""
+
+    work: list[WorkItem]
     window_chunks: int
     length: float  # see `length_of`
 
 
-class Mark(NamedTuple):
+class ChunkPosition(NamedTuple):
     """A chunk within a strand."""
 
     item: int = 0
@@ -31,19 +33,19 @@ class Mark(NamedTuple):
     done: float = 0.0  # of the strand's length, before it
 
 
-def length_of(work: Work, stored_bytes: int) -> float:
+def length_of(work: WorkItem, stored_bytes: int) -> float:
     """About how much text so many of a work item's stored bytes give, to compare an archive with a plain file."""
     file = work.extent.file_sets[0][0]
     return stored_bytes * work.reading.share * file.estimated_bytes / max(file.size, 1)
 
 
-def strands_of(work: Sequence[Work], seed: int, epoch: int, shuffle: bool, interleave: bool) -> list[Strand]:
-    """Without `interleave` there is one strand, which is the first release's order."""
+def strands_of(work: Sequence[WorkItem], seed: int, epoch: int, shuffle: bool, interleave: bool) -> list[Strand]:
+    """Without `interleave` there is one strand, which is the order of format 1 states."""
     if shuffle:
         work = [work[index] for index in randomness.permutation(randomness.key("work", seed, epoch), len(work))]
     if not (shuffle and interleave):
         return [_strand(list(work), WINDOW_CHUNKS)]
-    by_source: dict[str, list[Work]] = {item.source: [] for item in sorted(work, key=lambda item: item.index)}
+    by_source: dict[str, list[WorkItem]] = {item.source: [] for item in sorted(work, key=lambda item: item.index)}
     for item in work:
         by_source[item.source].append(item)
     lengths = [_strand(items, 0).length for items in by_source.values()]
@@ -56,15 +58,15 @@ def strands_of(work: Sequence[Work], seed: int, epoch: int, shuffle: bool, inter
     return strands
 
 
-def _strand(work: list[Work], window_chunks: int) -> Strand:
+def _strand(work: list[WorkItem], window_chunks: int) -> Strand:
     return Strand(work, window_chunks, sum(length_of(item, item.stored_bytes) for item in work))
 
 
-def time_at(strand: Strand, mark: Mark) -> float:
+def time_at(strand: Strand, mark: ChunkPosition) -> float:
     return mark.done / strand.length if strand.length else 0.0
 
 
-def next_strand(strands: Sequence[Strand], marks: Sequence[Mark]) -> tuple[float, int | None]:
+def next_strand(strands: Sequence[Strand], marks: Sequence[ChunkPosition]) -> tuple[float, int | None]:
     """The time and the strand of the next window, or infinity and None after the last."""
     times = [(time_at(strand, mark), number) for number, (strand, mark) in enumerate(zip(strands, marks, strict=True))]
     return min((pair for pair in times if marks[pair[1]].item < len(strands[pair[1]].work)), default=(np.inf, None))

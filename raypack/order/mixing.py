@@ -1,4 +1,4 @@
-"""Which source each position takes, from integer weights alone.
+"""Chooses the source of each position in a mixture, from integer weights alone.
 
 Of the first `n` positions that reach a source, `floor(n * later / (own + later))` pass on to the later sources, where
 `own` is its weight and `later` the sum of theirs. So every source is within a few units of its share at any position,

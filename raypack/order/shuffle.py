@@ -35,6 +35,8 @@ def windows_of(shards: int, key: int) -> list[Int64Array]:
 
 
 class Shuffle:
+    """The endless shuffled order of one source's units."""
+
     def __init__(self, shard_units: Int64Array, key: int | None) -> None:
         """Without a key, every pass is in the stored order."""
         self._shard_units, self._key = shard_units, key

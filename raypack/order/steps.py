@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 
 class Schedule(NamedTuple):
-    """`sizes[i]` units in each step from `starts[i]` on. Steps count through the whole run, and `starts[0]` is 0."""
+    """A batch size for each step of a run.
+
+    `sizes[i]` units in each step from `starts[i]` on. Steps count through the whole run, and `starts[0]` is 0.
+    """
 
     starts: tuple[int, ...]
     sizes: tuple[int, ...]

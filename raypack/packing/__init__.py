@@ -1,4 +1,4 @@
-"""Lengths to rows, with no I/O."""
+"""Assigns examples to rows by their lengths, with no I/O."""
 
 from raypack.packing.first_fit import first_fit
 from raypack.packing.plan import plan_packing

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from raypack.packing.histogram import Histogram, Patterns, Stock
+from raypack.packing.histogram import Histogram, Patterns, UnplacedExamples
 
 
 def both_ends(histogram: Histogram, capacity: int, max_segments: int) -> Patterns:
@@ -11,7 +11,7 @@ def both_ends(histogram: Histogram, capacity: int, max_segments: int) -> Pattern
     >>> both_ends({8: 2, 2: 2, 1: 4}, 10, max_segments=3)
     [((8, 1, 1), 2), ((2, 2), 1)]
     """
-    stock = Stock(histogram)
+    stock = UnplacedExamples(histogram)
     patterns = []
     while stock.sizes:
         row = Counter([stock.sizes[-1]])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import repeat
 
 from raypack.packing.best_fit import best_fit
-from raypack.packing.histogram import Histogram, Patterns, Stock
+from raypack.packing.histogram import Histogram, Patterns, UnplacedExamples
 
 BITS_PER_STEP = 4096
 MAX_CAPACITY = 2**24
@@ -21,7 +21,7 @@ def exact_fill(histogram: Histogram, capacity: int, max_segments: int, steps: in
     >>> exact_fill({4: 2, 3: 4}, 10, max_segments=10, steps=100)
     [((4, 3, 3), 2)]
     """
-    stock = Stock(histogram)
+    stock = UnplacedExamples(histogram)
     patterns = []
     while stock.sizes and steps > 0 and capacity <= MAX_CAPACITY:
         first = stock.sizes[-1]
@@ -35,7 +35,7 @@ def exact_fill(histogram: Histogram, capacity: int, max_segments: int, steps: in
     return patterns + best_fit(stock.counts, capacity, max_segments)
 
 
-def _longest_first(stock: Stock, first: int, room: int) -> Iterator[int]:
+def _longest_first(stock: UnplacedExamples, first: int, room: int) -> Iterator[int]:
     for index in range(bisect_right(stock.sizes, room) - 1, -1, -1):
         size = stock.sizes[index]
         yield from repeat(size, min(stock.counts[size] - (size == first), room // size))

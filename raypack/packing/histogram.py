@@ -13,7 +13,7 @@ Histogram = dict[int, int]  # how many examples have each length; every count is
 Patterns = list[tuple[tuple[int, ...], int]]  # the lengths in a row, and how many rows are like it
 
 
-class Stock:
+class UnplacedExamples:
     """The examples that have no row yet."""
 
     def __init__(self, histogram: Histogram) -> None:

@@ -21,6 +21,8 @@ MAX_CAPACITY = 2**31 - 1
 
 
 class Packing(NamedTuple):
+    """The row of each example, and a lower bound on the number of rows."""
+
     rows: Int64Array  # each example's
     lower_bound: int  # no packing has fewer rows
 
@@ -33,7 +35,7 @@ def plan_packing(
     max_segments: int | None = None,
     seed: int = 0,
 ) -> Int64Array:
-    """A row number for each example, such that no row holds more than `capacity` tokens. Rows count from 0.
+    """Gives each example a row number, from 0, so that no row holds more than `capacity` tokens.
 
     `lengths` is `[n]`, or `[n, k]` for examples of k fields, with k capacities or one for all. `algorithm` is
     `auto` (fewest rows), `best_fit` or `first_fit` (in input order). `seed` decides which of the examples of

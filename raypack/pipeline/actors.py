@@ -12,6 +12,8 @@ from raypack.pipeline.envelope import apply_stage
 
 
 class TransformActor:
+    """A Ray actor that runs the transform stage on its own device."""
+
     def __init__(self, transform: ToTensors) -> None:
         import torch
 
@@ -32,7 +34,9 @@ class TransformActor:
 
 
 class LateGpuActor:
-    """Asks for its share of a GPU when the dataset starts to run.
+    """A transform actor for a lazy Dataset.
+
+    Asks for its share of a GPU when the dataset starts to run.
 
     A dataset is built before its trainers take their GPUs. An actor that Ray Data itself places would wait for ever
     where they take them all.

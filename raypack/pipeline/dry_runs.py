@@ -11,7 +11,7 @@ from raypack.job.output.writer import Output
 from raypack.job.prepare import InputPlan, Job
 from raypack.job.stages import Stage, Task, stages_of
 from raypack.pipeline.runner import Runner
-from raypack.read import Work
+from raypack.read import WorkItem
 from raypack.store.manifest import MANIFEST
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def first_other_rows(
     outputs: list[Output],
     tasks: list[Task],
     advance: Callable[[int, int], None],
-) -> Work | None:
+) -> WorkItem | None:
     """Makes finished chunks again, and gives the first work item whose rows are not those that the folder holds."""
     works = {task.work.index for task in tasks}
     unseen = {(side, key) for side, output in enumerate(outputs) for key in output.shards if key[0] in works}

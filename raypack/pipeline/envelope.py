@@ -1,4 +1,4 @@
-"""A chunk travels between stages as a table of one row, which Ray can neither split nor mix with another."""
+"""Wraps a chunk as a table of one row, which Ray Data can neither split nor mix with another."""
 
 import pickle
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Whether the chunks that a folder holds are those that the job would make now. Results are compared, never code."""
+"""Checks that the chunks which a folder holds are those that the job would make now, by their results."""
 
 import contextlib
 import logging
@@ -17,7 +17,7 @@ from raypack.job.prepare import InputPlan, Job
 from raypack.job.stages import Stage, Task, split_after, stages_of
 from raypack.pipeline.dry_runs import first_other_rows
 from raypack.pipeline.runner import Runner
-from raypack.read import InputFile, Work
+from raypack.read import InputFile, WorkItem
 from raypack.read.reader import changed_while_running
 from raypack.report.progress import progress
 from raypack.select.checksums import Difference, difference, has_results
@@ -64,7 +64,7 @@ class KeptChunks:
             if predates or (not of_input and self._is_touched(work)) or (not of_map and is_mapped):
                 self.to_make.append(Task(work, chunks))
 
-    def _is_touched(self, work: Work) -> bool:
+    def _is_touched(self, work: WorkItem) -> bool:
         return bool(self._touched) and not self._touched.isdisjoint(work.files)
 
     def announce(self) -> None:
@@ -116,7 +116,7 @@ class KeptChunks:
             if any(output.duplicates_checksums.get(key, checksum) != checksum for output in self._outputs):
                 raise other_job(self._outputs[0].folder, ["duplicates"], {}, {})
 
-    def _refusal(self, work: Work, changed: Difference) -> RaypackError:
+    def _refusal(self, work: WorkItem, changed: Difference) -> RaypackError:
         if self._at_start:
             return other_job(self._outputs[0].folder, [changed], {}, {})
         return changed_while_running(next(file.name for file in work.files if file in self._touched))

@@ -35,7 +35,7 @@ _warned: set[str] = set()  # the kinds that this worker has logged
 def dataset(
     config: Config, *, records: Dataset | None = None, form: Literal["tensors", "compact"] = "tensors"
 ) -> Dataset:
-    """The job's rows, made as they are read. When bucketed, a row of the Dataset is one whole batch.
+    """Gives a job's rows as a lazy Ray Dataset. When bucketed, a row of the Dataset is one whole batch.
 
     `records` is any Ray Dataset, in place of `input`. Each of its blocks is then a chunk.
     """

@@ -17,6 +17,8 @@ def in_process(payloads: Iterable[Any], stages: list[Stage]) -> Iterator[Any]:
 
 
 class LocalRunner:
+    """The runner that does all the work in this process."""
+
     def require_visible(self, checks: Mapping[str, Callable[[], object]]) -> None:
         """There is no other node that could lack a path."""
 

@@ -24,6 +24,8 @@ COMPARED_ROWS_A_BATCH = 8
 
 
 class Preview(NamedTuple):
+    """The first rows of a job."""
+
     rows: RowTable
     sampled: bool  # only the chunk's first records were laid out
 
@@ -41,6 +43,11 @@ def preview(job: Job, plan: InputPlan, exact: bool) -> Preview:
         skipped += rows.origin.bad
     with naming_skipped(skipped):
         raise nothing_to_write(total)
+
+
+def first_records(job: Job, plan: InputPlan) -> Records:
+    """The start of the first chunk."""
+    return _head(next(in_process(map(Task, plan.work), split_after(stages_of(job, tensors=False), "read")[0])))
 
 
 def _head(records: Records) -> Records:

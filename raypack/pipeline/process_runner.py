@@ -10,7 +10,10 @@ from raypack.pipeline.workers import ForkedWorker, SpawnedWorker, Worker
 
 
 class ProcessRunner(LocalRunner):
-    """A worker has one chunk at a time, so a death names its chunk. Standard pools can neither tell that nor stop."""
+    """The runner that has a worker process for each CPU.
+
+    A worker has one chunk at a time, so a death names its chunk. Standard pools can neither tell that nor stop.
+    """
 
     def __init__(self, processes: int, fork: bool) -> None:
         self._processes, self._fork = processes, fork

@@ -36,6 +36,8 @@ _SHARES = "raypack.cpus_each"
 
 
 class RayRunner:
+    """The runner that does the work on Ray Data."""
+
     def require_visible(self, checks: Mapping[str, Callable[[], object]]) -> None:
         require_on_every_node(checks)
 

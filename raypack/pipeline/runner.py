@@ -1,4 +1,4 @@
-"""Which runner a job gets."""
+"""Chooses and starts a job's runner."""
 
 import contextlib
 import logging
@@ -27,6 +27,8 @@ LONG_JOB_BYTES = 10**10  # a larger one is worth Ray's start for its retries
 
 
 class Runner(Protocol):
+    """The interface of what runs a job's stages."""
+
     def require_visible(self, checks: Mapping[str, Callable[[], object]]) -> None:
         """Fail unless each check passes wherever a stage may run. The keys name what the checks look for."""
 

@@ -1,4 +1,4 @@
-"""Running a dataset for its result: Ray's logs stay out of sight, and a stage's error comes back as it was raised."""
+"""Runs Ray with its logs out of sight, and gives a stage's error back as it was raised."""
 
 import contextlib
 import logging

@@ -21,6 +21,8 @@ from raypack.tokenize import count_tokens, vocabularies_to_build, write_vocabula
 
 
 class Tally(NamedTuple):
+    """One chunk's counts of tokens."""
+
     origin: Origin
     counters: dict[str, Counter[str]]  # by vocabulary file
 

@@ -18,7 +18,7 @@ from raypack.job.announce import announce
 from raypack.job.header import asks_for_the_same_rows, manifest_header, tokenizer_files
 from raypack.job.messages import naming_skipped, nothing_to_write
 from raypack.job.output.ownership import locked
-from raypack.job.output.receipt import Permit, Receipt
+from raypack.job.output.receipt import Receipt, WritePermit
 from raypack.job.output.writer import Output
 from raypack.job.prepare import InputPlan, Job, prepare
 from raypack.job.stages import Stage, Task, stages_of
@@ -166,7 +166,7 @@ def _write(runner: Callable[[], Runner], job: Job, plan: InputPlan, tasks: list[
             advance(receipt.stored_bytes, sum(field.tokens_written for field in receipt.counts.fields.values()))
 
 
-def _write_rows(rows: RowTable, shape: Shape, targets: list[tuple[Permit, dict[int, ChunkSet]]]) -> list[Receipt]:
+def _write_rows(rows: RowTable, shape: Shape, targets: list[tuple[WritePermit, dict[int, ChunkSet]]]) -> list[Receipt]:
     """A chunk that only one side of a validation split lacks leaves the other side's shard alone."""
     permit, missing = targets[rows.origin.held_out]
     work, chunk = rows.origin.key

@@ -2,7 +2,7 @@
 
 from raypack.read.chunks.cutting import Chunk, cut
 from raypack.read.chunks.places import locate
-from raypack.read.chunks.plan import Work, chunk_bytes, plan_work
+from raypack.read.chunks.plan import WorkItem, chunk_bytes, plan_work
 from raypack.read.find.listing import changed_since_listed, list_inputs
 from raypack.read.inputs import InputFile, Inputs
 from raypack.read.reading import check_bad_share, read, records_from_table
@@ -13,7 +13,7 @@ __all__ = [
     "InputFile",
     "Inputs",
     "Selection",
-    "Work",
+    "WorkItem",
     "changed_since_listed",
     "check_bad_share",
     "chunk_bytes",

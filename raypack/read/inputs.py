@@ -36,6 +36,8 @@ def _expansion(format: str, compression: str | None) -> int:
 
 
 class InputFile(NamedTuple):
+    """One listed input file."""
+
     source: str
     location: str
     size: int
@@ -130,6 +132,8 @@ class InputSource(NamedTuple):
 
 @dataclass
 class Inputs:
+    """All of a job's input files, with the settings of their sources."""
+
     files: list[InputFile]
     sources: list[InputSource]
     passed_over: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""What the readers refuse. docs/inputs.md states the same."""
+"""The limits on input files and records. docs/inputs.md states the same."""
 
 MIB = 1 << 20
 MAX_RECORD_BYTES = 128 * MIB

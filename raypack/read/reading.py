@@ -1,4 +1,4 @@
-"""A chunk as records: parsed, sampled and counted."""
+"""Reads a chunk's records: parses, samples and counts them."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -16,7 +16,7 @@ from raypack.errors import InputError
 from raypack.read.chunks.cutting import Chunk
 from raypack.read.chunks.fragments import fragments_of
 from raypack.read.chunks.places import LineMap
-from raypack.read.chunks.plan import Extent
+from raypack.read.chunks.plan import FileSpan
 from raypack.read.fan_out import HALF
 from raypack.read.formats.base import Fragment, format_of
 from raypack.read.formats.columns import Parsed, joined, missing_column
@@ -34,7 +34,7 @@ def read(chunk: Chunk, selection: Selection) -> Records:
     """The chunk's good records. It adds to `chunk.origin`, so a chunk is read once."""
     origin, reading, theirs = chunk.origin, chunk.reading, selection.asked
     fragments: Iterable[Fragment[Any]]
-    if isinstance(chunk.content, Extent):
+    if isinstance(chunk.content, FileSpan):
         fragments = fragments_of(chunk.content, reading.source, MIB, None if selection.mapper else list(theirs))
     else:
         fragments = chunk.content
@@ -122,7 +122,7 @@ def check_bad_share(counts: Counts, source: SourceConfig, name: str = "input") -
 def _require_key(source: InputSource, name: str, lacking: Fragment[Any]) -> None:
     """Tell records that lack a key from a wrong name, by the file's start, which no chunk size changes."""
     file, searched = lacking.file_set[0], 0
-    for fragment in fragments_of(Extent(0, [lacking.file_set], file.size, True), source, MIB):
+    for fragment in fragments_of(FileSpan(0, [lacking.file_set], file.size, True), source, MIB):
         if len(format_of(file).parse(fragment, {name: "any"}).faults) < len(fragment.places):
             return
         searched += fragment.size

@@ -1,4 +1,4 @@
-"""What a source's settings make of the records that a format gives: renaming, defaults, `where` and `map`."""
+"""Applies a source's renaming, defaults, `where` and `map` to parsed records."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ _STRICTNESS = ["optional", "tested", "any", "text", "record"]
 
 @dataclass
 class Candidates:
-    """A chunk's records as a format gave them, with columns by the source's names."""
+    """A chunk's parsed records, before a source's settings select among them."""
 
     origin: Origin
     ids: Int64Array

@@ -20,6 +20,8 @@ Decode = Callable[[list[int]], str]
 
 
 class Passage(NamedTuple):
+    """A stretch of decoded text that is all trained on, or all not."""
+
     text: str
     tokens: int
     trained: bool
@@ -27,6 +29,8 @@ class Passage(NamedTuple):
 
 
 class Segment(NamedTuple):
+    """One segment of a row, decoded."""
+
     example_id: int
     offset: int
     passages: dict[str, list[Passage]]  # by field

@@ -14,6 +14,8 @@ CLASSES_SHOWN = 30
 
 
 class Bar(NamedTuple):
+    """One bar of a histogram of lengths."""
+
     least: int
     most: int
     examples: int

@@ -26,7 +26,10 @@ _FORMAT_ADVICE = 'Set input.date_format to say how such dates are written, such 
 
 
 class Incomparable(Exception):
-    """A value is of another kind than the one that a condition names. Its message is advice, if there is any."""
+    """The error for a value that a condition cannot compare.
+
+    A value is of another kind than the one that a condition names. Its message is advice, if there is any.
+    """
 
 
 def tested_values(column: RecordColumn) -> list[Any]:

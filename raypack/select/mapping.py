@@ -57,7 +57,10 @@ class Mapper:
 
 
 class _NotARecord(Exception):
-    """Its message is the type that a map gave in place of a record."""
+    """The error for a map's result that is no record.
+
+    Its message is the type that a map gave in place of a record.
+    """
 
 
 def _as_record(given: Any) -> dict[str, Any] | None:

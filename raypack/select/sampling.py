@@ -1,4 +1,4 @@
-"""Which records a partial pass over a source takes."""
+"""Chooses the records that a partial pass over a source takes."""
 
 import numpy as np
 

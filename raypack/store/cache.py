@@ -1,4 +1,4 @@
-"""What was read last, kept within a budget."""
+"""A least-recently-used cache with a budget."""
 
 import threading
 from collections import OrderedDict

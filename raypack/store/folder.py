@@ -19,6 +19,8 @@ OPEN_OBJECTS = 8192
 
 
 class Folder:
+    """A dataset's folder, local or remote, whose files appear whole or not at all."""
+
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = files.absolute(os.fspath(location))
         self._open_objects: Cache[pa.NativeFile] = Cache(OPEN_OBJECTS)
@@ -144,6 +146,8 @@ class Folder:
 
 
 class MissingFileError(DatasetError):
+    """A file that a dataset needs is not in its folder."""
+
     pass
 
 

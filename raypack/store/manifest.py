@@ -13,7 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from raypack.core.account import Counts
-from raypack.core.columns import Form, columns_of
+from raypack.core.columns import StoredForm, columns_of
 from raypack.core.compact import as_compact
 from raypack.core.field import Shape
 from raypack.core.objective import Objective
@@ -133,7 +133,7 @@ class StoredDataset:
         return self.header["config"]["seed"]
 
     @property
-    def form(self) -> Form:
+    def form(self) -> StoredForm:
         return self.header["config"]["output"]["form"]
 
     @cached_property

@@ -64,6 +64,8 @@ CLAIM_TYPE = json_object(fingerprint_parts=_SECTION, tokenizers=_TOKENIZERS, cor
 
 
 class DamagedJsonError(DatasetError):
+    """A JSON file of a dataset is not what raypack writes."""
+
     pass
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from raypack.core.checksums import table_checksum
 from raypack.core.field import Field
-from raypack.core.lists import Lists
+from raypack.core.lists import RowArrays
 from raypack.core.ragged import Ragged, offsets_of
 from raypack.core.units import TOKENS, measure_units
 from raypack.core.wording import amount
@@ -77,7 +77,7 @@ def _check_field(table: pa.Table, field: Field, ids: Ragged, found: Counter[str]
     if not np.array_equal(lengths.sums(), tokens.lengths):
         yield f"has a row whose {field.column('seq_lengths')} do not add up to its tokens"
         return
-    if (widest := Lists(table).room(field).max(initial=0)) > field.length:
+    if (widest := RowArrays(table).room(field).max(initial=0)) > field.length:
         yield f"has a row of {amount(widest, 'token')} in field {field.name}, whose length is {field.length:,}"
     for own, entries in field.objective.entries(field, Ragged(tokens.values, offsets_of(lengths.values))).items():
         stored = Ragged.from_arrow(table[field.column(own)]).values

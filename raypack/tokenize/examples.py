@@ -18,7 +18,7 @@ from raypack.tokenize.fields.infill import infilled
 from raypack.tokenize.fields.markers import add_markers
 from raypack.tokenize.fields.pairs import encode_pairs
 from raypack.tokenize.fields.per_token import aligned_values
-from raypack.tokenize.fields.values import read_values, warn_of_separators
+from raypack.tokenize.fields.values import read_values, read_vectors, warn_of_separators
 from raypack.tokenize.fields.words import aligned_tags, encode_words
 from raypack.tokenize.resolve import Tokenizing
 from raypack.tokenize.suspicious import count_unknown, warn_of_markers, warn_of_trained_unknowns
@@ -68,6 +68,9 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
             examples.per_token[field.name, own.name] = aligned_values(column, own, field, examples, given, problems)
     for name, kind in tokenizing.value_types.items():
         config = tokenizing.configs[name]
+        if config.columns and not origin.tokenized:
+            examples.values[name] = read_vectors([records.columns[own] for own in config.columns], name, kind, problems)
+            continue
         column = records.columns[name if origin.tokenized else config.column or name]
         if config.classes and not origin.tokenized:
             examples.values[name] = class_ids(column, name, tokenizing.classes[name], problems)

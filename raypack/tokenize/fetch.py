@@ -87,6 +87,8 @@ def _from_hub(name: str, revision: str | None, key: str, companions: tuple[str, 
     from huggingface_hub.utils import tqdm
 
     class NoBar(tqdm):
+        """A stand-in for the hub's progress bar, which shows nothing."""
+
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"disable": True})
 

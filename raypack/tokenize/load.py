@@ -1,4 +1,4 @@
-"""A `tokenizer` section of the config becomes a Tokenizer. This runs once, on the driver."""
+"""Loads a Tokenizer from the config's `tokenizer` section. This runs once, on the driver."""
 
 import json
 import re

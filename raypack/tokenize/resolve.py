@@ -17,7 +17,7 @@ from raypack.core.columns import IGNORE, columns_of
 from raypack.core.field import Field, PerToken, Shape, TooLong
 from raypack.errors import ConfigError
 from raypack.objectives import OBJECTIVES
-from raypack.objectives.setup import Setup
+from raypack.objectives.setup import ObjectiveSetup
 from raypack.tokenize.fields.pairs import pair_of
 from raypack.tokenize.fields.per_token import infer_per_token
 from raypack.tokenize.fields.values import infer_type
@@ -31,7 +31,7 @@ _STEP_KEYS = ("num_trained_tokens", "dp_size", "last_in_step")  # the Loader add
 
 @dataclass(frozen=True)
 class Tokenizing:
-    """All that a worker needs to turn records into examples."""
+    """The resolved fields and tokenizers: all that a worker needs to turn records into examples."""
 
     fields: tuple[Field, ...]  # the sequence fields, in the config's order
     value_types: dict[str, pa.DataType]
@@ -74,7 +74,7 @@ def resolve_fields(
         if tokenizer and field.pair:
             own = replace(own, pair=pair_of(own, tokenizer))
         if tokenizer and field.objective:
-            setup = Setup(own, field.objective, tokenizer, most_cells(config, own.length), config.seed)
+            setup = ObjectiveSetup(own, field.objective, tokenizer, most_cells(config, own.length), config.seed)
             own = OBJECTIVES[field.objective.name].resolve(setup)
         fields[name] = own
     fields = {name: fields.get(name) or _tags(name, config, list(fields.values())) for name in sequences}
@@ -250,11 +250,14 @@ def _check_names(config: Config, sequences: Mapping[str, Field]) -> None:
 
 
 def _value_types(config: Config, sample: Callable[[], list[Records]]) -> dict[str, pa.DataType]:
-    # A given dtype is an element type, so only the data tells a vector from a scalar.
+    def type_of(name: str, field: FieldConfig) -> pa.DataType:
+        if field.columns:
+            return pa.list_(pa.float64() if field.dtype == "float64" else pa.float32(), len(field.columns))
+        # A given dtype is an element type, so only the data tells a vector from a scalar.
+        return pa.int64() if field.classes else infer_type(name, field.dtype, _samples(name, field, sample))
+
     return {
-        name: pa.int64() if field.classes else infer_type(name, field.dtype, _samples(name, field, sample))
-        for name, field in config.fields.items()
-        if field.kind == "value" and not field.per_token
+        name: type_of(name, own) for name, own in config.fields.items() if own.kind == "value" and not own.per_token
     }
 
 

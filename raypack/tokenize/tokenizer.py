@@ -17,12 +17,12 @@ import xxhash
 from raypack.core.by_name import by_name
 from raypack.core.checksums import hashed_settings
 from raypack.core.ragged import Int64Array, Ragged
-from raypack.tokenize.engines.checked import Checked
+from raypack.tokenize.engines.checked import CheckedEngine
 from raypack.tokenize.engines.engine import Codec, Engine, Specials, spellings
-from raypack.tokenize.engines.giga import Giga
+from raypack.tokenize.engines.giga import GigatokenEngine
 from raypack.tokenize.engines.reference import Reference
 from raypack.tokenize.engines.sentence_piece import SentencePiece
-from raypack.tokenize.engines.splintr import Splintr
+from raypack.tokenize.engines.splintr import SplintrEngine
 from raypack.tokenize.engines.vocabulary import Vocabulary
 from raypack.tokenize.guard import excerpts
 from raypack.tokenize.strings import slices, strings
@@ -35,7 +35,10 @@ DEFINITIONS = {
     "vocabulary": "vocab.txt",
 }
 # Each of these stands in for `tokenizers`.
-FAST_ENGINES: dict[str, Callable[[bytes, Specials, Engine], Engine]] = {"gigatoken": Giga, "splintr": Splintr}
+FAST_ENGINES: dict[str, Callable[[bytes, Specials, Engine], Engine]] = {
+    "gigatoken": GigatokenEngine,
+    "splintr": SplintrEngine,
+}
 SLICE_BYTES = 1 << 20  # small enough that a slice's ids are still in the CPU's cache for the next step
 MOST_LIVE_ENGINES = 12
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -53,7 +56,10 @@ _live: OrderedDict[tuple[str, str, Specials], Engine] = OrderedDict()
 
 @dataclass(frozen=True, repr=False)
 class Tokenizer:
-    """Holds its files' bytes, so a worker needs neither the hub nor the driver's disk."""
+    """A tokenizer as a plain value.
+
+    Holds its files' bytes, so a worker needs neither the hub nor the driver's disk.
+    """
 
     name: str
     engine: str
@@ -198,7 +204,7 @@ class Tokenizer:
         definition = self.files[DEFINITIONS[name]]
         if name in FAST_ENGINES:
             reference = self._reference(specials)
-            return Checked(FAST_ENGINES[name](definition, specials, reference), reference)
+            return CheckedEngine(FAST_ENGINES[name](definition, specials, reference), reference)
         if name == "tokenizers":
             return Reference(definition, specials)
         spelled = spellings(self.special_tokens, specials)

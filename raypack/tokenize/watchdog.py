@@ -1,4 +1,4 @@
-"""Stops a user's template or pattern that runs on. A signal does it, since nothing else interrupts `re`."""
+"""Stops a user's template or pattern that takes too long. A signal does it, since nothing else interrupts `re`."""
 
 import contextlib
 import mmap
@@ -13,11 +13,13 @@ TICK_SECONDS = 0.05  # of CPU time
 MOST_GROWTH_BYTES = 512 << 20
 
 
-class RanOn(BaseException):
-    """No Exception, so that no handler on the way takes it for a fault of one record."""
+class LimitExceeded(BaseException):
+    """A template or pattern has passed a limit. It is no Exception, so that nothing takes it for one record's fault."""
 
 
 class _Watch(threading.local):
+    """One thread's record of the call that is being timed."""
+
     call: object = None  # the guarded call in progress
     timed: tuple[object, float, int] = None, 0.0, 0  # the call that the last tick met, with the time and size then
 
@@ -42,9 +44,9 @@ def watching(seconds: float, memory: bool = True) -> Iterator[None]:
         if watch.timed[0] is not watch.call:
             watch.timed = watch.call, now, size
         elif now - watch.timed[1] > seconds:
-            raise RanOn(f"{seconds:.0f} seconds")
+            raise LimitExceeded(f"{seconds:.0f} seconds")
         elif memory and size - watch.timed[2] > MOST_GROWTH_BYTES:
-            raise RanOn(f"{MOST_GROWTH_BYTES >> 20} MiB of memory")
+            raise LimitExceeded(f"{MOST_GROWTH_BYTES >> 20} MiB of memory")
 
     handler = signal.signal(signal.SIGVTALRM, tick)
     timer = signal.setitimer(signal.ITIMER_VIRTUAL, TICK_SECONDS, TICK_SECONDS)

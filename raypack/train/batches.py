@@ -1,4 +1,4 @@
-"""A rank's steps as batches on its device."""
+"""Turns a rank's rows into batches on its device."""
 
 import logging
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from raypack.core.units import EXAMPLES, ROWS, TRAINED
 from raypack.core.values import VectorShapes
 from raypack.order.dealing import Dealing
 from raypack.train.feed import Block, Cursor
-from raypack.transform.batch import Batch, Cut
+from raypack.transform.batch import Batch, BatchCuts
 from raypack.transform.runs import upload
 from raypack.transform.tensors import Transform
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class StepInfo(NamedTuple):
-    """Of the step that a batch is part of."""
+    """The size and the end of the step that a batch is part of."""
 
     full: bool
     rows: int  # on all ranks
@@ -87,14 +87,14 @@ class Batcher:
             )
         self._transform.shape = replace(shape, list_values=vectors.list_values)
 
-    def _cut(self, block: Block, units: Int64Array) -> Cut:
+    def _cut(self, block: Block, units: Int64Array) -> BatchCuts:
         edges, (first, stop) = np.array(self._dealing.micro_edges(block.slots)), self._dealing.own_slots(block.slots)
         unit_rows = offsets_of(block.measures[self._dealing.owns(block.slots, len(block.measures)), ROWS])
         own = np.clip(units, first, stop) - first  # units in each step
         rows = unit_rows[offsets_of(np.diff(np.minimum(edges, own[:, None])).ravel())]
         sizes = np.maximum(np.diff(rows), np.tile(np.diff(edges), len(units)))
         steps = [randomness.key("step", cursor.step - 1) >> 1 for cursor in block.cursors]
-        cut = Cut(rows, sizes, np.repeat(steps, len(edges) - 1))
+        cut = BatchCuts(rows, sizes, np.repeat(steps, len(edges) - 1))
         return cut if block.kept is None else cut.keeping(block.kept)
 
     def _counts(self, trained: Int64Array) -> dict[str, Int64Array]:

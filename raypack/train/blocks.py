@@ -1,4 +1,4 @@
-"""How many steps are made at a time, and the count of what they hold."""
+"""Decides how many steps the Loader prepares at a time, and counts what they hold."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

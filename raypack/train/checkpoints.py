@@ -13,7 +13,7 @@ from raypack.train.state import State, expanded_form, is_state
 
 
 def read_state(path: str | os.PathLike[str], key: str | None = None) -> dict[str, Any]:
-    """A Loader's state of any release, for `load_state_dict`.
+    """Reads a Loader's state from a file or a checkpoint, for `load_state_dict`.
 
     `path` is a JSON file, a `torch.save` file, or the folder of a `torch.distributed.checkpoint`. The state may lie at
     any depth in it. A training Loader's is preferred to an evaluating one's. If that leaves several, `key` names one,

@@ -1,4 +1,4 @@
-"""Whether the rows of several datasets can share a batch."""
+"""Checks that the rows of several datasets can share a batch."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,8 @@ def common_shape(sources: Mapping[str, Source], shapes: Mapping[str, Shape]) -> 
 
     def common(fields: Sequence[Field]) -> Field:
         special = {token for field in fields for token in (*field.special_ids, *field.start_marker, *field.end_marker)}
-        return replace(fields[0], masked=any(field.masked for field in fields), special_ids=tuple(sorted(special)))
+        masked, evaluated = any(field.masked for field in fields), any(field.evaluated for field in fields)
+        return replace(fields[0], masked=masked, evaluated=evaluated, special_ids=tuple(sorted(special)))
 
     if not others:
         return first

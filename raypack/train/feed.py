@@ -1,4 +1,4 @@
-"""What the Loader needs of its data, whichever kind that is."""
+"""The interface between the Loader and its data, whether written or raw."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Settings:
 
 
 class Cursor(NamedTuple):
-    """Where a step starts."""
+    """The position at which a step starts."""
 
     epoch: int
     step: int  # in its epoch
@@ -57,6 +57,8 @@ class Block(NamedTuple):
 
 
 class Feed(Protocol):
+    """The interface of the Loader's data: a source of steps, with a cursor that can be saved."""
+
     shape: Shape
     names: list[str]  # what `source_ids` index
     vocab_size: int | None

@@ -15,7 +15,7 @@ from raypack.errors import ConfigError
 from raypack.order.micro_batches import plan_micro_batches
 from raypack.train.ranks import Placement
 from raypack.train.rollouts import Rollouts
-from raypack.transform.batch import Batch, Cut
+from raypack.transform.batch import Batch, BatchCuts
 from raypack.transform.columns import SOURCE_ID
 from raypack.transform.tensors import Transform
 
@@ -55,7 +55,7 @@ def pack(
     field = Field("input_ids", max_tokens, masked=True, per_token=tuple(per_token))
     shape = Shape((field,), tuple(rollouts.values), pad_to="longest")
     edges, ones = np.minimum(np.arange(len(bins) + 1), len(filled)), np.ones(len(bins), np.int64)
-    groups = Transform(shape, seed=0).batches(pa.table(columns), Cut(edges, ones, ones))
+    groups = Transform(shape, seed=0).batches(pa.table(columns), BatchCuts(edges, ones, ones))
     batches = [batch for group in groups for batch in group]
 
     counts = {

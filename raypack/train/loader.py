@@ -16,9 +16,9 @@ from raypack.order.dealing import Dealing
 from raypack.order.steps import steps_given
 from raypack.tokenize import Tokenizer
 from raypack.train.batches import Batcher, StepInfo
+from raypack.train.cuda_sync import CudaStreamSync
 from raypack.train.exclusion import Excluded
 from raypack.train.feed import Cursor, Feed, Settings, restored, schedule_of
-from raypack.train.handover import Handover
 from raypack.train.overrides import checked_overrides
 from raypack.train.prefetch import prefetched
 from raypack.train.ranks import Placement, default_device, in_job_directory
@@ -32,11 +32,22 @@ PREFETCH = 2  # batches, or groups of small ones
 
 
 class Loader:
-    """This rank's batches from a written dataset (a folder or URI), a Mixture or its YAML file, or a Config's raw text.
+    """An iterable of one rank's training batches, each a dict of tensors. A `for` loop gives the rest of an epoch.
 
-    A step is `global_batch_size` rows or, for bucketed data, `batches_per_step` batches (default: one a rank). Either
-    may be a dict, of a size from each step of the run on. A `for` loop gives the rest of `epoch` and then moves on to
-    the next. docs/training.md has the details.
+    - `source` is a dataset's folder or URI, a `Mixture` or its YAML file, or a `Config` to stream from raw text.
+    - `global_batch_size` is the rows in a step, on all ranks together. `{0: 64, 1000: 256}` gives a size from each step
+      of the run on. Bucketed data takes `batches_per_step` instead, which defaults to one for each rank.
+    - `micro_batch_size` cuts a rank's share of a step into batches of at most that many rows. With `same_shape`, the
+      last of them is filled up to that size too.
+    - `seed` decides the order and the dropout. It defaults to the job's.
+    - `dp_rank` and `dp_size` default to the rank and world size of Ray Train or torchrun. Under tensor, pipeline or
+      context parallelism you must pass the data-parallel ones, so that peers get the same rows.
+    - `evaluate` gives the stored order and no dropout. With `restart`, each loop then starts at the first row.
+    - `drop_last` leaves out a last step that is not full, and counts its rows in `rows_dropped`.
+    - `balance` deals a step's rows so that the ranks have about the same attention cost.
+    - `device` is where the tensors are made. It defaults to this process's GPU, if it has one.
+    - `transform` is a dict that overrides the job's `shift`, `isolate`, `dropout`, `dropout_unit` or `dropout_token`.
+    - `exclude` lists example ids by source, as in `{"web": [17]}`. Those examples become padding.
     """
 
     def __init__(
@@ -95,7 +106,7 @@ class Loader:
         self._resized = False  # earlier steps of the run had another size, so the settings do not say what they held
         self._generation = 0
         self._restart = restart
-        self._handover = Handover(self.device)
+        self._cuda_sync = CudaStreamSync(self.device)
         self._rest: int | None = None  # once this Loader has given an epoch's last batch: the rows that it leaves out
         self._ended: tuple[Cursor, int] | None = None  # the cursor and rows_dropped where a loop was left after that
         self._before: Cursor | None = None  # as it was before the running loop's latest batch
@@ -105,6 +116,7 @@ class Loader:
 
     @property
     def epoch(self) -> int:
+        """The current epoch, counted from 0."""
         return self._cursor.epoch
 
     @epoch.setter
@@ -122,12 +134,12 @@ class Loader:
 
     @property
     def micro_batches_per_step(self) -> int:
-        """Of the step that comes next, or is under way."""
+        """The number of batches that each rank gets in the current step."""
         return self._settings.dealing.micro_batches(self._settings.schedule.size_at(self._cursor.run_step))
 
     @property
     def sources(self) -> list[str]:
-        """What `source_ids` index: a mixture's sources, or else the job's input sources."""
+        """The names that `source_ids` index: a mixture's sources, or else the job's input sources."""
         return list(self._feed.names)
 
     @property
@@ -142,12 +154,12 @@ class Loader:
 
     @property
     def counts(self) -> dict[str, Any]:
-        """The account, as in a manifest. From raw text, of the chunks that this epoch has reached."""
+        """The account of records and tokens. Over raw text, it covers the chunks that this epoch has reached."""
         return self._feed.counts.to_json()
 
     @property
     def vocab_size(self) -> int | None:
-        """Of the data's tokenizer, or of the largest if it has several. None for ids that came without one."""
+        """The number of ids in the data's largest tokenizer, or None for ids that came without one."""
         return self._feed.vocab_size
 
     @cached_property
@@ -221,7 +233,7 @@ class Loader:
             self.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. Naming the current one changes nothing, so a resumed loop keeps its place."""
+        """Goes to the start of an epoch. Naming the current one changes nothing, so a resume keeps its place."""
         epoch = _whole_number("epoch", epoch)
         if self._ended and epoch == self._ended[0].epoch:
             cursor, self.rows_dropped = self._ended
@@ -233,7 +245,7 @@ class Loader:
         self._ended = None
 
     def seek(self, step: int) -> None:
-        """Go to a step of this epoch, counted from 0, without reading the rows before it."""
+        """Goes to a step of this epoch, counted from 0, without reading the rows before it."""
         step = _whole_number("step", step)
         if self._ended:
             self.set_epoch(self._ended[0].epoch)
@@ -257,7 +269,7 @@ class Loader:
                 if self._settings.drop_last and not info.full:
                     self._rest = info.rows
                     break
-                self._handover.receive(batch, made)
+                self._cuda_sync.receive(batch, made)
                 batch.rows_in_step = info.rows
                 self._before, self._cursor = self._cursor, info.cursor or self._cursor
                 if self._cursor.step == last:
@@ -276,7 +288,7 @@ class Loader:
         self._finish_epoch()
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values under fixed keys, the same on every rank. Within a step, it is that step's start."""
+        """Gives the Loader's place as a few plain values, the same on every rank. Save it between steps."""
         cursor = self._before if self._read_ahead and self._before else self._cursor
         cursor, dropped = self._ended or (cursor, self.rows_dropped)
         own = {"rows_dropped": dropped, "drop_last": bool(self._settings.drop_last), "resized": self._resized}
@@ -310,10 +322,10 @@ class Loader:
         self._generation += 1
 
     def _batches(self, cursor: Cursor) -> Generator[tuple[Iterator[tuple[Batch, StepInfo]], Any]]:
-        self._handover.enter_thread()
+        self._cuda_sync.enter_thread()
         for block in self._feed.blocks(cursor):
             for group in self._batcher.batches(block):
-                yield group, self._handover.made()
+                yield group, self._cuda_sync.made()
 
 
 def _whole_number(name: str, value: Any) -> int:

@@ -1,4 +1,4 @@
-"""From a batch, or a step of a saved run, back to the records that it holds."""
+"""Finds the records that a batch, or a step of a saved run, holds."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -28,7 +28,7 @@ from raypack.train.written import written_feed
 def locate(
     source: str | os.PathLike[str] | Mixture | Config, example_ids: Any, source_ids: Any = None
 ) -> list[dict[str, Any]]:
-    """The records behind a batch's `example_ids`, for the data that its Loader was given.
+    """Finds the records behind a batch's `example_ids`. `source` is the data that its Loader was given.
 
     Each is a dict of `row`, `example_id`, `source`, `file` and `place`, such as "line 12". Filler is left out. A
     mixture's sources share ids, so it needs the batch's `source_ids` too.

@@ -1,4 +1,4 @@
-"""Steps from written datasets: a mixture, or one dataset of format 2."""
+"""The Loader's feed for written data: a mixture, or one dataset as a mixture of one."""
 
 import logging
 from collections.abc import Generator, Iterator, Mapping
@@ -29,7 +29,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Epoch:
-    """What all the cursors of an epoch share. A cursor's `place` is this and a position."""
+    """One epoch's plan and steps.
+
+    What all the cursors of an epoch share. A cursor's `place` is this and a position.
+    """
 
     plan: EpochPlan
     steps: list[EqualSteps]
@@ -39,6 +42,8 @@ class Epoch:
 
 
 class MixtureFeed:
+    """The feed of written datasets."""
+
     def __init__(self, sources: Sources, settings: Settings) -> None:
         self._sources, self._settings = sources, settings
         self.shape, self.names, self.vocab_size = sources.shape, sources.names, sources.vocab_size

@@ -17,6 +17,8 @@ from raypack.tokenize.resolve import dropout_id
 
 
 class _Overrides(Section):
+    """The Loader's `transform` argument, wrapped so that it is validated like the YAML."""
+
     transform: TransformConfig
 
 
@@ -49,7 +51,7 @@ def reshape(
             rate = field_dropout(field.role, own.get("dropout"), overrides["dropout"], forced=True)
             field = replace(field, dropout=rate)
         if evaluate:
-            field = with_one_draw(replace(field, dropout=0.0), settings["seed"])
+            field = with_one_draw(replace(field, dropout=0.0, evaluated=field.dropout > 0), settings["seed"])
         if field.dropout and (field.dropout_id is None or "dropout_token" in overrides):
             token = overrides.get("dropout_token", settings["transform"]["dropout_token"])
             tokenizer = tokenizers()[field.tokenizer] if field.tokenizer else None

@@ -21,6 +21,8 @@ _NO_WORKERS = "The Loader prefetches by itself, so set num_workers=0; or use ray
 
 
 class World(NamedTuple):
+    """A rank and the number of ranks."""
+
     rank: int
     size: int
 

@@ -1,4 +1,4 @@
-"""A mixture's settings and its sources' sizes as the numbers that the order is made from."""
+"""Turns a mixture's settings and its sources' sizes into the numbers that its order is made from."""
 
 from collections.abc import Mapping
 from fractions import Fraction

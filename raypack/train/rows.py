@@ -32,7 +32,7 @@ SORTED_AT_ONCE = 1024  # units whose example ids are read together
 
 
 class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
-    """A written dataset's rows in their stored order, or an epoch of a mixture's. Batch them with `raypack.collate`.
+    """A map-style dataset over a written dataset or a mixture. Batch its rows with `raypack.collate`.
 
     Under Trainer, `raypack.TrainerCallback` gives it the model and the epoch. Elsewhere give `model`, and call
     `set_epoch` for fresh noise. `order="input"` puts padded rows in the order of their records. The other arguments
@@ -72,11 +72,11 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
         return {name: list(names) for name, names in self._shape.classes}
 
     def set_epoch(self, epoch: int) -> None:
-        """Noise is drawn anew, and a mixture's sources go on from where the epoch before left them."""
+        """Draws new dropout and masks. A mixture's sources go on from where the epoch before left them."""
         self._link.set_epoch(epoch)
 
     def select(self, indices: Iterable[int]) -> Self:
-        """New Rows with those rows, in that order. They start with this one's model and epoch."""
+        """Gives new Rows with those rows, in that order. They start with this one's model and epoch."""
         wanted = indices.tolist() if hasattr(indices, "tolist") else list(indices)
         if any(isinstance(index, bool) or not hasattr(index, "__index__") for index in wanted):
             raise ConfigError("select takes the rows' numbers, as in rows.select(range(100)), and not a mask.")

@@ -1,4 +1,4 @@
-"""Which feed reads written data."""
+"""Chooses the feed that reads written data."""
 
 from raypack.train.feed import Settings
 from raypack.train.legacy.feed import Format1Feed

@@ -53,7 +53,7 @@ class Batch(dict[str, Any]):
 
 
 @dataclass(frozen=True)
-class Cut:
+class BatchCuts:
     """How a table's rows make batches. A batch takes the rows between two edges, and filler up to its size."""
 
     edges: Int64Array
@@ -61,17 +61,17 @@ class Cut:
     steps: Int64Array  # under `dropout_unit: step`, unbucketed batches with the same number lose the same time steps
     places: BoolArray | None = None  # as `real`, where filler stands among the rows and not only after them
 
-    def part(self, first: int, stop: int) -> "Cut":
+    def part(self, first: int, stop: int) -> "BatchCuts":
         """Those batches, for a table that starts with the first of them."""
         places = None if self.places is None else self.places[self.sizes[:first].sum() : self.sizes[:stop].sum()]
         edges = self.edges[first : stop + 1] - self.edges[first]
-        return Cut(edges, self.sizes[first:stop], self.steps[first:stop], places)
+        return BatchCuts(edges, self.sizes[first:stop], self.steps[first:stop], places)
 
-    def keeping(self, kept: BoolArray) -> "Cut":
+    def keeping(self, kept: BoolArray) -> "BatchCuts":
         """The same batches from only these of the table's rows, with filler in the place of the others."""
         places = self.real.copy()
         places[self.real] = kept
-        return Cut(offsets_of(kept)[self.edges], self.sizes, self.steps, places)
+        return BatchCuts(offsets_of(kept)[self.edges], self.sizes, self.steps, places)
 
     @cached_property
     def real(self) -> BoolArray:
@@ -99,7 +99,7 @@ class Cut:
 class SegmentCells:
     """Where segments lie in each batch's `[rows, most segments]`. There is always a first column."""
 
-    def __init__(self, example_ids: Ragged, cut: Cut, device: torch.device) -> None:
+    def __init__(self, example_ids: Ragged, cut: BatchCuts, device: torch.device) -> None:
         self._cut, self._device = cut, device
         segments = cut.filled(example_ids).lengths
         self._widths = np.maximum(Ragged(segments, offsets_of(cut.sizes)).maxima(), 1)
@@ -119,7 +119,7 @@ def _by_segment(lists: Ragged, real: BoolArray, fill: int, device: torch.device)
 
 
 def value_columns(
-    column: pa.ChunkedArray, cut: Cut, packed: bool, fill: int, device: torch.device, as_list: bool
+    column: pa.ChunkedArray, cut: BatchCuts, packed: bool, fill: int, device: torch.device, as_list: bool
 ) -> list[Any]:
     """For each batch, a tensor if the column has numbers or vectors of one size; else, or `as_list`, a Python list."""
     array = column.combine_chunks()

@@ -1,4 +1,4 @@
-"""Draws from a hash, in integer arithmetic alone, so that every device makes the same."""
+"""Random numbers from a hash, in integer arithmetic alone, so that every device gives the same."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from raypack.core.field import Field
-from raypack.core.lists import Lists
+from raypack.core.lists import RowArrays
 from raypack.core.ragged import Int64Array, Ragged, stretches
 from raypack.core.randomness import DRAW_BITS, GOLDEN, MULTIPLIERS, SHIFTS, hashed, key
 from raypack.transform.columns import NOISE_KEY
@@ -23,7 +23,7 @@ class Draw:
     """What an objective makes one sequence's tensors from: some rows, where their cells lie, and random numbers."""
 
     field: Field
-    rows: Lists
+    rows: RowArrays
     runs: Runs
     boundaries: dict[str, Tensor]  # segment_ids, position_ids and, when padding, attention_mask
     seed: int

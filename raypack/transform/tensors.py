@@ -1,4 +1,4 @@
-"""Compact rows to tensors: padding, segment and position ids, labels, shift and noise, on any device."""
+"""Turns compact rows into tensors on any device: padding, segment and position ids, labels, shift and noise."""
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
@@ -12,13 +12,13 @@ from torch import Tensor
 
 from raypack.core.columns import IGNORE, Column, columns_of, token_tensors
 from raypack.core.field import Field, Shape
-from raypack.core.lists import Lists
+from raypack.core.lists import RowArrays
 from raypack.core.ragged import Int64Array, Ragged, as_numpy, offsets_of
 from raypack.core.randomness import key
 from raypack.core.widths import batch_widths, row_widths
 from raypack.errors import ConfigError, DatasetError
 from raypack.transform import dropout
-from raypack.transform.batch import Batch, Cut, SegmentCells, value_columns
+from raypack.transform.batch import Batch, BatchCuts, SegmentCells, value_columns
 from raypack.transform.columns import NOISE_KEY, SOURCE_ID
 from raypack.transform.draws import Draw, first_counters
 from raypack.transform.padding import fill_around
@@ -53,7 +53,7 @@ class Transform:
     def table(self, compact: pa.Table, epoch: int = 0) -> pa.Table:
         """A chunk's rows in the stored `tensors` form. Each row has its own width."""
         columns = dict(zip(compact.column_names, compact.columns, strict=True))
-        lists = Lists(compact)
+        lists = RowArrays(compact)
         step = self._own_step(lists)
         for field in self.shape.fields:
             for column in field.objective.originals(field):
@@ -81,16 +81,16 @@ class Transform:
 
     def batch(self, compact: pa.Table, epoch: int = 0, rows: int | None = None, step: int | None = None) -> Batch:
         """The rows as one of `batches`, followed by filler up to `rows`."""
-        step = self._own_step(Lists(compact)) if step is None else step
+        step = self._own_step(RowArrays(compact)) if step is None else step
         return next(next(self.batches(compact, _one_batch(len(compact), max(rows or 0, len(compact)), step), epoch)))
 
-    def batches(self, compact: pa.Table, cut: Cut, epoch: int = 0) -> Iterator[Iterator[Batch]]:
+    def batches(self, compact: pa.Table, cut: BatchCuts, epoch: int = 0) -> Iterator[Iterator[Batch]]:
         """Batches of int64 tensors on the device, in groups that are laid out together.
 
         A group is cut into its batches only as it is looped over. That work needs the GIL, so a thread that did it
         ahead would only contend with the trainer's.
         """
-        lists = Lists(compact)
+        lists = RowArrays(compact)
         widths = np.stack([batch_widths(self.shape, field, compact, cut.edges) for field in self.shape.sequences])
         cells = offsets_of(np.maximum(cut.sizes * widths.sum(axis=0), 1))
         for first, stop in _slices(cells, CPU_BATCH_CELLS if self.device.type == "cpu" else GPU_BATCH_CELLS):
@@ -109,16 +109,16 @@ class Transform:
 
     def drawn(self, compact: pa.Table, field: Field) -> Int64Array:
         """For each stored token that the first epoch predicts, the id that the input has for it. Others have -100."""
-        rows = Lists(compact)
+        rows = RowArrays(compact)
         runs = Runs(rows.cells(field), rows.cells(field).sums(), device=self.device)
         return field.objective.stand_ins(field, Draw(field, rows, runs, {}, self.seed, 0))
 
-    def _runs(self, field: Field, compact: Lists, cut: Cut, widths: Int64Array) -> Runs:
+    def _runs(self, field: Field, compact: RowArrays, cut: BatchCuts, widths: Int64Array) -> Runs:
         is_target = not any(field is own for own in self.shape.fields)
         side = "right" if is_target else self.shape.pad_side
         return Runs(cut.filled(compact.cells(field)), widths, side, self.device, field.segment_multiple)
 
-    def _run_lengths(self, compact: Lists, cut: Cut, widths: Int64Array) -> dict[str, Ragged]:
+    def _run_lengths(self, compact: RowArrays, cut: BatchCuts, widths: Int64Array) -> dict[str, Ragged]:
         """For each column of positions, the lengths of its runs in each batch."""
         lengths = {}
         for field, own in zip(self.shape.fields, widths, strict=False):
@@ -127,7 +127,9 @@ class Transform:
             lengths[field.column("position_ids")] = sequences.lengths_between(offsets_of(cut.sizes))
         return lengths
 
-    def _columns(self, compact: Lists, cut: Cut, widths: Int64Array, epoch: int) -> Iterator[tuple[str, Iterable[Any]]]:
+    def _columns(
+        self, compact: RowArrays, cut: BatchCuts, widths: Int64Array, epoch: int
+    ) -> Iterator[tuple[str, Iterable[Any]]]:
         """Each column, with its part for each batch. `widths` is `[sequences, batches]`."""
         by_segment = SegmentCells(compact["example_ids"], cut, self.device)
         for field, tensors, own in zip(self.shape.sequences, self._token_tensors, widths, strict=True):
@@ -148,13 +150,13 @@ class Transform:
         if SOURCE_ID in compact.names:
             yield "source_ids", self._by_row(compact.table[SOURCE_ID], cut, -1)
 
-    def _by_row(self, column: pa.ChunkedArray, cut: Cut, fill: float) -> Iterator[Tensor]:
+    def _by_row(self, column: pa.ChunkedArray, cut: BatchCuts, fill: float) -> Iterator[Tensor]:
         entries = upload(fill_around(as_numpy(column.combine_chunks()), cut.real, fill), self.device)
         flat: Any = entries.numpy() if entries.is_cpu else entries
         views = (flat[start:stop] for start, stop in pairwise(offsets_of(cut.sizes).tolist()))
         return map(torch.from_numpy, views) if entries.is_cpu else views
 
-    def _values(self, column: Column, values: pa.ChunkedArray, cut: Cut) -> list[Any]:
+    def _values(self, column: Column, values: pa.ChunkedArray, cut: BatchCuts) -> list[Any]:
         as_list = column.name in (self.shape.list_values or ())
         settings = column.per == "segment", int(column.fill), self.device, as_list
         if as_list or (self.shape.pad_to == "length" and not self.shape.bucketed):
@@ -166,7 +168,13 @@ class Transform:
         ]
 
     def _cells(
-        self, field: Field, tensors: tuple[Column, ...], compact: Lists, cut: Cut, widths: Int64Array, epoch: int
+        self,
+        field: Field,
+        tensors: tuple[Column, ...],
+        compact: RowArrays,
+        cut: BatchCuts,
+        widths: Int64Array,
+        epoch: int,
     ) -> Iterator[tuple[str, Tensor]]:
         """One sequence's `tensors` by name, flat. There is a width for each row, filler too."""
         runs = self._runs(field, compact, cut, widths)
@@ -181,6 +189,8 @@ class Transform:
                 yield column.name, runs.scaled(column.size or 1).spread(compact[column.name].values, column.fill)
             elif name in cells:
                 yield column.name, cells[name]
+            elif name == "noised_input_ids" and field.evaluated:
+                yield column.name, cells["input_ids"].clone()
             elif column.name in compact.names:
                 yield column.name, runs.spread(compact.tokens(field, name).values, column.fill)
             elif name == "shift_labels":
@@ -194,7 +204,7 @@ class Transform:
                 raise DatasetError(f"The rows have no {column.name}, which field {field.name} needs.")
 
     def _first_counters(
-        self, field: Field, compact: Lists, cut: Cut, runs: Runs, widths: Int64Array, epoch: int
+        self, field: Field, compact: RowArrays, cut: BatchCuts, runs: Runs, widths: Int64Array, epoch: int
     ) -> Int64Array:
         """The counter that decides each segment's first token. The tokens after it count on from there."""
         salts: Int64Array | int = 0
@@ -215,7 +225,7 @@ class Transform:
             batches = cut.steps.repeat(cut.sizes)[row_of]
         return first_counters(purpose, batches) + runs.starts - offsets_of(widths)[row_of]
 
-    def _own_step(self, compact: Lists) -> int:
+    def _own_step(self, compact: RowArrays) -> int:
         """A number that tells this table from others, whatever the order of its rows."""
         if self.shape.dropout_unit != "step" or not len(compact.table):
             return 0
@@ -228,11 +238,11 @@ def _slices(offsets: Int64Array, size: int) -> Iterator[tuple[int, int]]:
     return pairwise(sorted({*starts.tolist(), len(offsets) - 1}))
 
 
-def _one_batch(rows: int, size: int, step: int) -> Cut:
-    return Cut(np.array([0, rows]), np.array([size]), np.array([step]))
+def _one_batch(rows: int, size: int, step: int) -> BatchCuts:
+    return BatchCuts(np.array([0, rows]), np.array([size]), np.array([step]))
 
 
-def _token_types(field: Field, compact: Lists) -> npt.NDArray[np.int32]:
+def _token_types(field: Field, compact: RowArrays) -> npt.NDArray[np.int32]:
     assert field.pair
     lengths, seconds = (compact[field.column(name)].values for name in ("seq_lengths", "pair_offsets"))
     start, middle = len(field.start_marker), len(field.pair.middle)

@@ -93,7 +93,7 @@ def test_gigatoken_gives_the_same_ids_in_batches_and_one_by_one(texts_before_bat
 
 
 def test_dropping_gigatokens_cache_changes_no_id(monkeypatch):
-    engine = giga.Giga(loaded(GPT2).files["tokenizer.json"], "text", loaded(GPT2).codec)
+    engine = giga.GigatokenEngine(loaded(GPT2).files["tokenizer.json"], "text", loaded(GPT2).codec)
     first = engine._tokenizer
     monkeypatch.setattr(giga, "MOST_GROWTH_BYTES", -(2**60))
     assert engine.encode(strings(TEXTS)).tolist() == reference_ids(GPT2, TEXTS)

@@ -1,8 +1,8 @@
 import pytest
 
 from raypack.core.ragged import Ragged
-from raypack.tokenize.engines.giga import Giga
-from raypack.tokenize.engines.splintr import Splintr
+from raypack.tokenize.engines.giga import GigatokenEngine
+from raypack.tokenize.engines.splintr import SplintrEngine
 from tests.tokenize.support import BERT, GPT2, SMOL, Stage, reference_ids
 
 TEXTS = [f"Record {number}, with an 🎉 and a 𝑥." if number < 3 else f"Record {number}." for number in range(300)]
@@ -21,10 +21,10 @@ def test_text_with_a_character_that_engines_class_differently_goes_to_the_refere
 @pytest.mark.parametrize(
     ("name", "engine", "field", "column"),
     [
-        (GPT2, Giga, {}, TEXTS),
-        (SMOL, Giga, {"kind": "chat"}, CHATS),
-        (BERT, Splintr, {}, TEXTS),
-        (BERT, Splintr, {"kind": "words"}, [text.split() for text in TEXTS]),
+        (GPT2, GigatokenEngine, {}, TEXTS),
+        (SMOL, GigatokenEngine, {"kind": "chat"}, CHATS),
+        (BERT, SplintrEngine, {}, TEXTS),
+        (BERT, SplintrEngine, {"kind": "words"}, [text.split() for text in TEXTS]),
     ],
 )
 def test_an_engine_that_goes_wrong_after_the_probe_changes_no_id(name, engine, field, column, monkeypatch):

@@ -10,7 +10,7 @@ import torch
 import raypack
 from raypack.errors import ConfigError
 from raypack.train import ranks
-from raypack.train.handover import Handover
+from raypack.train.cuda_sync import CudaStreamSync
 from tests.samples import id_lists, ids_job, run, run_as_format_1
 from tests.train.steps import through_checkpoint
 
@@ -115,9 +115,9 @@ def test_the_trainers_stream_waits_for_each_batch_and_keeps_its_memory():
             stack.enter_context(mock.patch.object(torch.cuda, name))
             for name in ("Stream", "set_stream", "set_device", "current_stream")
         )
-        handover = Handover(torch.device("cuda", 1))
-        handover.enter_thread()
-        handover.receive({"input_ids": column, "last_in_step": torch.tensor(True)}, handover.made())
+        cuda_sync = CudaStreamSync(torch.device("cuda", 1))
+        cuda_sync.enter_thread()
+        cuda_sync.receive({"input_ids": column, "last_in_step": torch.tensor(True)}, cuda_sync.made())
     set_stream.assert_called_once_with(own())
     current().wait_event.assert_called_once_with(own().record_event())
     column.record_stream.assert_called_once_with(current())

@@ -13,7 +13,7 @@ import torch
 import raypack
 from raypack.errors import ConfigError, DatasetError
 from raypack.store import take
-from tests.samples import id_lists, ids_job, run, stored_rows, write_jsonl
+from tests.samples import id_lists, ids_job, run, stored_rows, wait_until, write_jsonl
 from tests.train.steps import global_steps, ranks, rows_of, steps_of, through_checkpoint
 
 EXAMPLES = id_lists(1500)
@@ -171,13 +171,14 @@ def test_wide_values_stay_with_their_rows(tmp_path):
     assert list(map(int, batch["note"])) == batch["input_ids"][:, 0].tolist() != list(range(1024))
 
 
-def test_a_loop_that_is_left_leaves_no_thread(packed, monkeypatch):
+def test_a_loop_that_is_left_leaves_no_thread_at_work(packed, monkeypatch):
     monkeypatch.setattr("raypack.train.blocks.BLOCK_TOKENS", 1)
-    before = set(threading.enumerate())
+    before = {thread for thread in threading.enumerate() if thread.name == "raypack-prefetch"}
     for _ in raypack.Loader(packed, global_batch_size=2):
-        started = [thread for thread in set(threading.enumerate()) - before if thread.name == "raypack-prefetch"]
+        started = [thread for thread in threading.enumerate() if thread.name == "raypack-prefetch"]
         break
-    assert started and not any(thread.is_alive() for thread in started)
+    assert set(started) - before
+    wait_until(lambda: all(thread.name == "raypack-idle" for thread in set(started) - before), 10)
 
 
 def test_a_program_may_end_in_the_middle_of_an_epoch(packed):

@@ -85,21 +85,21 @@ def making_a_batch_never_waits(device):
 
 def stream_handover(device):
     """A slow maker shows a trainer that does not wait. A slow trainer shows memory that is used again too early."""
-    from raypack.train.handover import Handover
+    from raypack.train.cuda_sync import CudaStreamSync
     from raypack.train.prefetch import prefetched
 
-    def make(handover, slow):
-        handover.enter_thread()
+    def make(cuda_sync, slow):
+        cuda_sync.enter_thread()
         for number in range(40):
             if slow:
                 keep_busy(device)
-            yield {"ids": torch.full((2**18,), number, device=device)}, handover.made()
+            yield {"ids": torch.full((2**18,), number, device=device)}, cuda_sync.made()
 
     for slow_maker in (True, False):
-        handover, sums = Handover(device), []
+        cuda_sync, sums = CudaStreamSync(device), []
         with own_stream(device):
-            for batch, made in prefetched(make(handover, slow_maker), 2):
-                handover.receive(batch, made)
+            for batch, made in prefetched(make(cuda_sync, slow_maker), 2):
+                cuda_sync.receive(batch, made)
                 if not slow_maker:
                     keep_busy(device)
                 sums.append(batch["ids"].sum())
@@ -164,13 +164,13 @@ def packed_loss_with_flash_attention(device):
 def trial_refuses_a_leak_in_bf16(device):
     import transformers
 
-    from raypack.integrations.transformers.trial import needs_of
+    from raypack.integrations.transformers.trial import requirements_of
 
     torch.manual_seed(0)
     model = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=50, hidden_size=64, n_layer=2, n_head=2))
-    needs_of(model.to(device, torch.bfloat16), "right")
+    requirements_of(model.to(device, torch.bfloat16), "right")
     try:
-        needs_of(model, "packed")
+        requirements_of(model, "packed")
     except raypack.RaypackError:
         return
     raise AssertionError("Bloom lets packed examples see each other, and the trial passed it")

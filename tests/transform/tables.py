@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypack.core.field import Shape
-from raypack.transform.batch import Cut
+from raypack.transform.batch import BatchCuts
 from tests.transform.rows import CLS, END, compact_table, drawn_table, masked_field, one_field, random_rows, spans_field
 
 NOISY = {"length": 512, "shift": True, "dropout": 0.3, "dropout_id": 99, "special_ids": (1, 2, 40)}
@@ -37,5 +37,5 @@ def spans(side="right", **_):
 
 def several(transform, table):
     """Three batches from one call: with filler, without, and of filler alone."""
-    cut = Cut(edges=np.array([0, 7, 14, 14]), sizes=np.array([9, 7, 2]), steps=np.array([4, 5, 6]))
+    cut = BatchCuts(edges=np.array([0, 7, 14, 14]), sizes=np.array([9, 7, 2]), steps=np.array([4, 5, 6]))
     return [batch for batches in transform.batches(table[:14], cut, epoch=2) for batch in batches]

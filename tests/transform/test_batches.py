@@ -8,7 +8,7 @@ import torch
 
 from raypack.core.ragged import Ragged, offsets_of
 from raypack.transform import draws, tensors
-from raypack.transform.batch import Cut
+from raypack.transform.batch import BatchCuts
 from raypack.transform.runs import Runs
 from raypack.transform.tensors import Transform
 from tests.transform.rows import compact_table, one_field, random_rows
@@ -32,7 +32,7 @@ def test_batches_made_together_are_as_if_made_alone(layout, settings, cells, mon
     rows = [row for seed, count in enumerate(ROWS) for row in random_rows(count, 10 + 9 * seed, seed, longest=9)]
     columns = {"batch_id": pa.array(np.arange(len(ROWS)).repeat(ROWS))} if shape.bucketed else {}
     table = compact_table(shape, rows, weight=[[0.5] * len(row) for row in rows], **columns)
-    transform, cut = Transform(shape, 1), Cut(offsets_of(ROWS), np.array(SIZES), np.arange(len(ROWS)))
+    transform, cut = Transform(shape, 1), BatchCuts(offsets_of(ROWS), np.array(SIZES), np.arange(len(ROWS)))
     places = enumerate(zip(pairwise(cut.edges), SIZES, strict=True))
     alone = [transform.batch(table[start:stop], 2, size, step) for step, ((start, stop), size) in places]
 
@@ -54,7 +54,7 @@ def values_of(values, **layout):
     """Of batches of two rows, and then one of filler."""
     shape = replace(one_field("pad"), values=("value",), **layout)
     table = compact_table(shape, [[[5]]] * 4, value=values)
-    (batches,) = Transform(shape, 0).batches(table, Cut(np.array([0, 2, 4, 4]), np.full(3, 2), np.zeros(3, int)))
+    (batches,) = Transform(shape, 0).batches(table, BatchCuts(np.array([0, 2, 4, 4]), np.full(3, 2), np.zeros(3, int)))
     return [batch["value"] for batch in batches]
 
 
@@ -70,5 +70,5 @@ def test_batches_of_their_own_width_have_their_own_size_of_vector():
 
 def test_a_batch_is_saved_without_its_neighbours():
     table = compact_table(one_field(), [[[5]]] * 4)
-    (batches,) = Transform(one_field(), 0).batches(table, Cut(np.arange(5), np.ones(4, int), np.zeros(4, int)))
+    (batches,) = Transform(one_field(), 0).batches(table, BatchCuts(np.arange(5), np.ones(4, int), np.zeros(4, int)))
     assert all(cells.untyped_storage().nbytes() == cells.nbytes for cells in list(batches)[1].values())

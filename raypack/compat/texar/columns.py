@@ -41,6 +41,8 @@ def with_defaults(hparams: Mapping[str, Any] | None, defaults: Mapping[str, Any]
 
 
 class TextColumn:
+    """A column of text, which is split into words and looked up in a vocabulary."""
+
     def __init__(self, hparams: dict[str, Any], bucketed: bool, vocab: Vocab | None = None) -> None:
         if hparams["length_filter_mode"] not in ("truncate", "discard"):
             raise ValueError(f"length_filter_mode must be truncate or discard, not {hparams['length_filter_mode']}")
@@ -79,6 +81,8 @@ class TextColumn:
 
 
 class ScalarColumn:
+    """A column with one number for each example."""
+
     def __init__(self, hparams: dict[str, Any]) -> None:
         if hparams["data_type"] not in SCALAR_TYPES:
             raise ValueError(f"data_type must be one of {', '.join(SCALAR_TYPES)}, not {hparams['data_type']}")
@@ -101,6 +105,8 @@ class ScalarColumn:
 
 
 class RecordColumn:
+    """A column of dicts of features."""
+
     def __init__(self, hparams: dict[str, Any]) -> None:
         self.hparams = hparams
         self.features = {

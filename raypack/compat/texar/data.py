@@ -49,7 +49,10 @@ GENERAL: dict[str, Any] = {
 
 
 class _Data:
-    """Iterating gives an epoch's batches. Indexing and `len` are by example, for a DataLoader with `collate`."""
+    """The base of Texar's datasets.
+
+    Iterating gives an epoch's batches. Indexing and `len` are by example, for a DataLoader with `collate`.
+    """
 
     _tuples = False  # whether an example is a tuple with an entry for each column
 

@@ -15,6 +15,8 @@ from raypack.core.ragged import Int64Array
 
 
 class Vocab:
+    """A mapping between words and ids, with Texar's four special tokens first."""
+
     pad_token_id, bos_token_id, eos_token_id, unk_token_id = range(4)
 
     def __init__(

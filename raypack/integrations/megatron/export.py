@@ -31,6 +31,8 @@ _BLOCK = 2**20  # index entries at a time
 
 
 class Exported(NamedTuple):
+    """The counts of what an export has written."""
+
     documents: int
     tokens: int
     dtype: str

@@ -9,7 +9,7 @@ import torch
 
 from raypack.errors import ConfigError
 from raypack.integrations.call_stack import calling_lightning_trainer
-from raypack.integrations.transformers.trial import Needs
+from raypack.integrations.transformers.trial import ModelRequirements
 
 
 def accumulates(batch: Mapping[str, Any]) -> bool:
@@ -61,7 +61,9 @@ def checked_accumulation(batch: Mapping[str, Any], model: Any, accumulation: int
     return 1
 
 
-def check_own_loss(needs: Needs, name: str, batch: Mapping[str, Any], ranks: int, accumulation: int) -> None:
+def check_own_loss(
+    needs: ModelRequirements, name: str, batch: Mapping[str, Any], ranks: int, accumulation: int
+) -> None:
     """Refuses a model whose own loss cannot be weighted for the step through its arguments."""
     remedy = "Call raypack.step_loss(model, batch) in place of model(**inputs).loss."
     if not needs.takes_count and (accumulates(batch) or ranks > 1):

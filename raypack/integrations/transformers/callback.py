@@ -8,7 +8,7 @@ from weakref import WeakSet
 import torch
 
 from raypack.errors import ConfigError
-from raypack.integrations.transformers.causal import Form
+from raypack.integrations.transformers.causal import InputFormat
 from raypack.integrations.transformers.model_inputs import class_field
 from raypack.integrations.transformers.trainer_link import TrainerLink, Warnings
 from raypack.integrations.transformers.trial import unwrapped
@@ -108,7 +108,7 @@ def _check(link: TrainerLink, model: Any, args: Any) -> None:
     form, shape = link.check_model(model, args).form, link.shape
     id2label = getattr(getattr(unwrapped(model), "config", None), "id2label", None) or {}
     theirs = [str(id2label[number]) for number in sorted(id2label)]
-    label = class_field(shape) if isinstance(form, Form) and form.classifier else shape.label
+    label = class_field(shape) if isinstance(form, InputFormat) and form.classifier else shape.label
     predicted = {label, *(field.name for field in shape.fields if field.role == "tags")}
     for name, classes in shape.classes:
         if name in predicted and _disagree(list(classes), theirs):

@@ -1,4 +1,4 @@
-"""Causal rows as a model's arguments, in each of the forms that models take them in."""
+"""Turns causal rows into a model's arguments, in each of the formats that models take."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -20,8 +20,8 @@ def arrangement_of(shape: Shape) -> Arrangement:
 
 
 @dataclass(frozen=True)
-class Form:
-    """The arguments in which a model takes causal rows."""
+class InputFormat:
+    """The set of arguments in which a model takes causal rows."""
 
     position_ids: bool = True
     cu_seq_lens: bool = True  # for flash and linear attention
@@ -33,22 +33,22 @@ class Form:
 
 
 # Groups of forms, in the order in which they are tried. Those in one group differ only in their positions.
-FORMS: dict[Arrangement, list[list[Form]]] = {
+FORMS: dict[Arrangement, list[list[InputFormat]]] = {
     "packed": [
-        [Form()],
-        [Form(seq_idx=True)],
-        [Form(seq_idx=True, flat=True)],
-        [Form(flat=True)],
-        [Form(cu_seq_lens=False)],
-        [Form(cu_seq_lens=False, seq_idx=True)],
+        [InputFormat()],
+        [InputFormat(seq_idx=True)],
+        [InputFormat(seq_idx=True, flat=True)],
+        [InputFormat(flat=True)],
+        [InputFormat(cu_seq_lens=False)],
+        [InputFormat(cu_seq_lens=False, seq_idx=True)],
     ],
-    "right": [[Form(position_ids=False)]],  # a model's own count is right, wherever it starts
-    "left": [[Form(), Form(position_ids=False)]],
+    "right": [[InputFormat(position_ids=False)]],  # a model's own count is right, wherever it starts
+    "left": [[InputFormat(), InputFormat(position_ids=False)]],
 }
 
 
 def causal_arguments(
-    form: Form,
+    form: InputFormat,
     input_ids: Tensor,
     position_ids: Tensor,
     labels: Tensor,

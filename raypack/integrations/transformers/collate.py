@@ -63,7 +63,7 @@ def _refuse_stock_collators() -> None:
 
 
 def collate(rows: Sequence[Mapping[str, Any]], field: Names = None, *, whole_batch: bool = False) -> dict[str, Any]:
-    """The arguments for `model(**inputs)`, from rows of `raypack.Rows` or of `datasets.load_dataset`.
+    """Turns rows of `raypack.Rows`, or of `datasets.load_dataset`, into the arguments for `model(**inputs)`.
 
     The loss is the batch's own mean, unless the trainer adds `num_items_in_batch`. `field` is as in `model_inputs`.
     With `whole_batch`, the result is instead every column of every field, to be given to `model_inputs`.

@@ -11,6 +11,7 @@ from raypack.core.columns import IGNORE
 from raypack.errors import ConfigError
 from raypack.integrations.transformers.accumulation import checked_accumulation
 from raypack.integrations.transformers.model_inputs import ModelTask, Names, RoleBeside
+from raypack.integrations.transformers.targets import row_losses, target_of
 from raypack.integrations.transformers.trial import unwrapped
 
 
@@ -23,20 +24,32 @@ def step_loss(
     average: Literal["token", "example"] = "token",
     accumulation: int | None = None,
     role: RoleBeside = None,
+    target: str | None = None,
 ) -> Tensor:
     """Runs the model, and gives this batch's share of the mean loss of its step, over all micro-batches and ranks.
 
     `weights` multiplies each token's loss. It is a tensor or the name of a value field, with a number for each token
     or for each example. The sum is divided by the step's trained tokens. With `average="example"`, each example's mean
     is taken first, and the sum is divided by the step's examples. The other arguments are those of `model_inputs`.
+
+    For a sequence classifier, `target` names the value field to predict: classes, a number or a vector. The model's
+    `num_labels` and `problem_type` choose the loss, as in transformers, and a missing number adds nothing to it.
     """
     if average not in ("token", "example"):
         raise ConfigError(f'average must be "token" or "example"; got {average!r}.')
     task = ModelTask(batch, field, role)
     inputs = task.arguments(model)
-    if (labelled := task.labelled) is None:
-        raise ConfigError("step_loss needs labels: a field that has them, or for a classifier a value with classes.")
     scale = checked_accumulation(batch, model, accumulation)
+    if (labelled := task.labelled) is None or target is not None:
+        if task.source is None or task.target is not None or task.source.has("labels"):
+            raise ConfigError("target is for a sequence classifier, and this batch has labels for its tokens.")
+        wanted, real = target_of(batch, target), torch.as_tensor(batch["example_ids"]).flatten(end_dim=-2)[:, :1] >= 0
+        task.source.require_padding()
+        inputs.pop("labels", None)
+        losses = row_losses(model, model(**inputs).logits, wanted, real[:, 0])
+        if weights is not None:
+            losses = losses * _weights_by_cell(batch, weights, real.long())[:, 0].to(losses)
+        return losses.sum() / task.source.example_divisor(real.sum().to(losses.device), scale)
     divisor, own = labelled.divisor(inputs["labels"], scale), (inputs["labels"] != IGNORE).sum()
     if weights is None and average == "token":  # the model's own mean suits every model, and every fused kernel
         loss = model(**inputs).loss.float()

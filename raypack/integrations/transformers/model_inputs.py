@@ -14,10 +14,10 @@ from raypack.core.field import Field, Shape
 from raypack.core.ragged import Int64Array
 from raypack.errors import ConfigError
 from raypack.integrations.transformers.accumulation import check_own_loss, checked_accumulation
-from raypack.integrations.transformers.causal import Arrangement, Form, causal_arguments
+from raypack.integrations.transformers.causal import Arrangement, InputFormat, causal_arguments
 from raypack.integrations.transformers.encoders import EncoderForm
 from raypack.integrations.transformers.step_labels import StepLabels
-from raypack.integrations.transformers.trial import Needs, encoder_form_of, needs_of, unwrapped
+from raypack.integrations.transformers.trial import ModelRequirements, encoder_form_of, requirements_of, unwrapped
 from raypack.transform.batch import Batch
 
 Names = str | Sequence[str] | None
@@ -33,7 +33,7 @@ def model_inputs(
     role: RoleBeside = None,
     decoder_start_id: int | None = None,
 ) -> dict[str, Any]:
-    """The arguments for `model(**inputs)`: for a causal field, an encoder with its decoder or tags, or those named.
+    """Turns a batch into the arguments for `model(**inputs)`. Of several fields, `field` names the one or two to use.
 
     Given the `model`, they are in the form that it needs, and one that would let examples leak is refused.
     The loss, summed over micro-batches and averaged over ranks, is the mean over the step's trained tokens. Where a
@@ -50,7 +50,7 @@ def model_inputs(
     if task.source is not None:
         return inputs | {"labels": StepLabels.of(inputs["labels"], divisor), "num_items_in_batch": divisor}
     if model is not None:
-        needs = task.labelled.needs_of(model)
+        needs = task.labelled.requirements_of(model)
         check_own_loss(needs, type(unwrapped(model)).__name__, batch, _number(batch, "dp_size") or 1, scale)
         if not needs.takes_count:
             return inputs
@@ -85,7 +85,7 @@ class ModelTask:
         source, target = self.source, self.target
         if source is None:
             assert target is not None
-            form = form or (Form() if model is None else target.needs_of(model).form)
+            form = form or (InputFormat() if model is None else target.requirements_of(model).form)
             if not form.classifier:
                 return _causal(target, form)
             if target.field and not target.field.isolate:
@@ -130,8 +130,8 @@ class FieldColumns:
     field: Field | None  # unknown for a plain dict
     classified: bool = False  # it is causal, but goes to a sequence classifier
 
-    def needs_of(self, model: Any) -> Needs:
-        return needs_of(model, self.arrangement, self.field.pad_id if self.field else None)
+    def requirements_of(self, model: Any) -> ModelRequirements:
+        return requirements_of(model, self.arrangement, self.field.pad_id if self.field else None)
 
     def has(self, column: str) -> bool:
         return self.prefix + column in self.batch
@@ -159,14 +159,21 @@ class FieldColumns:
         return self["noised_input_ids" if self.has("noised_input_ids") else "input_ids"]
 
     @property
+    def is_noised(self) -> bool:
+        return self.has("noised_input_ids") and (self.field is None or self.field.dropout > 0)
+
+    @property
     def mask(self) -> Tensor:
+        self.require_padding()
+        return self["attention_mask"]
+
+    def require_padding(self) -> None:
         if not self.has("attention_mask"):
             raise ConfigError(
                 f"Field {self.name or 'input_ids'} is packed, and transformers' classifiers and encoder-decoder "
                 "models cannot keep a row's examples apart. Set layout.mode: pad with a bucket section, or give "
                 f"{self.prefix}segment_ids to a model that masks by them."
             )
-        return self["attention_mask"]
 
     @property
     def cells(self) -> Tensor:
@@ -248,6 +255,13 @@ def _choose(fields: list[FieldColumns], wanted: str | Sequence[str] | None) -> l
         chosen += [columns for columns in fields if columns.is_encoder]
         if len(chosen) != 2:
             raise ConfigError(f"Field {chosen[0].name} holds tags, which need one encoder field to go with them.")
+    if len(chosen) != 1 and not any(columns.is_encoder for columns in fields):
+        reader = next((own for own in chosen if not own.field or own.field.role == "causal"), chosen[0]).name
+        raise ConfigError(
+            f"The batch has the fields {', '.join(by_name)}, and all have labels. For an encoder-decoder model or a "
+            f"tagger, set fields.{reader}.role: encoder in the job. Otherwise name one, as in "
+            f"model_inputs(batch, {fields[0].name!r})."
+        )
     if len(chosen) != 1 and sorted(columns.is_encoder for columns in chosen) != [False, True]:
         raise ConfigError(
             f"The batch has the fields {', '.join(by_name)}. Name one, as in model_inputs(batch, {fields[0].name!r}), "
@@ -256,7 +270,7 @@ def _choose(fields: list[FieldColumns], wanted: str | Sequence[str] | None) -> l
     return chosen
 
 
-def _causal(columns: FieldColumns, form: Form) -> dict[str, Any]:
+def _causal(columns: FieldColumns, form: InputFormat) -> dict[str, Any]:
     mask = columns.safe_mask if columns.has("attention_mask") else None
     inputs = causal_arguments(
         form, columns.fed_ids, columns["position_ids"], columns["labels"], mask, columns.run_lengths
@@ -266,7 +280,7 @@ def _causal(columns: FieldColumns, form: Form) -> dict[str, Any]:
     return inputs
 
 
-def _classifier(columns: FieldColumns, form: Form) -> dict[str, Any]:
+def _classifier(columns: FieldColumns, form: InputFormat) -> dict[str, Any]:
     inputs = {name: value for name, value in _causal(columns, form).items() if not name.endswith("labels")}
     return inputs if (labels := columns.own_labels) is None else inputs | {"labels": labels}
 
@@ -334,7 +348,7 @@ def _decoder(target: FieldColumns, start_id: int | None, own_start: int | None) 
         untrained = (labels == IGNORE) & (mask == 1)
         has_bos, hidden = bool(untrained[:, 0].any()), bool(untrained[:, 1:].any())
     # Left alone, the model makes its decoder's input from the labels. That would lose noise and untrained tokens.
-    explicit = hidden or target.has("noised_input_ids") or start_id is not None
+    explicit = hidden or target.is_noised or start_id is not None
     start_id = own_start if start_id is None else start_id
     explicit |= has_bos and start_id is not None
 

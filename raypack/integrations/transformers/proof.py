@@ -17,7 +17,7 @@ from raypack.core.widths import row_widths
 from raypack.errors import ConfigError, DatasetError
 from raypack.integrations.transformers.causal import arrangement_of
 from raypack.integrations.transformers.model_inputs import model_inputs
-from raypack.integrations.transformers.trial import needs_of
+from raypack.integrations.transformers.trial import requirements_of
 from raypack.transform.tensors import Transform
 
 CELLS_A_CALL = 2048  # a cell's logits take 4 bytes for each token of the vocabulary
@@ -27,6 +27,8 @@ TOKEN_TOLERANCE = 1e-2  # far above float32's rounding, and far below what a lea
 
 @dataclass(frozen=True)
 class Losses:
+    """A model's loss on rows, beside its loss on each of their examples alone."""
+
     packed: float  # the mean loss that the model reports for the rows
     alone: float  # the same for each segment run by itself, without padding
     worst_token: float  # the largest difference in one token's loss
@@ -96,7 +98,7 @@ def _compare(model: Any, compact: pa.Table, shape: Shape) -> Losses:
                 batch, [field.name for field in fields], model=None if target.role == "decoder" and source else model
             )
             output = model(**inputs)
-            shifts = source is None and not needs_of(model, arrangement_of(shape)).form.shifted_labels
+            shifts = source is None and not requirements_of(model, arrangement_of(shape)).form.shifted_labels
             packed.append(_token_losses(output.logits, inputs["labels"], shifted=shifts))
             reported += float(output.loss) * len(packed[-1])
             alone += (

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from raypack.core.field import Shape
-from raypack.integrations.transformers.causal import Form, arrangement_of
+from raypack.integrations.transformers.causal import InputFormat, arrangement_of
 from raypack.integrations.transformers.decoders import DecoderForm
 from raypack.integrations.transformers.encoders import EncoderForm
-from raypack.integrations.transformers.trial import encoder_form_of, needs_of, unwrapped
+from raypack.integrations.transformers.trial import encoder_form_of, requirements_of, unwrapped
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +23,12 @@ FORM_BYTES = 1024
 class ModelForms:
     """How a model that has been checked takes a dataset's rows."""
 
-    form: Form | EncoderForm | None = None
+    form: InputFormat | EncoderForm | None = None
     decoder: DecoderForm = DecoderForm()  # noqa: RUF009 (it is frozen)
-    extra_loss: bool = False  # as in Needs
+    extra_loss: bool = False  # as in ModelRequirements
 
 
-class Shared:
+class SharedValue:
     """A small value in shared memory. A DataLoader's workers see it change, even if they started before."""
 
     def __init__(self, value: Any = None) -> None:
@@ -50,7 +50,7 @@ class Warnings:
     """Logs each warning once, however many workers and epochs there are."""
 
     def __init__(self) -> None:
-        self._given = Shared(frozenset())
+        self._given = SharedValue(frozenset())
 
     def once(self, topic: str, message: str) -> None:
         worker = torch.utils.data.get_worker_info()
@@ -67,7 +67,7 @@ class TrainerLink:
         self.rows_change = rows_change  # an index gives another row in each epoch
         self.has_callback = False  # which then sets the epoch
         self.warnings = Warnings()
-        self._epoch, self._forms = Shared(0), Shared()
+        self._epoch, self._forms = SharedValue(0), SharedValue()
 
     @property
     def epoch(self) -> int:
@@ -93,7 +93,7 @@ class TrainerLink:
         data_parallel = args is not None and args.n_gpu > 1 and not quantized  # Trainer's rule for nn.DataParallel
         roles = {field.role for field in self.shape.sequences}
         if "encoder" not in roles:
-            needs = needs_of(model, arrangement_of(self.shape), self.shape.fields[0].pad_id, data_parallel)
+            needs = requirements_of(model, arrangement_of(self.shape), self.shape.fields[0].pad_id, data_parallel)
             forms = ModelForms(needs.form, extra_loss=needs.extra_loss)
         elif self.shape.mode == "pack" and roles <= {"encoder", "tags"}:
             forms = ModelForms(encoder_form_of(model, data_parallel))
@@ -113,8 +113,8 @@ class TrainerLink:
         forms = self.forms or ModelForms()
         if made_for is not None:
             return (made_for.form, made_for.decoder.start_id) == (forms.form, forms.decoder.start_id)
-        if isinstance(forms.form, Form):
-            return Form() == (
+        if isinstance(forms.form, InputFormat):
+            return InputFormat() == (
                 replace(forms.form, position_ids=True) if arrangement_of(self.shape) == "right" else forms.form
             )
         decoders = [field for field in self.shape.fields if field.role == "decoder"]

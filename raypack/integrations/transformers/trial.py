@@ -1,4 +1,4 @@
-"""What a model needs, found by running it on a few made-up examples, once.
+"""Finds out what a model requires, by running it once on a few made-up examples.
 
 The trial is on the model itself, since its kernels and attention implementation decide whether examples leak.
 """
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from raypack.core.columns import IGNORE
 from raypack.errors import ConfigError
-from raypack.integrations.transformers.causal import FORMS, Arrangement, Form, causal_arguments
+from raypack.integrations.transformers.causal import FORMS, Arrangement, InputFormat, causal_arguments
 from raypack.integrations.transformers.encoders import EncoderForm, encoder_forms
 from raypack.integrations.transformers.undisturbed import undisturbed
 
@@ -35,10 +35,10 @@ _DATA_PARALLEL = (
 
 
 @dataclass(frozen=True)
-class Needs:
-    """What the trial has found out about a model for causal rows."""
+class ModelRequirements:
+    """The requirements that the trial has found in a model for causal rows."""
 
-    form: Form
+    form: InputFormat
     takes_count: bool  # it divides its cross-entropy by num_items_in_batch
     extra_loss: bool  # it adds a loss that it does not divide, such as a router's
 
@@ -56,7 +56,9 @@ def unwrapped(model: Any) -> Any:
     return model if inner is None else unwrapped(inner)
 
 
-def needs_of(model: Any, arrangement: Arrangement, pad_id: int | None = None, data_parallel: bool = False) -> Needs:
+def requirements_of(
+    model: Any, arrangement: Arrangement, pad_id: int | None = None, data_parallel: bool = False
+) -> ModelRequirements:
     """Of a model for causal rows. Raises if no form keeps the examples of such rows apart.
 
     `data_parallel` says that the model will be wrapped in `nn.DataParallel`, if it is not yet.
@@ -199,7 +201,7 @@ class _Trial(ABC):
             "layout.pad_to: longest, and leave out model=."
         )
 
-    def _leaks(self, form: Form, logits: Tensor, spread: Tensor) -> bool:
+    def _leaks(self, form: InputFormat, logits: Tensor, spread: Tensor) -> bool:
         # A faint leak hides in the allowance for drift. But when the watched examples trade neighbours, every kernel
         # sees the same numbers in another order, experts included, so nothing changes. Trading whole rows shows the
         # noise; in one flat row they are neighbours too, so there a second run has to.
@@ -239,7 +241,7 @@ class _Trial(ABC):
         return (ROUNDINGS * rounding).clamp(DRIFT * spread, MOST_DRIFT * spread)
 
     def _inputs(
-        self, form: Form, neighbours: Sequence[Tensor], examples: Sequence[Tensor]
+        self, form: InputFormat, neighbours: Sequence[Tensor], examples: Sequence[Tensor]
     ) -> tuple[dict[str, Any], Tensor]:
         """Two rows, each with a watched example between neighbours or padding, and which cells are the watched."""
         parts: list[tuple[Tensor, ...]] = list(zip(neighbours, examples, neighbours[::-1], strict=True))
@@ -251,7 +253,7 @@ class _Trial(ABC):
         watched = watched.to(self._device).repeat(len(ids), 1)
         return self._arguments(form, ids, positions, watched), watched
 
-    def _logits(self, form: Form, neighbours: Sequence[Tensor], examples: Sequence[Tensor]) -> Tensor:
+    def _logits(self, form: InputFormat, neighbours: Sequence[Tensor], examples: Sequence[Tensor]) -> Tensor:
         inputs, watched = self._inputs(form, neighbours, examples)
         inputs.pop("labels", None)
         logits = self._output(inputs)
@@ -260,7 +262,8 @@ class _Trial(ABC):
     def _one_result_a_row(self) -> ConfigError:
         return ConfigError(
             f"{self._name} gives one result for a row, and a packed row has several examples. "
-            "Write the dataset with layout.mode: pad and a bucket section."
+            "Write the dataset with layout.mode: pad and a bucket section. For an encoder such as BERT, also give the "
+            "text's field role: encoder."
         )
 
 
@@ -270,9 +273,11 @@ class _CausalTrial(_Trial):
     _virtual_tokens = False
     _other_remedy = " Or, to pre-train on each row as one sequence, set transform.isolate: false."
 
-    def _judge(self, alone: Tensor) -> Needs:
+    def _judge(self, alone: Tensor) -> ModelRequirements:
         if alone.ndim == 2:
-            return Needs(replace(self._classifier_form(), classifier=True), takes_count=False, extra_loss=False)
+            return ModelRequirements(
+                replace(self._classifier_form(), classifier=True), takes_count=False, extra_loss=False
+            )
         if alone.shape[-1] <= self._ids.max():
             raise ConfigError(
                 f"{self._name} has only {alone.shape[-1]} outputs, and a causal field's labels are token ids. For a "
@@ -287,7 +292,7 @@ class _CausalTrial(_Trial):
             whole = rest = 0.0
         takes_count = whole > 2 * rest
         form = replace(form, shifted_labels=not shifts, virtual_tokens=self._virtual_tokens)
-        return Needs(form, takes_count, takes_count and rest > 1e-8)
+        return ModelRequirements(form, takes_count, takes_count and rest > 1e-8)
 
     def _output(self, inputs: dict[str, Any]) -> Tensor:
         logits, width = self._model(**inputs | {"use_cache": False}).logits, inputs["input_ids"].shape[1]
@@ -316,7 +321,7 @@ class _CausalTrial(_Trial):
         errors = [abs(losses[1] - losses[0] - float(logits[first] - logits[second])) for logits in (before, own)]
         return errors[0] <= errors[1]
 
-    def _classifier_form(self) -> Form:
+    def _classifier_form(self) -> InputFormat:
         """A causal classifier reads the last token that is not its pad token, so the rows get their real padding."""
         if self._arrangement == "packed":
             raise self._one_result_a_row()

@@ -1,4 +1,4 @@
-"""Whose files an output folder holds, and who may write there."""
+"""Tells which files in an output folder are raypack's, and locks the folder."""
 
 import contextlib
 import errno

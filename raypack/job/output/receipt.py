@@ -22,6 +22,8 @@ PROGRESS = "_progress"
 
 @dataclass
 class Receipt:
+    """A worker's report of one finished chunk, which is also saved so that a rerun can keep it."""
+
     key: Key
     last: bool
     source: str
@@ -31,7 +33,7 @@ class Receipt:
     bad: list[BadRecord]
     seconds: dict[str, float]
     shard: Shard | None  # none where the chunk gave no rows
-    input_checksum: str | None = None  # the first release kept none
+    input_checksum: str | None = None  # format 1 has none
     notices: dict[str, Notice] = field(default_factory=dict)
     vector_shapes: dict[str, list[int] | None] | None = None  # as in VectorShapes; earlier releases kept none
     duplicates_checksum: str | None = None  # of the records that dedup dropped
@@ -53,7 +55,7 @@ class Receipt:
 
 
 @dataclass(frozen=True)
-class Permit:
+class WritePermit:
     """One run's right to write in a folder. Workers get a copy."""
 
     folder: Folder

@@ -18,7 +18,7 @@ from raypack.core.values import VectorShapes
 from raypack.core.wording import amount
 from raypack.errors import DatasetError
 from raypack.job.output import ownership
-from raypack.job.output.receipt import PROGRESS, Permit, Receipt, read_receipt
+from raypack.job.output.receipt import PROGRESS, Receipt, WritePermit, read_receipt
 from raypack.job.output.recovery import Recovery
 from raypack.job.stored import read_inputs
 from raypack.read import InputFile, Inputs, locate
@@ -48,13 +48,16 @@ LISTED_BAD_RECORDS = 100  # in the manifest; BAD_RECORDS has them all
 
 
 class Output:
-    """`header` is the manifest without its shards and counts, and `tokenizer_files` are kept beside it."""
+    """The driver's view of one output folder.
+
+    `header` is the manifest without its shards and counts, and `tokenizer_files` are kept beside it.
+    """
 
     def __init__(
         self, folder: Folder, header: dict[str, Any], inputs: Inputs, tokenizer_files: dict[str, bytes]
     ) -> None:
         self.folder, self.header, self._inputs, self._tokenizer_files = folder, header, inputs, tokenizer_files
-        self.permit = Permit(folder, uuid.uuid4().hex, FORMAT_VERSION)
+        self.permit = WritePermit(folder, uuid.uuid4().hex, FORMAT_VERSION)
         self.sources: dict[str, Counts] = defaultdict(Counts)
         self.stored_bytes = 0
         self.to_remove: list[str] = []  # an earlier job's files
@@ -137,7 +140,7 @@ class Output:
     def _compare(self, earlier: dict[str, Any]) -> None:
         """Refuse another job's output, and note the inputs whose content has yet to be compared."""
         before, now, listed = earlier["fingerprint_parts"], self.header["fingerprint_parts"], read_inputs(self.folder)
-        as_stamped = before.get("inputs") == self._inputs.stamp  # the first release's fingerprint of an input
+        as_stamped = before.get("inputs") == self._inputs.stamp  # format 1's fingerprint of an input
         same_inputs = as_stamped or now["inputs"] in (before.get("inputs"), listed and listed.fingerprint)
         differing = [part for part in now if (not same_inputs if part == "inputs" else before.get(part) != now[part])]
         self.predates = [name for name in self.header["corrections"] if name not in earlier.get("corrections", ())]

@@ -6,7 +6,7 @@ import numpy as np
 
 from raypack.core.ragged import Int64Array
 from raypack.packing.best_fit import best_fit
-from raypack.packing.histogram import Histogram, Patterns, Stock, count_rows
+from raypack.packing.histogram import Histogram, Patterns, UnplacedExamples, count_rows
 from raypack.packing.lp.programme import FloatArray, Programme
 
 MAX_CLASSES = 520
@@ -26,7 +26,7 @@ def cutting_stock(
     >>> cutting_stock({4: 2, 3: 4}, 10, max_segments=10, steps=10**6, enough=2)
     ([((4, 3, 3), 2)], 2)
     """
-    stock = Stock(histogram)
+    stock = UnplacedExamples(histogram)
     grid, classes, slots = _coarsen(np.array(stock.sizes), capacity, max_segments)
     if steps < MIN_STEPS_PER_CLASS_PAIR * len(classes) ** 2:
         return None, 0
@@ -76,7 +76,7 @@ def _whole_uses(uses: FloatArray, exact: bool) -> Int64Array:
     return whole
 
 
-def _cut(stock: Stock, slots: list[int], repeats: int, capacity: int) -> Patterns:
+def _cut(stock: UnplacedExamples, slots: list[int], repeats: int, capacity: int) -> Patterns:
     """Takes up to `repeats` rows from the stock, with the longest example that each slot and the spare room allow."""
     patterns = []
     while repeats:

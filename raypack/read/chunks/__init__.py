@@ -1,1 +1,1 @@
-"""Files to chunks."""
+"""Divides files into chunks."""

@@ -1,4 +1,4 @@
-"""A work item as chunks."""
+"""Cuts a work item into chunks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,19 +6,21 @@ from dataclasses import dataclass
 from raypack.core.ragged import offsets_of
 from raypack.read.chunks.fragments import fragments_of
 from raypack.read.chunks.places import FileOrigin
-from raypack.read.chunks.plan import Extent, Pass, Work, most_bytes
+from raypack.read.chunks.plan import FileSpan, SourcePass, WorkItem, most_bytes
 from raypack.read.formats.base import Fragment
 from raypack.read.limits import MIB
 
 
 @dataclass
 class Chunk:
+    """The part of the input that passes the stages together, before it is parsed."""
+
     origin: FileOrigin
-    reading: Pass
-    content: Extent | list[Fragment]  # what `read` is to fetch for itself, or what `cut` found
+    reading: SourcePass
+    content: FileSpan | list[Fragment]  # what `read` is to fetch for itself, or what `cut` found
 
 
-def cut(work: Work) -> Iterator[Chunk]:
+def cut(work: WorkItem) -> Iterator[Chunk]:
     """At least one chunk, and always the same ones."""
     reading, extent = work.reading, work.extent
 
@@ -41,7 +43,7 @@ def cut(work: Work) -> Iterator[Chunk]:
         yield Chunk(origin(number, last, share), reading, fragments)
 
 
-def _gathered(work: Work) -> Iterator[tuple[list[Fragment], bool]]:
+def _gathered(work: WorkItem) -> Iterator[tuple[list[Fragment], bool]]:
     size = work.reading.chunk_bytes
     full: list[Fragment] = []
     extra: list[Fragment] = []  # what follows a full chunk; it joins that chunk if the input ends soon

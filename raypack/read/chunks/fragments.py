@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from raypack.read.chunks.plan import Extent
+from raypack.read.chunks.plan import FileSpan
 from raypack.read.formats.base import Fragment, ReadRequest, format_of
 from raypack.read.inputs import InputSource
 from raypack.read.reader import opened
 
 
 def fragments_of(
-    extent: Extent, source: InputSource, step: int, names: Sequence[str] | None = None
+    extent: FileSpan, source: InputSource, step: int, names: Sequence[str] | None = None
 ) -> Iterator[Fragment[Any]]:
     """Fragments of about `step` bytes. A format may skip the columns that cannot hold any of `names`."""
     readers = opened([file_set[0] for file_set in extent.file_sets])

@@ -1,4 +1,4 @@
-"""From example ids back to files and lines."""
+"""Finds the file and line of an example id."""
 
 import zlib
 from collections import defaultdict

@@ -29,7 +29,7 @@ _LEAST_MIB, _MOST_MIB = 8, 64
 _LEAST_ROW_BYTES = 16  # a Parquet row stored in fewer points into a dictionary, and its true size is unknown
 
 
-class Pass(NamedTuple):
+class SourcePass(NamedTuple):
     """One pass over a source: what all its work items share."""
 
     source: InputSource
@@ -44,7 +44,7 @@ class Pass(NamedTuple):
         return sampled((ids >> PLACE_BITS) - self.first_slot, ids & PLACE_MASK, self.share, self.sample_key)
 
 
-class Extent(NamedTuple):
+class FileSpan(NamedTuple):
     """Consecutive file sets read whole, or a part of one file."""
 
     number: int  # of the first file set, within its source
@@ -54,12 +54,12 @@ class Extent(NamedTuple):
     part: range | None = None  # in the format's `part_unit`
 
 
-class Work(NamedTuple):
-    """What one `cut` call reads."""
+class WorkItem(NamedTuple):
+    """A work item: the files, or the part of a file, that one task cuts into chunks."""
 
     index: int  # type: ignore[assignment]
-    reading: Pass
-    extent: Extent
+    reading: SourcePass
+    extent: FileSpan
 
     @property
     def source(self) -> str:
@@ -123,9 +123,9 @@ def look_into(file: InputFile, source: InputSource) -> CutPoints:
         return format_of(file).cut_points(reader, source)
 
 
-def plan_work(config: Config, inputs: Inputs, chunk_bytes: int, look: Look = look_into) -> list[Work]:
+def plan_work(config: Config, inputs: Inputs, chunk_bytes: int, look: Look = look_into) -> list[WorkItem]:
     """Work items in input order. Only files that are too large for a chunk are opened, by `look`."""
-    work: list[Work] = []
+    work: list[WorkItem] = []
     slot = 0
     for source in inputs.sources:
         settings, file_sets = config.sources[source.name], inputs.file_sets[source.name]
@@ -138,8 +138,8 @@ def plan_work(config: Config, inputs: Inputs, chunk_bytes: int, look: Look = loo
         skip_bad = settings.on_bad_record == "skip"
         for repeat in range(source.passes):
             share = min(source.repeat - repeat, 1.0)
-            reading = Pass(source, repeat, slot, share, key, skip_bad, chunk_bytes)
-            work += [Work(index, reading, extent) for index, extent in enumerate(extents, len(work))]
+            reading = SourcePass(source, repeat, slot, share, key, skip_bad, chunk_bytes)
+            work += [WorkItem(index, reading, extent) for index, extent in enumerate(extents, len(work))]
             slot += inputs.slots(source)
     return work
 
@@ -161,7 +161,7 @@ def _cut_points(
 
 def _extents(
     file_sets: list[FileSet], sizes: list[int], cut_points: dict[int, CutPoints], chunk_bytes: int
-) -> Iterator[Extent]:
+) -> Iterator[FileSpan]:
     most = most_bytes(chunk_bytes)
     for run in _runs(sizes, chunk_bytes):
         members = file_sets[run.start : run.stop]
@@ -176,7 +176,7 @@ def _extents(
             kinds = {(file.format, file.compression) for file in stored}
             packed = any(compression or format_named(name).self_contained for name, compression in kinds)
             streamed = packed or (sizes[run.start] > most and format_of(stored[0]).divisible)
-            yield Extent(run.start, members, sum(file.size for file in stored), streamed)
+            yield FileSpan(run.start, members, sum(file.size for file in stored), streamed)
 
 
 def _runs(sizes: Sequence[int], chunk_bytes: int) -> Iterator[range]:
@@ -196,19 +196,19 @@ def _runs(sizes: Sequence[int], chunk_bytes: int) -> Iterator[range]:
         yield range(start, len(sizes))
 
 
-def _byte_ranges(number: int, file_set: FileSet, chunk_bytes: int) -> Iterator[Extent]:
+def _byte_ranges(number: int, file_set: FileSet, chunk_bytes: int) -> Iterator[FileSpan]:
     size = file_set[0].size
     count = max((size + chunk_bytes // 2) // chunk_bytes, 2)
     for start, end in pairwise(size * index // count for index in range(count + 1)):
-        yield Extent(number, (file_set,), end - start, False, range(start, end))
+        yield FileSpan(number, (file_set,), end - start, False, range(start, end))
 
 
-def _row_group_runs(number: int, file_set: FileSet, groups: list[RowGroupSize], chunk_bytes: int) -> Iterator[Extent]:
+def _row_group_runs(number: int, file_set: FileSet, groups: list[RowGroupSize], chunk_bytes: int) -> Iterator[FileSpan]:
     sizes = [max(row_group.bytes, 1) for row_group in groups]
     total, done = sum(sizes), 0
     for run in _runs(sizes, chunk_bytes):
         size = sum(sizes[run.start : run.stop])
         known = all(groups[index].bytes >= _LEAST_ROW_BYTES * groups[index].rows for index in run)
         stored_bytes = file_set[0].size * (done + size) // total - file_set[0].size * done // total
-        yield Extent(number, (file_set,), stored_bytes, size > most_bytes(chunk_bytes) or not known, run)
+        yield FileSpan(number, (file_set,), stored_bytes, size > most_bytes(chunk_bytes) or not known, run)
         done += size

@@ -1,1 +1,1 @@
-"""Paths to files."""
+"""Expands paths into lists of files."""

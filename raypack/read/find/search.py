@@ -21,7 +21,9 @@ _NOT_DATA = re.compile(
 )
 
 
-class Found(NamedTuple):
+class MatchedFile(NamedTuple):
+    """A file that a path has matched."""
+
     entry: Entry
     named: bool  # the user spelt out its name or extension, so it cannot be passed over
 
@@ -34,19 +36,19 @@ class Search:
     outputs: tuple[str, ...] = ()  # never input; see `files.canonical`
     passed_over: list[str] = field(default_factory=list)
 
-    def expand(self, path: str) -> list[Found]:
+    def expand(self, path: str) -> list[MatchedFile]:
         """The files that a path means. Any part of it that exists as written is no wildcard."""
         root, parts = path, list[str]()
         while not (entry := look_up(root, self.options)) and has_magic(root):
             root, _, part = root.rpartition("/")
             root, parts = root or "/", [part, *parts] if part else parts
         if entry is None or not entry.is_folder:
-            return [Found(entry, True)] if entry and not parts else []
+            return [MatchedFile(entry, True)] if entry and not parts else []
         # Below a wildcard, a name with brackets is tried as written first.
         spellings = product(*([escape(part), part] if "[" in part else [part] for part in parts))
         return next(filter(None, (list(self._matches(entry.path.rstrip("/"), glob)) for glob in spellings)), [])
 
-    def _matches(self, root: str, parts: tuple[str, ...]) -> Iterator[Found]:
+    def _matches(self, root: str, parts: tuple[str, ...]) -> Iterator[MatchedFile]:
         def matcher(*globs: tuple[str, ...]) -> re.Pattern[str]:
             """For paths relative to the root, each of which starts with a slash."""
             spelt = ([part if part == "**" else re.sub(r"\*+", "*", part) for part in glob] for glob in globs)
@@ -73,7 +75,7 @@ class Search:
             subfolders[:] = [e for e in subfolders if (e in saved if saved else admits(e, on_the_way))]
             for entry in entries:
                 if entry in saved if saved else admits(entry, wanted):
-                    yield Found(entry, bool(exact.match(entry.path[len(root) :])) and not parts[-1].endswith("*"))
+                    yield MatchedFile(entry, bool(exact.match(entry.path[len(root) :])) and not parts[-1].endswith("*"))
 
     def _dataset_files(self, folder: str, children: list[Entry]) -> list[Entry]:
         """The data in a folder saved by `datasets`, which also holds metadata and caches of `map` calls."""

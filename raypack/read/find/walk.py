@@ -12,6 +12,8 @@ from raypack import files
 
 
 class Entry(NamedTuple):
+    """A file or folder in a listing."""
+
     path: str  # a location without its options
     is_folder: bool
     size: int = 0  # -1 for a broken link or a pipe, which is an error only if it turns out to be wanted

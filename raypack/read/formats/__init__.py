@@ -1,1 +1,1 @@
-"""Bytes to records."""
+"""The file formats, which turn bytes into records."""

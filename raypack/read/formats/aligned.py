@@ -8,7 +8,7 @@ from raypack.errors import InputError
 from raypack.read.formats.base import ReadRequest
 from raypack.read.formats.encoding import open_text
 from raypack.read.formats.plain_text import PlainTextFormat, line_column
-from raypack.read.formats.slices import Slice, scan_all_lines, slices
+from raypack.read.formats.slices import TextBlock, scan_all_lines, slices
 from raypack.read.formats.text_base import BY_LINE, TextContent, TextFragment, text_fragment
 from raypack.read.inputs import FileSet, InputFile
 from raypack.read.reader import FileReader
@@ -28,7 +28,7 @@ class AlignedFormat(PlainTextFormat):
 
 def _aligned_slices(
     first: FileReader, file_set: FileSet, encoding: str, step: int
-) -> Iterator[tuple[tuple[Slice, ...], float]]:
+) -> Iterator[tuple[tuple[TextBlock, ...], float]]:
     """Slices of the same lines from each file, and the share of the first file that is then read."""
     with ExitStack() as stack:
         readers = [first, *(stack.enter_context(FileReader(file)) for file in file_set[1:])]
@@ -53,7 +53,7 @@ def _aligned_slices(
             raise InputError(f"Aligned files must have the same number of lines: {sizes}.")
 
 
-def _count_rest(file: InputFile, current: Slice | None, stream: Iterator[Slice]) -> int:
+def _count_rest(file: InputFile, current: TextBlock | None, stream: Iterator[TextBlock]) -> int:
     count = 0
     for text in chain([current] if current else [], stream):
         if text.is_end:  # the cause of the unequal counts

@@ -15,7 +15,10 @@ _BLOCK = 1 << 18
 
 
 class Damaged(Exception):
-    """Nothing more can be read from a file. All that came before the damage has been handed over."""
+    """The error for a file that cannot be read further.
+
+    Nothing more can be read from a file. All that came before the damage has been handed over.
+    """
 
 
 def unpacked(reader: FileReader) -> Iterator[bytes]:
@@ -75,7 +78,10 @@ def _zstd(reader: FileReader) -> Iterator[bytes]:
 
 
 class _Unclosed(io.RawIOBase):
-    """Arrow closes the file under a stream that it closes."""
+    """A wrapper that keeps a file open.
+
+    Arrow closes the file under a stream that it closes.
+    """
 
     def __init__(self, reader: FileReader) -> None:
         self._reader = reader

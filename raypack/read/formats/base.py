@@ -13,7 +13,7 @@ from raypack.read.formats.columns import Parsed
 
 if TYPE_CHECKING:  # they import this module
     from raypack.config.schema import SourceConfig
-    from raypack.read.find.search import Found, Search
+    from raypack.read.find.search import MatchedFile, Search
     from raypack.read.inputs import FileSet, InputFile, InputSource
     from raypack.read.reader import FileReader
 
@@ -75,7 +75,7 @@ class FileFormat(Generic[Content]):
         """The name of the format that takes over under these settings, if there is one."""
         return None
 
-    def find(self, path: str, search: "Search") -> "Iterable[tuple[Found, str | None]]":
+    def find(self, path: str, search: "Search") -> "Iterable[tuple[MatchedFile, str | None]]":
         """The files that one of a job's paths means under this format, each with its part in its file set."""
         return ((found, None) for found in sorted(search.expand(path)))
 
@@ -106,6 +106,10 @@ class FileFormat(Generic[Content]):
     def locate(self, file_set: "FileSet", source: "InputSource", places: list[int]) -> list[str]:
         """Each place in words that a user can follow, such as "line 12"."""
         return [in_words(self.wording or "record {number}", place, place + 1) for place in places]
+
+    def line_count(self, reader: "FileReader", source: "InputSource") -> int | None:
+        """The file's lines, blank ones included, if each of the others is one record."""
+        return None
 
     def prose_hint(self, file: "InputFile", source: "InputSource") -> str | None:
         """Advice for a job that packs this file's text, if its records do not look like whole documents."""

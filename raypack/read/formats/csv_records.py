@@ -20,7 +20,7 @@ from raypack.read import limits
 from raypack.read.formats.base import ReadRequest
 from raypack.read.formats.columns import Parsed, missing_column, strings
 from raypack.read.formats.encoding import open_text
-from raypack.read.formats.slices import Scan, Slice, scan_lines, scan_of, slices
+from raypack.read.formats.slices import RecordBounds, TextBlock, scan_lines, scan_of, slices
 from raypack.read.formats.text_base import BY_LINE, TextFormat, TextFragment, numbered
 from raypack.read.formats.text_records import unreadable
 from raypack.read.inputs import InputSource
@@ -50,12 +50,12 @@ class CsvFormat(TextFormat):
 
 
 class TsvFormat(CsvFormat):
-    """The same, but a tab is tried first."""
+    """Rows of delimited values, for which a tab is tried first."""
 
     tabs_expected = True
 
 
-def _below_header(found: Iterable[Slice], header_line: int) -> Iterator[Slice]:
+def _below_header(found: Iterable[TextBlock], header_line: int) -> Iterator[TextBlock]:
     """The header's slice stays even if that empties it, so that its columns are checked."""
     for text in found:
         above = 0 if text.fault else int(np.searchsorted(text.lines, header_line, side="right"))
@@ -63,6 +63,8 @@ def _below_header(found: Iterable[Slice], header_line: int) -> Iterator[Slice]:
 
 
 class _Patterns(NamedTuple):
+    """The regular expressions that split the rows of one CSV dialect."""
+
     record: re.Pattern[bytes]  # with its line end
     unfinished: re.Pattern[bytes]  # a record that is cut off
     value: re.Pattern[bytes]  # with the delimiter before it
@@ -84,6 +86,8 @@ def _patterns(delimiter: bytes, bare_quotes: bool) -> _Patterns:
 
 @dataclass(frozen=True)
 class Dialect:
+    """A CSV file's delimiter, quoting and header."""
+
     delimiter: bytes
     bare_quotes: bool  # TSV: a quote is text, unless it is plainly there to protect a value
     header: tuple[str, ...] = ()
@@ -91,7 +95,7 @@ class Dialect:
     quotes_all: bool = False  # the header is quoted, so quotes around a value are never text
     padded: bool = False  # spaces follow every delimiter
 
-    def scan(self, text: bytes, final: bool) -> Scan:
+    def scan(self, text: bytes, final: bool) -> RecordBounds:
         blank = b" \t\r" + self.delimiter.replace(_NO_DELIMITER, b"")
         if b'"' not in text:
             return scan_lines(text, final, blank)
@@ -195,7 +199,7 @@ def find_dialect(where: str, head: bytes, tabs: bool, source: InputSource) -> Di
     return replace(dialect, quotes_all=quotes_all, padded=padded and dialect.delimiter + b" " in sample[0])
 
 
-def _first_rows(dialect: Dialect, head: bytes) -> tuple[Scan, list[bytes], list[list[str]]]:
+def _first_rows(dialect: Dialect, head: bytes) -> tuple[RecordBounds, list[bytes], list[list[str]]]:
     scan = dialect.scan(head, True)
     rows = [head[start:end] for start, end in islice(zip(scan.starts, scan.ends, strict=True), 2 * HEADER_WITHIN_ROWS)]
     return scan, rows, [[value.decode(errors="replace") for value in dialect.values(row) or []] for row in rows]
@@ -212,7 +216,7 @@ def _without_header(head: bytes, delimiters: Sequence[bytes], header: tuple[str,
     return replace(dialect, header_line=int(scan.lines[0]) + 1) if named else dialect
 
 
-def parse_csv(text: Slice, dialect: Dialect, wanted: Wanted, where: str) -> Parsed:
+def parse_csv(text: TextBlock, dialect: Dialect, wanted: Wanted, where: str) -> Parsed:
     indices = {
         name: _index(name, how == "optional" or bool(text.fault), dialect, where)
         for name, how in wanted.items()

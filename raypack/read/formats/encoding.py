@@ -57,6 +57,8 @@ class FileProgress:
 
 
 class Utf8Stream(NamedTuple):
+    """A file's text as blocks of UTF-8."""
+
     head: bytes  # the first HEAD_BYTES of `blocks`
     blocks: Iterator[bytes]
     offset: int | None  # where they start in the stored file, if they are its very bytes

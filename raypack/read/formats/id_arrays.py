@@ -8,7 +8,7 @@ from numpy.lib import format as npy
 
 from raypack.core.ragged import Ragged
 from raypack.errors import InputError
-from raypack.read.find.search import Found, Search
+from raypack.read.find.search import MatchedFile, Search
 from raypack.read.formats.base import Fragment, ReadRequest
 from raypack.read.formats.token_base import StoredArray, TokenFormat
 from raypack.read.inputs import InputSource, kind_of
@@ -27,7 +27,7 @@ class IdsFormat(TokenFormat):
 
     wording = "token {place}"
 
-    def find(self, path: str, search: Search) -> Iterator[tuple[Found, None]]:
+    def find(self, path: str, search: Search) -> Iterator[tuple[MatchedFile, None]]:
         """Any bytes would pass for ids, so the metadata that lies beside the arrays is told by its name."""
         for found in sorted(search.expand(path)):
             name = found.entry.name

@@ -22,7 +22,7 @@ from raypack.core.ragged import offsets_of
 from raypack.read.formats.archives import Damaged
 from raypack.read.formats.columns import LIST_HINT, Parsed, splits, strings
 from raypack.read.formats.encoding import Utf8Stream
-from raypack.read.formats.slices import Scan, Slice, scan_of, slices
+from raypack.read.formats.slices import RecordBounds, TextBlock, scan_of, slices
 from raypack.read.formats.text_base import LineBasedFormat, TextFragment, numbered
 from raypack.read.formats.text_records import unreadable
 
@@ -68,7 +68,7 @@ class JsonFormat(LineBasedFormat):
 
 
 class JsonLinesFormat(JsonFormat):
-    """The same, but a file whose start could be either is taken to have an object a line."""
+    """JSON objects, taken to be one on each line where the file's start could mean either."""
 
     lines_expected = True
 
@@ -95,7 +95,7 @@ class ValueScanner:
     def __init__(self) -> None:
         self._in_array = False
 
-    def __call__(self, text: bytes, final: bool) -> Scan:
+    def __call__(self, text: bytes, final: bool) -> RecordBounds:
         starts: list[int] = []
         ends: list[int] = []
         position = _after(_GAP, text, 0)
@@ -144,7 +144,7 @@ def _value_end(text: bytes, start: int, final: bool) -> int:
     return -1
 
 
-def parse_json(text: Slice, wanted: Wanted) -> Parsed:
+def parse_json(text: TextBlock, wanted: Wanted) -> Parsed:
     if columns := _text_columns([text], wanted):
         return Parsed(columns)
     parsed, whole = Parsed(faults=unreadable(text)), "record" in wanted.values()
@@ -175,7 +175,7 @@ def columns_of(records: list[dict[str, Any]], wanted: Wanted, parsed: Parsed) ->
     return parsed
 
 
-def _text_columns(texts: list[Slice], wanted: Wanted) -> dict[str, RecordColumn] | None:
+def _text_columns(texts: list[TextBlock], wanted: Wanted) -> dict[str, RecordColumn] | None:
     """The columns, without a Python object for any record, if every line is an object with a string for each."""
     if not all(how == "text" and "." not in name for name, how in wanted.items()):
         return None
@@ -200,7 +200,7 @@ def _text_columns(texts: list[Slice], wanted: Wanted) -> dict[str, RecordColumn]
     return {name: table[name].chunk(0) for name in wanted}
 
 
-def _has_an_object_a_line(text: Slice) -> bool:
+def _has_an_object_a_line(text: TextBlock) -> bool:
     """A line that is closed by braces holds at least one whole object, so equal counts then mean exactly one each."""
     if unreadable(text) or np.any(text.ends - text.starts >= _ARROW_LINE_BYTES) or np.any(np.diff(text.lines) == 0):
         return False
@@ -225,7 +225,7 @@ def pick(record: dict[str, Any], name: str) -> Any:
 _splits = lru_cache(maxsize=256)(splits)
 
 
-def keys_in(text: Slice) -> Iterator[str]:
+def keys_in(text: TextBlock) -> Iterator[str]:
     """The keys of a slice's first records, with one level of nested ones."""
     for record in text.part(0, 100).records():
         for key, value in _leniently(record)[0].items():
@@ -254,7 +254,7 @@ def _decoder(names: tuple[str, ...] | None) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(TypedDict("Record", keys, total=False))  # type: ignore[operator]
 
 
-def _objects(text: Slice, names: tuple[str, ...] | None, faults: dict[int, str]) -> list[dict[str, Any]]:
+def _objects(text: TextBlock, names: tuple[str, ...] | None, faults: dict[int, str]) -> list[dict[str, Any]]:
     decode = _decoder(names).decode
     objects = []
     for index, record in enumerate(text.records()):

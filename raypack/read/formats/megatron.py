@@ -11,7 +11,7 @@ import numpy as np
 from raypack import files
 from raypack.core.ragged import Int64Array, Ragged
 from raypack.errors import InputError
-from raypack.read.find.search import Found, Search
+from raypack.read.find.search import MatchedFile, Search
 from raypack.read.find.walk import look_up
 from raypack.read.formats.base import Fragment, ReadRequest
 from raypack.read.formats.token_base import StoredArray, TokenFormat
@@ -30,7 +30,7 @@ class MegatronFormat(TokenFormat):
 
     wording = "document {place}"
 
-    def find(self, path: str, search: Search) -> Iterator[tuple[Found, str]]:
+    def find(self, path: str, search: Search) -> Iterator[tuple[MatchedFile, str]]:
         """A path names either file of a pair, their common prefix as Megatron does, or a folder of pairs."""
         entries = {found.entry.path: found.entry for found in search.expand(path) or search.expand(f"{path}.idx")}
         for entry in entries.values():
@@ -41,7 +41,7 @@ class MegatronFormat(TokenFormat):
                 name = f"{prefix}.{part}"
                 if not (member := entries.get(name) or look_up(name, search.options)):
                     raise InputError(f"{files.shown(name)} is missing. A Megatron dataset is a .bin with its .idx.")
-                yield Found(member, True), part
+                yield MatchedFile(member, True), part
 
     def fragments(self, reader: FileReader, request: ReadRequest) -> Iterator[Fragment[Ragged]]:
         part = request.part or range(reader.file.size)

@@ -13,7 +13,7 @@ from raypack.errors import RaypackError
 from raypack.read.formats.base import ReadRequest
 from raypack.read.formats.columns import Parsed, missing_column, strings
 from raypack.read.formats.encoding import open_text
-from raypack.read.formats.slices import Scan, Slice, scan_of, slices
+from raypack.read.formats.slices import RecordBounds, TextBlock, scan_of, slices
 from raypack.read.formats.text_base import BY_LINE, LineBasedFormat, TextFormat, TextFragment, numbered
 from raypack.read.formats.text_records import as_strings, unreadable
 from raypack.read.inputs import InputFile, InputSource, name_of
@@ -52,17 +52,17 @@ class PlainTextFormat(TextFormat):
                 raise missing_column(name_of(fragment.file_set), name, texts)
         return parsed
 
-    def column(self, text: Slice, faults: dict[int, str], file: InputFile) -> pa.Array:
+    def column(self, text: TextBlock, faults: dict[int, str], file: InputFile) -> pa.Array:
         return strings([record.replace(b"\r\n", b"\n") for record in _readable(text, faults)])
 
 
-def line_column(text: Slice, faults: dict[int, str], file: InputFile) -> pa.Array:
+def line_column(text: TextBlock, faults: dict[int, str], file: InputFile) -> pa.Array:
     if _SMILES_FILE.search(file.name):  # what follows the first white space is the molecule's name
         return strings([b"".join(record.split()[:1]) for record in _readable(text, faults)])
     return as_strings(text, faults)
 
 
-def _readable(text: Slice, faults: dict[int, str]) -> list[bytes]:
+def _readable(text: TextBlock, faults: dict[int, str]) -> list[bytes]:
     return [b"" if index in faults else bytes(record) for index, record in enumerate(text.records())]
 
 
@@ -108,12 +108,12 @@ class DocumentScanner:
     def __init__(self) -> None:
         self._found = False
 
-    def __call__(self, text: bytes, final: bool) -> Scan:
+    def __call__(self, text: bytes, final: bool) -> RecordBounds:
         if self._found or not final:
             return scan_of(b"", [], [], 0)
         self._found = True
         zero = np.zeros(1, np.int64)
-        return Scan(zero, zero + len(text), zero, len(text), 0)
+        return RecordBounds(zero, zero + len(text), zero, len(text), 0)
 
 
 class SeparatedScanner:
@@ -122,7 +122,7 @@ class SeparatedScanner:
     def __init__(self, separator: str) -> None:
         self._line = re.compile(rb"^[ \t\r]*" + re.escape(separator.encode()) + rb"[ \t\r]*(?:\n|\Z)", re.M)
 
-    def __call__(self, text: bytes, final: bool) -> Scan:
+    def __call__(self, text: bytes, final: bool) -> RecordBounds:
         lines = [match.span() for match in self._line.finditer(text) if final or match[0].endswith(b"\n")]
         starts, ends, used = [], [], 0
         for stop, following in [*lines, (len(text), len(text))] if final else lines:

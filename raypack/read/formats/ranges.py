@@ -10,7 +10,7 @@ import numpy as np
 
 from raypack import files
 from raypack.core.ragged import Int64Array
-from raypack.read.formats.slices import Slice, scan_lines, slices
+from raypack.read.formats.slices import TextBlock, scan_lines, slices
 from raypack.read.limits import MIB
 from raypack.read.reader import FileReader
 
@@ -21,7 +21,7 @@ COUNT_LOCAL_BYTES = 1024 * MIB
 COUNT_REMOTE_BYTES = 128 * MIB
 
 
-def with_block_places(found: Iterable[Slice]) -> Iterator[tuple[Slice, Int64Array]]:
+def with_block_places(found: Iterable[TextBlock]) -> Iterator[tuple[TextBlock, Int64Array]]:
     """Each slice with its records' places. The first record must be the first of its block."""
     following = 0
     for text in found:
@@ -31,7 +31,7 @@ def with_block_places(found: Iterable[Slice]) -> Iterator[tuple[Slice, Int64Arra
         yield text, places
 
 
-def range_slices(reader: FileReader, start: int, end: int) -> Iterator[tuple[Slice, Int64Array]]:
+def range_slices(reader: FileReader, start: int, end: int) -> Iterator[tuple[TextBlock, Int64Array]]:
     """The records whose lines start in the range. Line numbers count from the start of its first block."""
     reader.wanted_end = min(end + (1 << 16), reader.file.size)
     first = _first_line(reader, start // BLOCK * BLOCK, end)

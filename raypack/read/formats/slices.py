@@ -16,8 +16,11 @@ NEWLINE, RETURN = b"\n\r"
 
 
 @dataclass(frozen=True)
-class Slice:
-    """Record `i` is `data[starts[i]:ends[i]]`."""
+class TextBlock:
+    """A block of text with whole records.
+
+    Record `i` is `data[starts[i]:ends[i]]`.
+    """
 
     data: Bytes
     starts: Int64Array
@@ -35,7 +38,7 @@ class Slice:
         """Of `data` in the stream."""
         return self.offset + len(self.data)
 
-    def part(self, first: int, stop: int) -> "Slice":
+    def part(self, first: int, stop: int) -> "TextBlock":
         starts, ends = self.starts[first:stop], self.ends[first:stop]
         low, high = (int(starts[0]), int(ends[-1])) if len(starts) else (0, 0)
         data, lines = self.data[low:high], self.lines[first:stop]
@@ -46,7 +49,7 @@ class Slice:
         return [view[start:end] for start, end in zip(self.starts.tolist(), self.ends.tolist(), strict=True)]
 
 
-class Scan(NamedTuple):
+class RecordBounds(NamedTuple):
     """The whole records at the start of some text."""
 
     starts: Int64Array
@@ -56,7 +59,7 @@ class Scan(NamedTuple):
     newlines: int  # in those bytes
 
 
-Scanner = Callable[[bytes, bool], Scan]  # takes the text, and whether the stream ends with it
+Scanner = Callable[[bytes, bool], RecordBounds]  # takes the text, and whether the stream ends with it
 
 
 def _newlines(text: bytes) -> Int64Array:
@@ -69,13 +72,13 @@ def _newlines(text: bytes) -> Int64Array:
     return np.array(found, np.int64)
 
 
-def scan_of(text: bytes, starts: list[int], ends: list[int], used: int) -> Scan:
+def scan_of(text: bytes, starts: list[int], ends: list[int], used: int) -> RecordBounds:
     newlines = _newlines(text[:used])
     first = np.array(starts, np.int64)
-    return Scan(first, np.array(ends, np.int64), np.searchsorted(newlines, first), used, len(newlines))
+    return RecordBounds(first, np.array(ends, np.int64), np.searchsorted(newlines, first), used, len(newlines))
 
 
-def scan_all_lines(text: bytes, final: bool) -> Scan:
+def scan_all_lines(text: bytes, final: bool) -> RecordBounds:
     r"""Every line, without its LF or CRLF. Nothing else ends a line.
 
     >>> scan = scan_all_lines(b"a\rb\r\n\nc", True)
@@ -90,10 +93,10 @@ def scan_all_lines(text: bytes, final: bool) -> Scan:
         ends, used = np.append(ends, len(text)), len(text)
     starts = np.concatenate([[0], ends + 1])[:-1]
     ends = ends - ((ends > starts) & (data[ends - 1] == RETURN))
-    return Scan(starts, ends, np.arange(len(ends)), used, newlines)
+    return RecordBounds(starts, ends, np.arange(len(ends)), used, newlines)
 
 
-def scan_lines(text: bytes, final: bool, blank: bytes = b" \t\r") -> Scan:
+def scan_lines(text: bytes, final: bool, blank: bytes = b" \t\r") -> RecordBounds:
     """The lines that hold more than `blank` characters."""
     scan = scan_all_lines(text, final)
     kept = np.flatnonzero(scan.ends > scan.starts)
@@ -102,7 +105,7 @@ def scan_lines(text: bytes, final: bool, blank: bytes = b" \t\r") -> Scan:
     filled[[*blank, NEWLINE]] = False
     if not (filled[data[scan.starts[kept]]] | filled[data[scan.ends[kept] - 1]]).all():
         kept = kept[np.logical_or.reduceat(filled[data[: scan.used]], scan.starts[kept])]
-    return Scan(scan.starts[kept], scan.ends[kept], kept, scan.used, scan.newlines)
+    return RecordBounds(scan.starts[kept], scan.ends[kept], kept, scan.used, scan.newlines)
 
 
 class ExactReads:
@@ -133,7 +136,7 @@ class ExactReads:
 
 def slices(
     blocks: Iterator[bytes], scanner: Scanner, step: int, offset: int = 0, line: int = 1, by_line: bool = True
-) -> Iterator[Slice]:
+) -> Iterator[TextBlock]:
     """Slices of about `step` bytes. If `by_line`, reading goes on at the line after a record that is too large."""
     reads, text, limit = ExactReads(blocks), b"", limits.MAX_RECORD_BYTES
     while True:
@@ -147,7 +150,7 @@ def slices(
             yield _fault(reads.damage or str(damage), offset, line, is_end=True)
             return
         if len(scan.starts):
-            yield Slice(np.frombuffer(text, np.uint8, scan.used), scan.starts, scan.ends, scan.lines + line, offset)
+            yield TextBlock(np.frombuffer(text, np.uint8, scan.used), scan.starts, scan.ends, scan.lines + line, offset)
         text, offset, line = text[scan.used :], offset + scan.used, line + scan.newlines
         if len(text) > limit:
             yield _fault(f"the record is over the limit of {limit / limits.MIB:g} MiB", offset, line, not by_line)
@@ -163,7 +166,7 @@ def slices(
             return
 
 
-def _fault(reason: str, offset: int, line: int, is_end: bool) -> Slice:
+def _fault(reason: str, offset: int, line: int, is_end: bool) -> TextBlock:
     zero = np.zeros(1, np.int64)
     reason += "; the rest of the file cannot be read" * is_end
-    return Slice(np.zeros(0, np.uint8), zero, zero, zero + line, offset, reason, is_end)
+    return TextBlock(np.zeros(0, np.uint8), zero, zero, zero + line, offset, reason, is_end)

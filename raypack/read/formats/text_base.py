@@ -12,7 +12,7 @@ from raypack.errors import RaypackError
 from raypack.read.formats import ranges
 from raypack.read.formats.base import FileFormat, Fragment, ReadRequest, in_words
 from raypack.read.formats.encoding import Utf8Stream, open_text
-from raypack.read.formats.slices import Slice, scan_lines, slices
+from raypack.read.formats.slices import TextBlock, scan_lines, slices
 from raypack.read.inputs import FileSet, InputFile, InputSource
 from raypack.read.limits import MIB
 from raypack.read.reader import FileReader
@@ -23,7 +23,7 @@ BY_LINE = "line {line}"
 class TextContent(NamedTuple):
     """The content of a text format's fragment."""
 
-    texts: tuple[Slice, ...]  # one for each file of the set
+    texts: tuple[TextBlock, ...]  # one for each file of the set
     dialect: Any = None  # what a format has learnt from the file's start; its `header` enters the checksum
 
 
@@ -35,7 +35,9 @@ def text_fragment(places: Int64Array, content: TextContent, wording: str | None,
     return Fragment(places, content, size, wording, content.texts[0].lines, has_fault, done)
 
 
-def numbered(found: Iterable[Slice], stream: Utf8Stream, wording: str, dialect: Any = None) -> Iterator[TextFragment]:
+def numbered(
+    found: Iterable[TextBlock], stream: Utf8Stream, wording: str, dialect: Any = None
+) -> Iterator[TextFragment]:
     """Fragments whose places count the records from the file's start."""
     count = 0
     for text in found:
@@ -93,6 +95,14 @@ class LineBasedFormat(TextFormat):
         reader.wanted_end = 0
         stream = open_text(reader, source.encoding)
         return stream.offset is not None and self.has_a_record_a_line(stream.head)
+
+    def line_count(self, reader: FileReader, source: InputSource) -> int | None:
+        stream, count, last = open_text(reader, source.encoding), 0, b"\n"
+        if not self.has_a_record_a_line(stream.head):
+            return None
+        for block in filter(None, stream.blocks):
+            count, last = count + block.count(b"\n"), block[-1:]
+        return count + (last != b"\n")
 
     def fragments(self, reader: FileReader, request: ReadRequest) -> Iterator[TextFragment]:
         if request.part:

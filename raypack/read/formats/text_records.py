@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from raypack.core.ragged import as_arrow
-from raypack.read.formats.slices import Slice
+from raypack.read.formats.slices import TextBlock
 
 
-def unreadable(text: Slice) -> dict[int, str]:
+def unreadable(text: TextBlock) -> dict[int, str]:
     """Why records cannot be parsed in any format, by index."""
     if text.fault:
         return {0: text.fault}
@@ -32,7 +32,7 @@ def invalid_utf8(records: Sequence[bytes | memoryview | None]) -> dict[int, str]
     return faults
 
 
-def as_strings(text: Slice, faults: dict[int, str]) -> pa.Array:
+def as_strings(text: TextBlock, faults: dict[int, str]) -> pa.Array:
     """Each record as it is written. Those with a fault are empty."""
     bounds = np.column_stack([text.starts, text.ends])
     bounds[list(faults), 1] = text.starts[list(faults)]

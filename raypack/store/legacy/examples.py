@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from raypack.core.columns import Form, columns_of
+from raypack.core.columns import StoredForm, columns_of
 from raypack.core.compact import as_compact
 from raypack.core.field import Shape
 from raypack.core.ragged import Int64Array, Ragged
@@ -12,7 +12,7 @@ from raypack.core.trained import trained_examples
 from raypack.store.reader import ShardReader
 
 
-def count_examples(reader: ShardReader, shape: Shape, form: Form, unit_offsets: Int64Array | None) -> Int64Array:
+def count_examples(reader: ShardReader, shape: Shape, form: StoredForm, unit_offsets: Int64Array | None) -> Int64Array:
     """It reads only the small columns where it can: a stored example with a loss mask always has a trained token."""
     if form == "tensors" or any(field.role == "tags" for field in shape.fields):
         table = as_compact(reader.read(), shape)

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypack.core.chunk import RowTable
-from raypack.core.columns import Form, columns_of
+from raypack.core.columns import StoredForm, columns_of
 from raypack.core.compact import as_compact
 from raypack.core.field import Shape
 from raypack.core.ragged import Int64Array, offsets_of
@@ -32,7 +32,7 @@ COUNTS_KEY = b"raypack.unit_counts"  # the footer has each unit's rows and train
 class Format1Shards:
     """Reads a dataset's shards of format 1."""
 
-    def __init__(self, folder: Folder, shape: Shape, form: Form) -> None:
+    def __init__(self, folder: Folder, shape: Shape, form: StoredForm) -> None:
         self.shape, self.row_groups = shape, RowGroups(folder)
         self.fetches_lengths = True  # with each footer; otherwise only when tokens or costs are asked for
         self._loaded = {column.name for column in columns_of(shape, form) if not column.derived}

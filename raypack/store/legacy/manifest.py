@@ -1,4 +1,4 @@
-"""What the manifests of the older formats say in another way, or not at all."""
+"""Translates the manifests of the older formats."""
 
 from collections.abc import Sequence
 from typing import Any

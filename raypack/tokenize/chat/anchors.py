@@ -15,6 +15,8 @@ _INNER_WORDS = re.compile(r"(?<=\S)\s.*\s(?=\S)|(?<=\S)\s(?=\S)", re.S)
 
 
 class Anchors(NamedTuple):
+    """The places in a rendered chat where each message's words begin and end."""
+
     messages: list[Message]  # with the marks
     marks: list[tuple[int, int, bool]]  # in the text's order: the place, the message, and whether its words end there
 

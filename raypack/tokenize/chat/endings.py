@@ -5,30 +5,35 @@ from collections.abc import Collection
 from itertools import takewhile
 from typing import NamedTuple
 
-from raypack.tokenize.chat.habits import HOLE, QUESTION, Habits
+from raypack.tokenize.chat.capabilities import HOLE, QUESTION, TemplateCapabilities
 
 
 class Ending(NamedTuple):
+    """The way in which a template ends one kind of assistant turn."""
+
     stop: str | None = None  # the token that ends the turn, where the template has tokens
     after: str = ""  # what follows it, up to the next message's words or the end
     missing: bool = False  # the template leaves the token to the next message, and there is none
 
 
 class Endings:
-    """`stops` are the tokens that are known to stop generation, if any are."""
+    """Finds out how a template ends the assistant's turns.
 
-    def __init__(self, habits: Habits, controls: re.Pattern[str], stops: Collection[str]) -> None:
+    `stops` are the tokens that are known to stop generation, if any are.
+    """
+
+    def __init__(self, capabilities: TemplateCapabilities, controls: re.Pattern[str], stops: Collection[str]) -> None:
         self._controls, self._stops = controls, stops
         self._units = re.compile(rf"{controls.pattern}|</?[^<>\s]+>|\w+|[\s\S]")
         answer = {"role": "assistant", "content": HOLE}
-        whole = controls.findall(habits.attempt([QUESTION, answer, QUESTION]))
+        whole = controls.findall(capabilities.attempt([QUESTION, answer, QUESTION]))
         self._opener = next((token for token in whole if whole.count(token) > 1), None)
         self._by_header = False  # the next message's header is what ends a turn
         self._plain: list[str] = []
-        self._words = self._learn(habits, answer, QUESTION, calls=False)
+        self._words = self._learn(capabilities, answer, QUESTION, calls=False)
         self._plain = [ending.stop for ending in self._words if ending.stop]
-        call, result = habits.call_and_result()
-        self._calls = self._learn(habits, call, result, calls=True) or self._words
+        call, result = capabilities.call_and_result()
+        self._calls = self._learn(capabilities, call, result, calls=True) or self._words
 
     def of(self, calls: bool, followed_by: str | None) -> Ending:
         inner, last = self._calls if calls else self._words
@@ -43,10 +48,10 @@ class Endings:
         pairs = zip(self._units.finditer(one), self._units.finditer(other), strict=False)
         return sum(len(unit[0]) for unit, _ in takewhile(lambda pair: pair[0][0] == pair[1][0], pairs))
 
-    def _learn(self, habits: Habits, turn: dict, following: dict, calls: bool) -> list[Ending]:
+    def _learn(self, capabilities: TemplateCapabilities, turn: dict, following: dict, calls: bool) -> list[Ending]:
         """For a turn that a message follows, and for one that is the last."""
-        last = habits.attempt([QUESTION, turn]).rpartition(HOLE)
-        inner = habits.attempt([QUESTION, turn, following | {"content": "Next"}]).rpartition(HOLE)
+        last = capabilities.attempt([QUESTION, turn]).rpartition(HOLE)
+        inner = capabilities.attempt([QUESTION, turn, following | {"content": "Next"}]).rpartition(HOLE)
         if not last[1] and calls:
             return []
         last_tail, inner_tail = last[2], inner[2].partition("Next")[0] if inner[1] else last[2]

@@ -34,7 +34,10 @@ class Chat(NamedTuple):
 
 
 class BadChat(Exception):
-    """What is wrong with one record's chat."""
+    """The error for a chat that cannot be used.
+
+    What is wrong with one record's chat.
+    """
 
 
 def read_messages(value: Any, bare_role: str | None = None) -> list[Message]:

@@ -1,4 +1,4 @@
-"""A record's columns as one chat, and how many of its messages are the prompt."""
+"""Joins a record's columns into one chat, and finds how many of its messages are the prompt."""
 
 from itertools import takewhile
 from typing import Any

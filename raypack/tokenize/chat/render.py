@@ -1,4 +1,4 @@
-"""One chat as text, with the spans to train on."""
+"""Renders one chat as text, with the spans to train on."""
 
 import json
 import re
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from raypack.config.schema import FieldConfig
 from raypack.errors import ConfigError
+from raypack.tokenize.chat.capabilities import in_parts
 from raypack.tokenize.chat.frames import Frame, placeholders
-from raypack.tokenize.chat.habits import in_parts
 from raypack.tokenize.chat.lost_words import first_lost
 from raypack.tokenize.chat.messages import PARTLY_MASKED, PLAIN_ROLES, BadChat, Chat, Message, weight_of, words_of
 from raypack.tokenize.chat.separate import Rendering, separate
@@ -84,7 +84,7 @@ class Renderer:
         finder = self._finder(tools is not None, json.dumps(self._hide(arguments), default=str) if arguments else "")
         if tools is None and not arguments and (framed := self._framed(finder, prompt + reply, len(prompt), warn)):
             return [framed]
-        prompt, reply = (finder.habits.suited(messages) for messages in (prompt, reply))
+        prompt, reply = (finder.capabilities.suited(messages) for messages in (prompt, reply))
         messages = [self._with_words(message, finder) for message in prompt + reply]
         typed = self._typed([messages, tools, arguments])
         if typed:
@@ -152,7 +152,7 @@ class Renderer:
     def _new_frame(self, finder: TurnFinder, roles: tuple[str, ...], in_prompt: int) -> Frame | None:
         messages, warnings = placeholders(roles), list[tuple[str, str]]()
         try:
-            if not finder.habits.takes_strings or finder.habits.suited(messages) != messages:
+            if not finder.capabilities.takes_strings or finder.capabilities.suited(messages) != messages:
                 return None
             own, *others = self._passages(finder, messages, None, in_prompt, lambda *words: warnings.append(words))
         except BadChat:
@@ -256,12 +256,12 @@ class Renderer:
         """Its words as a string or as parts, whichever the template reads."""
         parts = message.get("content")
         if isinstance(parts, str):
-            return message if finder.habits.takes_strings else in_parts(message)
+            return message if finder.capabilities.takes_strings else in_parts(message)
         if not isinstance(parts, list) or message["role"] == "tool_call":
             return message
         joined = words_of(message)
         # Parts that spell a special token only together must be seen together.
-        if finder.habits.takes_parts and not self._special.search(joined):
+        if finder.capabilities.takes_parts and not self._special.search(joined):
             return message
         return self._with_words(message | {"content": joined}, finder)
 

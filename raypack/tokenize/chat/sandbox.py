@@ -13,7 +13,7 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from raypack.errors import ConfigError
-from raypack.tokenize.watchdog import RanOn, watching
+from raypack.tokenize.watchdog import LimitExceeded, watching
 
 MOST_SECONDS = 5
 MOST_CHARACTERS = 1 << 28
@@ -30,7 +30,7 @@ def within_limits(field: str) -> Iterator[None]:
     try:
         with watching(MOST_SECONDS):
             yield
-    except RanOn as limit:
+    except LimitExceeded as limit:
         raise ConfigError(
             f"fields.{field}: the chat template passes the limit of {limit} for one chat. Look for a loop or a string "
             "in it that keeps growing."
@@ -39,7 +39,7 @@ def within_limits(field: str) -> Iterator[None]:
 
 def _allow(size: int) -> None:
     if size > MOST_CHARACTERS:
-        raise RanOn(f"{MOST_CHARACTERS:,} characters")
+        raise LimitExceeded(f"{MOST_CHARACTERS:,} characters")
 
 
 def _size(name: str, values: Sequence[Any]) -> int:
@@ -71,6 +71,8 @@ def _joined(parts: Iterable[str]) -> str:
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's immutable sandbox, which also refuses to build huge strings."""
+
     intercepted_binops = frozenset(["*", "**", "%"])
     concat = staticmethod(_joined)
 

@@ -49,6 +49,8 @@ def _to_json(
 
 
 class ChatTemplate:
+    """A compiled chat template."""
+
     def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
         environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         environment.filters["tojson"] = sized(_to_json, "tojson")

@@ -11,8 +11,8 @@ from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from raypack.tokenize.chat.anchors import MARK, Anchors, find_anchors
+from raypack.tokenize.chat.capabilities import HOLE, QUESTION, TemplateCapabilities
 from raypack.tokenize.chat.endings import Ending, Endings
-from raypack.tokenize.chat.habits import HOLE, QUESTION, Habits
 from raypack.tokenize.chat.messages import BadChat, Message
 from raypack.tokenize.chat.template import GENERATION_MARK, ChatTemplate
 
@@ -34,9 +34,9 @@ class TurnFinder:
     """Finds the assistant's turns in what one template renders."""
 
     def __init__(self, template: ChatTemplate, controls: re.Pattern[str], stops: Collection[str]) -> None:
-        self.template, self.habits = template, Habits(template)
+        self.template, self.capabilities = template, TemplateCapabilities(template)
         self.controls = controls
-        self.endings = Endings(self.habits, controls, stops)
+        self.endings = Endings(self.capabilities, controls, stops)
 
     def anchors(self, text: str, messages: list[Message], tools: Tools, prompting: bool = False) -> Anchors:
         anchors = find_anchors(self.template, text, messages, tools, prompting)
@@ -121,14 +121,14 @@ class TurnFinder:
             first -= 1
         context = anchors.messages[first:turn]
         if context[0]["role"] == "assistant":  # some templates put a call's words behind its result
-            context = [QUESTION, *self.habits.suited([context[0] | {"content": ""}]), *context[1:]]
+            context = [QUESTION, *self.capabilities.suited([context[0] | {"content": ""}]), *context[1:]]
         parts = MARK.split(self.prompt(context, tools))
         if len(parts) == 1:
             context = anchors.messages[:turn]
             parts = MARK.split(self.prompt(context, tools))
         header = parts[-1]
         if not text.startswith(header, anchor):  # the prompt opens or closes reasoning, and this turn does otherwise
-            earlier = self.habits.attempt([*context, _ANSWER, QUESTION], tools).partition(HOLE)
+            earlier = self.capabilities.attempt([*context, _ANSWER, QUESTION], tools).partition(HOLE)
             header = MARK.split(earlier[0])[-1] if earlier[1] else header
         return anchor + self.endings.shared(header, text[anchor : anchor + len(header) + 100])
 
@@ -136,17 +136,17 @@ class TurnFinder:
     def _headers_after_user(self) -> list[str]:
         """The generation prompt, and what stands before an earlier turn's words."""
         asked = [QUESTION | {"content": "5f1c9be7m0z"}]
-        earlier = self.habits.attempt([*asked, _ANSWER, QUESTION]).partition(HOLE)
+        earlier = self.capabilities.attempt([*asked, _ANSWER, QUESTION]).partition(HOLE)
         splits = [MARK.split(text) for text in (self.prompt(asked, None), earlier[0] if earlier[1] else "")]
         return [parts[-1] for parts in splits if len(parts) > 1 and parts[-1]]
 
     def prompt(self, messages: list[Message], tools: Tools) -> str:
         """The text from which the model would write the next turn."""
-        prompt = self.habits.attempt(messages, tools, prompting=True)
-        if prompt != self.habits.attempt(messages, tools):
+        prompt = self.capabilities.attempt(messages, tools, prompting=True)
+        if prompt != self.capabilities.attempt(messages, tools):
             return prompt
         # The template knows no generation prompt, so all but white space before a turn's words is its header.
-        head = self.habits.attempt([*messages, _ANSWER], tools).partition(HOLE)[0]
+        head = self.capabilities.attempt([*messages, _ANSWER], tools).partition(HOLE)[0]
         return prompt if not head or (head.startswith(prompt) and head[len(prompt) :].isspace()) else head
 
     def _header_length(self, text: str, stopped: bool) -> int:
@@ -159,6 +159,8 @@ class TurnFinder:
 
 
 class LeftOut(BadChat):
+    """The chat template would omit a part of a chat."""
+
     def __init__(self, what: str) -> None:
         super().__init__(f"the chat template would leave out {what}; give one that shows all of the chat")
 

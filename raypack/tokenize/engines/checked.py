@@ -32,7 +32,7 @@ def differing(fast: Engine, reference: Engine, code_points: Iterable[int]) -> In
     return codes[[one != other for one, other in zip(own.tolist(), expected.tolist(), strict=True)]]
 
 
-class Checked:
+class CheckedEngine:
     """Wraps a fast engine. ASCII is not its concern, since an engine that differs there is never chosen."""
 
     def __init__(self, fast: Engine, reference: Engine) -> None:

@@ -19,6 +19,8 @@ ALIAS_STEM = "5f1c9be7alias"
 
 
 class Engine(Protocol):
+    """The interface of a library that turns text into ids."""
+
     def encode(self, texts: pa.Array) -> Ragged:
         """The int32 ids, without markers, of a large_string array without nulls."""
 

@@ -28,7 +28,9 @@ TEXTS_BEFORE_BATCHES = 50_000  # short ones; batches need awkward, whose import 
 MOST_STAND_INS = 32  # with more, ordinary text would go to the reference, and the probe would prove little
 
 
-class Giga:
+class GigatokenEngine:
+    """The engine that runs a BPE tokenizer on gigatoken."""
+
     def __init__(self, definition: bytes, specials: Specials, reference: Engine) -> None:
         spec = msgspec.json.decode(definition)
         added = spec.get("added_tokens") or []

@@ -23,6 +23,8 @@ _WORD_END = re.compile(r"(?<=[^\W\d_])(?:\s|[,;，。、])|(?<=\d)[\s,]")
 
 
 class Reference:
+    """The engine that runs a tokenizer on the `tokenizers` library."""
+
     def __init__(self, definition: bytes, specials: Specials) -> None:
         import tokenizers
 

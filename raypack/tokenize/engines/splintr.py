@@ -8,7 +8,7 @@ from raypack.core.ragged import Ragged, offsets_of
 from raypack.tokenize.engines.engine import Engine, Specials, redone
 
 
-class Splintr:
+class SplintrEngine:
     """Runs a tokenizer.json on one thread, a text at a time."""
 
     def __init__(self, definition: bytes, specials: Specials, reference: Engine) -> None:

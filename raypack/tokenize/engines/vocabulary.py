@@ -12,7 +12,7 @@ from raypack.core.ragged import Ragged, offsets_of
 from raypack.errors import ConfigError
 from raypack.tokenize.engines.engine import encode_around
 from raypack.tokenize.strings import bytes_of, strings, strings_of
-from raypack.tokenize.watchdog import RanOn, watch, watching
+from raypack.tokenize.watchdog import LimitExceeded, watch, watching
 
 # The first is the name that a new vocabulary gets.
 USUAL_NAMES = {
@@ -63,7 +63,7 @@ def split(texts: pa.Array, rule: str) -> tuple[pa.Array, np.ndarray]:
         with watching(PATTERN_SECONDS + PATTERN_SECONDS_A_BYTE * texts.nbytes, memory=False):
             watch.call = object()
             found = [[match[0] for match in pattern.finditer(text) if match[0]] for text in texts.to_pylist()]
-    except RanOn as limit:
+    except LimitExceeded as limit:
         raise ConfigError(
             f"tokenizer.split: the pattern takes over {limit} on {texts.nbytes:,} bytes of text. A repeat inside a "
             "repeat, as in (a+)+, can run for ever. Write it without one."
@@ -76,6 +76,8 @@ def _verbose(rule: str) -> bool:
 
 
 class Vocabulary:
+    """The engine for a vocabulary file."""
+
     def __init__(self, file: bytes, rule: str, roles: Mapping[str, int], spelled: dict[str, int]) -> None:
         self._tokens = read_tokens(file)
         self._rule, self._spelled, self._unk_id = rule, spelled, roles["unk"]

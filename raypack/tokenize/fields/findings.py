@@ -1,4 +1,4 @@
-"""What tokenizing finds amiss in a chunk's records."""
+"""Collects the bad records and warnings that tokenizing finds in a chunk."""
 
 from dataclasses import dataclass, field
 
@@ -9,6 +9,8 @@ Problems = dict[int, str]  # the first thing wrong with each bad record, by its 
 
 @dataclass
 class Findings:
+    """The bad records and warnings of one chunk."""
+
     problems: Problems = field(default_factory=dict)
     quiet: frozenset[tuple[str, str]] = frozenset()  # the fields and kinds that the config says are meant
     _warnings: dict[str, dict[int, str]] = field(default_factory=dict)  # what may be meant: by kind, then by record

@@ -20,6 +20,8 @@ SLACK = 8  # tokens left free in a piece, since a cut inside a word makes more
 
 
 class Piece(NamedTuple):
+    """A stretch of a document that is rearranged on its own."""
+
     record: int
     start: int  # in characters
     stop: int
@@ -64,7 +66,10 @@ def _drawn(infill: Infill, what: str, share: float, example_ids: Int64Array) -> 
 
 
 class _Documents:
-    """Those of a chunk that are transformed."""
+    """The documents that infill rearranges.
+
+    Those of a chunk that are transformed.
+    """
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from raypack.core.chunk import RecordColumn
@@ -170,6 +171,14 @@ def read_values(column: RecordColumn, name: str, kind: pa.DataType, inferred: bo
             )
             converted.append(None)
     return pa.array(converted, kind)
+
+
+def read_vectors(columns: list[RecordColumn], name: str, kind: pa.DataType, problems: Problems) -> pa.Array:
+    """A vector of floats for each record, from a column for each of its places. A missing number becomes NaN."""
+    numbers = [
+        read_values(own, name, kind.value_type, False, problems).to_numpy(zero_copy_only=False) for own in columns
+    ]
+    return pa.FixedSizeListArray.from_arrays(pa.array(np.stack(numbers, axis=1).ravel(), kind.value_type), len(columns))
 
 
 def _convert(value: Any, kind: pa.DataType) -> Any:

@@ -1,4 +1,4 @@
-"""Steps from a format 1 dataset that is read alone, in the order and with the states of the first release."""
+"""Reads a format 1 dataset alone, in that format's own order and with its own states."""
 
 from collections.abc import Generator, Iterator, Mapping
 from itertools import islice, pairwise
@@ -23,6 +23,8 @@ GROUP_BYTES = 2**22  # to keep for each of a rank's lanes: a decoded row group, 
 
 
 class Format1Feed:
+    """The feed of a format 1 dataset that is read alone."""
+
     def __init__(self, sources: Sources, settings: Settings) -> None:
         if len(settings.schedule.sizes) > 1:
             raise ConfigError(

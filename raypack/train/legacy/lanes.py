@@ -28,6 +28,8 @@ def lane_starts(units: int, lanes: int) -> Int64Array:
 
 
 class LaneOrder:
+    """One epoch's order of a format 1 dataset."""
+
     def __init__(self, shards: Sequence[Shard], key: int | None, lanes: int) -> None:
         """Without a key, the order is the stored one."""
         self.key, self._stay = key, -(-lanes // LANES_PER_STAY)

@@ -1,4 +1,4 @@
-"""Whether a raw stream's input is still the same, which has to be known before all of it is read."""
+"""Checks that a raw stream's input is still the same, without reading all of it."""
 
 from itertools import accumulate
 

@@ -16,11 +16,11 @@ from raypack.core.ragged import Int64Array
 from raypack.core.units import measure_units, take_units, unit_offsets
 from raypack.job.prepare import Job
 from raypack.job.stages import Stage, stages_of
-from raypack.order.interleaving import Mark, next_strand, strands_of, time_at
+from raypack.order.interleaving import ChunkPosition, next_strand, strands_of, time_at
 from raypack.pipeline.envelope import unwrap
 from raypack.pipeline.ray_runner import from_items
 from raypack.pipeline.session import plain_errors
-from raypack.read import Work, check_bad_share
+from raypack.read import WorkItem, check_bad_share
 from raypack.tokenize import Tokenizer
 from raypack.train.stream.cutting import Marks, StreamTask, cut_windows
 
@@ -39,6 +39,8 @@ class ChunkRef(NamedTuple):
 
 
 class Window(NamedTuple):
+    """A few consecutive chunks of one strand, whose rows are shuffled together."""
+
     chunks: list[ChunkRef]
     strand: int
     times: tuple[float, float]  # at its start and end
@@ -47,7 +49,7 @@ class Window(NamedTuple):
 
 
 class Request(NamedTuple):
-    """For the next window of a stream."""
+    """A rank's request for the next window of a stream."""
 
     epoch: int
     interleave: bool
@@ -74,9 +76,12 @@ def share(block: pa.Table, shape: Shape, units: Int64Array) -> pa.Table:
 
 @ray.remote(num_cpus=0, max_restarts=-1)
 class Coordinator:
-    """A window follows from its request alone, so a restart loses only time and the references given out."""
+    """The Ray actor that runs the raw stream for all ranks.
 
-    def __init__(self, job: Job, work: list[Work], seed: int, shuffle: bool, consumers: int) -> None:
+    A window follows from its request alone, so a restart loses only time and the references given out.
+    """
+
+    def __init__(self, job: Job, work: list[WorkItem], seed: int, shuffle: bool, consumers: int) -> None:
         self._job, self._work, self._seed, self._shuffle = job, work, seed, shuffle
         self._latest: list[int | None] = [None] * consumers  # the epoch that each last asked for
         self._waiting: dict[Request, tuple[Window, set[int]]] = {}
@@ -116,7 +121,7 @@ class Coordinator:
     def _windows(self, request: Request) -> Iterator[Window]:
         job, transform = self._job, self._job.config.transform
         strands = strands_of(self._work, self._seed, request.epoch, self._shuffle, request.interleave)
-        marks = request.marks or (Mark(),) * len(strands)
+        marks = request.marks or (ChunkPosition(),) * len(strands)
         if next_strand(strands, marks)[1] is None:
             yield Window([], 0, (0, 0), marks, float("inf"))
             return

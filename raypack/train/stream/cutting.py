@@ -7,13 +7,15 @@ from typing import NamedTuple
 from raypack.core.chunk import ChunkSet
 from raypack.errors import InputError
 from raypack.job.stages import Task, cut_chunks
-from raypack.order.interleaving import Mark, Strand, length_of, next_strand
+from raypack.order.interleaving import ChunkPosition, Strand, length_of, next_strand
 from raypack.read import Chunk
 
-Marks = tuple[Mark, ...]  # for each strand
+Marks = tuple[ChunkPosition, ...]  # for each strand
 
 
 class StreamTask(NamedTuple):
+    """The input of the raw stream's first stage."""
+
     strands: list[Strand]
     marks: Marks  # where each starts
 
@@ -31,13 +33,17 @@ def cut_windows(task: StreamTask) -> Iterator[Chunk]:
             yield chunk
 
 
-def _chunks(strand: Strand, mark: Mark) -> Iterator[tuple[Chunk, Mark]]:
+def _chunks(strand: Strand, mark: ChunkPosition) -> Iterator[tuple[Chunk, ChunkPosition]]:
     """Each chunk from the mark on, with the mark of the next."""
     while mark.item < len(strand.work):
         work = strand.work[mark.item]
         for chunk in cut_chunks(Task(work, ChunkSet(start=mark.chunk))):
             done = mark.done + length_of(work, chunk.origin.stored_bytes)
-            mark = Mark(mark.item + 1, 0, done) if chunk.origin.last else Mark(mark.item, mark.chunk + 1, done)
+            mark = (
+                ChunkPosition(mark.item + 1, 0, done)
+                if chunk.origin.last
+                else ChunkPosition(mark.item, mark.chunk + 1, done)
+            )
             yield chunk, mark
         if mark.chunk:
             raise InputError(f"Cannot resume: {work.describe()} now has fewer chunks than when the state was saved.")

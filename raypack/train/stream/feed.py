@@ -26,7 +26,7 @@ from raypack.job.corrections import corrections
 from raypack.job.fingerprint import PLAN_VERSION, fingerprint_parts
 from raypack.job.messages import nothing_to_write, refuse_dedup
 from raypack.job.prepare import InputPlan, prepare
-from raypack.order.interleaving import WINDOW_CHUNKS, Mark
+from raypack.order.interleaving import WINDOW_CHUNKS, ChunkPosition
 from raypack.pipeline.runner import input_checks
 from raypack.pipeline.session import lost_with_a_process, plain_errors
 from raypack.tokenize import Tokenizer
@@ -44,14 +44,14 @@ log = logging.getLogger(__name__)
 MOST_LOSSES = 12  # with no step between them; the waits outlast Ray's notice of a dead node
 
 
-class Opened(NamedTuple):
-    """What rank 0 tells the others."""
+class OpenedStream(NamedTuple):
+    """The description of an opened stream, which rank 0 sends to the other ranks."""
 
     coordinator: Any
     shape: Shape
     vocab_size: int | None
     identity: str  # of the settings, the tokenizers and the input's sizes
-    stamp: str  # the same with the input's paths and times, which is the first release's identity
+    stamp: str  # the same with the input's paths and times, which is the identity in format 1 states
     versions: str  # of the inputs that have those in place of times
     content: str
     whole_content: bool
@@ -61,12 +61,16 @@ class Opened(NamedTuple):
 
 
 class StreamPlace(NamedTuple):
-    interleave: bool = True  # false for a run that began with the first release's order
+    """A position in the raw stream."""
+
+    interleave: bool = True  # false for a run that began with a state of format 1
     strands: tuple[StrandCursor, ...] = ()  # none at an epoch's start
     progress: float = 0.0  # the share of the input that this epoch has given
 
 
 class StreamFeed:
+    """The feed that tokenizes raw text on Ray while the model trains."""
+
     def __init__(self, config: Config, settings: Settings, overrides: Mapping[str, Any], alone: bool) -> None:
         """Under Ray Train every worker makes this call, and they share a stream. With `alone`, one has its own."""
         refuse_dedup(config, "a Loader over raw text")
@@ -86,13 +90,13 @@ class StreamFeed:
             opened = broadcast_from_rank_zero(opened)
         if isinstance(opened, RaypackError):
             raise opened
-        self._opened: Opened = opened
+        self._opened: OpenedStream = opened
         self.names, self._repeats = list(opened.repeats), list(opened.repeats.values())
         self.shape, self.vocab_size = opened.shape, opened.vocab_size
         self._recent: dict[Request, Window] = {}
         self._accounts: tuple[int, dict[tuple[int, int], Counts]] = 0, {}
 
-    def _open(self, config: Config, overrides: Mapping[str, Any], consumers: int) -> Opened:
+    def _open(self, config: Config, overrides: Mapping[str, Any], consumers: int) -> OpenedStream:
         with in_job_directory():
             job, plan = prepare(config)
         announce(job, plan)
@@ -111,7 +115,7 @@ class StreamFeed:
         repeats = {name: source.repeat for name, source in job.config.sources.items()}
         identities = digest(parts), digest(parts | {"inputs": plan.inputs.stamp})
         versions = digest([file.version for file in plan.inputs.files if file.version])
-        return Opened(
+        return OpenedStream(
             coordinator,
             job.shape,
             vocab_size,
@@ -174,7 +178,7 @@ class StreamFeed:
         settings, place = self._settings, cursor.place
         merger = Merger(self.shape, self.names, place.strands)
         marks = tuple(strand.mark for strand in place.strands)
-        request = Request(cursor.epoch, place.interleave, () if set(marks) == {Mark()} else marks)
+        request = Request(cursor.epoch, place.interleave, () if set(marks) == {ChunkPosition()} else marks)
         empty, ended, chunks = not place.strands, False, 0
         while not ended:
             window = self._window(request)
@@ -247,10 +251,10 @@ class StreamFeed:
 
     def restore(self, state: Mapping[str, Any]) -> Cursor:
         opened, saved, settings = self._opened, state["cursor"], self._settings.to_json()
-        first_release = state["format_version"] == 1
-        data = opened.stamp if first_release else digest([opened.identity, opened.content])
+        is_format_1 = state["format_version"] == 1
+        data = opened.stamp if is_format_1 else digest([opened.identity, opened.content])
         # Such a state's digests have a hash of the map's code in them, which nothing can compute any more.
-        hashed_code = opened.has_map and not first_release and "map_by_results" not in state
+        hashed_code = opened.has_map and not is_format_1 and "map_by_results" not in state
         if hashed_code:
             data = state["data"]
             log.warning(
@@ -268,8 +272,8 @@ class StreamFeed:
             log.warning(
                 "Resuming at step %s of epoch %s with changes: %s from %s to %s.", *where, key, state.get(key), size
             )
-        if first_release:
-            strand = StrandCursor(Mark(saved["work"], saved["chunk"]), saved["used"], saved.get("check"))
+        if is_format_1:
+            strand = StrandCursor(ChunkPosition(saved["work"], saved["chunk"]), saved["used"], saved.get("check"))
             place = StreamPlace(False, (strand,) if state["step"] else ())
             return Cursor(state["epoch"], state["step"], state["step"], place, np.zeros((len(self.names), 2), np.int64))
         touched = (state["stamp"], state.get("versions", opened.versions)) != (opened.stamp, opened.versions)
@@ -277,7 +281,7 @@ class StreamFeed:
             log.warning(
                 "The input has other paths or times than in the state. Its sizes, and samples of it, are the same."
             )
-        strands = tuple(StrandCursor(Mark(*strand[:3]), *strand[3:]) for strand in saved["strands"])
+        strands = tuple(StrandCursor(ChunkPosition(*strand[:3]), *strand[3:]) for strand in saved["strands"])
         seen = np.array([[state["seen"][name][key] for key in ("rows", "tokens")] for name in self.names], np.int64)
         place = StreamPlace(saved["interleave"], strands, saved["progress"])
         return Cursor(state["epoch"], state["step"], state["run_step"], place, seen)

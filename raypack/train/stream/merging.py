@@ -1,4 +1,4 @@
-"""A rank's view of the raw stream: windows go in, and their units come out merged by time."""
+"""Merges the raw stream's windows into one order of rows, for one rank."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from raypack.core.ragged import Int64Array, offsets_of, positions
 from raypack.core.units import COST, ROWS, TRAINED, groups_of, in_order
 from raypack.errors import DatasetError
 from raypack.order.dealing import Dealing
-from raypack.order.interleaving import Mark, unit_times
+from raypack.order.interleaving import ChunkPosition, unit_times
 from raypack.select.checksums import of_input
 from raypack.train.stream.coordinator import ChunkRef, Request, Window, share, small_task
 from raypack.transform.columns import SOURCE_ID
@@ -24,7 +24,9 @@ _WAITING = np.dtype([("time", "f8"), *((name, "i8") for name in ("strand", "wind
 
 
 class StrandCursor(NamedTuple):
-    mark: Mark  # of a window
+    """A position in one strand: a window, and how many of its units are used."""
+
+    mark: ChunkPosition  # of a window
     used: int = 0
     # Hashes of that window's counts and of its input. Another release of the solver could break ties another way.
     rows_check: int | None = None
@@ -32,13 +34,17 @@ class StrandCursor(NamedTuple):
 
 
 class _OpenWindow(NamedTuple):
+    """A window that still has units to deal."""
+
     cursor: StrandCursor
-    after: Mark
+    after: ChunkPosition
     chunks: list[ChunkRef]
     size: int
 
 
-class Dealt(NamedTuple):
+class DealtSteps(NamedTuple):
+    """The result of dealing some steps of the raw stream."""
+
     table: pa.Table  # this rank's rows
     measures: Int64Array  # of all units, in the order dealt
     sources: Int64Array  # likewise
@@ -47,6 +53,8 @@ class Dealt(NamedTuple):
 
 
 class Merger:
+    """Merges windows into one order of units, and deals them out."""
+
     def __init__(self, shape: Shape, names: list[str], strands: Sequence[StrandCursor]) -> None:
         self._shape, self._names = shape, names
         self._strands = list(strands)  # after the last unit dealt
@@ -57,16 +65,16 @@ class Merger:
 
     def add(self, window: Window, shuffle: tuple[int, int] | None, request: Request) -> None:
         """`shuffle` is the seed and the epoch."""
-        self._strands = self._strands or [StrandCursor(Mark())] * len(window.after)
+        self._strands = self._strands or [StrandCursor(ChunkPosition())] * len(window.after)
         if window.chunks:
-            start = request.marks[window.strand] if request.marks else Mark()
-            # The first release's order has no number of a strand in its key.
+            start = request.marks[window.strand] if request.marks else ChunkPosition()
+            # The order of format 1 states has no number of a strand in its key.
             key = shuffle and randomness.key("window", *shuffle, *start[:2], *[window.strand] * request.interleave)
             waiting = np.concatenate([self._waiting, self._units(window, start, key)])
             self._waiting = waiting[np.lexsort((waiting["strand"], waiting["time"]))]
         self.ready = int(np.searchsorted(self._waiting["time"], window.horizon))
 
-    def _units(self, window: Window, start: Mark, key: int | None) -> np.ndarray:
+    def _units(self, window: Window, start: ChunkPosition, key: int | None) -> np.ndarray:
         measures = np.concatenate([chunk.measures for chunk in window.chunks])
         rows_check = xxhash.xxh32_intdigest(np.c_[measures[:, ROWS], measures[:, TRAINED:]].astype("<i8").tobytes())
         checksums = [chunk.input_checksum for chunk in window.chunks]
@@ -94,7 +102,7 @@ class Merger:
         self._count += 1
         return units[used:]
 
-    def deal(self, count: int, slots: int, dealing: Dealing) -> Dealt:
+    def deal(self, count: int, slots: int, dealing: Dealing) -> DealtSteps:
         """The next so many units, as steps."""
         units, self._waiting, self.ready = self._waiting[:count], self._waiting[count:], self.ready - count
         chunks = [chunk for window in self._windows.values() for chunk in window.chunks]
@@ -121,7 +129,7 @@ class Merger:
         strands, progress = [self._advance(step) for step in steps], [float(step["time"][-1]) for step in steps]
         open_windows = set(np.unique(self._waiting["window"]).tolist())
         self._windows = {number: window for number, window in self._windows.items() if number in open_windows}
-        return Dealt(table, measures[order], sources[order], strands, progress)
+        return DealtSteps(table, measures[order], sources[order], strands, progress)
 
     def _advance(self, step: np.ndarray) -> tuple[StrandCursor, ...]:
         for _, strand, number, used, *_ in {unit[1]: unit for unit in step.tolist()}.values():

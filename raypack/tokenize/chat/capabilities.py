@@ -1,4 +1,4 @@
-"""Which spelling of a message a chat template reads, found by trying, and messages put into that spelling."""
+"""Finds out which spelling of a message a chat template reads, and converts messages to it."""
 
 import json
 import re
@@ -18,7 +18,9 @@ _STAND_INS = {"developer": "system", "model": "assistant", "tool_call": "assista
 _STAND_INS |= dict.fromkeys(["tool_response", "function", "ipython"], "tool")
 
 
-class Habits:
+class TemplateCapabilities:
+    """The spellings of a message that one chat template can read."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         tested = re.findall(r"""role\W*\s*(?:==|!=|\bin\b)\s*[\[(]?((?:\s*['"]\w+['"]\s*,?)+)""", template.source)

@@ -1,4 +1,4 @@
-"""CUDA work, from the thread that makes batches to a trainer on any stream."""
+"""Synchronizes the CUDA stream that makes batches with the trainer's."""
 
 from typing import Any
 
@@ -7,21 +7,21 @@ import torch
 from raypack.transform.batch import Batch
 
 
-class Handover:
-    """Does nothing for other devices."""
+class CudaStreamSync:
+    """Makes the trainer's CUDA stream wait for each batch. It does nothing for other devices."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def enter_thread(self) -> None:
-        """The maker works on a stream of its own, so that it never queues behind the model."""
+        """Gives the prefetch thread a stream of its own, so that it never queues behind the model."""
         if self._stream is not None:
             torch.cuda.set_device(self._device)  # or pinning memory opens a context on GPU 0
             torch.cuda.set_stream(self._stream)
 
     def made(self) -> Any:
-        """A mark behind all that the maker has queued so far."""
+        """Records a CUDA event on the prefetch stream."""
         return None if self._stream is None else self._stream.record_event()
 
     def receive(self, batch: Batch, made: Any) -> None:
