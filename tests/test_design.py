@@ -22,3 +22,8 @@ def test_the_scripts_that_users_copy_use_only_public_names():
     used |= {f"{node.module}.{alias.name}" for node in nodes(scripts, ast.ImportFrom) for alias in node.names}
     own = {name.removeprefix("raypack.") for name in used if name.startswith("raypack.")}
     assert "Loader" in own and own <= set(raypack.__all__)
+
+
+def test_every_module_and_class_says_what_it_is():
+    found = {path: nodes([path], ast.Module, ast.ClassDef) for path in ROOT.glob("raypack/**/*.py")}
+    assert [(path.name, getattr(node, "name", "")) for path, own in found.items() for node in own if not ast.get_docstring(node)] == []

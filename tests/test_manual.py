@@ -3,6 +3,7 @@
 import math
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,15 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tests.samples import ROOT, code_blocks
 
 PAGES = [ROOT / "README.md", ROOT / "configs/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-GUIDES = [page for page in PAGES if page.parent.name == "guides" and page.stem != "cluster"]
+GUIDES = [PAGES[0], *(page for page in PAGES if page.parent.name == "guides" and page.stem != "cluster")]
+# What a guide writes, the input that it has a line for each line of, and that input's lines that have none.
+PREDICTIONS = {
+    "fine-tuning": ("answers.jsonl", "preferences.jsonl", 0),
+    "translation": ("test.de", "sentences.en", 0),
+    "encoders": ("tags.jsonl", "places.jsonl", 0),
+    "classification": ("predictions.csv", "properties.csv", 0),
+    "vae": ("codes.jsonl", "molecules.csv", 1),
+}
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIZES |= {"num_key_value_heads": 2, "head_dim": 8, "d_kv": 8, "d_ff": 32, "num_decoder_layers": 1}
 
@@ -27,6 +36,8 @@ def tiny_hub_models(monkeypatch):
         if Path(name).exists():
             return load(kind, name, *arguments, **options)
         config = transformers.AutoConfig.from_pretrained(name)
+        if given := options.get("config"):  # it has the head that was asked for
+            config = given
         config.update({key: size for key, size in SIZES.items() if hasattr(config, key)})
         return kind(config).float().eval()
 
@@ -34,7 +45,7 @@ def tiny_hub_models(monkeypatch):
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
-def test_a_guide_goes_from_files_to_a_training_step(page, tmp_path, monkeypatch, cli, tiny_hub_models):
+def test_a_guide_trains_and_evaluates(page, tmp_path, monkeypatch, cli, tiny_hub_models):
     monkeypatch.chdir(tmp_path)
     for folder in ("configs", "jobs"):
         Path(folder).symlink_to(ROOT / folder)
@@ -48,14 +59,21 @@ def test_a_guide_goes_from_files_to_a_training_step(page, tmp_path, monkeypatch,
         for language, code in code_blocks(page):
             if language == "yaml":
                 Path(code.split()[1]).write_text(code)
-            for command, *arguments in map(shlex.split, code.splitlines()) if language == "sh" else ():
+            for command, *arguments in map(partial(shlex.split, comments=True), code.splitlines()) if language == "sh" else ():
+                if command in ("pip", "make"):
+                    continue
                 status, _, log = cli(*arguments)
                 assert (command, status) == ("raypack", 0) and "Warning" not in log, log
             if language == "python":
-                gradients.clear()
                 exec(code, names)
-                assert gradients and all(0 < total < math.inf for total in gradients)
-                assert 0 < torch.as_tensor(names["loss"]).item() < math.inf
+    assert gradients and all(0 < total < math.inf for total in gradients)
+    assert 0 < torch.as_tensor(names["loss"]).item() < math.inf
+    if page.stem in PREDICTIONS:
+        written, given, header = PREDICTIONS[page.stem]
+        lines = Path("out", written).read_text().splitlines()
+        assert len(lines) + header == len(Path("configs/data", given).read_text().splitlines()) and "null" not in lines
+    if page.stem == "pretraining":  # a model that has learnt little needs about 15 bits for a token of 2 to 5 bytes
+        assert all(2 < bits < 8 for bits in names["bits_per_byte"].values())
 
 
 def prose(page):

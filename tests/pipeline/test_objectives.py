@@ -211,3 +211,28 @@ def test_infill_never_cuts_a_templates_special_token(tmp_path, gpt2):
     settings["fields"]["text"]["template"] = "<sep_of_file>{text}"
     run(settings)
     assert [ids.count(MID + 1) for ids in examples_of(stored_rows(tmp_path / "out")).values()] == [1] * 41
+
+
+def test_spans_can_fall_anywhere_with_the_same_lengths(tmp_path):
+    def inputs(name, objective):
+        job = text_job(tmp_path, T5, ["a man in a blue shirt is standing on a ladder today"], fields={"text": {"objective": objective}})
+        warnings = run(job | {"output": {"path": tmp_path / name}})["counts"].get("warnings", {})
+        own = raypack.Loader(tmp_path / name, global_batch_size=1)
+        return {tuple(batch["input_ids"][batch["segment_ids"] > 0].tolist()) for _ in range(12) for batch in own}, warnings
+
+    (fixed,), warnings = inputs("published", "spans")
+    varied, none = inputs("anywhere", {"name": "spans", "anywhere": True})
+    assert warnings == {"one_span": 1} and not none and len(varied) > 4 and set(map(len, varied)) == {len(fixed)}
+
+
+@pytest.mark.parametrize(("rate", "last"), [(1, "▁<EOT>"), (1e-9, "<|endoftext|>")])
+def test_code_llamas_rearranged_documents_end_in_its_own_marker(tmp_path, gpt2, rate, last):
+    job = infill_job(tmp_path, gpt2, ["def f(): return 1"], 64, {"name": "infill", "rate": rate})
+    run(job | {"tokenizer": {"name": gpt2, "add_special_tokens": ["▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>"]}})
+    (row,) = stored_rows(tmp_path / "out")
+    assert row["input_ids"][-1] == {"▁<EOT>": 50260, "<|endoftext|>": 50256}[last]
+
+
+def test_a_target_with_characters_that_the_tokenizer_lacks_is_warned_of(tmp_path):
+    manifest = run(text_job(tmp_path, T5, ["the set {a, b} has two members"], fields={"text": {"role": "decoder"}}))
+    assert "{" in (words := manifest["warnings"]["unknown_in_target"]["message"]) and "add_tokens" in words

@@ -1,0 +1,65 @@
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+import raypack
+from tests.samples import jsonl
+
+ASK, ANSWER = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}
+GPT2 = ["--tokenizer", "openai-community/gpt2"]
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "flags", "trained"),
+    [
+        ("a.jsonl", jsonl([{"id": "x1", "text": "Hello there"}]), [], "there"),
+        ("no: #1.txt.gz", gzip.compress(b"Hello there\r\n"), [], "there"),
+        ("a.csv", "\ufeffExport\n\nn;Gedanke: \"x\"\n1;Hello there\n".encode(), ["--text", 'Gedanke: "x"'], "there"),
+        ("a.tsv", b"1e3\tn\nHello there\t7\n", [], "there"),
+        ("a.jsonl", jsonl([{"conversations": [ASK, ANSWER], "system": "Be brief."}]), [], "⟦Because.<|im_end|>⟧"),
+        ("a.json", json.dumps([{"instruction": "Add", "input": "1 2", "output": "3"}]).encode(), [], "1 2<|im_end|>"),
+        ("a.jsonl", jsonl([{"Question": "Why?", "Answer": "Because."}]), GPT2, "Why?\\n⟦Because."),
+        ("a.jsonl", jsonl([{"chosen": "Q: Why? A: So.", "rejected": "Q: Why? A: No."}]), [], "A:⟦ So."),
+        ("a.jsonl", jsonl([{"chosen": [ASK, ANSWER], "rejected": [ASK, ANSWER | {"content": "No."}]}]), [], "⟦No."),
+        ("a.jsonl", jsonl([{"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}]), [], "⟦ 7⟧"),
+        ("a.bin", np.arange(9, dtype="<u2").tobytes(), ["input.dtype=uint16"], "7 8⟧"),
+    ],
+)
+def test_it_writes_a_job_that_runs_and_shows_the_first_example(cli, tmp_path, name, data, flags, trained):
+    (tmp_path / name).write_bytes(data)
+    status, out, log = cli("init", name, *flags)
+    assert status == 0 and trained in out, out + log
+    counts = raypack.run(raypack.load_config("job.yaml", ["runner=local"]))["counts"]
+    assert counts["records_written"] == 1 and not counts.get("warnings")
+
+
+def test_it_asks_where_it_cannot_tell_and_overwrites_nothing(cli, tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(jsonl([{"en": "long " * 300, "de": "Hallo"}]))
+    status, _, message = cli("init", "a.jsonl")
+    assert status == 1 and "'de': 'Hallo'" in message and "--prompt COLUMN" in message and not list(tmp_path.glob("*.yaml"))
+    assert "no column 'fr'" in cli("init", "a.jsonl", "--text", "fr")[2]
+    assert cli("init", "a.jsonl", "--prompt", "en", "--answer", "de", *GPT2)[0] == 0
+    assert raypack.load_config("job.yaml").layout.length == 512
+    written = (tmp_path / "job.yaml").read_text()
+    assert "exists already" in cli("init", "a.jsonl", "--text", "en")[2] and (tmp_path / "job.yaml").read_text() == written
+
+
+@pytest.mark.parametrize(("name", "data"), [("a.jsonl", b'{"text": "a"}'), ("a.parquet", b"PAR1\xff"), ("a.en", b"a: b: c")])
+def test_other_commands_point_to_init_when_given_data(cli, tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    assert f"raypack init {name}" in cli("preview", name)[2]
+
+
+def test_the_version_and_an_example_in_each_help(cli):
+    from raypack.cli import app
+
+    assert cli("--version")[1].startswith("raypack 0.")
+    for name in (command.callback.__name__ for command in app.registered_commands):
+        assert f"Example: raypack {name}" in cli(name, "--help")[1]
