@@ -26,4 +26,9 @@ def test_the_scripts_that_users_copy_use_only_public_names():
 
 def test_every_module_and_class_says_what_it_is():
     found = {path: nodes([path], ast.Module, ast.ClassDef) for path in ROOT.glob("raypack/**/*.py")}
-    assert [(path.name, getattr(node, "name", "")) for path, own in found.items() for node in own if not ast.get_docstring(node)] == []
+    assert [
+        (path.name, getattr(node, "name", ""))
+        for path, own in found.items()
+        for node in own
+        if not ast.get_docstring(node)
+    ] == []

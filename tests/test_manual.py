@@ -59,7 +59,9 @@ def test_a_guide_trains_and_evaluates(page, tmp_path, monkeypatch, cli, tiny_hub
         for language, code in code_blocks(page):
             if language == "yaml":
                 Path(code.split()[1]).write_text(code)
-            for command, *arguments in map(partial(shlex.split, comments=True), code.splitlines()) if language == "sh" else ():
+            for command, *arguments in (
+                map(partial(shlex.split, comments=True), code.splitlines()) if language == "sh" else ()
+            ):
                 if command in ("pip", "make"):
                     continue
                 status, _, log = cli(*arguments)

@@ -21,7 +21,7 @@ def here(tmp_path, monkeypatch):
     [
         ("a.jsonl", jsonl([{"id": "x1", "text": "Hello there"}]), [], "there"),
         ("no: #1.txt.gz", gzip.compress(b"Hello there\r\n"), [], "there"),
-        ("a.csv", "\ufeffExport\n\nn;Gedanke: \"x\"\n1;Hello there\n".encode(), ["--text", 'Gedanke: "x"'], "there"),
+        ("a.csv", '\ufeffExport\n\nn;Gedanke: "x"\n1;Hello there\n'.encode(), ["--text", 'Gedanke: "x"'], "there"),
         ("a.tsv", b"1e3\tn\nHello there\t7\n", [], "there"),
         ("a.jsonl", jsonl([{"conversations": [ASK, ANSWER], "system": "Be brief."}]), [], "⟦Because.<|im_end|>⟧"),
         ("a.json", json.dumps([{"instruction": "Add", "input": "1 2", "output": "3"}]).encode(), [], "1 2<|im_end|>"),
@@ -43,15 +43,24 @@ def test_it_writes_a_job_that_runs_and_shows_the_first_example(cli, tmp_path, na
 def test_it_asks_where_it_cannot_tell_and_overwrites_nothing(cli, tmp_path):
     (tmp_path / "a.jsonl").write_bytes(jsonl([{"en": "long " * 300, "de": "Hallo"}]))
     status, _, message = cli("init", "a.jsonl")
-    assert status == 1 and "'de': 'Hallo'" in message and "--prompt COLUMN" in message and not list(tmp_path.glob("*.yaml"))
+    assert (
+        status == 1
+        and "'de': 'Hallo'" in message
+        and "--prompt COLUMN" in message
+        and not list(tmp_path.glob("*.yaml"))
+    )
     assert "no column 'fr'" in cli("init", "a.jsonl", "--text", "fr")[2]
     assert cli("init", "a.jsonl", "--prompt", "en", "--answer", "de", *GPT2)[0] == 0
     assert raypack.load_config("job.yaml").layout.length == 512
     written = (tmp_path / "job.yaml").read_text()
-    assert "exists already" in cli("init", "a.jsonl", "--text", "en")[2] and (tmp_path / "job.yaml").read_text() == written
+    assert (
+        "exists already" in cli("init", "a.jsonl", "--text", "en")[2] and (tmp_path / "job.yaml").read_text() == written
+    )
 
 
-@pytest.mark.parametrize(("name", "data"), [("a.jsonl", b'{"text": "a"}'), ("a.parquet", b"PAR1\xff"), ("a.en", b"a: b: c")])
+@pytest.mark.parametrize(
+    ("name", "data"), [("a.jsonl", b'{"text": "a"}'), ("a.parquet", b"PAR1\xff"), ("a.en", b"a: b: c")]
+)
 def test_other_commands_point_to_init_when_given_data(cli, tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
     assert f"raypack init {name}" in cli("preview", name)[2]

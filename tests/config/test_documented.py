@@ -1,3 +1,4 @@
+import contextlib
 import json
 import runpy
 
@@ -43,4 +44,5 @@ SHORT = {"input": ["a", "b"], "tokenizer": {"name": "t", "add_tokens": "x"}, "de
 )
 def test_the_schema_and_the_config_agree(settings, valid):
     assert jsonschema.Draft202012Validator(json_schema(Config)).is_valid(settings) == valid
-    Config(**settings) if valid else pytest.raises(ValueError, Config, **settings)
+    with contextlib.nullcontext() if valid else pytest.raises(ValueError):
+        Config(**settings)

@@ -215,10 +215,17 @@ def test_infill_never_cuts_a_templates_special_token(tmp_path, gpt2):
 
 def test_spans_can_fall_anywhere_with_the_same_lengths(tmp_path):
     def inputs(name, objective):
-        job = text_job(tmp_path, T5, ["a man in a blue shirt is standing on a ladder today"], fields={"text": {"objective": objective}})
+        job = text_job(
+            tmp_path,
+            T5,
+            ["a man in a blue shirt is standing on a ladder today"],
+            fields={"text": {"objective": objective}},
+        )
         warnings = run(job | {"output": {"path": tmp_path / name}})["counts"].get("warnings", {})
         own = raypack.Loader(tmp_path / name, global_batch_size=1)
-        return {tuple(batch["input_ids"][batch["segment_ids"] > 0].tolist()) for _ in range(12) for batch in own}, warnings
+        return {
+            tuple(batch["input_ids"][batch["segment_ids"] > 0].tolist()) for _ in range(12) for batch in own
+        }, warnings
 
     (fixed,), warnings = inputs("published", "spans")
     varied, none = inputs("anywhere", {"name": "spans", "anywhere": True})
