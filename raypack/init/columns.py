@@ -82,9 +82,9 @@ def _guessed(sample: Sample) -> dict[str, str]:
         return {"ids": ids}
     if len(chats) == 1 and chats[0] not in (prompt, answer, sample.named(["history"])):
         return {"chat": chats[0]}
-    if prompt and answer and {prompt, answer} <= {*chats, *texts}:
+    if prompt and answer and {prompt, answer} <= {*chats, *sample.holding(lambda value: isinstance(value, str))}:
         return {"prompt": prompt, "answer": answer}
-    if (text := sample.named(TEXTS)) in texts or len(texts) == 1:
+    if (text := sample.named(TEXTS)) in texts or (len(texts) == 1 and not answer):
         return {"text": text if text in texts else texts[0]}
     raise sample.cannot_tell("The columns do not tell what to train on.")
 

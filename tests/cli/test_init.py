@@ -58,6 +58,11 @@ def test_it_asks_where_it_cannot_tell_and_overwrites_nothing(cli, tmp_path):
     )
 
 
+def test_a_question_is_not_taken_for_the_text_where_its_answer_is_a_number(cli, tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(jsonl([{"question": "How many?", "answer": 3}]))
+    assert "do not tell what to train on" in cli("init", "a.jsonl")[2]
+
+
 @pytest.mark.parametrize(
     ("name", "data"), [("a.jsonl", b'{"text": "a"}'), ("a.parquet", b"PAR1\xff"), ("a.en", b"a: b: c")]
 )
