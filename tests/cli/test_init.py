@@ -20,7 +20,7 @@ def here(tmp_path, monkeypatch):
     ("name", "data", "flags", "trained"),
     [
         ("a.jsonl", jsonl([{"id": "x1", "text": "Hello there"}]), [], "there"),
-        ("no: #1.txt.gz", gzip.compress(b"Hello there\r\n"), [], "there"),
+        ("no: #1.txt.gz", gzip.compress(b"Hello there\r\n", mtime=0), [], "there"),
         ("a.csv", '\ufeffExport\n\nn;Gedanke: "x"\n1;Hello there\n'.encode(), ["--text", 'Gedanke: "x"'], "there"),
         ("a.tsv", b"1e3\tn\nHello there\t7\n", [], "there"),
         ("a.jsonl", jsonl([{"conversations": [ASK, ANSWER], "system": "Be brief."}]), [], "⟦Because.<|im_end|>⟧"),
