@@ -148,8 +148,6 @@ class Folder:
 class MissingFileError(DatasetError):
     """A file that a dataset needs is not in its folder."""
 
-    pass
-
 
 def _reason(error: OSError) -> str:
     return os.strerror(error.errno) if error.errno else files.without_credentials(str(error), "").rstrip(".")

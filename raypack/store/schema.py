@@ -42,6 +42,7 @@ MANIFEST_TYPE = json_object(
     fingerprint_parts=_SECTION,
     config=json_object(
         seed=int,
+        input=_SECTION | list[_SECTION] | None,
         tokenizer=_SECTION | None,
         fields=dict[str, json_object(shift=bool | None, dropout=float | None)],
         transform=json_object(dropout_token=str | int),
@@ -65,8 +66,6 @@ CLAIM_TYPE = json_object(fingerprint_parts=_SECTION, tokenizers=_TOKENIZERS, cor
 
 class DamagedJsonError(DatasetError):
     """A JSON file of a dataset is not what raypack writes."""
-
-    pass
 
 
 def check(folder: Folder, name: str, data: Any, kind: Any) -> None:

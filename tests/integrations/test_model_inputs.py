@@ -244,7 +244,7 @@ def test_a_named_field_is_weighted_by_its_own_tokens():
     assert model_inputs(batch, "chosen")["num_items_in_batch"] == 3.5
 
 
-@pytest.mark.parametrize(("field", "message"), [(None, "Name one"), ("choosen", "It has chosen, rejected")])
+@pytest.mark.parametrize(("field", "message"), [(None, "name one"), ("choosen", "It has chosen, rejected")])
 def test_an_unclear_or_unknown_field_is_refused(field, message):
     with pytest.raises(ConfigError, match=message):
         model_inputs(preference_batch(), field)

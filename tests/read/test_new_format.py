@@ -62,7 +62,7 @@ def test_a_rerun_sees_its_changed_content_and_a_bad_record_is_named(job, tmp_pat
 
 def test_the_config_and_the_messages_know_it(job, tmp_path):
     unnamed = str((tmp_path / "in.quad").rename(tmp_path / "in.bin"))
-    with pytest.raises(InputError, match="lines, documents or quads"):
+    with pytest.raises(InputError, match="ids or quads"):
         run(job | {"input": unnamed})
     with pytest.raises(ConfigError, match=r"input\.format: expected 'auto', 'jsonl', .* or 'quads'; got 'shard'"):
         run(job | {"input": {"paths": unnamed, "format": "shard"}})

@@ -34,7 +34,7 @@ DIGESTS = {
 def test_ids_are_the_references_on_every_engine(name):
     expected = reference_ids(name, TEXTS)
     assert xxhash.xxh64_hexdigest(json.dumps(expected).encode()) == DIGESTS[name]
-    assert loaded(name).engine == ("tokenizers" if name in (T5, BERT) else "gigatoken")
+    assert loaded(name).engine == ("splintr" if name in (T5, BERT) else "gigatoken")
     assert loaded(name).encode(strings(TEXTS)).tolist() == expected
     assert replace(loaded(name), engine="tokenizers").encode(strings(TEXTS)).tolist() == expected
 

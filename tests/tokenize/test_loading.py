@@ -131,3 +131,39 @@ def test_a_sentencepiece_model_gives_its_librarys_ids(tmp_path):
 
     spelled = Stage(tokenizer={"name": tmp_path / "sea.model", "special_text": "token"})(text=["the</s>tide</s>"])
     assert spelled.tokens["text"].tolist() == [[*theirs.encode("the"), 2, *theirs.encode("tide"), 2]]
+
+
+def test_a_sentencepiece_chat_has_no_lone_space_after_a_control_token(tmp_path):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the tide came in", "the tide went out"]),
+        model_writer=model,
+        model_type="word",
+        vocab_size=11,
+        control_symbols=["[ASK]", "[/ASK]"],
+        minloglevel=2,
+    )
+    (tmp_path / "tokenizer.model.v3").write_bytes(model.getvalue())  # as Mistral names its files
+    template = "[ASK] {{ messages[0].content }}[/ASK] {{ messages[1].content }}{{ eos_token }}"
+    (tmp_path / "chat.jinja").write_text(template)
+    tokenizer = {"name": tmp_path / "tokenizer.model.v3", "chat_template": tmp_path / "chat.jinja"}
+    chat = [{"role": "user", "content": "the tide"}, {"role": "assistant", "content": "went out"}]
+    (ids,) = Stage(tokenizer=tokenizer, fields={"chat": {"kind": "chat"}})(chat=[chat]).tokens["chat"].tolist()
+    pieces = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).id_to_piece(ids)
+    assert pieces == ["[ASK]", "▁the", "▁tide", "[/ASK]", "▁went", "▁out", "</s>"]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"vocab.txt": "[CLS]\n[UNK]\ntide\n##s\n"}, "a WordPiece vocabulary"),
+        ({"vocab.json": '{"a": 0, "b": 1, "ab": 2}', "merges.txt": "a b\n"}, "half of a BPE tokenizer"),
+    ],
+)
+def test_a_vocabulary_of_subwords_is_named_with_the_way_to_convert_it(tmp_path, files, message):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    for settings in ({"name": tmp_path}, {"vocab": tmp_path / next(iter(files))}):
+        with pytest.raises(ConfigError, match=f"{message}.*save_pretrained"):
+            load_tokenizer(TokenizerConfig(**settings))

@@ -132,7 +132,8 @@ def test_evaluation_keeps_the_stored_order_and_has_no_dropout(packed):
     (loader,) = ranks(packed, 1, global_batch_size=8, evaluate=True)
     assert [row for step in global_steps([loader]) for row in step] == as_stored(packed)
     rounds = [list(islice(loader, len(loader))) for _ in range(2)]
-    assert len(rounds[1]) == len(loader) and "noised_input_ids" not in rounds[1][0]
+    assert len(rounds[1]) == len(loader)
+    assert all(torch.equal(batch["noised_input_ids"], batch["input_ids"]) for batch in rounds[1])
 
 
 def test_stored_tensors_keep_their_draw_unless_another_is_asked_for(write):

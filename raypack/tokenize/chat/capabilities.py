@@ -77,8 +77,10 @@ class TemplateCapabilities:
                         suited.pop() if suited and suited[-1]["role"] == "assistant" else message | {"content": ""}
                     )
                     message = message | {"tool_calls": [*message.get("tool_calls", []), *calls]}
-            if "function_call" in message and "function_call" not in self.template.source:
-                message = {"tool_calls": as_calls(message["function_call"], number)} | message
+            only_old_key = "function_call" in message and "tool_calls" not in message
+            if only_old_key and "function_call" not in self.template.source:
+                message = dict(message)
+                message["tool_calls"] = as_calls(message.pop("function_call"), number)
             if "tool_calls" in message and "tool_calls" not in self.template.source:
                 raise BadChat("it has tool calls, which the chat template would leave out; give one that shows them")
             suited.append(self._with_calls(message, number) if "tool_calls" in message else message)

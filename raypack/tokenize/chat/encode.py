@@ -61,13 +61,13 @@ def encode_chats(
     parts = [(Ragged.from_lists([]), Ragged.from_lists([], bool))]
     batch, size = [], 0
     chats: Any = records.watched.get(RENDERED + name)
-    if chats is None:
-        renderer = renderer_of(name, field, tokenizer)
-        chats = (
-            chat if type(chat) is Rendered else rendered(renderer, name, findings, index, chat)[0]  # type: ignore[arg-type]
-            for index, chat in enumerate(read_chats(records, name, field, findings, renderer.plain_renderer()))
-        )
     with within_limits(name):
+        if chats is None:
+            renderer = renderer_of(name, field, tokenizer)
+            chats = (
+                chat if type(chat) is Rendered else rendered(renderer, name, findings, index, chat)[0]  # type: ignore[arg-type]
+                for index, chat in enumerate(read_chats(records, name, field, findings, renderer.plain_renderer()))
+            )
         for index, chat in enumerate(chats, 1):
             batch.append(chat)
             size += len(chat.text)
