@@ -118,7 +118,8 @@ def _layout(settings: dict[str, Any]) -> Section:
     count, median = len(lengths), int(np.median(lengths))
     seen = f"The first {count:,} examples have up to {longest:,} tokens, with a median of {median:,}."
     field = job.shape.fields[0]
-    if field.too_long == "split" or (field.kind == "tokens" and not field.masked):
+    molecules = str(job.config.fields[field.name].column).strip().lower() == "smiles"  # a part of one is not valid
+    if (field.too_long == "split" and not molecules) or (field.kind == "tokens" and not field.masked):
         layout = {"length": min(length, LONGEST_SPLIT_ROW), "too_long": "split"}
         return "layout", layout, f"{seen} One that is longer than a row is split."
     return (

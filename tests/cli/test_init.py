@@ -58,6 +58,12 @@ def test_it_asks_where_it_cannot_tell_and_overwrites_nothing(cli, tmp_path):
     )
 
 
+@pytest.mark.parametrize(("column", "too_long"), [("SMILES", "drop"), ("text", "split")])
+def test_a_long_molecule_is_not_split(cli, tmp_path, column, too_long):
+    (tmp_path / "a.csv").write_text(f"n,{column}\n1,CCO\n")
+    assert cli("init", "a.csv")[0] == 0 and raypack.load_config("job.yaml").layout.too_long == too_long
+
+
 def test_a_question_is_not_taken_for_the_text_where_its_answer_is_a_number(cli, tmp_path):
     (tmp_path / "a.jsonl").write_bytes(jsonl([{"question": "How many?", "answer": 3}]))
     assert "do not tell what to train on" in cli("init", "a.jsonl")[2]
