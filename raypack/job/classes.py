@@ -1,5 +1,7 @@
 """Each field's class names: as listed, as a written dataset has them, or as found in the whole input."""
 
+import logging
+import unicodedata
 from collections.abc import Callable, Iterable
 from itertools import chain
 
@@ -15,6 +17,8 @@ from raypack.tokenize.fields.words import read_lists
 MOST_FOUND = 100_000
 
 Classes = dict[str, tuple[str, ...]]
+
+log = logging.getLogger(__name__)
 
 
 def resolve_classes(config: Config, whole_input: Callable[[], Iterable[Records]] | None) -> Classes:
@@ -60,4 +64,17 @@ def _found(config: Config, names: list[str], whole_input: Callable[[], Iterable[
                 raise InputError(f"Field {name} has over {MOST_FOUND:,} classes. Check its column, or list them.")
     if empty := [name for name, own in seen.items() if not own]:
         raise InputError(f"fields.{empty[0]}.classes: no record has a class, which is one name or number.")
+    for name, own in seen.items():
+        _warn_of_lookalikes(name, own)
     return {name: in_order(own) for name, own in seen.items()}
+
+
+def _warn_of_lookalikes(field: str, names: set[str]) -> None:
+    """Names that differ only in case, Unicode form or a final full stop are usually one class, typed in two ways."""
+    spellings: dict[str, str] = {}
+    for name in sorted(names):
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (first := spellings.setdefault(plain, name)) != name:
+            advice = "If they are one, mend the input. If not, list the classes."
+            log.warning("fields.%s.classes: %a and %a are two classes. %s", field, first, name, advice)
+            return

@@ -126,3 +126,13 @@ def test_advice_for_a_forgotten_role_and_a_long_molecule(tmp_path):
     settings = {"tokenizer": {"vocab": tmp_path / "atoms.txt", "split": "smiles"}, "layout": PAD | {"too_long": "auto"}}
     with pytest.raises(InputError, match=r"too_long to drop\. A molecule"):
         run(settings | {"output": {"path": tmp_path / "molecules"}}, records=[{"text": "CCCCCO"}])
+
+
+@pytest.mark.parametrize(
+    ("other", "warns"), [("Caf\u00e9", True), ("cafe\u0301", True), ("caf\u00e9.", True), ("cafe", False)]
+)
+def test_classes_that_look_alike_get_a_warning(tmp_path, caplog, other, warns):
+    fields = {"ids": {"kind": "tokens"}, "label": {"kind": "value", "classes": "auto"}}
+    config = raypack.Config(fields=fields, output={"path": tmp_path / "out"}, runner="local")
+    raypack.run(config, records=[{"ids": [1], "label": label} for label in ("caf\u00e9", other)])
+    assert ("are two classes" in caplog.text) == warns
