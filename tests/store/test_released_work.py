@@ -1,4 +1,4 @@
-"""Datasets, unfinished jobs, states and scripts of the first release."""
+"""Datasets, unfinished jobs, states and scripts from the release with format 1."""
 
 import json
 import runpy

@@ -1,4 +1,4 @@
-"""version_1/ was written by the first release. Never write it again: every later release must open it as it is."""
+"""version_1/ holds released work in format 1. Never write it again: every later release must open it as it is."""
 
 import json
 import shutil

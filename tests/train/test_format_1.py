@@ -1,4 +1,4 @@
-"""A format 1 dataset, read alone, keeps the first release's order."""
+"""A format 1 dataset, read alone, keeps the order that it was released with."""
 
 import json
 from itertools import islice
