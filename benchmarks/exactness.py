@@ -46,8 +46,9 @@ def main(corpus: Path) -> None:
         expected = [
             np.array([*encoding.ids, reference.token_to_id("<|endoftext|>")], np.int32)
             for path in sorted(corpus.glob("*.jsonl"))
-            for line in path.read_bytes().splitlines()
-            for encoding in reference.encode_batch_fast([json.loads(line)["text"]])
+            for texts in [[json.loads(line)["text"] for line in path.read_bytes().splitlines()]]
+            for start in range(0, len(texts), 100)
+            for encoding in reference.encode_batch_fast(texts[start : start + 100])
         ]
         same = sum(np.array_equal(ours, theirs) for ours, theirs in zip(stored_documents(out), expected, strict=True))
         print(f"{same:,} of {len(expected):,} documents equal the ids from tokenizers")
