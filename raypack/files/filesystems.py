@@ -123,7 +123,7 @@ class _Hub(_Fsspec):
 
     def info(self, path: str) -> dict[str, Any]:
         """Asks for this one path, and does not list its folder. Only the expanded answer has the file's hash."""
-        return self.fs.info(path, refresh=True, expand_info=bool(self.fs.resolve_path(path).path))
+        return self.fs.info(path, refresh=True, expand_info=bool(self.fs.resolve_path(path).path_in_repo))
 
     def children(self, path: str) -> list[Status]:
         self.fs.dircache.clear()
