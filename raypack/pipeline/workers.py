@@ -13,6 +13,8 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
+import pyarrow as pa
+
 from raypack.errors import ClusterError
 from raypack.job.stages import Stage, chunk_name
 from raypack.pipeline.local_runner import in_process
@@ -119,3 +121,5 @@ def serve(pipe: Connection, parent: int, stages: list[Stage]) -> None:
             if sys.stdout:
                 sys.stdout.flush()  # what a map has printed
             pipe.send(answer)
+            # The pool keeps freed blocks that the next chunk's arrays may not fit, which raises the peak by a sixth.
+            pa.default_memory_pool().release_unused()
