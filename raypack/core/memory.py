@@ -9,7 +9,7 @@ import pyarrow as pa
 
 
 def pooled(count: int, dtype: npt.DTypeLike) -> np.ndarray:
-    """As `np.empty`, from Arrow's pool, which hands one chunk's memory on to the next.
+    """As `np.empty`, from Arrow's pool, which reuses the memory of arrays that were freed.
 
     NumPy would get each large array afresh from the system, which has to clear it first.
     """
@@ -17,7 +17,10 @@ def pooled(count: int, dtype: npt.DTypeLike) -> np.ndarray:
 
 
 def release_freed() -> None:
-    """Arrow's allocator and glibc's keep what a thread has freed for that thread, even once it has ended."""
+    """Returns freed memory to the operating system.
+
+    Arrow's allocator and glibc's otherwise keep it for the thread that freed it, even after that thread has ended.
+    """
     pa.default_memory_pool().release_unused()
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)

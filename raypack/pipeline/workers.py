@@ -13,8 +13,7 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-import pyarrow as pa
-
+from raypack.core.memory import release_freed
 from raypack.errors import ClusterError
 from raypack.job.stages import Stage, chunk_name
 from raypack.pipeline.local_runner import in_process
@@ -121,5 +120,4 @@ def serve(pipe: Connection, parent: int, stages: list[Stage]) -> None:
             if sys.stdout:
                 sys.stdout.flush()  # what a map has printed
             pipe.send(answer)
-            # The pool keeps freed blocks that the next chunk's arrays may not fit, which raises the peak by a sixth.
-            pa.default_memory_pool().release_unused()
+            release_freed()  # without this, a worker's peak memory is about a sixth higher

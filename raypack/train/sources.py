@@ -14,6 +14,7 @@ from raypack.config import Mixture, load_mixture
 from raypack.core import randomness
 from raypack.core.account import Counts
 from raypack.core.field import Shape
+from raypack.core.memory import release_freed
 from raypack.core.ragged import Int64Array, Ragged, offsets_of
 from raypack.core.units import COST, ROWS, TRAINED, groups_of, in_order
 from raypack.errors import ConfigError, DatasetError
@@ -65,7 +66,7 @@ class Sources:
         else:
             self.by_name = _open(self.mixture)
             self.names = list(self.by_name)
-        pa.default_memory_pool().release_unused()  # a large manifest's bytes
+        release_freed()  # a large manifest's bytes
         self.all = list(self.by_name.values())
         self._input_offsets = offsets_of([len(source.accounts) for source in self.all])
         shapes = {name: _reshaped(source, overrides or {}, evaluate) for name, source in self.by_name.items()}
