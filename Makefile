@@ -22,7 +22,7 @@ test-quick: $(VENV)/.tools
 # transformers holds tokenizers below 1, so 1.x goes into a folder of its own.
 test-tokenizers-1: $(VENV)/.tools
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/tokenizers-1 'tokenizers>=1,<2'
-	PYTHONPATH=$(VENV)/tokenizers-1 $(BIN)/pytest -q tests/tokenize tests/pipeline/test_process_runner.py
+	PYTHONPATH=$(VENV)/tokenizers-1 $(BIN)/pytest -q tests/tokenize tests/runners/test_process_runner.py
 
 # The oldest pyarrow that must read a shard. raypack itself needs a later one.
 test-pyarrow-15: $(VENV)/.tools

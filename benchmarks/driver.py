@@ -24,16 +24,16 @@ import ray
 from ray.cluster_utils import Cluster
 
 import raypack
-from raypack.cluster.connect import private_environment
-from raypack.cluster.resources import task_options
 from raypack.core.account import Counts
-from raypack.job.output.receipt import Receipt, encoded
 from raypack.job.prepare import prepare
 from raypack.job.stages import Stage, Task, stages_of
-from raypack.pipeline.envelope import unwrap
-from raypack.pipeline.local_runner import in_process
-from raypack.pipeline.ray_runner import RayRunner, from_tasks
-from raypack.pipeline.session import quiet_ray
+from raypack.runners.local import in_process
+from raypack.runners.ray.connect import private_environment
+from raypack.runners.ray.envelope import unwrap
+from raypack.runners.ray.resources import task_options
+from raypack.runners.ray.runner import RayRunner, from_tasks
+from raypack.runners.ray.session import quiet_ray
+from raypack.write.receipt import Receipt, encoded
 
 
 def wait(chunk: Any, receipt: Receipt) -> list[Receipt]:

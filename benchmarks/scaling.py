@@ -14,7 +14,7 @@ from pathlib import Path
 from processes import peer, tokenizer_folder, warm
 
 import raypack
-from raypack.cluster.connect import start_private
+from raypack.runners.ray.connect import start_private
 
 
 def job_seconds(corpus: Path, tokenizer: Path, out: Path, runs: int) -> float:

@@ -4,24 +4,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raypack.cluster.connect import connect
-    from raypack.cluster.environment import shared_path
     from raypack.config import Config, Mixture, load_config, load_mixture
     from raypack.errors import RaypackError
+    from raypack.examine.input_order import in_input_order
+    from raypack.examine.locate import locate
     from raypack.integrations.megatron.inputs import megatron_inputs
     from raypack.integrations.transformers.callback import TrainerCallback
     from raypack.integrations.transformers.collate import collate
     from raypack.integrations.transformers.losses import log_probabilities, step_loss
     from raypack.integrations.transformers.model_inputs import model_inputs
+    from raypack.load.checkpoints import read_state
+    from raypack.load.loader import Loader
+    from raypack.load.rows import Rows
     from raypack.packing import plan_packing
-    from raypack.pipeline.lazy import dataset
-    from raypack.pipeline.write import run
-    from raypack.train.checkpoints import read_state
-    from raypack.train.in_memory import pack, unpack
-    from raypack.train.input_order import in_input_order
-    from raypack.train.loader import Loader
-    from raypack.train.lookup import locate
-    from raypack.train.rows import Rows
+    from raypack.rollouts.pack import pack, unpack
+    from raypack.runners.environment import shared_path
+    from raypack.runners.ray.connect import connect
+    from raypack.runners.ray.dataset import dataset
+    from raypack.write.run import run
 
 __all__ = [
     "Config",
@@ -51,28 +51,28 @@ __all__ = [
 
 _HOMES = {
     "Config": "config",
-    "Loader": "train.loader",
+    "Loader": "load.loader",
     "Mixture": "config",
     "RaypackError": "errors",
-    "Rows": "train.rows",
+    "Rows": "load.rows",
     "TrainerCallback": "integrations.transformers.callback",
     "collate": "integrations.transformers.collate",
-    "connect": "cluster.connect",
-    "dataset": "pipeline.lazy",
-    "in_input_order": "train.input_order",
+    "connect": "runners.ray.connect",
+    "dataset": "runners.ray.dataset",
+    "in_input_order": "examine.input_order",
     "load_config": "config",
     "load_mixture": "config",
-    "locate": "train.lookup",
+    "locate": "examine.locate",
     "log_probabilities": "integrations.transformers.losses",
     "megatron_inputs": "integrations.megatron.inputs",
     "model_inputs": "integrations.transformers.model_inputs",
-    "pack": "train.in_memory",
+    "pack": "rollouts.pack",
     "plan_packing": "packing",
-    "read_state": "train.checkpoints",
-    "run": "pipeline",
-    "shared_path": "cluster.environment",
+    "read_state": "load.checkpoints",
+    "run": "write.run",
+    "shared_path": "runners.environment",
     "step_loss": "integrations.transformers.losses",
-    "unpack": "train.in_memory",
+    "unpack": "rollouts.pack",
 }
 
 

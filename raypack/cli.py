@@ -80,8 +80,8 @@ def init(
 ) -> None:
     """Look at your data, and write a job for it. It overwrites nothing."""
     from raypack.config.load import config_in
+    from raypack.examine.views.terminal import say
     from raypack.init.job_file import job_text, sections_for
-    from raypack.report.terminal import say
 
     if os.path.lexists(output):
         raise ConfigError(f"{output} exists already. Name another file with --output.")
@@ -110,11 +110,11 @@ def run(
     from raypack.config import load_config
 
     started, job = time.monotonic(), load_config(config, overrides or [])
-    from raypack import pipeline
-    from raypack.report import terminal
+    from raypack.examine.views import terminal
     from raypack.store.manifest import StoredDataset
+    from raypack.write.run import run as write
 
-    pipeline.run(job, overwrite=overwrite)
+    write(job, overwrite=overwrite)
     terminal.show_summary(StoredDataset(str(job.output.path)))
     terminal.say(f"Done in {time.monotonic() - started:.1f} s.")
 
@@ -135,10 +135,10 @@ def preview(
     settings = load_config(config, overrides or [])
     if not compare and not as_json:
         return _show_first_rows(settings, rows)
+    from raypack.examine import preview as first
+    from raypack.examine.views import terminal
     from raypack.job.announce import announce
     from raypack.job.prepare import prepare
-    from raypack.pipeline import preview as first
-    from raypack.report import terminal
 
     announce(*(prepared := prepare(settings)))
     if compare:
@@ -155,11 +155,11 @@ def preview(
 
 def _show_first_rows(config: "Config", rows: int, first_example: bool = False) -> None:
     """With `first_example`, the one row that is shown holds only the input's first example."""
+    from raypack.examine import preview as first
+    from raypack.examine.views import terminal
+    from raypack.examine.views.decode import segments
     from raypack.job.announce import announce
     from raypack.job.prepare import prepare
-    from raypack.pipeline import preview as first
-    from raypack.report import terminal
-    from raypack.report.decode import segments
 
     if first_example:
         layout = config.layout.model_copy(update={"max_segments": 1, "algorithm": "first_fit"})
@@ -196,7 +196,7 @@ def inspect(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.")] = None,
 ) -> None:
     """Show a dataset's account or one row, a mixture's plan, or the records of a training step."""
-    from raypack.train.sources import as_mixture
+    from raypack.load.sources import as_mixture
 
     if state is not None:
         if row is not None or html:
@@ -215,9 +215,9 @@ def inspect(
 def _inspect_step(
     data: str, state: Path, key: str | None, step: int | None, run_step: int | None, text: bool, as_json: bool
 ) -> None:
-    from raypack.report import terminal
-    from raypack.train.checkpoints import read_state
-    from raypack.train.lookup import step_records
+    from raypack.examine.locate import step_records
+    from raypack.examine.views import terminal
+    from raypack.load.checkpoints import read_state
 
     if step is not None and run_step is not None:
         raise ConfigError("Give --step, which counts within the state's epoch, or --run-step, but not both.")
@@ -227,14 +227,14 @@ def _inspect_step(
 
 
 def _inspect_mixture(path: str, as_json: bool, html: Path | None) -> None:
+    from raypack.examine.views import terminal
     from raypack.files import redact
-    from raypack.report import terminal
-    from raypack.train.recipe import describe_plan
-    from raypack.train.sources import Sources
+    from raypack.load.recipe import describe_plan
+    from raypack.load.sources import Sources
 
     plan = describe_plan(Sources.without_transform(path))
     if html:
-        from raypack.report.page import render_plan
+        from raypack.examine.views.page import render_plan
 
         _write_page(html, render_plan(redact(path), plan))
     print(json.dumps(plan, indent=1)) if as_json else terminal.show_plan(redact(path), plan)
@@ -251,15 +251,15 @@ def _write_page(path: Path, page: str) -> None:
 
 def _inspect_dataset(directory: str, row: int | None, as_json: bool, html: Path | None) -> None:
     from raypack.core.compact import as_compact
+    from raypack.examine.views import figures, terminal
+    from raypack.examine.views.decode import segments
     from raypack.job.stored import read_inputs, tokenizers_of
     from raypack.read import Inputs, locate
-    from raypack.report import figures, terminal
-    from raypack.report.decode import segments
     from raypack.store.manifest import StoredDataset, read_manifest
 
     dataset = StoredDataset(directory)
     if html:
-        from raypack.report.page import render_page
+        from raypack.examine.views.page import render_page
 
         _write_page(html, render_page(dataset))
     if row is not None:
@@ -291,8 +291,8 @@ def verify(
     rows: Annotated[int, typer.Option(min=1, help="How many rows the model is run on.")] = 8,
 ) -> None:
     """Check a dataset's checksums and invariants."""
-    from raypack.job.verify import problems
-    from raypack.report.terminal import say
+    from raypack.examine.verify import problems
+    from raypack.examine.views.terminal import say
     from raypack.store.manifest import StoredDataset
 
     dataset = StoredDataset(directory)
@@ -326,8 +326,8 @@ def vocab(config: ConfigFile, overrides: Overrides = None) -> None:
     from raypack.config import load_config
 
     job = load_config(config, overrides or [])
-    from raypack.pipeline.vocab import build_vocabularies
-    from raypack.report.terminal import say
+    from raypack.examine.views.terminal import say
+    from raypack.write.vocab import build_vocabularies
 
     for line in build_vocabularies(job):
         say(line)
@@ -342,8 +342,8 @@ def export(
     by_source: Annotated[bool, typer.Option("--by-source", help="Write PREFIX-SOURCE for each source.")] = False,
 ) -> None:
     """Write a dataset in another trainer's format."""
+    from raypack.examine.views.terminal import say
     from raypack.integrations.megatron.export import export_megatron
-    from raypack.report.terminal import say
     from raypack.store.manifest import StoredDataset
 
     for own, done in export_megatron(StoredDataset(directory), prefix, overwrite, by_source).items():
@@ -369,7 +369,7 @@ class _Plain(logging.Formatter):
     """A log formatter that keeps users' text from acting on the terminal."""
 
     def format(self, record: logging.LogRecord) -> str:
-        from raypack.report.printable import printable
+        from raypack.examine.views.printable import printable
 
         return "\n".join(map(printable, record.getMessage().split("\n")))
 

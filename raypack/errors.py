@@ -1,5 +1,7 @@
 """Errors that a user can mend. The command prints their message without a traceback."""
 
+import sys
+
 
 def on_one_line(text: str) -> str:
     r"""A user's text for a message, in which it must not start a line of its own.
@@ -11,7 +13,14 @@ def on_one_line(text: str) -> str:
 
 
 class RaypackError(ValueError):
-    """The base of all errors that a user can mend. Its message names the key or the record, and the remedy."""
+    """The base of all errors that a user can mend. Its message names the key or the record, and the remedy.
+
+    `temporary` says that trying again may help. An error that is raised while handling a temporary one inherits it.
+    """
+
+    def __init__(self, message: str, *, temporary: bool = False) -> None:
+        super().__init__(message)
+        self.temporary = temporary or getattr(sys.exception(), "temporary", False)
 
 
 class ConfigError(RaypackError):
@@ -28,6 +37,10 @@ class MissingInputError(InputError):
 
 class DatasetError(RaypackError):
     """An error in a stored dataset, an output folder or a Loader's state."""
+
+
+class OutputError(DatasetError):
+    """The error for an output folder that holds something else, or cannot be written."""
 
 
 class ClusterError(RaypackError):

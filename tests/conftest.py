@@ -74,7 +74,7 @@ def cluster():
     """
     import ray
 
-    from raypack.cluster.connect import _SYSTEM_CONFIG, start_private
+    from raypack.runners.ray.connect import _SYSTEM_CONFIG, start_private
 
     spare_workers_stay = mock.patch.dict(_SYSTEM_CONFIG, idle_worker_killing_time_threshold_ms=3_600_000)
     with spare_workers_stay, start_private(num_cpus=2, num_gpus=1):
@@ -94,7 +94,7 @@ def raw_streams_share_their_actors(request):
     if "cluster" not in request.fixturenames:
         yield
         return
-    with mock.patch("raypack.train.stream.feed.Coordinator", request.getfixturevalue("coordinators")) as pool:
+    with mock.patch("raypack.load.stream.feed.Coordinator", request.getfixturevalue("coordinators")) as pool:
         yield
     pool.clear()
 

@@ -5,7 +5,7 @@ import weakref
 
 import ray
 
-from raypack.train.stream.coordinator import Coordinator
+from raypack.load.stream.coordinator import Coordinator
 
 
 class Lease:

@@ -60,7 +60,7 @@ def run(settings, **options):
 
 def run_as_format_1(settings):
     """The bytes of dataset format 1."""
-    with mock.patch("raypack.job.output.writer.FORMAT_VERSION", 1):
+    with mock.patch("raypack.write.writer.FORMAT_VERSION", 1):
         return run(settings)
 
 

@@ -1,4 +1,4 @@
-"""The guides run as printed, and the pages are in order. tests/cluster/ runs the cluster's guide."""
+"""The guides run as printed, and the pages are in order. tests/runners/cluster/ runs the cluster's guide."""
 
 import math
 import re

@@ -119,7 +119,7 @@ def with_litdata(dataset: Path, scratch: Path, workers: int) -> Epoch:
 def with_ray_data(dataset: Path, scratch: Path) -> Epoch:
     import ray.data
 
-    from raypack.cluster.connect import connect
+    from raypack.runners.ray.connect import connect
 
     connect(hidden=True)
     ray.data.DataContext.get_current().enable_progress_bars = False

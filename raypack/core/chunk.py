@@ -67,6 +67,13 @@ def warning_line(place: Place, message: str, records: int) -> str:
     return f"Warning: {place}{f' and {records - 1:,} more' if records > 1 else ''}: {message}"
 
 
+def warning_lines(manifest: Mapping[str, Any]) -> list[str]:
+    return [
+        warning_line(Place(first["file"], first["place"]), first["message"], manifest["counts"]["warnings"][kind])
+        for kind, first in manifest.get("warnings", {}).items()
+    ]
+
+
 Key = tuple[int, int]  # names a chunk: its work item, and its number within that
 
 

@@ -12,15 +12,15 @@ from raypack import files, tokenize
 from raypack.config import Config, TokenizerConfig
 from raypack.config.load import overridden
 from raypack.errors import ConfigError, InputError
+from raypack.examine.preview import first_records
+from raypack.examine.views.printable import printable
 from raypack.init.columns import USUAL_NAMES, Choice, Sample, choose
 from raypack.job.prepare import prepare
-from raypack.pipeline.preview import first_records
 from raypack.read import Inputs, list_inputs
 from raypack.read.chunks.fragments import fragments_of
 from raypack.read.chunks.plan import FileSpan
 from raypack.read.formats.base import format_of
 from raypack.read.limits import MIB
-from raypack.report.printable import printable
 
 TEXT_TOKENIZER, CHAT_TOKENIZER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLE_RECORDS = 200

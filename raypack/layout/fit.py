@@ -1,5 +1,7 @@
 """Makes examples fit a row, by each field's `too_long` policy, and counts what that costs."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from raypack.config.fields import fields_by_prompt, split_obstacle, too_long_key
@@ -7,13 +9,13 @@ from raypack.config.schema import Config
 from raypack.core.account import length_bins
 from raypack.core.chunk import TOKENS_CUT, Examples
 from raypack.core.field import Field, Shape
-from raypack.core.ragged import BoolArray, Int64Array, as_numpy
+from raypack.core.ragged import BoolArray, Int64Array, Ragged, as_numpy, offsets_of, positions
 from raypack.core.values import list_lengths
 from raypack.errors import InputError
 from raypack.layout.segments import Segments
 from raypack.layout.shape import length_limit
-from raypack.layout.split import split
 from raypack.layout.truncate import became_equal, truncate_together
+from raypack.tokenize.fields.markers import surround
 from raypack.tokenize.fields.values import is_list
 
 
@@ -124,3 +126,42 @@ def _too_long_message(examples: Examples, failing: Int64Array, field: Field, con
         f"{place}: field {field.name} is too long: {lengths[0]} tokens, and {length_key} allows {limit}.{others}\n"
         f"Raise {length_key}, or set {policy_key} to {options}."
     )
+
+
+def split(examples: Examples, field: Field, limit: int) -> Segments:
+    if field.objective.drawn:
+        examples = _with_inner_markers(examples, field, limit)
+    lengths, cuts = examples.tokens[field.name].lengths, examples.cuts
+    pieces = np.maximum(-(-lengths // limit), 1)
+    given = np.zeros(len(lengths), bool) if cuts is None else cuts.lengths > 0
+    if cuts is not None:
+        pieces[given] = cuts.lengths[given]
+    parents, starts = np.arange(len(pieces)).repeat(pieces), positions(pieces) * limit
+    if cuts is not None:
+        starts[given[parents]] = cuts.values
+    segments = Segments(examples, np.zeros(len(examples), np.int64)).cut(parents, starts)
+    sizes = segments.pieces.tokens[field.name].lengths
+    if sizes.max(initial=0) > limit:
+        (place,) = examples.origin.locate([int(segments.pieces.ids[sizes.argmax()])])
+        raise InputError(
+            f"{place}: a piece that infill made has {sizes.max():,} tokens, and cannot be cut to fit a row of "
+            f"{limit:,}. Raise layout.length."
+        )
+    return segments
+
+
+def _with_inner_markers(examples: Examples, field: Field, limit: int) -> Examples:
+    """An end and a start marker wherever an example will be cut. The account has them among the tokens in."""
+    tokens, room, start = examples.tokens[field.name], limit - field.markers, len(field.start_marker)
+    pieces = np.maximum(-(-(tokens.lengths - field.markers) // room), 1)
+    numbers = positions(pieces)
+    edges = tokens.offsets[:-1].repeat(pieces) + np.where(numbers > 0, start + numbers * room, 0)
+    marked = surround(
+        Ragged(tokens.values, np.append(edges, len(tokens.values))),
+        np.array(field.start_marker),
+        np.array(field.end_marker),
+        numbers > 0,
+        numbers < pieces.repeat(pieces) - 1,
+    )
+    examples.origin.counts.of(field.name).tokens_in += len(marked.values) - len(tokens.values)
+    return replace(examples, tokens={field.name: Ragged(marked.values, marked.offsets[offsets_of(pieces)])})

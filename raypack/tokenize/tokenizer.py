@@ -24,8 +24,10 @@ from raypack.tokenize.engines.reference import Reference
 from raypack.tokenize.engines.sentence_piece import SentencePiece
 from raypack.tokenize.engines.splintr import SplintrEngine
 from raypack.tokenize.engines.vocabulary import Vocabulary
-from raypack.tokenize.guard import excerpts
-from raypack.tokenize.strings import slices, strings
+from raypack.tokenize.strings import bytes_of, slices, strings
+
+TEXTS, TEXT_BYTES = 4, 512
+
 
 DEFINITIONS = {
     "tokenizers": "tokenizer.json",
@@ -223,3 +225,13 @@ class Tokenizer:
         if len(_live) > MOST_LIVE_ENGINES:
             _live.popitem(last=False)
         return engine
+
+
+def excerpts(texts: pa.Array) -> pa.Array:
+    """The starts of a few texts, on which a fast engine is compared with the reference in every chunk.
+
+    Single characters are all compared, in engines/checked.py. This catches what only a sequence of them would show.
+    """
+    data = bytes_of(texts)
+    chosen = range(0, len(data), len(data) // (TEXTS + 1) + 1)[:TEXTS]
+    return strings([data[index][:TEXT_BYTES].tobytes().decode(errors="ignore") for index in chosen])

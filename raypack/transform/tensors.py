@@ -14,13 +14,12 @@ from raypack.core.columns import IGNORE, Column, columns_of, token_tensors
 from raypack.core.field import Field, Shape
 from raypack.core.lists import RowArrays
 from raypack.core.ragged import Int64Array, Ragged, as_numpy, offsets_of
-from raypack.core.randomness import key
+from raypack.core.randomness import DRAW_BITS, key
 from raypack.core.widths import batch_widths, row_widths
 from raypack.errors import ConfigError, DatasetError
-from raypack.transform import dropout
 from raypack.transform.batch import Batch, BatchCuts, SegmentCells, value_columns
 from raypack.transform.columns import NOISE_KEY, SOURCE_ID
-from raypack.transform.draws import Draw, first_counters
+from raypack.transform.draws import Draw, draws, first_counters, is_ordinary
 from raypack.transform.padding import fill_around
 from raypack.transform.runs import Runs, shift, upload
 
@@ -199,7 +198,7 @@ class Transform:
                 yield column.name, runs.spread(_token_types(field, compact), 0)
             elif name == "noised_input_ids":
                 counters = runs.count_from(self._first_counters(field, compact, cut, runs, widths, epoch))
-                yield column.name, dropout.noised(cells["input_ids"], cells["segment_ids"].bool(), counters, field)
+                yield column.name, noised(cells["input_ids"], cells["segment_ids"].bool(), counters, field)
             else:
                 raise DatasetError(f"The rows have no {column.name}, which field {field.name} needs.")
 
@@ -252,3 +251,10 @@ def _token_types(field: Field, compact: RowArrays) -> npt.NDArray[np.int32]:
         lengths - seconds - len(field.end_marker),
     )
     return np.tile(np.array(field.pair.types, np.int32), len(lengths)).repeat(counts.ravel())
+
+
+def noised(input_ids: Tensor, real: Tensor, counters: Tensor, field: Field) -> Tensor:
+    """`input_ids` with the field's share of its ordinary tokens replaced: token dropout."""
+    assert field.dropout_id is not None
+    dropped = (draws(counters) < round(field.dropout * 2**DRAW_BITS)).logical_and_(real)
+    return torch.where(dropped.logical_and_(is_ordinary(input_ids, field)), field.dropout_id, input_ids)

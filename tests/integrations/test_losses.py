@@ -7,8 +7,8 @@ import torch
 
 import raypack
 from raypack.errors import ConfigError
+from tests.load.steps import ranks, steps_of
 from tests.samples import ROOT, run, write_jsonl
-from tests.train.steps import ranks, steps_of
 from tests.transform.models import tiny
 
 RNG = random.Random(0)

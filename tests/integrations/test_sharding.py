@@ -12,7 +12,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 import raypack
 from raypack.errors import ConfigError
 from tests.integrations.test_trial import lora
-from tests.train.steps import global_steps, load_distributed, save_distributed
+from tests.load.steps import global_steps, load_distributed, save_distributed
 from tests.transform.models import tiny
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from raypack.core.field import Field
 from raypack.core.widths import row_widths
 from raypack.errors import ConfigError
-from raypack.layout.gather import batch_ids
+from raypack.layout.stages import batch_ids
 from tests.layout.jobs import batches_of, examples_of, job, numbered, pair, run
 
 quick = settings(derandomize=True, deadline=None, max_examples=250, database=None)

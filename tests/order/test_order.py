@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 from raypack.order import shuffle
 from raypack.order.dealing import Dealing
-from raypack.order.mixing import counts_before, integer_weights, sources_at
-from raypack.order.permutation import permuted
-from raypack.order.shuffle import Shuffle
+from raypack.order.epoch import counts_before, integer_weights, sources_at
+from raypack.order.shuffle import Shuffle, permuted
 
 
 @pytest.mark.parametrize("count", [1, 2, 4096, 4097, 8192, 8193, 50_000])

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from raypack.job.output.writer import Output
+from raypack.write.writer import Output
 from tests.samples import examples_of, stored_rows, write_jsonl
 
 

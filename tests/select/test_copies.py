@@ -136,7 +136,7 @@ def test_chats_that_the_model_sees_or_learns_differently_are_all_kept(place):
 
 
 def test_a_file_that_is_corrected_between_the_passes_stops_the_job(place, monkeypatch):
-    from raypack.pipeline import dedup
+    from raypack.write import dedup
 
     def correcting(*arguments, **keys):
         write_jsonl(place / "in.jsonl", numbered(60))

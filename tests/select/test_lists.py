@@ -90,7 +90,7 @@ def test_repeats_lose_the_same_duplicates_and_both_sides_of_a_split_balance(plac
 
 
 def test_a_preview_of_a_chunks_start_balances_and_names_lines(place, cli, monkeypatch):
-    monkeypatch.setattr("raypack.pipeline.preview.SAMPLE_BYTES", 20)
+    monkeypatch.setattr("raypack.examine.preview.SAMPLE_BYTES", 20)
     (place / "thrice.py").write_text("def each(record): return [record] * 3")
     _, shown, _ = cli("preview", save(place, job(numbered(9), {"map": "thrice:each"})))
     assert "1 read, 2 added, 3 written" in shown and shown.count("in.jsonl, line 1") == 3

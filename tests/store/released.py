@@ -10,7 +10,7 @@ import uuid
 from pathlib import Path
 
 import raypack
-from tests.train.steps import global_steps
+from tests.load.steps import global_steps
 
 KEPT = Path(__file__).parent / "version_1"
 HOME, TIME = Path("/tmp/raypack-version-1"), 1_700_000_000

@@ -5,9 +5,9 @@ import pytest
 
 import raypack
 from raypack.errors import DatasetError, RaypackError
-from raypack.job.verify import problems
-from raypack.report import terminal
-from raypack.report.page import render_page
+from raypack.examine.verify import problems
+from raypack.examine.views import terminal
+from raypack.examine.views.page import render_page
 from raypack.store.manifest import StoredDataset, encode_manifest
 from tests.samples import id_lists, ids_job, run, write_jsonl
 from tests.store.released import contents

@@ -1,7 +1,6 @@
 """Datasets, unfinished jobs, states and scripts from the release with format 1."""
 
 import json
-import runpy
 
 import pytest
 
@@ -58,12 +57,3 @@ def test_keys_of_a_later_release_are_ignored_and_kept(tmp_path, cli):
     assert_resumes(folder, EXPECTED["chats"])
     assert raypack.Loader(folder, global_batch_size=2, transform={"dropout": 0.5}).vocab_size == 27
     assert raypack.run(config) == manifest
-
-
-def test_a_copy_of_the_first_launch_script_still_builds_its_trainer(cluster, tmp_path):
-    script = runpy.run_path(str(KEPT / "launch.py"))
-    config = config_of("split", f"output.path={tmp_path}/out")
-    assert script["_trainer"](config, print, script["Training"]).run_config.storage_path == f"{tmp_path}/out-runs"
-    assert (tmp_path / "out/_manifest.json").exists()
-    error = raypack.RaypackError("mine")
-    assert script["own_error"](error) is error

@@ -8,7 +8,7 @@ import pytest
 
 import raypack
 from raypack.errors import DatasetError
-from tests.train.steps import global_steps
+from tests.load.steps import global_steps
 
 KEPT = Path(__file__).parent / "version_1"
 

@@ -9,7 +9,7 @@ from raypack.config.schema import TokenizerConfig
 from raypack.errors import ConfigError
 from raypack.tokenize import load_tokenizer
 from raypack.tokenize.engines import digits, giga, reference
-from raypack.tokenize.probe import AWKWARD
+from raypack.tokenize.load import AWKWARD
 from raypack.tokenize.strings import strings
 from tests.tokenize.support import BERT, GPT2, IS_1X, ROBERTA, SMOL, T5, Stage, loaded, reference_ids
 

@@ -85,8 +85,8 @@ def making_a_batch_never_waits(device):
 
 def stream_handover(device):
     """A slow maker shows a trainer that does not wait. A slow trainer shows memory that is used again too early."""
-    from raypack.train.cuda_sync import CudaStreamSync
-    from raypack.train.prefetch import prefetched
+    from raypack.load.cuda_sync import CudaStreamSync
+    from raypack.load.prefetch import prefetched
 
     def make(cuda_sync, slow):
         cuda_sync.enter_thread()

@@ -5,10 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from raypack import files
 from raypack.config.schema import Config
 from raypack.core import randomness
 from raypack.core.ragged import BoolArray, Int64Array
+from raypack.core.randomness import GOLDEN
 from raypack.errors import ConfigError
 from raypack.read.formats.base import CutPoints, RowGroupSize, format_named, format_of
 from raypack.read.inputs import FileSet, InputFile, Inputs, InputSource, name_of
@@ -22,7 +25,9 @@ from raypack.read.limits import (
     SMALL_CHUNK_BYTES,
 )
 from raypack.read.reader import THREADS, FileReader
-from raypack.select.sampling import sampled
+
+_SILVER = 0x6A09E667F3BCC909  # the fraction of the square root of 2, in 64 bits
+
 
 MOST_FILES = 2000  # in one run: each costs a request, and a name that every later stage carries
 _LEAST_MIB, _MOST_MIB = 8, 64
@@ -212,3 +217,15 @@ def _row_group_runs(number: int, file_set: FileSet, groups: list[RowGroupSize], 
         stored_bytes = file_set[0].size * (done + size) // total - file_set[0].size * done // total
         yield FileSpan(number, (file_set,), stored_bytes, size > most_bytes(chunk_bytes) or not known, run)
         done += size
+
+
+def sampled(file_numbers: Int64Array, places: Int64Array, share: float, key: int) -> BoolArray:
+    """Low-discrepancy (golden ratio) sampling, so that any stretch of records gives nearly its share.
+
+    >>> np.flatnonzero(sampled(np.zeros(10, int), np.arange(10), share=0.3, key=0)).tolist()
+    [0, 2, 5]
+    """
+    if share == 1:
+        return np.ones(len(places), bool)
+    draws = places.astype(np.uint64) * np.uint64(GOLDEN) + file_numbers.astype(np.uint64) * np.uint64(_SILVER)
+    return draws + np.uint64(key) < np.uint64(int(share * 2**64))

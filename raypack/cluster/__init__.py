@@ -1,1 +1,0 @@
-"""Start or join Ray, and check that it can run the job."""

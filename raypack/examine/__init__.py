@@ -1,0 +1,1 @@
+"""Looking at jobs and datasets: preview, inspect, verify and locate."""

@@ -1,0 +1,156 @@
+"""Finds the records that a batch, or a step of a saved run, holds."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raypack.config import Config, Mixture
+from raypack.core.ragged import Int64Array, Ragged
+from raypack.core.units import ROWS, groups_of
+from raypack.core.wording import amount
+from raypack.errors import ConfigError, DatasetError
+from raypack.examine.views.decode import segments
+from raypack.job.prepare import inputs_of
+from raypack.job.stored import read_inputs, tokenizers_of
+from raypack.load.feed import WRITTEN, Cursor, Feed, Settings, position_of, require_same, restored, schedule_of
+from raypack.load.sources import Sources
+from raypack.load.state import expanded_form
+from raypack.load.written import written_feed
+from raypack.order.dealing import Dealing
+from raypack.order.steps import step_count, steps_given
+from raypack.read import Inputs
+from raypack.read import locate as locate_in
+
+
+def locate(
+    source: str | os.PathLike[str] | Mixture | Config, example_ids: Any, source_ids: Any = None
+) -> list[dict[str, Any]]:
+    """Finds the records behind a batch's `example_ids`. `source` is the data that its Loader was given.
+
+    Each is a dict of `row`, `example_id`, `source`, `file` and `place`, such as "line 12". Filler is left out. A
+    mixture's sources share ids, so it needs the batch's `source_ids` too.
+    """
+    rows = _rows_of(example_ids)
+    if isinstance(source, Config):
+        return _records([(None, inputs_of(source))], rows, np.zeros(len(rows), np.int64))
+    sources = Sources.without_transform(source)
+    numbers = np.zeros(len(rows), np.int64)
+    if sources.mixture is not None and (source_ids is not None or len(sources.all) > 1):
+        numbers = np.array(source_ids.tolist() if hasattr(source_ids, "tolist") else source_ids or [], np.int64).ravel()
+        if len(numbers) != len(rows) or not np.isin(numbers[rows.lengths > 0], range(len(sources.all))).all():
+            raise ConfigError(
+                'For a mixture, give each row\'s source too: locate(data, batch["example_ids"], batch["source_ids"]).'
+            )
+    return _records(_inputs_of(sources), rows, numbers)
+
+
+def step_records(
+    data: str, state: Mapping[str, Any], step: int | None, whole_run: bool = False, text: bool = False
+) -> tuple[int, int, list[dict[str, Any]]]:
+    """The epoch, the step in it, and that step's records on all ranks, with each field's `text` on request.
+
+    `step` counts within the state's epoch, or through the `whole_run`. By default it is the one that comes next.
+    """
+    state = expanded_form(state)
+    if state.get("source") != WRITTEN:
+        raise DatasetError(
+            "The state is over raw text, whose steps are not known ahead. Call raypack.locate on a batch."
+        )
+    sources = Sources.without_transform(data)
+    key = "batches_per_step" if sources.shape.bucketed else "global_batch_size"
+    if key not in state:
+        require_same(state, {"data": "this"})
+    # Older states do not name drop_last, but it shows once an epoch has ended.
+    drop_last = state.get("drop_last", state.get("rows_dropped", 0) > 0)
+    settings = Settings(schedule_of(key, state[key]), key, state["seed"], state["evaluate"], drop_last)
+    feed = written_feed(sources, settings)
+    cursor = restored(feed, state)
+    if step is None:
+        step = cursor.step
+    elif whole_run:
+        cursor, step = _in_its_epoch(feed, cursor, state, step, drop_last)
+    steps = feed.steps(cursor)
+    if not 0 <= step < (count := step_count(steps)):
+        raise DatasetError(
+            f"There is no step {step:,}: epoch {cursor.epoch} has {amount(count, 'step')}, numbered from 0."
+        )
+    numbers, units, _ = feed.units(feed.seek(cursor, step), position_of(steps, step + 1) - position_of(steps, step))
+    table, measures = sources.deal(
+        Dealing(), len(units), numbers, units, units * 0, sources.measure(numbers, units, [])
+    )
+    numbers = numbers.repeat(measures[:, ROWS])
+    records = _records(_inputs_of(sources), Ragged.from_arrow(table["example_ids"]), numbers)
+    if text:
+        for record, texts in zip(records, _texts(sources, table, numbers), strict=True):
+            record["text"] = texts
+    return cursor.epoch, step, records
+
+
+def _in_its_epoch(
+    feed: Feed, saved: Cursor, state: Mapping[str, Any], run_step: int, drop_last: bool
+) -> tuple[Cursor, int]:
+    """For a step that is counted through the whole run: a cursor in its epoch, and its number there."""
+
+    def length(cursor: Cursor) -> int:
+        return steps_given(feed.steps(cursor) or [], drop_last)
+
+    # A state of version 1 has no run_step, and all its epochs are equally long.
+    first = state["run_step"] - saved.step if "run_step" in state else saved.epoch * length(saved)
+    cursor = saved
+    if run_step < first:
+        cursor = feed.start(0, None)
+        replayed = feed.start(saved.epoch, cursor).run_step if "run_step" in state else first
+        if replayed != first or state.get("resized") or (state["format_version"] > 1 and saved.place[0].change):
+            raise DatasetError(
+                f"Step {run_step:,} lies before the state's epoch, and the run has changed its batch size or mixture. "
+                "Give a state that was saved in that step's epoch."
+            )
+        first = 0
+    while run_step >= first + length(cursor):
+        last = (feed.steps(cursor) or [])[-1]
+        if "drop_last" not in state and not saved.epoch and last.full_steps < last.steps:
+            raise DatasetError(
+                f"Step {run_step:,} lies in a later epoch, and this state does not say whether the run has "
+                "drop_last. Give a state that was saved after the first epoch."
+            )
+        if not length(cursor):
+            raise DatasetError(f"There is no step {run_step:,}: drop_last leaves epoch {cursor.epoch} empty.")
+        first, cursor = first + length(cursor), feed.start(cursor.epoch + 1, cursor)
+    return cursor, run_step - first
+
+
+def _texts(sources: Sources, table: pa.Table, numbers: Int64Array) -> Iterator[dict[str, str]]:
+    """Each segment's stored tokens as text, by field."""
+    for row, number in enumerate(numbers.tolist()):
+        source = sources.all[number]
+        yield from (own.texts for own in segments(table.slice(row, 1), source.shape, tokenizers_of(source.dataset)))
+
+
+def _rows_of(example_ids: Any) -> Ragged:
+    """From `[rows, segments]`, or from a flat list, which counts as one id a row."""
+    listed = example_ids.tolist() if hasattr(example_ids, "tolist") else example_ids
+    rows = [np.atleast_1d(row) for row in (listed if isinstance(listed, list | tuple) else [listed])]
+    if any(row.size and row.dtype.kind != "i" for row in rows):
+        raise ConfigError('example_ids must be integers, such as batch["example_ids"].')
+    return Ragged.from_lists([row[row >= 0].tolist() for row in rows], np.int64)
+
+
+def _inputs_of(sources: Sources) -> list[tuple[str | None, Inputs]]:
+    """Each dataset's name in the mixture, and its input files."""
+    saved = (read_inputs(source.folder) for source in sources.all)
+    names = sources.names if sources.mixture else [None]
+    return [(name, listed or Inputs([], [])) for name, listed in zip(names, saved, strict=True)]
+
+
+def _records(datasets: list[tuple[str | None, Inputs]], rows: Ragged, numbers: Int64Array) -> list[dict[str, Any]]:
+    row_of = np.arange(len(rows)).repeat(rows.lengths)
+    records: list[dict[str, Any]] = [{} for _ in row_of]
+    for number, places in groups_of(numbers[row_of]):
+        (name, inputs), ids = datasets[number], rows.values[places].tolist()
+        for at, example_id, place in zip(places.tolist(), ids, locate_in(inputs, ids), strict=True):
+            source = name or inputs.source_of(example_id)
+            records[at] = {"row": int(row_of[at]), "example_id": example_id, "source": source, **place._asdict()}
+    return records

@@ -1,0 +1,107 @@
+"""The first chunk through the job's stages, in this process."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raypack import layout
+from raypack.config import BucketConfig, LayoutConfig
+from raypack.core.account import Counts
+from raypack.core.chunk import BadRecord, Examples, Origin, Records, RowTable
+from raypack.errors import InputError
+from raypack.examine.views.figures import Estimate
+from raypack.job.messages import naming_skipped, nothing_to_write
+from raypack.job.prepare import InputPlan, Job
+from raypack.job.stages import Task, split_after, stages_of, tokenize_records
+from raypack.read.fan_out import record_ids
+from raypack.runners.local import in_process
+
+SAMPLE_BYTES = 2 * 2**20  # about a second of the slowest engine
+COMPARED_ROWS_A_BATCH = 8
+
+
+class Preview(NamedTuple):
+    """The first rows of a job."""
+
+    rows: RowTable
+    sampled: bool  # only the chunk's first records were laid out
+
+
+def preview(job: Job, plan: InputPlan, exact: bool) -> Preview:
+    """The first chunk that gives rows. If `exact`, all of it, as it would be stored."""
+    reading, rest = split_after(stages_of(job, tensors=exact and job.config.output.form == "tensors"), "read")
+    total, skipped = Counts(), list[BadRecord]()
+    for records in in_process(map(Task, plan.work), reading):
+        sample = records if exact else _head(records)
+        rows = next(in_process([sample], rest))  # a held-out part would come second
+        if len(rows.table):
+            return Preview(rows, len(sample.ids) < len(records.ids))
+        total.add(rows.origin.counts)
+        skipped += rows.origin.bad
+    with naming_skipped(skipped):
+        raise nothing_to_write(total)
+
+
+def first_records(job: Job, plan: InputPlan) -> Records:
+    """The start of the first chunk."""
+    return _head(next(in_process(map(Task, plan.work), split_after(stages_of(job, tensors=False), "read")[0])))
+
+
+def _head(records: Records) -> Records:
+    sizes = np.zeros(len(records.ids), np.int64)
+    for column in records.columns.values():
+        if isinstance(column, list):
+            sizes += [len(str(value)) for value in column]
+        elif pa.types.is_large_string(column.type):
+            sizes += pc.binary_length(column).fill_null(0).to_numpy()
+        elif records.origin.tokenized and pa.types.is_list(column.type):
+            sizes += pc.list_value_length(column).fill_null(0).to_numpy()
+    head = records.take(np.flatnonzero(np.cumsum(sizes) - sizes < SAMPLE_BYTES))
+    counts, left = head.origin.counts, len(records.ids) - len(head.ids)
+    # A record of which the head has no example counts as not read. The rest of what is left out was added.
+    unread = len(np.setdiff1d(record_ids(records.ids), record_ids(head.ids))) if counts.records_added else left
+    counts.records_read, counts.records_added = counts.records_read - unread, counts.records_added - (left - unread)
+    return head
+
+
+def compare(job: Job, plan: InputPlan) -> tuple[int, list[Estimate]]:
+    """The number of records sampled, and how each layout does on them at lengths around the job's own."""
+    reading = split_after(stages_of(job, tensors=False), "read")[0]
+    samples = (tokenize_records(_head(records), job)[0] for records in in_process(map(Task, plan.work), reading))
+    examples = next((sample for sample in samples if len(sample)), None)
+    if examples is None:
+        raise InputError("The input gives no examples to compare layouts on.")
+    own = max(field.length for field in job.shape.fields)
+    lengths = sorted({max(own * factor // 4, 8) for factor in (1, 2, 4, 8)})
+    kinds = ("pad", "bucket", "pack")
+    return len(examples), [_estimate(examples, job, length, kind) for length in lengths for kind in kinds]
+
+
+def _estimate(examples: Examples, job: Job, length: int, kind: str) -> Estimate:
+    fields = tuple(
+        replace(field, length=length, too_long="split" if kind == "pack" and field.too_long == "split" else "truncate")
+        for field in job.shape.fields
+    )
+    budget = max(length, (job.config.bucket and job.config.bucket.max_tokens) or COMPARED_ROWS_A_BATCH * length)
+    config = job.config.model_copy(
+        update={
+            "layout": LayoutConfig(mode="pack" if kind == "pack" else "pad", length=length),
+            "bucket": BucketConfig(max_tokens=budget) if kind == "bucket" else None,
+        }
+    )
+    shape = layout.resolve_shape(config, fields, job.shape.values)
+    counts = layout.lay_out(
+        layout.bucket(replace(examples, origin=Origin(), cuts=None), shape, config), shape, config
+    ).origin.counts
+    total = counts.to_json()
+    return Estimate(
+        length,
+        kind,
+        total["tokens_padding"] / max(total["tokens_padding"] + total["tokens_written"], 1),
+        (total["tokens_truncated"] + total["tokens_dropped"])
+        / max(sum(len(tokens.values) for tokens in examples.tokens.values()), 1),
+        counts.records_split / len(examples),
+    )

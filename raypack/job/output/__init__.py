@@ -1,1 +1,0 @@
-"""The output folder while a job writes to it."""

@@ -1,0 +1,1 @@
+"""Packing the examples of one training step in memory, such as RL rollouts."""

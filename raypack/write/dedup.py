@@ -1,0 +1,53 @@
+"""The two passes that find a job's duplicates, on any runner. The driver holds a few numbers for each chunk."""
+
+import contextlib
+import logging
+import uuid
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+
+from raypack.core.chunk import Key, Records
+from raypack.files import TEMPORARY_PREFIX
+from raypack.job.dedup import GROUP_BITS, Duplicates, Scratch, search_part, write_hashes
+from raypack.job.identity import compared
+from raypack.job.prepare import InputPlan, Job
+from raypack.job.stages import Stage, Task, split_after, stages_of
+from raypack.runners.choose import Runner
+from raypack.store.folder import Folder
+from raypack.write.scratch import scratch_files
+
+log = logging.getLogger(__name__)
+
+RECORDS_A_PART = 2**20  # about 100 MB while it is sorted
+
+
+@contextlib.contextmanager
+def found_duplicates(runner: Runner, job: Job, plan: InputPlan, folder: Folder) -> Iterator[Duplicates]:
+    """The job's duplicates, which are in temporary files of the output folder until the block ends."""
+    scratch = Scratch(folder, f"{TEMPORARY_PREFIX}dedup-{uuid.uuid4().hex[:8]}-")
+    with scratch_files(runner, folder, scratch.prefix):
+        reading = split_after(stages_of(job, tensors=False), "read")[0]
+        firsts = [Task(work) for work in plan.work if not work.repeat]
+        hashing = Stage("hash", partial(_hash_records, job=job, scratch=scratch))
+        chunks, sizes, checksums = zip(*sorted(runner.results(firsts, [*reading, hashing])), strict=True)
+        count = min(-(-sum(sizes) // RECORDS_A_PART) or 1, 2**GROUP_BITS)
+        parts = [range(*edges) for edges in pairwise(2**GROUP_BITS * part // count for part in range(count + 1))]
+        found = sorted(runner.results(parts, [Stage("search", partial(search_part, scratch=scratch, chunks=chunks))]))
+        log.info("Duplicates: %s of %s records.", f"{sum(own.copies for own in found):,}", f"{sum(sizes):,}")
+
+        numbers = {work: number for number, (work, chunk) in enumerate(chunks) if not chunk}
+        twins = {(work.source, work.extent.number, work.extent.part): work for work in reversed(plan.work)}
+        pairs = [(work, twins[work.source, work.extent.number, work.extent.part]) for work in plan.work]
+        yield Duplicates(
+            scratch,
+            [own.part for own in found if own.copies or own.near_copies],
+            [numbers[first.index] for _, first in pairs],
+            [work.reading.first_slot - first.reading.first_slot for work, first in pairs],
+            checksums,
+        )
+
+
+def _hash_records(records: Records, job: Job, scratch: Scratch) -> list[tuple[Key, int, str | None]]:
+    write_hashes(records, compared(records, job, job.config.dedup_by, as_rendered=True).hashes(), scratch)
+    return [(records.origin.key, len(records.ids), records.origin.checksum)]
