@@ -17,12 +17,12 @@ HOME, TIME = Path("/tmp/raypack-version-1"), 1_700_000_000
 EXPECTED = json.loads((KEPT / "expected.json").read_text())
 
 
-def restore_inputs():
-    HOME.mkdir(exist_ok=True)
+def restore_inputs(home=HOME):
+    home.mkdir(parents=True, exist_ok=True)
     for path in (KEPT / "inputs").iterdir():
-        there = HOME / path.name
+        there = home / path.name
         if not (there.exists() and there.stat().st_mtime == TIME and there.read_bytes() == path.read_bytes()):
-            copy = shutil.copy(path, HOME / uuid.uuid4().hex)  # another test run may be reading the file
+            copy = shutil.copy(path, home / uuid.uuid4().hex)  # another test run may be reading the file
             os.utime(copy, (TIME, TIME))
             os.replace(copy, there)
 
