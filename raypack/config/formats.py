@@ -13,13 +13,14 @@ class FormatEntry(NamedTuple):
     extensions: tuple[str, ...] = ()  # in lower case
     keys: tuple[str, ...] = ()  # of the `input` section, which only the formats that list them accept
     public: bool = True  # whether `input.format` may name it
+    expansion: int = 1  # the usual size of its records in memory, over the size of the file
 
 
 # A dataset stores these names with its list of input files, and they enter its fingerprint. Never rename one.
 FORMATS = {
     "jsonl": FormatEntry("raypack.read.formats.json_records:JsonLinesFormat", ("jsonl", "ndjson", "jsonlines")),
     "json": FormatEntry("raypack.read.formats.json_records:JsonFormat", ("json",)),
-    "parquet": FormatEntry("raypack.read.formats.tables:ParquetFormat", ("parquet", "pq")),
+    "parquet": FormatEntry("raypack.read.formats.tables:ParquetFormat", ("parquet", "pq"), expansion=2),
     "arrow": FormatEntry("raypack.read.formats.tables:ArrowFormat", ("arrow", "feather", "ipc")),
     "csv": FormatEntry("raypack.read.formats.csv_records:CsvFormat", ("csv",), ("columns", "delimiter")),
     "tsv": FormatEntry("raypack.read.formats.csv_records:TsvFormat", ("tsv", "tab"), ("columns", "delimiter")),
@@ -31,7 +32,7 @@ FORMATS = {
     "ids": FormatEntry("raypack.read.formats.id_arrays:IdsFormat", keys=("separator", "dtype", "header_bytes")),
     "separated": FormatEntry("raypack.read.formats.plain_text:SeparatedFormat", public=False),
     "aligned": FormatEntry("raypack.read.formats.aligned:AlignedFormat", public=False),
-    "shard": FormatEntry("raypack.read.formats.tables:ShardFormat", public=False),
+    "shard": FormatEntry("raypack.read.formats.tables:ShardFormat", public=False, expansion=2),
 }
 ALIGNED = "aligned"  # reads the files of `input.aligned` side by side
 ALIGNED_MEMBER = "lines"  # what each of those files is listed as

@@ -1,60 +1,23 @@
 """The one declaration of a row's columns. Gathering, storing, loading and padding all loop over it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from dataclasses import replace
+from typing import Literal
 
-import numpy as np
 import pyarrow as pa
 
-from raypack.core.ragged import numpy_dtype
+from raypack.core.field import IGNORE, Column, Field, Shape
 
-if TYPE_CHECKING:
-    from raypack.core.field import Field, Shape
-
-IGNORE = -100  # the label of a token that carries no loss
-INT32, INT64 = pa.int32(), pa.int64()
+INT64 = pa.int64()
 
 StoredForm = Literal["compact", "tensors"]
 
 
-@dataclass(frozen=True)
-class Column:
-    """A column of rows. One with an entry for each token or segment is stored as a list in each row."""
-
-    name: str
-    per: Literal["token", "segment", "row"]
-    dtype: pa.DataType | None = INT32  # of an entry; None for a value field, whose data decides it
-    fill: int | float = 0  # what pads it
-    field: "Field | None" = None  # the sequence that it belongs to, whose prefix its name has
-    derived: bool = False  # the transform makes it from the others, so it is never read back
-    original_of: str | None = None  # stored tensors keep that compact column here, since a draw has taken its name
-    size: int | None = None  # of the vector that each entry is. A row stores its vectors joined in one flat list.
-    prefixed: bool = True  # false for a user's per-token values, which keep the name that they were given
-
-    @property
-    def own_name(self) -> str:
-        """Without its field's prefix."""
-        return self.name.removeprefix(self.field.prefix if self.field and self.prefixed else "")
-
-    @property
-    def numpy_dtype(self) -> np.dtype:
-        return numpy_dtype(self.dtype)
-
-    def of(self, field: "Field") -> "Column":
-        """The same column as one of that field's."""
-        original_of = self.original_of and field.column(self.original_of)
-        return replace(
-            self, name=field.column(self.name) if self.prefixed else self.name, field=field, original_of=original_of
-        )
-
-
-def columns_of(shape: "Shape", form: StoredForm, among: Collection[str] | None = None) -> tuple[Column, ...]:
+def columns_of(shape: Shape, form: StoredForm, among: Collection[str] | None = None) -> tuple[Column, ...]:
     """The columns in their stored order, or those of them that are `among` a table's.
 
     Rows have all of them but `example_offsets`, which they have only where examples can be split.
 
-    >>> from raypack.core.field import Field, Shape
     >>> [column.name for column in columns_of(Shape((Field("text", 8),), values=("score",)), "compact")]
     ['input_ids', 'seq_lengths', 'example_offsets', 'example_ids', 'score']
     """
@@ -70,7 +33,7 @@ def columns_of(shape: "Shape", form: StoredForm, among: Collection[str] | None =
     return tuple(column for column in columns if among is None or column.name in among)
 
 
-def _compact_columns(field: "Field") -> list[Column]:
+def _compact_columns(field: Field) -> list[Column]:
     columns = [Column("input_ids", "token", fill=field.pad_id)]
     if field.masked:
         columns.append(Column("labels", "token", fill=IGNORE))
@@ -83,7 +46,7 @@ def _compact_columns(field: "Field") -> list[Column]:
     return columns
 
 
-def token_tensors(shape: "Shape", sequence: "Field") -> tuple[Column, ...]:
+def token_tensors(shape: Shape, sequence: Field) -> tuple[Column, ...]:
     """What the transform gives for each cell of one of the shape's sequences."""
     stored = {column.name: column for column in _compact_columns(sequence) if column.per == "token"}
     usual = [stored.pop("input_ids"), _derived("segment_ids"), _derived("position_ids")]
@@ -106,7 +69,7 @@ def _derived(name: str, fill: int = 0) -> Column:
     return Column(name, "token", fill=fill, derived=True)
 
 
-def _as_tensors(shape: "Shape", compact: list[Column]) -> list[Column]:
+def _as_tensors(shape: Shape, compact: list[Column]) -> list[Column]:
     added = [column.of(field) for field in shape.fields for column in field.objective.originals(field)]
     added += [column for sequence in shape.sequences for column in token_tensors(shape, sequence)]
     redrawn = {column.original_of for column in added}

@@ -1,14 +1,29 @@
-"""A job's fields and row shape with every `auto` decided. The manifest stores them for the Loader."""
+"""A job's fields and row shape with every `auto` decided. The manifest stores them for the Loader.
+
+A field has an objective, which declares columns, which belong to a field. So the three are defined together.
+"""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from dataclasses import field as attribute
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
 
 from raypack.core.by_name import by_name
-from raypack.core.objective import Objective
+from raypack.core.draw import Draw
+from raypack.core.lists import RowArrays
+from raypack.core.ragged import BoolArray, Int64Array, Ragged, numpy_dtype, positions
 from raypack.errors import ConfigError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+IGNORE = -100  # the label of a token that carries no loss
+INT32 = pa.int32()
 
 Kind = Literal["text", "chat", "tokens", "words"]
 Role = Literal["causal", "encoder", "decoder", "tags"]
@@ -30,6 +45,125 @@ class PerToken:
     name: str
     dtype: Literal["int32", "int64", "float32", "float64"]
     size: int | None = None  # of a vector
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of rows. One with an entry for each token or segment is stored as a list in each row."""
+
+    name: str
+    per: Literal["token", "segment", "row"]
+    dtype: pa.DataType | None = INT32  # of an entry; None for a value field, whose data decides it
+    fill: int | float = 0  # what pads it
+    field: "Field | None" = None  # the sequence that it belongs to, whose prefix its name has
+    derived: bool = False  # the transform makes it from the others, so it is never read back
+    original_of: str | None = None  # stored tensors keep that compact column here, since a draw has taken its name
+    size: int | None = None  # of the vector that each entry is. A row stores its vectors joined in one flat list.
+    prefixed: bool = True  # false for a user's per-token values, which keep the name that they were given
+
+    @property
+    def own_name(self) -> str:
+        """Without its field's prefix."""
+        return self.name.removeprefix(self.field.prefix if self.field and self.prefixed else "")
+
+    @property
+    def numpy_dtype(self) -> np.dtype:
+        return numpy_dtype(self.dtype)
+
+    def of(self, field: "Field") -> "Column":
+        """The same column as one of that field's."""
+        original_of = self.original_of and field.column(self.original_of)
+        return replace(
+            self, name=field.column(self.name) if self.prefixed else self.name, field=field, original_of=original_of
+        )
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What a model is given, and is to predict, in one field. This class is next-token prediction.
+
+    Another objective, as in `raypack/objectives/`, is a frozen dataclass that overrides what differs.
+    Its attributes are stored in the manifest. Its module must not import torch as it loads, since a job that writes
+    compact rows runs without.
+    """
+
+    name: ClassVar[str] = "next_token"
+    # What it draws anew in each epoch, in a word such as "masks". The inputs and labels then both come from the draw,
+    # and each piece of a split example has start and end markers of its own.
+    drawn: ClassVar[str | None] = None
+    rewrites_text: ClassVar[bool] = False  # its work is done before tokenizing, and the rows are next-token rows
+
+    fixed_seed: int | None = attribute(default=None, kw_only=True)  # every epoch has the first draw of this seed
+
+    @property
+    def reserved_ids(self) -> tuple[int, ...]:
+        """The ids that a model could not tell from the objective's own, if a text gave them."""
+        return ()
+
+    def warnings(self, field: "Field", examples: Ragged) -> list[tuple[str, BoolArray, str]]:
+        """What may not be meant in a chunk's examples: the kind of warning, which examples, and what to say."""
+        return []
+
+    # Laying out rows
+
+    def columns(self, field: "Field") -> tuple[Column, ...]:
+        """What compact rows store for it, named without the field's prefix."""
+        return ()
+
+    def entries(self, field: "Field", segments: Ragged) -> dict[str, npt.NDArray[Any]]:
+        """The entries of each of those columns, given the ids of a chunk's segments."""
+        return {}
+
+    def targets(self, field: "Field", pad_multiple: int) -> tuple["Field", ...]:
+        """Any further sequences that it makes of each segment. Each is padded on the right, to a width of its own."""
+        return ()
+
+    def cells(self, field: "Field", lengths: Any) -> Any:
+        """The room that the layout must leave for stored segments of these lengths. Takes a number or an array."""
+        return lengths
+
+    def longest(self, field: "Field", cells: int) -> int:
+        """The longest stored segment that takes no more cells, in any of its sequences."""
+        return cells
+
+    def usable_tokens(self, field: "Field", examples: Ragged) -> Int64Array:
+        """How many tokens of each example it can work with. An example that has none is dropped."""
+        return np.ones(len(examples), np.int64)
+
+    def label_counts(self, field: "Field", rows: RowArrays) -> Int64Array:
+        """How many labels each segment has. They must be as many in every draw, since a step's loss is weighed so."""
+        lengths = rows.entries(field, "seq_lengths").astype(np.int64)
+        untrained = rows.untrained_heads(field)
+        if field.masked or field.role == "tags":
+            labels = rows.tokens(field, "labels" if field.masked else "input_ids")
+            return Ragged(labels.values != IGNORE, labels.offsets).count_after(untrained)
+        return np.maximum(lengths - untrained, 0)
+
+    # Making tensors
+
+    def tensors(self, field: "Field", usual: list[Column]) -> list[Column]:
+        """The columns that have an entry for each cell of the field, or of a target, given those that it would have."""
+        return usual
+
+    def originals(self, field: "Field") -> tuple[Column, ...]:
+        """The compact columns that stored tensors keep as they are under other names, since the draw changes them."""
+        return ()
+
+    def draw(self, field: "Field", draw: Draw) -> dict[str, "Tensor"]:
+        """The inputs, the labels and any tensors of its own, flat. The transform makes the rest of `tensors`."""
+        rows, runs = draw.rows, draw.runs
+        cells = {"input_ids": runs.spread(rows.tokens(field).values, field.pad_id)}
+        if field.labelled:
+            labels = rows.tokens(field, "labels" if field.masked else "input_ids")
+            heads = np.minimum(runs.seq_lengths.values, rows.untrained_heads(field))
+            untrained = draw.upload(np.repeat(runs.starts, heads) + positions(heads))
+            cells["labels"] = runs.spread(labels.values, IGNORE).index_fill_(0, untrained, IGNORE)
+        return cells
+
+    def stand_ins(self, field: "Field", draw: Draw) -> Int64Array:
+        """For showing a drawn row: the id that the input has in place of each predicted token, and -100 for others."""
+        cells = self.draw(field, draw)
+        return cells["input_ids"].masked_fill_(cells["labels"] == IGNORE, IGNORE).numpy()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Compact rows seen as NumPy arrays."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -10,8 +10,16 @@ import pyarrow as pa
 from raypack.core.ragged import Int64Array, Ragged, offsets_of, positions
 from raypack.errors import DatasetError
 
-if TYPE_CHECKING:
-    from raypack.core.field import Field
+
+class FieldLayout(Protocol):
+    """What is needed of a `Field` to find its segments in rows. `Field` documents each member."""
+
+    @property
+    def isolate(self) -> bool: ...
+    def column(self, name: str) -> str: ...
+    def cells(self, lengths: Any) -> Any: ...
+    def room(self, lengths: Any) -> Any: ...
+    def untrained_head(self, example_offsets: Any) -> Any: ...
 
 
 class RowArrays(dict[str, Ragged]):
@@ -26,32 +34,32 @@ class RowArrays(dict[str, Ragged]):
         self[name] = self._make(name)
         return self[name]
 
-    def entries(self, field: "Field", column: str) -> npt.NDArray[Any]:
+    def entries(self, field: FieldLayout, column: str) -> npt.NDArray[Any]:
         """One of a field's columns, with all its rows joined."""
         return self[field.column(column)].values
 
-    def example_offsets(self, field: "Field") -> Int64Array | int:
+    def example_offsets(self, field: FieldLayout) -> Int64Array | int:
         """Where each segment starts in its example."""
         return self.entries(field, "example_offsets") if field.column("example_offsets") in self.names else 0
 
-    def cells(self, field: "Field") -> Ragged:
+    def cells(self, field: FieldLayout) -> Ragged:
         """For each row, the cells that each of its segments takes."""
         stored = self[field.column("seq_lengths")]
         return Ragged(field.cells(stored.values), stored.offsets)
 
-    def room(self, field: "Field") -> Int64Array:
+    def room(self, field: FieldLayout) -> Int64Array:
         """The cells that each row needs, with the padding after each segment."""
         stored = self[field.column("seq_lengths")]
         return Ragged(field.room(stored.values), stored.offsets).sums()
 
-    def untrained_heads(self, field: "Field") -> Int64Array:
+    def untrained_heads(self, field: FieldLayout) -> Int64Array:
         """How many of each segment's first tokens are never a target."""
         segments = self[field.column("seq_lengths")]
         if not field.isolate:  # the segment before predicts the first token
             return (positions(segments.lengths) == 0).astype(np.int64)
         return np.broadcast_to(field.untrained_head(self.example_offsets(field)), segments.values.shape)
 
-    def tokens(self, field: "Field", column: str = "input_ids") -> Ragged:
+    def tokens(self, field: FieldLayout, column: str = "input_ids") -> Ragged:
         """A column that has an entry for each token, by segment."""
         name, lengths = field.column(column), self[field.column("seq_lengths")]
         offsets = offsets_of(lengths.values)

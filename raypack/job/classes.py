@@ -7,7 +7,7 @@ from itertools import chain
 
 from raypack.config import Config
 from raypack.core.chunk import Records
-from raypack.core.columns import IGNORE
+from raypack.core.field import IGNORE
 from raypack.errors import ConfigError, DatasetError, InputError
 from raypack.store.manifest import StoredDataset
 from raypack.tokenize.fields.classes import class_name, in_order

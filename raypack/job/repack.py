@@ -7,9 +7,8 @@ import pyarrow as pa
 
 from raypack.core.checksums import digest
 from raypack.core.chunk import Records
-from raypack.core.columns import IGNORE
 from raypack.core.compact import as_compact
-from raypack.core.field import Field, Shape
+from raypack.core.field import IGNORE, Field, Shape
 from raypack.core.ragged import Ragged, offsets_of
 from raypack.job.inherit import SourceShards
 from raypack.read import Chunk, Selection

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from raypack.config.schema import Config
 from raypack.core.chunk import Examples, Origin, RowTable
-from raypack.core.columns import IGNORE, columns_of
-from raypack.core.field import Shape
+from raypack.core.columns import columns_of
+from raypack.core.field import IGNORE, Shape
 from raypack.core.ragged import Int64Array, as_arrow, list_array, offsets_of
 from raypack.core.trained import trained_tokens
 from raypack.core.widths import cell_lengths, row_widths

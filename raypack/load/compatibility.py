@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from raypack.core.field import Field, Shape
-from raypack.core.objective import Objective
+from raypack.core.field import Field, Objective, Shape
 from raypack.errors import DatasetError
 from raypack.job.stored import tokenizers_of
 from raypack.store.source import Source

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from raypack.config import Config, Mixture
-from raypack.core.columns import IGNORE
+from raypack.core.field import IGNORE
 from raypack.errors import ConfigError
 from raypack.load.batches import Batcher, StepInfo
 from raypack.load.cuda_sync import CudaStreamSync

@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from raypack.core.columns import Column
-from raypack.core.field import Field
+from raypack.core.field import Column, Field
 from raypack.core.lists import RowArrays
-from raypack.core.objective import Objective
 from raypack.core.ragged import Int64Array, Ragged
+from raypack.objectives.setup import NamedObjective
 
 USUAL_RATE = 0.15
 
 
 @dataclass(frozen=True)
-class Denoising(Objective):
+class Denoising(NamedObjective):
     """An objective that hides a share of an encoder's tokens, and stores how many labels each segment gets."""
 
     roles = ("encoder",)

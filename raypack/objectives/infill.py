@@ -4,8 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from raypack.core.field import Field
-from raypack.core.objective import Objective
-from raypack.objectives.setup import ObjectiveSetup
+from raypack.objectives.setup import NamedObjective, ObjectiveSetup
 
 USUAL_RATE = 0.5
 # Before the prefix, the suffix and the middle.
@@ -26,7 +25,7 @@ log = logging.getLogger("raypack")
 
 
 @dataclass(frozen=True)
-class Infill(Objective):
+class Infill(NamedObjective):
     """A share of the documents have their middle moved to their end, and are then trained on as any text is."""
 
     name = "infill"
@@ -51,9 +50,9 @@ class Infill(Objective):
         markers = setup.find_tokens(
             "markers for the prefix, suffix and middle", count if setup.asked.tokens else None, usual
         )
-        if setup.tokenizer.starts_texts_with_a_space():
+        if setup.starts_texts_with_a_space():
             log.warning(
-                "%s starts each text with a new word, so each cut of infill gains a space.", setup.tokenizer.name
+                "%s starts each text with a new word, so each cut of infill gains a space.", setup.tokenizer_name
             )
         limit = setup.cells if setup.field.too_long == "split" else None
         objective = cls(

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from raypack.core.columns import IGNORE, Column
-from raypack.core.field import Field
+from raypack.core.draw import Draw
+from raypack.core.field import IGNORE, Column, Field
 from raypack.core.ragged import Int64Array, Ragged, stretches
 from raypack.core.randomness import DRAW_BITS
 from raypack.objectives.denoising import USUAL_RATE, Denoising
@@ -15,7 +15,6 @@ from raypack.objectives.setup import ObjectiveSetup
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from raypack.transform.draws import Draw
 
 MASKS = ("[MASK]", "<mask>", "<MASK>", "<|mask|>")
 MASKED_SHARE, RANDOM_SHARE = 0.8, 0.1
@@ -34,9 +33,8 @@ class Masked(Denoising):
     @classmethod
     def resolve(cls, setup: ObjectiveSetup) -> Field:
         setup.require_room()
-        named = setup.tokenizer.template_tokens.get("mask_token")
-        mask = setup.find_tokens("mask token", 1, [(token,) for token in (named, *MASKS) if token])
-        return setup.field_with(cls(setup.asked.rate or USUAL_RATE, mask, setup.tokenizer.vocab_size), mask)
+        mask = setup.find_tokens("mask token", 1, [(token,) for token in (setup.mask_token, *MASKS) if token])
+        return setup.field_with(cls(setup.asked.rate or USUAL_RATE, mask, setup.vocab_size), mask)
 
     def usable_tokens(self, field: Field, examples: Ragged) -> Int64Array:
         return examples.lengths - Ragged(np.isin(examples.values, field.special_ids), examples.offsets).sums()
@@ -52,7 +50,7 @@ class Masked(Denoising):
     def tensors(self, field: Field, usual: list[Column]) -> list[Column]:
         return [*usual, Column("original_ids", "token", fill=field.pad_id, original_of="input_ids")]
 
-    def draw(self, field: Field, draw: "Draw") -> dict[str, "Tensor"]:
+    def draw(self, field: Field, draw: Draw) -> dict[str, "Tensor"]:
         runs = draw.runs
         ids, counters = (
             runs.spread(draw.rows.tokens(field).values, field.pad_id),

@@ -1,35 +1,41 @@
-"""What an objective is set up from, before any record is read."""
+"""How an objective that a job names is set up, before any record is read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import ClassVar, Protocol
 
-from raypack.core.field import Field
-from raypack.core.objective import Objective
+from raypack.core.field import Field, Objective
 from raypack.errors import ConfigError
 
-if TYPE_CHECKING:
-    from raypack.config.schema import ObjectiveConfig
-    from raypack.tokenize import Tokenizer
+
+class ObjectiveSettings(Protocol):
+    """A field's `objective` section in the config."""
+
+    name: str
+    rate: float | None
+    mean_span: float
+    anywhere: bool
+    spm_rate: float
+    tokens: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class ObjectiveSetup:
-    """A field that has no objective yet, what its config asks for, and its tokenizer."""
+    """A field that has no objective yet, what its config asks for, and what is known of its tokenizer."""
 
     field: Field
-    asked: "ObjectiveConfig"
-    tokenizer: "Tokenizer"
+    asked: ObjectiveSettings
     cells: int  # the most that a segment may take
     seed: int
+    tokenizer_name: str
+    vocabulary: dict[str, int]
+    vocab_size: int
+    mask_token: str | None  # as the tokenizer's files name it
+    starts_texts_with_a_space: Callable[[], bool]
 
     @property
     def key(self) -> str:
         return f"fields.{self.field.name}.objective"
-
-    @cached_property
-    def vocabulary(self) -> dict[str, int]:
-        return self.tokenizer.codec().vocabulary()
 
     def require_room(self, own_tokens: int = 0) -> None:
         if self.cells <= self.field.markers + own_tokens:
@@ -45,7 +51,7 @@ class ObjectiveSetup:
 
     def find_tokens(self, what: str, count: int | None, usual: list[tuple[str, ...]]) -> tuple[int, ...]:
         """The ids of the tokens that the config names, or else of the first usual ones that the tokenizer has."""
-        key, vocabulary, name = self.key, self.vocabulary, self.tokenizer.name
+        key, vocabulary, name = self.key, self.vocabulary, self.tokenizer_name
         tokens = self.asked.tokens or next((own for own in usual if set(own) <= vocabulary.keys()), ())
         if not tokens:
             raise ConfigError(
@@ -64,3 +70,21 @@ class ObjectiveSetup:
         return replace(
             self.field, objective=objective, special_ids=tuple(sorted({*self.field.special_ids, *special_ids}))
         )
+
+
+@dataclass(frozen=True)
+class NamedObjective(Objective):
+    """An objective that a job's config can name."""
+
+    roles: ClassVar[tuple[str, ...]]  # those that its field may have; the first is the default
+    own_keys: ClassVar[tuple[str, ...]] = ()  # of `objective` in the YAML, beside name, rate and tokens
+    excluded_keys: ClassVar[tuple[str, ...]] = ()  # those that its field must not set
+
+    @classmethod
+    def check(cls, asked: ObjectiveSettings) -> None:
+        """Raises ValueError for settings that cannot work."""
+
+    @classmethod
+    def resolve(cls, setup: ObjectiveSetup) -> Field:
+        """The field with this objective, once its tokens have been found in the tokenizer."""
+        raise NotImplementedError

@@ -7,19 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from raypack.core.columns import IGNORE, Column
-from raypack.core.field import Field
+from raypack.core.draw import Draw
+from raypack.core.field import IGNORE, Column, Field
 from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of, positions
 from raypack.core.randomness import DRAW_BITS
 from raypack.errors import ConfigError
 from raypack.objectives.denoising import USUAL_RATE, Denoising
-from raypack.objectives.setup import ObjectiveSetup
+from raypack.objectives.setup import ObjectiveSettings, ObjectiveSetup
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from raypack.config.schema import ObjectiveConfig
-    from raypack.transform.draws import Draw
 
 SENTINEL = "<extra_id_{}>"
 _OF_BOTH_SIDES = ("segment_ids", "position_ids", "attention_mask")
@@ -41,7 +39,7 @@ class Spans(Denoising):
     anywhere: bool = False  # by T5's rule a text starts with kept tokens and ends with a span
 
     @classmethod
-    def check(cls, asked: "ObjectiveConfig") -> None:
+    def check(cls, asked: ObjectiveSettings) -> None:
         if asked.rate == 1:
             raise ValueError("rate must be below 1, since a kept token stands before each span")
 
@@ -55,7 +53,7 @@ class Spans(Denoising):
         field = setup.field_with(objective)
         if (needed := int(objective.spans(field.longest(setup.cells) - field.markers))) > len(sentinels):
             raise ConfigError(
-                f"{setup.key}: a row of {setup.cells:,} needs {needed:,} sentinels, and {setup.tokenizer.name} has "
+                f"{setup.key}: a row of {setup.cells:,} needs {needed:,} sentinels, and {setup.tokenizer_name} has "
                 f"{len(sentinels):,}. Lower layout.length or the rate, or raise mean_span."
             )
         return field
@@ -118,14 +116,14 @@ class Spans(Denoising):
             Column("original_lengths", "segment", original_of="seq_lengths"),
         )
 
-    def draw(self, field: Field, draw: "Draw") -> dict[str, "Tensor"]:
+    def draw(self, field: Field, draw: Draw) -> dict[str, "Tensor"]:
         spans = _DrawnSpans(self, field, draw)
         if field.role != "decoder":
             return {"input_ids": draw.runs.spread(spans.inputs(), field.pad_id)}
         own = {f"decoder_{name}": cells for name, cells in draw.boundaries.items()}
         return {"labels": draw.runs.spread(spans.targets(), IGNORE)} | own
 
-    def stand_ins(self, field: Field, draw: "Draw") -> Int64Array:
+    def stand_ins(self, field: Field, draw: Draw) -> Int64Array:
         spans, ids = _DrawnSpans(self, field, draw), np.full(len(draw.rows.entries(field, "input_ids")), IGNORE)
         starts, lengths, sentinels = (own.numpy() for own in (spans.starts, spans.lengths, spans.sentinels))
         ids[starts.repeat(lengths) + positions(lengths)] = sentinels.repeat(lengths)
@@ -135,7 +133,7 @@ class Spans(Denoising):
 class _DrawnSpans:
     """Where the spans lie in some segments. Results are joined, without padding."""
 
-    def __init__(self, objective: Spans, field: Field, draw: "Draw") -> None:
+    def __init__(self, objective: Spans, field: Field, draw: Draw) -> None:
         import torch
 
         segments, firsts = draw.rows.tokens(field), draw.first_counters()

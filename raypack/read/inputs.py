@@ -4,16 +4,15 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import xxhash
 
 from raypack import files
-from raypack.config.formats import ALIGNED_MEMBER, format_of_extension
+from raypack.config.formats import ALIGNED_MEMBER, FORMATS, format_of_extension
 from raypack.core.by_name import by_name
 from raypack.errors import on_one_line
-from raypack.read.formats.base import format_named
 from raypack.read.limits import PLACE_BITS
 
 COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
@@ -28,11 +27,6 @@ def kind_of(name: str) -> tuple[str | None, str | None]:
     suffixes = name.lower().split(".")[1:]
     compression = COMPRESSIONS[suffixes.pop()] if suffixes and suffixes[-1] in COMPRESSIONS else None
     return format_of_extension(suffixes[-1]) if suffixes else None, compression
-
-
-@cache
-def _expansion(format: str, compression: str | None) -> int:
-    return 3 if compression else format_named(format).expansion
 
 
 class InputFile(NamedTuple):
@@ -62,7 +56,7 @@ class InputFile(NamedTuple):
     @property
     def estimated_bytes(self) -> int:
         """Its size when unpacked, at the ratios usual for prose."""
-        return self.size * _expansion(self.format, self.compression)
+        return self.size * (3 if self.compression else FORMATS[self.format].expansion)
 
     @property
     def is_aligned(self) -> bool:

@@ -8,8 +8,7 @@ import numpy.typing as npt
 import pyarrow as pa
 from torch import Tensor
 
-from raypack.core.columns import IGNORE
-from raypack.core.field import PerToken
+from raypack.core.field import IGNORE, PerToken
 from raypack.core.ragged import Int64Array, offsets_of
 from raypack.errors import InputError
 

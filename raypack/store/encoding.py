@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from raypack.core.checksums import table_checksum
 from raypack.core.chunk import RowTable
-from raypack.core.columns import Column, columns_of
+from raypack.core.columns import columns_of
 from raypack.core.compact import as_compact, form_of
-from raypack.core.field import Shape
+from raypack.core.field import Column, Shape
 from raypack.core.ragged import Int64Array, Ragged, as_numpy
 from raypack.core.units import TOKENS, measure_units
 from raypack.store.footer import MAGIC, ColumnChunk, empty_footer, encode_footer

@@ -15,8 +15,7 @@ import xxhash
 from raypack.core.account import Counts
 from raypack.core.columns import StoredForm, columns_of
 from raypack.core.compact import as_compact
-from raypack.core.field import Shape
-from raypack.core.objective import Objective
+from raypack.core.field import Objective, Shape
 from raypack.core.ragged import offsets_of
 from raypack.core.wording import amount
 from raypack.errors import DatasetError

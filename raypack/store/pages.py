@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raypack.core.columns import Column
+from raypack.core.field import Column
 from raypack.core.ragged import Int64Array, Ragged
 from raypack.store import thrift
 from raypack.store.bits import pack

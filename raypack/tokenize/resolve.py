@@ -13,8 +13,8 @@ from raypack.config.columns import parse_template, templates_of
 from raypack.config.fields import field_dropout, field_shift, fields_by_prompt, most_cells, too_long_policy
 from raypack.config.schema import Config, FieldConfig, TokenizerConfig
 from raypack.core.chunk import RecordColumn, Records
-from raypack.core.columns import IGNORE, columns_of
-from raypack.core.field import Field, PerToken, Shape, TooLong
+from raypack.core.columns import columns_of
+from raypack.core.field import IGNORE, Field, PerToken, Shape, TooLong
 from raypack.errors import ConfigError
 from raypack.objectives import OBJECTIVES
 from raypack.objectives.setup import ObjectiveSetup
@@ -74,7 +74,17 @@ def resolve_fields(
         if tokenizer and field.pair:
             own = replace(own, pair=pair_of(own, tokenizer))
         if tokenizer and field.objective:
-            setup = ObjectiveSetup(own, field.objective, tokenizer, most_cells(config, own.length), config.seed)
+            setup = ObjectiveSetup(
+                own,
+                field.objective,
+                most_cells(config, own.length),
+                config.seed,
+                tokenizer.name,
+                tokenizer.codec().vocabulary(),
+                tokenizer.vocab_size,
+                tokenizer.template_tokens.get("mask_token"),
+                tokenizer.starts_texts_with_a_space,
+            )
             own = OBJECTIVES[field.objective.name].resolve(setup)
         fields[name] = own
     fields = {name: fields.get(name) or _tags(name, config, list(fields.values())) for name in sequences}

@@ -10,8 +10,8 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from raypack.core.columns import IGNORE, Column, columns_of, token_tensors
-from raypack.core.field import Field, Shape
+from raypack.core.columns import columns_of, token_tensors
+from raypack.core.field import IGNORE, Column, Field, Shape
 from raypack.core.lists import RowArrays
 from raypack.core.ragged import Int64Array, Ragged, as_numpy, offsets_of
 from raypack.core.randomness import DRAW_BITS, key

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 import raypack
-from raypack.core.columns import IGNORE, Column
-from raypack.core.objective import Objective
+from raypack.core.field import IGNORE, Column
 from raypack.core.ragged import positions
 from raypack.objectives import OBJECTIVES
+from raypack.objectives.setup import NamedObjective
 from tests.samples import run, stored_rows, write_jsonl
 
 
 @dataclass(frozen=True)
-class PrefixLM(Objective):
+class PrefixLM(NamedObjective):
     """The start of each segment is context, which a model may attend to in both directions and is not trained on."""
 
     name = "prefix"

@@ -16,9 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from raypack.core.chunk import Origin, RowTable
-from raypack.core.columns import Column, columns_of
-from raypack.core.field import Field, Shape
-from raypack.core.objective import Objective
+from raypack.core.columns import columns_of
+from raypack.core.field import Column, Field, Objective, Shape
 from raypack.core.ragged import list_array, offsets_of
 from raypack.errors import DatasetError
 from raypack.store import bits, pages, take, thrift, values

@@ -3,8 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from raypack.core.columns import IGNORE
-from raypack.core.field import Field, Shape
+from raypack.core.field import IGNORE, Field, Shape
 from raypack.core.ragged import Ragged
 from raypack.objectives import Masked, Spans
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raypack.core.columns import IGNORE
-from raypack.core.field import Field, Shape
+from raypack.core.field import IGNORE, Field, Shape
 from raypack.core.ragged import BoolArray, Int64Array, offsets_of
 from raypack.tokenize import Tokenizer
 from raypack.tokenize.engines.engine import any_of

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from raypack.core.columns import IGNORE
+from raypack.core.field import IGNORE
 from raypack.core.ragged import Int64Array, offsets_of, positions
 from raypack.errors import ConfigError
 from raypack.integrations.transformers.model_inputs import ModelTask

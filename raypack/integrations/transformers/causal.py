@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raypack.core.columns import IGNORE
-from raypack.core.field import Shape
+from raypack.core.field import IGNORE, Shape
 from raypack.core.ragged import Int64Array, offsets_of
 from raypack.transform.runs import upload
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.functional import cross_entropy, pad
 
-from raypack.core.columns import IGNORE
+from raypack.core.field import IGNORE
 from raypack.errors import ConfigError
 from raypack.integrations.transformers.accumulation import checked_accumulation
 from raypack.integrations.transformers.model_inputs import ModelTask, Names, RoleBeside

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raypack.core.columns import IGNORE
-from raypack.core.field import Field, Shape
+from raypack.core.field import IGNORE, Field, Shape
 from raypack.core.ragged import Int64Array
 from raypack.errors import ConfigError
 from raypack.integrations.transformers.accumulation import check_own_loss, checked_accumulation

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from raypack.core.columns import IGNORE
-from raypack.core.field import Field, Shape
+from raypack.core.field import IGNORE, Field, Shape
 from raypack.core.ragged import Ragged
 from raypack.core.widths import row_widths
 from raypack.errors import ConfigError, DatasetError

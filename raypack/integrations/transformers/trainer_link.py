@@ -9,8 +9,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
-from raypack.core.columns import IGNORE
-from raypack.core.field import Shape
+from raypack.core.field import IGNORE, Shape
 from raypack.integrations.transformers.causal import InputFormat, arrangement_of
 from raypack.integrations.transformers.encoders import EncoderForm
 from raypack.integrations.transformers.trial import encoder_form_of, requirements_of, unwrapped

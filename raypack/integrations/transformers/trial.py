@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from raypack.core.columns import IGNORE
+from raypack.core.field import IGNORE
 from raypack.errors import ConfigError
 from raypack.integrations.transformers.causal import FORMS, Arrangement, InputFormat, causal_arguments
 from raypack.integrations.transformers.encoders import EncoderForm, encoder_forms

@@ -3,19 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from raypack.config.formats import ALIGNED, FORMATS
+from raypack.config.schema import SourceConfig
 from raypack.core.chunk import RecordColumn, Wanted
 from raypack.core.ragged import Int64Array
 from raypack.errors import InputError
+from raypack.read.find.search import MatchedFile, Search
 from raypack.read.formats.columns import Parsed
-
-if TYPE_CHECKING:  # they import this module
-    from raypack.config.schema import SourceConfig
-    from raypack.read.find.search import MatchedFile, Search
-    from raypack.read.inputs import FileSet, InputFile, InputSource
-    from raypack.read.reader import FileReader
+from raypack.read.inputs import FileSet, InputFile, InputSource
+from raypack.read.reader import FileReader
 
 Content = TypeVar("Content")
 
@@ -31,7 +29,7 @@ class Fragment(NamedTuple, Generic[Content]):
     has_fault: bool = False  # it stands for damage, which may hide any number of records
     done: float = 0.0  # the share of the file, or of the part that was asked for, that is read after it
     number: int = 0  # of its file set within the source; this and the next are filled in by the caller
-    file_set: "FileSet" = ()
+    file_set: FileSet = ()
 
     @property
     def size(self) -> int:
@@ -42,8 +40,8 @@ class Fragment(NamedTuple, Generic[Content]):
 class ReadRequest(NamedTuple):
     """What a format is asked to read."""
 
-    file_set: "FileSet"
-    source: "InputSource"
+    file_set: FileSet
+    source: InputSource
     step: int  # the bytes that a fragment should roughly have
     part: range | None = None  # bytes or row groups, as `cut_points` offered; None for the whole file
     names: Sequence[str] | None = None  # the columns that will be parsed, if the others may be skipped
@@ -63,7 +61,6 @@ class FileFormat(Generic[Content]):
     """How one kind of file becomes records. A subclass has no state, and needs `fragments`, `parse` and `hash`."""
 
     untyped = False  # every value is written as text, so "12" may be a number
-    expansion = 1  # the usual size of its records in memory, over the size of the file
     self_contained = False  # it has its own encoding or compression, so only reading tells how many chunks it gives
     compressible = True  # it can be read from inside a .gz or the like
     divisible = True  # a large file can give several chunks
@@ -71,19 +68,19 @@ class FileFormat(Generic[Content]):
     part_unit = "bytes"  # what such a part is a range of
     wording: str | None = None  # a template for `in_words`, where a place can be told without reading the file
 
-    def variant(self, source: "SourceConfig") -> str | None:
+    def variant(self, source: SourceConfig) -> str | None:
         """The name of the format that takes over under these settings, if there is one."""
         return None
 
-    def find(self, path: str, search: "Search") -> "Iterable[tuple[MatchedFile, str | None]]":
+    def find(self, path: str, search: Search) -> Iterable[tuple[MatchedFile, str | None]]:
         """The files that one of a job's paths means under this format, each with its part in its file set."""
         return ((found, None) for found in sorted(search.expand(path)))
 
-    def cut_points(self, reader: "FileReader", source: "InputSource") -> CutPoints:
+    def cut_points(self, reader: FileReader, source: InputSource) -> CutPoints:
         """Where a file that is too large for a chunk can be cut. One that cannot is streamed."""
         return False
 
-    def fragments(self, reader: "FileReader", request: ReadRequest) -> Iterator[Fragment[Content]]:
+    def fragments(self, reader: FileReader, request: ReadRequest) -> Iterator[Fragment[Content]]:
         """The records in order. Of a range of bytes, those that start in it."""
         raise NotImplementedError
 
@@ -103,15 +100,15 @@ class FileFormat(Generic[Content]):
         """Names to suggest, for a format whose `parse` reports columns as `lacking`."""
         return ()
 
-    def locate(self, file_set: "FileSet", source: "InputSource", places: list[int]) -> list[str]:
+    def locate(self, file_set: FileSet, source: InputSource, places: list[int]) -> list[str]:
         """Each place in words that a user can follow, such as "line 12"."""
         return [in_words(self.wording or "record {number}", place, place + 1) for place in places]
 
-    def line_count(self, reader: "FileReader", source: "InputSource") -> int | None:
+    def line_count(self, reader: FileReader, source: InputSource) -> int | None:
         """The file's lines, blank ones included, if each of the others is one record."""
         return None
 
-    def prose_hint(self, file: "InputFile", source: "InputSource") -> str | None:
+    def prose_hint(self, file: InputFile, source: InputSource) -> str | None:
         """Advice for a job that packs this file's text, if its records do not look like whole documents."""
         return None
 
@@ -131,7 +128,7 @@ def format_named(name: str) -> FileFormat[Any]:
     return _instance(FORMATS[name].reader)
 
 
-def format_of(file: "InputFile") -> FileFormat[Any]:
+def format_of(file: InputFile) -> FileFormat[Any]:
     return format_named(ALIGNED if file.is_aligned else file.format)
 
 

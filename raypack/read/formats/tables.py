@@ -69,7 +69,7 @@ class TableFormat(FileFormat[TableSlice]):
 class ParquetFormat(TableFormat):
     """Parquet, of which workers read row groups side by side."""
 
-    expansion, cuttable, part_unit = 2, True, "row groups"
+    cuttable, part_unit = True, "row groups"
 
     def cut_points(self, reader: FileReader, source: InputSource) -> list[RowGroupSize]:
         return row_groups(reader)
@@ -88,7 +88,7 @@ class ArrowFormat(TableFormat):
 class ShardFormat(FileFormat[None]):
     """A written dataset's shards. They are planned here as files, and `job/repack.py` reads them whole."""
 
-    expansion, divisible = ParquetFormat.expansion, False
+    divisible = False
 
 
 def row_groups(reader: FileReader) -> list[RowGroupSize]:

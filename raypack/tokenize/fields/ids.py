@@ -8,8 +8,7 @@ import pyarrow as pa
 from raypack.config.columns import token_extras
 from raypack.config.schema import FieldConfig
 from raypack.core.chunk import RecordColumn, Records
-from raypack.core.columns import IGNORE
-from raypack.core.field import Field
+from raypack.core.field import IGNORE, Field
 from raypack.core.ragged import BoolArray, Ragged, offsets_of
 from raypack.tokenize.fields.findings import Findings, Problems
 from raypack.tokenize.fields.markers import add_markers, lacking_markers, surround

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from raypack.core.chunk import RecordColumn
-from raypack.core.columns import IGNORE
-from raypack.core.field import Field
+from raypack.core.field import IGNORE, Field
 from raypack.core.ragged import Ragged, offsets_of
 from raypack.tokenize.fields.classes import class_name, unknown_class
 from raypack.tokenize.fields.findings import Findings, Problems

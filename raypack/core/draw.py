@@ -1,0 +1,39 @@
+"""What an objective may ask for while it makes tensors. `transform/` implements both classes, and documents them."""
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy.typing as npt
+
+from raypack.core.lists import RowArrays
+from raypack.core.ragged import Int64Array, Ragged
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Runs(Protocol):
+    """Where the cells of some rows' segments lie in a flat, padded tensor."""
+
+    seq_lengths: Ragged
+
+    @property
+    def starts(self) -> Int64Array: ...
+    def spread(self, values: "npt.NDArray[Any] | Tensor", fill: float) -> "Tensor": ...
+    def count_from(self, firsts: Int64Array) -> "Tensor": ...
+    def smallest(self, numbers: "Tensor", counts: Int64Array) -> "Tensor": ...
+
+
+class Draw(Protocol):
+    """Some rows of one sequence, where their cells lie, and random numbers."""
+
+    @property
+    def rows(self) -> RowArrays: ...
+    @property
+    def runs(self) -> Runs: ...
+    @property
+    def boundaries(self) -> dict[str, "Tensor"]: ...
+    def first_counters(self) -> Int64Array: ...
+    def random(self, counters: "Tensor") -> "Tensor": ...
+    def is_ordinary(self, input_ids: "Tensor") -> "Tensor": ...
+    def upload(self, array: npt.NDArray[Any]) -> "Tensor": ...
+    def runs_of(self, lengths: Int64Array) -> Runs: ...
