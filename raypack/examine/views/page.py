@@ -28,7 +28,7 @@ FILL_BANDS = {"100%": 1.0, "99 to 100%": 0.99, "90 to 99%": 0.9, "50 to 90%": 0.
 
 
 def _template(name: str) -> jinja2.Template:
-    loader = jinja2.PackageLoader("raypack", "report")
+    loader = jinja2.PackageLoader("raypack.examine", "views")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"number": "{:,}".format, "percent": figures.percent, "printable": printable}
     environment.filters["amount"] = amount
