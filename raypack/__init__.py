@@ -3,9 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from raypack.errors import RaypackError, refuse_windows
+
 if TYPE_CHECKING:
     from raypack.config import Config, Mixture, load_config, load_mixture
-    from raypack.errors import RaypackError
     from raypack.examine.input_order import in_input_order
     from raypack.examine.locate import locate
     from raypack.integrations.megatron.inputs import megatron_inputs
@@ -53,7 +54,6 @@ _HOMES = {
     "Config": "config",
     "Loader": "load.loader",
     "Mixture": "config",
-    "RaypackError": "errors",
     "Rows": "load.rows",
     "TrainerCallback": "integrations.transformers.callback",
     "collate": "integrations.transformers.collate",
@@ -79,6 +79,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'raypack' has no attribute {name!r}")
+    refuse_windows()
     return getattr(import_module(f"raypack.{_HOMES[name]}"), name)
 
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from raypack.core.wording import amount
-from raypack.errors import ConfigError, DatasetError, RaypackError
+from raypack.errors import ConfigError, DatasetError, RaypackError, refuse_windows
 
 if TYPE_CHECKING:
     from raypack.config import Config
@@ -388,6 +388,7 @@ def main(arguments: list[str] | None = None) -> None:
     # An exit unwinds as Ctrl-C does: a private Ray ends, and temporary files go.
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
+        refuse_windows()
         app(arguments, prog_name="raypack")
     except RaypackError as error:
         log.error("Error: %s", error)

@@ -45,3 +45,11 @@ class OutputError(DatasetError):
 
 class ClusterError(RaypackError):
     """The error for a Ray cluster that cannot run the job."""
+
+
+def refuse_windows() -> None:
+    if sys.platform == "win32":
+        raise RaypackError(
+            "raypack does not run on Windows itself. Install and run it in WSL, the Windows Subsystem for Linux "
+            "(`wsl --install`), or on Linux or macOS."
+        )

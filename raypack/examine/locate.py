@@ -15,10 +15,10 @@ from raypack.errors import ConfigError, DatasetError
 from raypack.examine.views.decode import segments
 from raypack.job.prepare import inputs_of
 from raypack.job.stored import read_inputs, tokenizers_of
-from raypack.load.feed import WRITTEN, Cursor, Feed, Settings, position_of, require_same, restored, schedule_of
+from raypack.load.feed import WRITTEN, Cursor, Settings, position_of, require_same, restored, schedule_of
 from raypack.load.sources import Sources
 from raypack.load.state import expanded_form
-from raypack.load.written import written_feed
+from raypack.load.written import WrittenFeed, written_feed
 from raypack.order.dealing import Dealing
 from raypack.order.steps import step_count, steps_given
 from raypack.read import Inputs
@@ -63,8 +63,7 @@ def step_records(
     key = "batches_per_step" if sources.shape.bucketed else "global_batch_size"
     if key not in state:
         require_same(state, {"data": "this"})
-    # Older states do not name drop_last, but it shows once an epoch has ended.
-    drop_last = state.get("drop_last", state.get("rows_dropped", 0) > 0)
+    drop_last = state.get("drop_last", False)
     settings = Settings(schedule_of(key, state[key]), key, state["seed"], state["evaluate"], drop_last)
     feed = written_feed(sources, settings)
     cursor = restored(feed, state)
@@ -90,27 +89,24 @@ def step_records(
 
 
 def _in_its_epoch(
-    feed: Feed, saved: Cursor, state: Mapping[str, Any], run_step: int, drop_last: bool
+    feed: WrittenFeed, saved: Cursor, state: Mapping[str, Any], run_step: int, drop_last: bool
 ) -> tuple[Cursor, int]:
     """For a step that is counted through the whole run: a cursor in its epoch, and its number there."""
 
     def length(cursor: Cursor) -> int:
-        return steps_given(feed.steps(cursor) or [], drop_last)
+        return steps_given(feed.steps(cursor), drop_last)
 
-    # A state of version 1 has no run_step, and all its epochs are equally long.
-    first = state["run_step"] - saved.step if "run_step" in state else saved.epoch * length(saved)
-    cursor = saved
+    first, cursor = saved.run_step - saved.step, saved
     if run_step < first:
         cursor = feed.start(0, None)
-        replayed = feed.start(saved.epoch, cursor).run_step if "run_step" in state else first
-        if replayed != first or state.get("resized") or (state["format_version"] > 1 and saved.place[0].change):
+        if feed.start(saved.epoch, cursor).run_step != first or state.get("resized") or feed.has_changed(saved):
             raise DatasetError(
                 f"Step {run_step:,} lies before the state's epoch, and the run has changed its batch size or mixture. "
                 "Give a state that was saved in that step's epoch."
             )
         first = 0
     while run_step >= first + length(cursor):
-        last = (feed.steps(cursor) or [])[-1]
+        last = (feed.steps(cursor))[-1]
         if "drop_last" not in state and not saved.epoch and last.full_steps < last.steps:
             raise DatasetError(
                 f"Step {run_step:,} lies in a later epoch, and this state does not say whether the run has "

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raypack.errors import ConfigError, DatasetError
-from raypack.load.state import State, expanded_form, is_state
+from raypack.load.state import expanded_form, is_state
 
 
 def read_state(path: str | os.PathLike[str], key: str | None = None) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def read_state(path: str | os.PathLike[str], key: str | None = None) -> dict[str
     elif (state := found.get(key, {})) == {}:
         raise ConfigError(f"{path} has no state under the key {key}. It has {', '.join(map(repr, found))}.")
     expanded_form(state)  # refuses one that is damaged or too new
-    return State(state) if isinstance(state["cursor"], str) else dict(state)
+    return dict(state)
 
 
 def _states_in(value: Any, keys: tuple[Any, ...]) -> Iterator[tuple[str, Mapping[str, Any]]]:

@@ -82,9 +82,11 @@ class Feed(Protocol):
 
     def seen(self, cursor: Cursor) -> dict[str, dict[str, Any]]: ...
 
-    def state(self, cursor: Cursor) -> dict[str, Any]: ...
+    def state(self, cursor: Cursor, of_loader: Mapping[str, Any]) -> dict[str, Any]:
+        """The cursor and the Loader's own entries, in the saved form."""
 
-    def restore(self, state: Mapping[str, Any]) -> Cursor: ...
+    def restore(self, state: Mapping[str, Any]) -> Cursor:
+        """From a state in its expanded form."""
 
 
 def schedule_of(key: str, size: Any) -> Schedule:
@@ -102,7 +104,6 @@ def schedule_of(key: str, size: Any) -> Schedule:
 
 
 def restored(feed: Feed, state: Mapping[str, Any]) -> Cursor:
-    """From a state in its expanded form."""
     try:
         return feed.restore(state)
     except (KeyError, IndexError, TypeError) as error:

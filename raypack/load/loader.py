@@ -20,7 +20,7 @@ from raypack.load.overrides import checked_overrides
 from raypack.load.prefetch import prefetched
 from raypack.load.ranks import Placement, default_device, in_job_directory
 from raypack.load.sources import Sources
-from raypack.load.state import expanded_form, saved_form
+from raypack.load.state import expanded_form
 from raypack.load.written import written_feed
 from raypack.order.dealing import Dealing
 from raypack.order.steps import steps_given
@@ -291,8 +291,8 @@ class Loader:
         """Gives the Loader's place as a few plain values, the same on every rank. Save it between steps."""
         cursor = self._before if self._read_ahead and self._before else self._cursor
         cursor, dropped = self._ended or (cursor, self.rows_dropped)
-        own = {"rows_dropped": dropped, "drop_last": bool(self._settings.drop_last), "resized": self._resized}
-        return saved_form(self._feed.state(cursor) | own)
+        entries = {"rows_dropped": dropped, "drop_last": bool(self._settings.drop_last), "resized": self._resized}
+        return self._feed.state(cursor, entries)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes to where a state of any release was saved."""

@@ -19,10 +19,11 @@ from raypack.load.feed import WRITTEN, Block, Cursor, Settings, position_of, req
 from raypack.load.prefetch import prefetched
 from raypack.load.recipe import check_passes, recipe_of, whole_epoch
 from raypack.load.sources import Sources
-from raypack.load.state import STATE_VERSION
+from raypack.load.state import STATE_VERSION, saved_form
 from raypack.order.epoch import Anchor, EpochPlan
 from raypack.order.shuffle import Shuffle
 from raypack.order.steps import EqualSteps, cut_steps, step_count, steps_given
+from raypack.upgrade.states import is_in_lanes
 
 log = logging.getLogger(__name__)
 
@@ -121,6 +122,10 @@ class MixtureFeed:
     def steps(self, cursor: Cursor) -> list[EqualSteps]:
         return cursor.place[0].steps
 
+    def has_changed(self, cursor: Cursor) -> bool:
+        """Whether the run has had another mixture."""
+        return cursor.place[0].change is not None
+
     def seek(self, cursor: Cursor, step: int) -> Cursor:
         epoch, _ = cursor.place
         position = position_of(epoch.steps, step)
@@ -186,7 +191,7 @@ class MixtureFeed:
         ]
         return cursor.seen + np.concatenate(between)
 
-    def state(self, cursor: Cursor) -> dict[str, Any]:
+    def state(self, cursor: Cursor, of_loader: Mapping[str, Any]) -> dict[str, Any]:
         assert cursor.seen is not None
         (epoch, position), sources = cursor.place, self._sources
         plan, change = epoch.plan, epoch.change
@@ -203,7 +208,7 @@ class MixtureFeed:
         if change:
             for entry, *at_change in zip(entries.values(), change[1].cursors, change[1].epoch_cursors, strict=True):
                 entry["at_change"] = at_change
-        return {
+        state = {
             "format_version": STATE_VERSION,
             "source": WRITTEN,
             **self._settings.to_json(),
@@ -221,6 +226,7 @@ class MixtureFeed:
                 "sources": entries | epoch.removed,
             },
         }
+        return saved_form({**state, **of_loader})
 
     def _described(self) -> dict[str, Any] | None:
         if (mixture := self._sources.mixture) is None:
@@ -239,7 +245,7 @@ class MixtureFeed:
 
     def restore(self, state: Mapping[str, Any]) -> Cursor:
         require_same(state, {"source": WRITTEN})
-        if state["format_version"] == 1:
+        if is_in_lanes(state):
             raise DatasetError(
                 "Cannot resume: the state is over a format 1 dataset read alone, which has an order of its own. "
                 "This loader reads other data, or a mixture."

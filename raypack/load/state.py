@@ -2,17 +2,15 @@
 
 `torch.distributed.checkpoint` flattens nested dicts and lists, and loads only the keys that a fresh Loader's state has.
 So the plain values stay at the top, and all that may vary in shape is one JSON string under `cursor`. The feeds work
-with the expanded form, which is also how versions 1 and 2 were saved.
+with the expanded form.
 """
 
 import json
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-import yaml
-
 from raypack.errors import DatasetError
+from raypack.upgrade.states import is_nested, with_drop_last
 
 STATE_VERSION = 3
 SIZE_KEYS = ("global_batch_size", "batches_per_step")
@@ -31,39 +29,17 @@ PLAIN_KEYS = (
 )
 
 
-class State(dict[str, Any]):
-    """A state in its saved form. `seen` and `mixture`, which are no longer among its keys, can still be looked up."""
-
-    def __missing__(self, key: str) -> Any:
-        return json.loads(self["cursor"])[key]
-
-    def get(self, key: str, default: Any = None) -> Any:
-        try:
-            return self[key]
-        except KeyError:
-            return default
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles as a class of the standard library, since `torch.load` refuses others."""
-        return OrderedDict, (), None, None, iter(self.items())
-
-
-yaml.SafeDumper.add_representer(State, yaml.SafeDumper.represent_dict)
-
-
 def saved_form(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A feed's state with fixed keys. Those of version 1, which format 1's order still gives, never varied.
+    """A feed's state with fixed keys.
 
     >>> state = saved_form({"format_version": 3, "global_batch_size": {"0": 8}, "cursor": {"position": 16}})
     >>> state["global_batch_size"], state["batches_per_step"], state["cursor"]
     ('{"0": 8}', None, '{"cursor": {"position": 16}}')
     """
-    if state["format_version"] == 1:
-        return {key: value for key, value in state.items() if key in PLAIN_KEYS or key == "cursor"}
     plain = {key: state.get(key) for key in PLAIN_KEYS}
     schedules = {key: json.dumps(plain[key]) for key in SIZE_KEYS if isinstance(plain[key], Mapping)}
     rest = {key: value for key, value in state.items() if key not in PLAIN_KEYS}
-    return State(plain | schedules, cursor=json.dumps(rest))
+    return plain | schedules | {"cursor": json.dumps(rest)}
 
 
 def is_state(value: Any) -> bool:
@@ -78,17 +54,12 @@ def expanded_form(state: Any) -> Mapping[str, Any]:
         raise DatasetError(f"The state has format_version {version}, newer than {STATE_VERSION}. Upgrade raypack.")
     if not isinstance(version, int) or not is_state(state):
         raise DatasetError("This is not a Loader's state: pass what state_dict() gave.")
-    if version < 3:
-        if isinstance(state["cursor"], str):  # the fresh Loader's own, which allow_partial_load left in place
-            raise DatasetError(
-                "Only part of the state was loaded, since this distributed checkpoint is from an earlier raypack. "
-                "Leave the Loader out of the load, and call loader.load_state_dict(raypack.read_state(checkpoint))."
-            )
-        return state
+    if is_nested(state):
+        return with_drop_last(state)
     try:
         plain = {key: state[key] for key in PLAIN_KEYS if state[key] is not None}
         schedules = {key: json.loads(plain[key]) for key in SIZE_KEYS if isinstance(plain.get(key), str)}
-        return json.loads(state["cursor"]) | plain | schedules
+        return with_drop_last(json.loads(state["cursor"]) | plain | schedules)
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(error) from None
 

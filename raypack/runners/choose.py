@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import os
 import sys
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import partial
@@ -79,8 +78,6 @@ def choose_runner(config: Config, input_bytes: float, locations: Sequence[str] =
 
 
 def _obstacle_to_processes(config: Config, locations: Sequence[str]) -> str | None:
-    if os.name != "posix":
-        return "worker processes need Linux or macOS"
     if any(location.startswith("memory://") for location in locations):
         return "no other process can see a memory:// path"
     for name, source in config.sources.items():

@@ -31,7 +31,7 @@ def read_joined(folder: Folder, wanted: Sequence[FileRanges]) -> npt.NDArray[np.
     names, starts, sizes = zip(*wanted, strict=True)
     edges, firsts, places = offsets_of(list(map(len, sizes))), np.concatenate(starts), offsets_of(np.concatenate(sizes))
     buffer, done = pooled(places[-1] + SPARE_BYTES, np.uint8), 0
-    if files.is_local(folder.location) and os.name == "posix":
+    if files.is_local(folder.location):
         paths = [os.fsencode(os.path.join(folder.location, name)) + b"\0" for name in names]
         joined = np.frombuffer(b"".join(paths), np.uint8)
         addresses = joined.ctypes.data + offsets_of(list(map(len, paths))), buffer.ctypes.data + places

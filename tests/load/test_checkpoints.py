@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 import shutil
 from itertools import islice
 from pathlib import Path
@@ -65,6 +66,19 @@ def test_so_do_those_over_raw_text(cluster):
         assert json.loads(json.dumps(global_steps([loader]))) == expected["rest"]
 
 
+def test_a_state_over_raw_text_from_before_a_correction_of_its_job_is_refused_by_name(cluster):
+    config = raypack.load_config("chats.yaml")
+    state = stepped(config, 1, global_batch_size=2).state_dict()
+    rest = json.loads(state["cursor"])
+    lacking = rest["corrections"].pop()
+    loader = stepped(config, 0, global_batch_size=2)
+    with pytest.raises(DatasetError, match=f"predates a correction of {re.escape(lacking)}, so"):
+        loader.load_state_dict(state | {"cursor": json.dumps(rest)})
+    assert loader.step == 0
+    loader.load_state_dict(state)
+    assert loader.step == 1
+
+
 @pytest.mark.parametrize("name", ["chats", "changed"])
 def test_an_old_distributed_checkpoint_loaded_directly_fails_and_moves_nothing(name):
     loader = raypack.Loader(EXPECTED[2][name]["source"], **EXPECTED[2][name]["options"])
@@ -101,15 +115,14 @@ def test_a_run_with_changes_resumes_through_distributed_checkpoints_as_through_j
         assert not any(isinstance(value, dict | list) for value in state.values())
 
 
-def test_programs_still_read_a_states_values_and_save_it_in_any_way(tmp_path):
+def test_a_state_is_a_plain_dict_that_can_be_saved_in_any_way(tmp_path):
     loader = stepped("mixture.yaml", 2)
     state = loader.state_dict()
     assert [state[key] for key in ("epoch", "step", "run_step", "global_batch_size", "seed")] == [0, 2, 2, 4, 0]
-    assert state["seen"] == state.get("seen") == loader.seen and state["mixture"]["tokens"] == 900
-    assert state.get("absent", 7) == 7 and yaml.safe_load(yaml.safe_dump(state)) == state
+    assert type(state) is dict and yaml.safe_load(yaml.safe_dump(state)) == state
     torch.save(state, tmp_path / "state.pt")
     assert torch.load(tmp_path / "state.pt", weights_only=True) == state
-    assert raypack.read_state(tmp_path / "state.pt")["seen"] == loader.seen
+    assert raypack.read_state(tmp_path / "state.pt") == state
 
 
 def test_read_state_finds_the_training_loader_at_any_depth_and_does_not_guess(tmp_path):

@@ -268,7 +268,7 @@ def test_resumes_with_any_changes_repeat_and_skip_nothing(paths, runs):
         rows += named_rows(take_steps(loaders, settings_["steps"]))
         state = json.loads(json.dumps(loaders[0].state_dict(), sort_keys=True))
         assert all(json.loads(json.dumps(loader.state_dict())) == state for loader in loaders)
-        seen = loaders[0].state_dict()["seen"]
+        seen = loaders[0].seen
 
         (resumed,) = ranks(mixture, 1, global_batch_size=settings_["size"])
         resumed.load_state_dict(state)

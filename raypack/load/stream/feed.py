@@ -6,7 +6,7 @@ nothing before them.
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ from raypack.load.blocks import counted
 from raypack.load.feed import RAW, Block, Cursor, Settings, require_same, seen_entries
 from raypack.load.overrides import reshape
 from raypack.load.ranks import in_job_directory, ray_train_world
-from raypack.load.state import STATE_VERSION
+from raypack.load.state import STATE_VERSION, saved_form
 from raypack.load.stream.coordinator import Coordinator, Request, Window, small_task
 from raypack.load.stream.merging import Merger, StrandCursor
 from raypack.order.interleaving import WINDOW_CHUNKS, ChunkPosition
@@ -42,6 +42,7 @@ from raypack.runners.ray.resources import ask_for_workers, total_cpus
 from raypack.runners.ray.session import lost_with_a_process, plain_errors
 from raypack.runners.ray.visibility import require_on_every_node
 from raypack.tokenize import Tokenizer
+from raypack.upgrade.states import upgraded_raw_state
 
 SAMPLES, SAMPLE_BYTES = 256, 2**18
 MOST_WHOLE_FILES = 1024
@@ -59,7 +60,7 @@ class OpenedStream(NamedTuple):
     shape: Shape
     vocab_size: int | None
     identity: str  # of the settings, the tokenizers and the input's sizes
-    stamp: str  # the same with the input's paths and times, which is the identity in format 1 states
+    stamp: str  # the same with the input's paths and times
     versions: str  # of the inputs that have those in place of times
     content: str
     whole_content: bool
@@ -71,7 +72,7 @@ class OpenedStream(NamedTuple):
 class StreamPlace(NamedTuple):
     """A position in the raw stream."""
 
-    interleave: bool = True  # false for a run that began with a state of format 1
+    interleave: bool = True  # false where a state says that its run reads the input as one strand
     strands: tuple[StrandCursor, ...] = ()  # none at an epoch's start
     progress: float = 0.0  # the share of the input that this epoch has given
 
@@ -234,9 +235,9 @@ class StreamFeed:
         passes = [(cursor.epoch + cursor.place.progress) * repeat for repeat in self._repeats]
         return seen_entries(self.names, cursor.seen, passes)
 
-    def state(self, cursor: Cursor) -> dict[str, Any]:
+    def state(self, cursor: Cursor, of_loader: Mapping[str, Any]) -> dict[str, Any]:
         opened, place = self._opened, cursor.place
-        return {
+        state = {
             "format_version": STATE_VERSION,
             "source": RAW,
             "plan_version": PLAN_VERSION,
@@ -256,43 +257,39 @@ class StreamFeed:
                 "progress": place.progress,
             },
         }
+        return saved_form({**state, **of_loader})
 
     def restore(self, state: Mapping[str, Any]) -> Cursor:
-        opened, saved, settings = self._opened, state["cursor"], self._settings.to_json()
-        is_format_1 = state["format_version"] == 1
-        data = opened.stamp if is_format_1 else digest([opened.identity, opened.content])
-        # Such a state's digests have a hash of the map's code in them, which nothing can compute any more.
-        hashed_code = opened.has_map and not is_format_1 and "map_by_results" not in state
-        if hashed_code:
-            data = state["data"]
-            log.warning(
-                "The state is from a release that hashed the code of input.map, so its settings cannot be compared. "
-                "Only the input and the rows' lengths are, where it stopped inside a window of chunks."
-            )
-        if lacking := [name for name in opened.corrections if name not in state.get("corrections", ())]:
-            log.warning(
-                "The state predates a correction of %s, so the rows that follow may differ.", "; ".join(lacking)
-            )
-        size = settings.pop(self._settings.size_key)
-        require_same(state, {"source": RAW, "plan_version": PLAN_VERSION, "data": data, **settings})
+        opened, settings = self._opened, self._settings.to_json()
+        data, size = digest([opened.identity, opened.content]), settings.pop(self._settings.size_key)
+        require_same(state, {"source": RAW, "plan_version": PLAN_VERSION})
+        state = upgraded_raw_state(state, data, opened.stamp, self.names, opened.has_map)
+        require_same(state, {"data": data, **settings})
+        _require_corrections(state, opened.corrections)
         if state.get(key := self._settings.size_key) != size:
             where = f"{state['step']:,}", state["epoch"]
             log.warning(
                 "Resuming at step %s of epoch %s with changes: %s from %s to %s.", *where, key, state.get(key), size
             )
-        if is_format_1:
-            strand = StrandCursor(ChunkPosition(saved["work"], saved["chunk"]), saved["used"], saved.get("check"))
-            place = StreamPlace(False, (strand,) if state["step"] else ())
-            return Cursor(state["epoch"], state["step"], state["step"], place, np.zeros((len(self.names), 2), np.int64))
         touched = (state["stamp"], state.get("versions", opened.versions)) != (opened.stamp, opened.versions)
-        if touched and not opened.whole_content and not hashed_code:
+        if touched and not opened.whole_content:
             log.warning(
                 "The input has other paths or times than in the state. Its sizes, and samples of it, are the same."
             )
+        saved = state["cursor"]
         strands = tuple(StrandCursor(ChunkPosition(*strand[:3]), *strand[3:]) for strand in saved["strands"])
         seen = np.array([[state["seen"][name][key] for key in ("rows", "tokens")] for name in self.names], np.int64)
         place = StreamPlace(saved["interleave"], strands, saved["progress"])
         return Cursor(state["epoch"], state["step"], state["run_step"], place, seen)
+
+
+def _require_corrections(state: Mapping[str, Any], applying: Sequence[str]) -> None:
+    """Refuses a state from before a correction that may touch its job, since other rows may then follow."""
+    if lacking := [name for name in applying if name not in state.get("corrections", ())]:
+        raise DatasetError(
+            f"Cannot resume: the state predates a correction of {'; '.join(lacking)}, so this raypack may make other "
+            "rows from the raw text. Finish the run with the raypack that saved the state, or start the Loader anew."
+        )
 
 
 def content_checksum(listed: list[InputFile]) -> tuple[str, bool]:

@@ -16,8 +16,8 @@ from raypack.errors import DatasetError
 from raypack.load.stream.coordinator import ChunkRef, Request, Window, share, small_task
 from raypack.order.dealing import Dealing
 from raypack.order.interleaving import ChunkPosition, unit_times
-from raypack.select.checksums import of_input
 from raypack.transform.columns import SOURCE_ID
+from raypack.upgrade.states import earlier_input_check
 
 # What is known of a unit that is waiting to be dealt. `used` counts its window's units up to and including it.
 _WAITING = np.dtype([("time", "f8"), *((name, "i8") for name in ("strand", "window", "used", "chunk", "unit"))])
@@ -68,7 +68,7 @@ class Merger:
         self._strands = self._strands or [StrandCursor(ChunkPosition())] * len(window.after)
         if window.chunks:
             start = request.marks[window.strand] if request.marks else ChunkPosition()
-            # The order of format 1 states has no number of a strand in its key.
+            # A run that does not interleave has no number of a strand in its key.
             key = shuffle and randomness.key("window", *shuffle, *start[:2], *[window.strand] * request.interleave)
             waiting = np.concatenate([self._waiting, self._units(window, start, key)])
             self._waiting = waiting[np.lexsort((waiting["strand"], waiting["time"]))]
@@ -78,14 +78,12 @@ class Merger:
         measures = np.concatenate([chunk.measures for chunk in window.chunks])
         rows_check = xxhash.xxh32_intdigest(np.c_[measures[:, ROWS], measures[:, TRAINED:]].astype("<i8").tobytes())
         checksums = [chunk.input_checksum for chunk in window.chunks]
-        # States of earlier releases have the second, which leaves out what a map gave.
-        input_check, without_map = (
-            xxhash.xxh32_intdigest("".join(own).encode()) for own in (checksums, map(of_input, checksums))
-        )
+        input_check = xxhash.xxh32_intdigest("".join(checksums).encode())
         saved = self._strands[window.strand]
         used = saved.used if saved.mark == start else 0
         if used and (
-            saved.rows_check not in (None, rows_check) or saved.input_check not in (None, input_check, without_map)
+            saved.rows_check not in (None, rows_check)
+            or saved.input_check not in (None, input_check, earlier_input_check(checksums))
         ):
             raise DatasetError(
                 "Cannot resume: the input, or its map, now gives other rows than when the state was saved."

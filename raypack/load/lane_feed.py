@@ -1,7 +1,6 @@
-"""Reads a format 1 dataset alone, in that format's own order and with its own states."""
+"""The Loader's feed for a dataset that brings its own order in lanes, as those of format 1 do when read alone."""
 
 from collections.abc import Generator, Iterator, Mapping
-from itertools import islice, pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -13,17 +12,18 @@ from raypack.core.units import COST, EXAMPLES
 from raypack.errors import ConfigError
 from raypack.load.blocks import MEASURED_AT_ONCE, block_steps, tally_units
 from raypack.load.feed import WRITTEN, Block, Cursor, Settings, position_of, require_same, seen_entries
-from raypack.load.legacy.lanes import LaneOrder, lane_starts
 from raypack.load.prefetch import prefetched
 from raypack.load.sources import Sources
-from raypack.order.steps import EqualSteps
+from raypack.order.steps import EqualSteps, steps_given
 from raypack.store.legacy.format_1 import Format1Shards
+from raypack.upgrade.lanes import LaneOrder, next_units
+from raypack.upgrade.states import is_in_lanes, saved_in_lanes
 
 GROUP_BYTES = 2**22  # to keep for each of a rank's lanes: a decoded row group, with room for value fields
 
 
-class Format1Feed:
-    """The feed of a format 1 dataset that is read alone."""
+class LaneFeed:
+    """Each slot of a step reads on in its own stretch of the dataset."""
 
     def __init__(self, sources: Sources, settings: Settings) -> None:
         if len(settings.schedule.sizes) > 1:
@@ -46,37 +46,28 @@ class Format1Feed:
         return self._sources.counts
 
     def start(self, epoch: int, cursor: Cursor | None, finished: bool = False) -> Cursor:
-        return Cursor(epoch, 0, 0, None)
+        return self._at(epoch, 0)
 
     def seek(self, cursor: Cursor, step: int) -> Cursor:
         position_of(self._steps, step)
-        return Cursor(cursor.epoch, step, step, None)
+        return self._at(cursor.epoch, step)
+
+    def _at(self, epoch: int, step: int) -> Cursor:
+        return Cursor(epoch, step, epoch * steps_given(self._steps, self._settings.drop_last) + step, None)
+
+    def has_changed(self, cursor: Cursor) -> bool:
+        return False
 
     def steps(self, cursor: Cursor) -> list[EqualSteps]:
         return self._steps
 
     def _lanes(self, cursor: Cursor) -> list[Iterator[int]]:
-        """Each lane's units from the cursor on. Without shuffling, one lane reads the rows in order."""
-        evaluate, slots = self._settings.evaluate, self._slots
-        key = None if evaluate else randomness.key("order", self._settings.seed, cursor.epoch)
-        order, skipped = LaneOrder(self._source.shards, key, slots), cursor.step * (slots if evaluate else 1)
-        edges = lane_starts(len(self._source), 1 if evaluate else slots).tolist()
-        return [
-            islice(order.units_from(start + skipped), max(0, stop - start - skipped)) for start, stop in pairwise(edges)
-        ]
-
-    @staticmethod
-    def _next_units(lanes: list[Iterator[int]], count: int) -> Int64Array:
-        """The lanes take turns."""
-        units = np.empty(count, np.int64)
-        for number, lane in enumerate(lanes):
-            own = units[number :: len(lanes)]
-            own[:] = np.fromiter(lane, np.int64, len(own))
-        return units
+        key = None if self._settings.evaluate else randomness.key("order", self._settings.seed, cursor.epoch)
+        return LaneOrder(self._source.shards, key, self._slots).from_step(cursor.step)
 
     def units(self, cursor: Cursor, count: int) -> tuple[Int64Array, Int64Array, Int64Array]:
         """As `MixtureFeed.units`."""
-        return np.zeros(count, np.int64), self._next_units(self._lanes(cursor), count), np.full(count, cursor.epoch)
+        return np.zeros(count, np.int64), next_units(self._lanes(cursor), count), np.full(count, cursor.epoch)
 
     def blocks(self, cursor: Cursor) -> Iterator[Block]:
         return prefetched(self._blocks(cursor), 1)  # reading takes as long as making tensors
@@ -84,9 +75,9 @@ class Format1Feed:
     def _blocks(self, cursor: Cursor) -> Generator[Block]:
         lanes, dealing, step = self._lanes(cursor), self._settings.dealing, cursor.step
         for slots, count in block_steps(self._steps, step, dealing, self._sources):
-            units, zeros = self._next_units(lanes, count), np.zeros(count, np.int64)
+            units, zeros = next_units(lanes, count), np.zeros(count, np.int64)
             measures = self._sources.measure(zeros, units, [EXAMPLES] + [COST] * dealing.balance)
-            cursors = [Cursor(cursor.epoch, at, at, None) for at in range(step + 1, step + 1 - (-count // slots))]
+            cursors = [self._at(cursor.epoch, at) for at in range(step + 1, step + 1 - (-count // slots))]
             yield self._sources.block(dealing, slots, (zeros, units, zeros), measures, cursors)
             step += len(cursors)
 
@@ -96,18 +87,17 @@ class Format1Feed:
         seen, lanes = cursor.epoch * totals, self._lanes(cursor._replace(step=0))
         position, at_once = position_of(self._steps, cursor.step), -(-MEASURED_AT_ONCE // self._slots) * self._slots
         for start in range(0, position, at_once):
-            seen += tally_units(self._source, self._next_units(lanes, min(at_once, position - start)))
+            seen += tally_units(self._source, next_units(lanes, min(at_once, position - start)))
         return seen_entries(self.names, seen, (seen[:, 0] / np.maximum(totals[:, 0], 1)).tolist())
 
     def _fixed(self) -> dict[str, Any]:
-        return {"source": WRITTEN, "plan_version": None, "data": self._source.identity, **self._settings.to_json()}
+        return {"source": WRITTEN, "data": self._source.identity, **self._settings.to_json()}
 
-    def state(self, cursor: Cursor) -> dict[str, Any]:
-        place = {"epoch": cursor.epoch, "step": cursor.step, "cursor": {"step": cursor.step}}
-        return {"format_version": 1, **self._fixed(), **place}
+    def state(self, cursor: Cursor, of_loader: Mapping[str, Any]) -> dict[str, Any]:
+        return saved_in_lanes({**self._fixed(), "epoch": cursor.epoch, "step": cursor.step, **of_loader})
 
     def restore(self, state: Mapping[str, Any]) -> Cursor:
         require_same(state, self._fixed())
-        if state["format_version"] != 1:  # a partial load of a distributed checkpoint leaves this Loader's own `data`
+        if not is_in_lanes(state):  # a partial load of a distributed checkpoint leaves this Loader's own `data`
             require_same({}, {"data": self._source.identity})
-        return Cursor(state["epoch"], state["step"], state["step"], None)
+        return self._at(state["epoch"], state["step"])

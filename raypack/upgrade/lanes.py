@@ -6,6 +6,7 @@ which owns whole lanes, decodes only their row groups, and any position is found
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import islice, pairwise
 
 import numpy as np
 
@@ -27,18 +28,33 @@ def lane_starts(units: int, lanes: int) -> Int64Array:
     return offsets_of(units // lanes + (np.arange(lanes) < units % lanes))
 
 
+def next_units(lanes: list[Iterator[int]], count: int) -> Int64Array:
+    """The lanes take turns."""
+    units = np.empty(count, np.int64)
+    for number, lane in enumerate(lanes):
+        turns = units[number :: len(lanes)]
+        turns[:] = np.fromiter(lane, np.int64, len(turns))
+    return units
+
+
 class LaneOrder:
     """One epoch's order of a format 1 dataset."""
 
     def __init__(self, shards: Sequence[Shard], key: int | None, lanes: int) -> None:
         """Without a key, the order is the stored one."""
-        self.key, self._stay = key, -(-lanes // LANES_PER_STAY)
+        self.key, self._lanes, self._stay = key, lanes, -(-lanes // LANES_PER_STAY)
         self._units = np.array([shard.units for shard in shards], dtype=np.int64)
         self._per_group = np.array([shard.units_per_group for shard in shards], dtype=np.int64)
         self._unit_starts = offsets_of(self._units)
         self._shards = self._permutation(len(shards), "shards")
         self._window_starts = offsets_of(self._units[self._shards])[:-1:WINDOW_SHARDS]
         self._latest: tuple[int, tuple[Int64Array, Int64Array, Int64Array]] | None = None
+
+    def from_step(self, step: int) -> list[Iterator[int]]:
+        """Each lane's units from a step on. In the stored order, one lane reads all the rows."""
+        lanes, skipped = (1, step * self._lanes) if self.key is None else (self._lanes, step)
+        edges = pairwise(lane_starts(int(self._unit_starts[-1]), lanes).tolist())
+        return [islice(self.units_from(start + skipped), max(0, stop - start - skipped)) for start, stop in edges]
 
     def units_from(self, position: int) -> Iterator[int]:
         """The units' numbers in the dataset, in order from a position on."""
