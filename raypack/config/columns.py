@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from raypack.config.schema import CommonStart, Config, FieldConfig, PromptTemplate
 from raypack.core.chunk import Wanted
 
-_NAME = r"\w(?:[\w .\-/]*\w)?"
+# `\w` lacks the vowel signs and joiners of many scripts. So all but ASCII, spaces and general punctuation counts too.
+_LETTER = r"(?:[0-9A-Za-z_]|[^\x00-\x7f\s\u2010-\u206f])"
+_NAME = rf"{_LETTER}(?:(?:{_LETTER}|[ .\-/])*{_LETTER})?"
 _PLACEHOLDER = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{({_NAME})\}}")
-_NEARLY_PLACEHOLDER = re.compile(r"\{+\s*(\w+)[^{}]*\}+")
+_NEARLY_PLACEHOLDER = re.compile(rf"\{{+\s*({_LETTER}+)[^{{}}]*\}}+")
 # Columns that usually belong to a chat, each with the field's key that would read it.
 CHAT_EXTRAS = {"system": "system", "system_prompt": "system", "tools": "tools", "functions": "tools"}
 CHAT_EXTRAS |= {"chat_template_kwargs": "template_args_column", "history": "history"}

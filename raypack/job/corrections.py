@@ -4,8 +4,10 @@ They are in no fingerprint, so stored work that they leave alone stays valid. A 
 apply to its job, which shows what an earlier one lacks.
 """
 
+import re
 from collections.abc import Iterator
 
+from raypack.config.columns import parse_template, templates_of
 from raypack.job.prepare import Job
 from raypack.select.conditions import Comparison
 from raypack.tokenize.fields.encode import is_itself, own_specials
@@ -33,6 +35,9 @@ def _applying(job: Job) -> Iterator[str]:
                 yield "copies of a chat in other spellings"
         if field.masked and field.end_marker and field.too_long == "truncate":
             yield "the EOS of a truncated answer"
+        templates = (template.replace("{{", "{").replace("}}", "}") for template in templates_of(config))
+        if any(re.search(r"[^\w\x00-\x7f]", name) for template in templates for name in parse_template(template)[1]):
+            yield "placeholders with vowel signs, accents or symbols"
         if tokenizer is None:
             continue
         if field.kind == "tokens":

@@ -216,6 +216,12 @@ def test_an_eos_that_the_text_has_is_not_added_again(write):
     assert written.texts() == ["Good night.</s>"] and not written.warnings
 
 
+@pytest.mark.parametrize("column", ["पाठ", "ข้อความ", "கேள்வி", "entre\u0301e", "می\u200cگوید", "🙂"])
+def test_a_placeholder_may_name_a_column_in_any_script(write, column):
+    written = write([{column: "boat"}], {"text": {"template": f"A {{{column}}} {{…}}", "eos": False}})
+    assert written.texts() == ["A boat {…}"]
+
+
 def test_placeholders_that_are_not_filled_are_warned_of(write):
     template = '{"json": {ask}} {{ ask }} {answers.text[0]} {score:.1f} {{other}} {a, b}'
     written = write([{"ask": "A", "answers": {"text": ["B"]}, "score": 1.0}], {"text": {"template": template}})
