@@ -1,6 +1,6 @@
 """Local paths and URIs behind one pyarrow interface, with retries and without credentials in messages."""
 
-from raypack.files.filesystems import Status, children, open_location, status
+from raypack.files.filesystems import UNKNOWN_SIZE, Status, children, open_input, open_location, pinned, status
 from raypack.files.locations import (
     absolute,
     canonical,
@@ -12,7 +12,7 @@ from raypack.files.locations import (
     split_options,
     without_credentials,
 )
-from raypack.files.retries import cleaning_up, is_passing, retrying
+from raypack.files.retries import cleaning_up, is_offline, is_passing, retrying
 from raypack.files.transfer import (
     TEMPORARY_PREFIX,
     empties_first,
@@ -26,6 +26,7 @@ from raypack.files.transfer import (
 
 __all__ = [
     "TEMPORARY_PREFIX",
+    "UNKNOWN_SIZE",
     "Status",
     "absolute",
     "canonical",
@@ -34,11 +35,14 @@ __all__ = [
     "empties_first",
     "is_local",
     "is_object_store",
+    "is_offline",
     "is_passing",
     "is_uri",
     "join",
     "move_whole",
+    "open_input",
     "open_location",
+    "pinned",
     "read_bytes",
     "read_range",
     "redact",

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from email.utils import mktime_tz, parsedate_tz
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from raypack.errors import RaypackError
 from raypack.files.locations import shown, without_credentials
@@ -33,6 +33,7 @@ _PASSING_WORDS = re.compile(
     r"|Too Many Requests|UNAVAILABLE|DEADLINE_EXCEEDED|ServerBusy|OperationAborted|RequestTimeout|Gateway Time-?out"
 )
 _CLIENTS = {"aiohttp", "httpx", "httpx2", "requests", "huggingface_hub"}
+_HUB_IS_OFF = "HF_HUB_OFFLINE is set"
 _jitter = random.SystemRandom()  # leaves the program's own generator alone
 _giving_up = ContextVar("giving_up", default=False)
 
@@ -54,24 +55,33 @@ def is_passing(error: BaseException) -> bool:
     )
 
 
+def is_offline(error: Exception) -> bool:
+    """Whether an HTTP client's error means that no server answered, or that HF_HUB_OFFLINE forbade the request."""
+    failure = as_os_error(error)
+    return isinstance(failure, ConnectionError | TimeoutError) or failure.args == (_HUB_IS_OFF,)
+
+
 def retrying(action: Callable[[], T], location: str = "") -> T:
-    """The result of a repeatable action, tried again after passing errors. It must not call this function itself."""
+    """The result of a repeatable action, tried again after passing errors. It must not call this function itself.
+
+    A passing error that it gives up on has a true `temporary` attribute, which a RaypackError inherits.
+    """
     deadline, attempt, waited = None, 1, 0.0
     while True:
         try:
             return action()
         except Exception as error:
-            failure = as_os_error(error)
+            if not isinstance(failure := as_os_error(error), OSError):
+                raise
             told = failure.seconds if isinstance(failure, ToldToWait) and not _giving_up.get() else None
             if told is not None and (waited := waited + told) > MOST_TOLD_SECONDS:
-                raise OSError(
-                    f"{failure}, and the server asks for more than {MOST_TOLD_SECONDS} s of waiting"
-                ) from None
+                too_long = OSError(f"{failure}, and the server asks for more than {MOST_TOLD_SECONDS} s of waiting")
+                raise _final(too_long, location) from None
             deadline = None if told else deadline or time.monotonic() + PATIENCE_SECONDS
             if deadline and (
                 attempt == ATTEMPTS or _giving_up.get() or time.monotonic() > deadline or not is_passing(failure)
             ):
-                raise failure from failure.__cause__
+                raise _final(failure, location) from None
             words = without_credentials(str(failure) or type(failure).__name__, location).splitlines()[0].rstrip(".")
         if told:
             log.warning("%s: %s. Waiting %.0f s, as the server asks.", shown(location), words, told)
@@ -80,6 +90,20 @@ def retrying(action: Callable[[], T], location: str = "") -> T:
             attempt += 1
             log.warning("%s: %s. Trying again (%d of %d).", shown(location), words, attempt, ATTEMPTS)
             time.sleep(FIRST_WAIT_SECONDS * 2 ** (attempt - 2) * _jitter.uniform(0.75, 1))
+
+
+def _final(error: OSError, location: str) -> OSError:
+    """The error for the caller: it quotes no credential, and says whether a later try could succeed."""
+
+    def cleaned(part: Any) -> Any:
+        return without_credentials(part, location) if isinstance(part, str) else part
+
+    error.args = tuple(map(cleaned, error.args))
+    for name in ("strerror", "filename"):
+        if part := getattr(error, name):
+            setattr(error, name, cleaned(part))
+    vars(error)["temporary"] = is_passing(error)
+    return error
 
 
 @contextlib.contextmanager
@@ -102,6 +126,8 @@ def cleaning_up(clean: Callable[[], object]) -> Iterator[None]:
 def as_os_error(error: Exception) -> Exception:
     """What an HTTP client's error means. fsspec reports each of them as a missing file, with the real one as cause."""
     cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+    if type(cause).__name__ == "OfflineModeIsEnabled":
+        return OSError(_HUB_IS_OFF)
     if isinstance(cause, TimeoutError):
         return TimeoutError("the server timed out")
     if isinstance(cause, ValueError) and "range requests" in str(cause):
@@ -116,6 +142,10 @@ def as_os_error(error: Exception) -> Exception:
         refusal = ToldToWait(f"HTTP status {status}")
         refusal.seconds = max(seconds, 1)
         return refusal
+    if headers.get("X-Error-Code") == "GatedRepo":
+        return PermissionError(
+            "the repository is gated. Ask for access on its page on the hub, and log in with `hf auth login`"
+        )
     if status:
         return OSError(f"HTTP status {status}" + ". Check the address and your credentials" * (status in (401, 403)))
     if isinstance(cause, ValueError):  # such as a malformed address or a bad certificate

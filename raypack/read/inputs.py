@@ -70,8 +70,11 @@ class InputFile(NamedTuple):
     def looks_like(self, other: "InputFile") -> bool:
         """Whether the place, size and times show that both listings are of the same bytes."""
         same_ctime = self.ctime == other.ctime or not (self.ctime and other.ctime)
-        own, theirs = ((file.path, file.size, file.mtime, file.version) for file in (self, other))
-        return own == theirs and self.is_dated and same_ctime
+        earlier, later = sorted((self.mtime, other.mtime))
+        # Some S3 servers list times in milliseconds, and give whole seconds when asked about one object.
+        same_mtime = earlier == later or (not files.is_local(self.location) and earlier == later // 10**9 * 10**9)
+        mine, theirs = ((file.path, file.size, file.version) for file in (self, other))
+        return mine == theirs and self.is_dated and same_mtime and same_ctime
 
     def to_json(self) -> dict[str, Any]:
         """Without the keys that are at their defaults, since a list may have millions of files."""

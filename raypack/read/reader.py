@@ -64,7 +64,7 @@ class FileReader(io.RawIOBase):
             handle, self._handle = self._handle, None  # one that fails is not used again
             if handle is None:
                 filesystem, path = files.open_location(self.file.location)
-                handle = filesystem.open_input_file(path)
+                handle = files.open_input(filesystem, path)
             data = handle.read_at(size, start) if handle.size() == self.file.size else None
             if data is not None and len(data) != size and not self._local:
                 raise ConnectionError("the answer was cut short")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -40,7 +41,7 @@ class Folder:
 
         def listing(filesystem: pafs.FileSystem, path: str) -> dict[str, int]:
             root = path.rstrip("/")
-            if filesystem.get_file_info(root).is_file:
+            if files.status(filesystem, root).info.is_file:
                 raise DatasetError(f"{self} is a file, and a dataset is a folder.")
             found = filesystem.get_file_info(pafs.FileSelector(root, allow_not_found=True, recursive=True))
             return {info.path.removeprefix(root).lstrip("/"): info.size for info in found if info.is_file}
@@ -60,7 +61,7 @@ class Folder:
         """What `read` makes of a file as it is now."""
 
         def attempt(filesystem: pafs.FileSystem, path: str) -> T:
-            with filesystem.open_input_file(path) as file:
+            with files.open_input(filesystem, path) as file:
                 return read(file)
 
         return self._do("read", name, attempt)
@@ -73,15 +74,15 @@ class Folder:
 
         def attempt(filesystem: pafs.FileSystem, path: str) -> T:
             if not files.is_object_store(filesystem):
-                with filesystem.open_input_file(path) as file:
+                with files.open_input(filesystem, path) as file:
                     return read(file)
             try:
-                return read(self._open_objects.get(path, filesystem.open_input_file))
+                return read(self._open_objects.get(path, partial(files.open_input, filesystem)))
             except OSError as error:
                 self._open_objects.discard(path)
                 if files.is_passing(error):
                     raise
-                with filesystem.open_input_file(path) as file:  # a repair may have replaced the object
+                with files.open_input(filesystem, path) as file:  # a repair may have replaced the object
                     return read(file)
 
         return self._do("read", name, attempt)

@@ -1,10 +1,11 @@
 """Stores that are slow, busy or odd. Every server is the tests' own, on loopback."""
 
+import contextlib
 import errno
 import io
 import itertools
+import multiprocessing
 import os
-import threading
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,7 +19,7 @@ from raypack.store.folder import Folder
 from raypack.store.manifest import StoredDataset
 from raypack.store.reader import ShardReader
 from raypack.store.shard import fault
-from tests.files.servers import REPOSITORY, Server
+from tests.files.servers import REPOSITORY, TIME, Server, uri
 from tests.read.job import config_of, read_all
 from tests.samples import command, examples_of, id_lists, ids_job, jsonl, run, save, shard_bytes, stored_rows
 
@@ -26,21 +27,9 @@ TEXTS = [f"record {number:030}" for number in range(60)]
 JSONL = jsonl({"text": text} for text in TEXTS)
 
 
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 0)
-    with Server() as server:
-        server.files["bucket/a.jsonl"] = JSONL
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.closing.set()
-        server.shutdown()
-
-
-def uri(server, scheme, path="bucket/a.jsonl"):
-    if scheme == "s3":
-        return f"s3://me:hunter2@{path}?endpoint_override={server.host}&scheme=http&region=us-east-1"
-    return f"http://{server.host}/{path}?signature=hunter2"
+@pytest.fixture(autouse=True)
+def a_file(server):
+    server.files["bucket/a.jsonl"] = JSONL
 
 
 @pytest.mark.parametrize("scheme", ["s3", "http"])
@@ -59,6 +48,7 @@ def test_a_server_that_stays_busy_gets_one_layer_of_tries(server, scheme, reques
         with pytest.raises(RaypackError, match=r"Cannot read .*503") as error:
             call()
         assert len(server.requests) == retries.ATTEMPTS * requests_a_try and "hunter2" not in str(error.value)
+        assert error.value.temporary
 
 
 @pytest.mark.parametrize("scheme", ["s3", "http"])
@@ -73,9 +63,9 @@ def test_a_server_that_stalls_is_given_up_on(server, monkeypatch, scheme):
 @pytest.mark.parametrize(("status", "words"), [(403, "403. Check"), (404, "no file matches")])
 def test_a_lasting_answer_is_named_and_not_asked_for_again(server, status, words):
     server.fails(status, 1000)
-    with pytest.raises(InputError, match=words):
+    with pytest.raises(InputError, match=words) as error:
         read_all(uri(server, "http"))
-    assert len(server.requests) == 2
+    assert len(server.requests) == 2 and not error.value.temporary
 
 
 def test_a_server_without_ranges_is_named(server):
@@ -190,8 +180,9 @@ def test_a_server_that_says_when_to_come_back_is_obeyed_up_to_a_limit(server, ca
     assert read_all(uri(server, "http")).text == TEXTS
     assert waits.count(120) == caplog.text.count("Waiting 120 s, as the server asks") == 7
     server.fails((429, b"", headers), 99, ["GET"])
-    with pytest.raises(InputError, match="more than 900 s of waiting"):
+    with pytest.raises(InputError, match="more than 900 s of waiting") as error:
         read_all(uri(server, "http"))
+    assert error.value.temporary
 
 
 @pytest.mark.parametrize(
@@ -210,3 +201,111 @@ def test_a_gateway_time_out_at_gcs_is_tried_again(server, monkeypatch):
     with pytest.raises(OSError) as raised:
         files.status(filesystem, path)
     assert files.is_passing(raised.value), raised.value
+
+
+@contextlib.contextmanager
+def gcs(objects, **metadata):
+    """A server in another process, since pyarrow holds the GIL while it starts a download from GCS."""
+    with Server() as server:
+        server.files, server.metadata = objects, metadata
+        process = multiprocessing.get_context("fork").Process(target=server.serve_forever)
+        process.start()
+        try:
+            yield server
+        finally:
+            process.kill()
+            process.join()
+
+
+def test_subfolders_in_gcs_need_no_marker():
+    with gcs({f"bucket/data/{name}.jsonl": JSONL for name in ("a", "b/c", "b/d/e", "_hidden/f")}) as server:
+        assert read_all(uri(server, "gs", "bucket/data")).text == TEXTS * 3
+        assert read_all(uri(server, "gs", "bucket/data/*/d/*.jsonl")).text == TEXTS
+
+
+def test_an_object_that_gcs_would_unpack_is_refused():
+    with (
+        gcs({"bucket/a.jsonl": JSONL}, contentEncoding="gzip", size=100) as server,
+        pytest.raises(InputError, match=r"a\.jsonl.*Content-Encoding: gzip.*Upload it again"),
+    ):
+        read_all(uri(server, "gs"))
+
+
+def test_an_object_that_a_web_server_unpacks_is_refused(server):
+    server.fails((200, JSONL, {"Content-Length": None, "x-goog-stored-content-encoding": "gzip"}), 99)
+    with pytest.raises(InputError, match="Content-Encoding: gzip"):
+        read_all(uri(server, "http"))
+    with pytest.raises(OSError, match="Content-Encoding: gzip"):
+        files.read_bytes(uri(server, "http"))
+
+
+def s3_page(keys, more=False):
+    entries = "".join(
+        f"<Contents><Key>{key}</Key><Size>{len(JSONL)}</Size><LastModified>{TIME}</LastModified></Contents>"
+        for key in keys
+    )
+    rest = "<IsTruncated>true</IsTruncated><NextContinuationToken>next</NextContinuationToken>" if more else ""
+    return 200, f"<ListBucketResult><KeyCount>{len(keys)}</KeyCount>{entries}{rest}</ListBucketResult>".encode()
+
+
+@pytest.mark.parametrize(("second", "changes"), [("09", 0), ("10", 1)])
+def test_a_time_in_milliseconds_is_compared_with_one_in_seconds(server, second, changes):
+    answers = {"bucket": s3_page(["data/a.jsonl"])}
+    answers["bucket/data/a.jsonl"] = 200, JSONL, {"Last-Modified": f"Mon, 06 May 2024 07:08:{second} GMT"}
+    server.fault = lambda method, path: answers.get(path)
+    listed = list_inputs(config_of(uri(server, "s3", "bucket/data"))).files
+    assert listed[0].mtime % 10**9 and len(changed_since_listed(listed)) == changes
+
+
+def test_an_empty_first_page_is_no_missing_folder(server):
+    def listing(method, path):
+        if path == "bucket":
+            return s3_page(["data/a.jsonl"]) if "continuation-token" in server.targets[-1] else s3_page([], more=True)
+
+    server.files["bucket/data/a.jsonl"], server.fault = JSONL, listing
+    assert read_all(uri(server, "s3", "bucket/data")).text == TEXTS
+    assert Folder(uri(server, "s3", "bucket/data")).sizes() == {"a.jsonl": len(JSONL)}
+
+
+def test_an_expired_token_is_named(server):
+    server.fails((400, b"<Error><Code>ExpiredToken</Code><Message>The token has expired.</Message></Error>"), 99)
+    folder = Folder(uri(server, "s3", "bucket/out"))
+    for call in (lambda: read_all(uri(server, "s3")), folder.sizes, lambda: folder.read_ranges("a", [(0, 1)])):
+        with pytest.raises(RaypackError, match="ExpiredToken"):
+            call()
+
+
+@pytest.mark.parametrize("redirected", [False, True])
+def test_a_signed_url_is_sent_as_it_is_spelt(server, redirected):
+    signed = "/bucket%2Fa.jsonl?credential=me%2F2024%2Fs3&signature=a%2Bb%3D%7E"
+    server.fault = lambda method, path: (302, b"", {"Location": signed}) if path == "moved.jsonl" else None
+    assert read_all(f"http://{server.host}{'/moved.jsonl' if redirected else signed}").text == TEXTS
+    assert set(server.targets) - {"/moved.jsonl"} == {signed}
+
+
+def test_a_url_may_be_typed_with_spaces_and_accents(server):
+    server.files["100% café.jsonl"] = JSONL
+    assert read_all(uri(server, "http", "100% café.jsonl")).text == TEXTS
+
+
+def test_a_job_stays_with_the_commit_that_it_listed(hub):
+    (file,) = list_inputs(config_of(f"hf://{REPOSITORY}/bucket")).files
+    hub.files["bucket/a.jsonl"] = JSONL.upper()
+    assert files.read_bytes(file.location).to_pybytes() == JSONL and changed_since_listed([file]) == []
+
+
+def test_a_commit_to_other_files_changes_no_input(hub):
+    (before,) = list_inputs(config_of(f"hf://{REPOSITORY}/bucket/*.jsonl")).files
+    hub.files["README.md"] = b"Stories"
+    (after,) = list_inputs(config_of(f"hf://{REPOSITORY}/bucket/*.jsonl")).files
+    assert after.looks_like(before) and after.path == f"hf://{REPOSITORY}/bucket/a.jsonl"
+
+
+@pytest.mark.parametrize("request_kind", ["/tree/", "/paths-info/"])
+def test_a_listing_on_the_hub_that_stalls_is_given_up_on(hub, monkeypatch, request_kind):
+    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(retries, "ATTEMPTS", 1)
+    hub.fault = lambda method, path: "stall" if request_kind in path else None
+    with pytest.raises(InputError, match="timed out") as error:
+        read_all(f"hf://{REPOSITORY}/bucket")
+    assert error.value.temporary

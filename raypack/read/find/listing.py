@@ -133,10 +133,10 @@ def _expand(
     location: str, name: str, source: SourceConfig, column: str | None, outputs: tuple[str, ...]
 ) -> tuple[list[InputFile], list[str]]:
     """One path's files in order, and what was passed over."""
-    path, options = files.split_options(location)
-    search = Search(options, outputs)
     given = ALIGNED_MEMBER if source.aligned else None if source.format == "auto" else source.format
     try:
+        path, options = files.split_options(files.pinned(location))
+        search = Search(options, outputs)
         matches = list((format_named(given) if given else FileFormat()).find(path, search))
     except OSError as error:
         raise cannot_read(location, error) from None
@@ -160,7 +160,7 @@ def _expand(
                     f"{kind}. See {name}.format."
                 )
         format = format_named(format).variant(source) or format
-        if problem := _unreadable(entry.size, format, compression):
+        if problem := _unreadable(entry, format, compression):
             raise InputError(f"{files.shown(entry.path)} {problem}")
         about = entry.size, entry.mtime, format, compression, column or part, entry.ctime
         listed.append(InputFile(name, entry.path + options, *about, version=entry.version))
@@ -174,10 +174,12 @@ def _expand(
     return listed, search.passed_over
 
 
-def _unreadable(size: int, format: str, compression: str | None) -> str | None:
-    if size < 0:
+def _unreadable(entry: Entry, format: str, compression: str | None) -> str | None:
+    if entry.size < 0 and not files.is_local(entry.path):
+        return files.UNKNOWN_SIZE
+    if entry.size < 0:
         return "is a broken link, a pipe or of unknown size. Save the data in an ordinary file."
-    if size > PLACE_MASK:
+    if entry.size > PLACE_MASK:
         return "is over the limit of 1 TiB for one file. Split it."
     if compression and not format_named(format).compressible:
         return f"is {format} inside {compression}, which cannot be read in parts. Decompress it."
