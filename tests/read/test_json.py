@@ -64,7 +64,7 @@ def test_records_that_lack_a_key_are_bad_at_any_chunk_size(write, chunk_mb):
     ("line", "reason"),
     [
         (b'{"text": "cut', "not valid JSON"),
-        (b'{"text": "a"} {"text": "b"}', "Extra data"),
+        (b'{"text": "a"} {"text": "b"}', "trailing characters"),
         (b'{"text": [7]}', "'text' is a list, not text; messages need a field of kind: chat"),
         (b'{"text": 7}', "'text' is a number, not text"),
         (b'["text"]', "a list, not a JSON object"),
@@ -104,3 +104,33 @@ def test_a_30_mb_word_is_read(name, write):
     word = "w" * 30_000_000
     content = {"jsonl": '{"text": "%s"}', "json": '[{"text": "%s"}]', "txt": "%s", "csv": 'id,text\n1,"%s"'}[name[2:]]
     assert [len(text) for text in read_all(write(name, content % word)).text] == [len(word)]
+
+
+@pytest.mark.parametrize("escaped", [False, True])
+@pytest.mark.parametrize("how", ["text", "any", "optional"])
+def test_keys_in_any_script_are_read(write, how, escaped):
+    record = {"é": "a", "entrée": "b", "вопрос": "c", "答え": "d", "🙂": "e", "task": "f"}
+    path = write("a.jsonl", json.dumps(record, ensure_ascii=escaped))
+    assert read_all(path, dict.fromkeys(record, how)).columns == {key: [value] for key, value in record.items()}
+
+
+def test_what_only_python_writes_is_read_as_python_reads_it(write):
+    values = [
+        float("nan"),
+        float("inf"),
+        -float("inf"),
+        -1.5,
+        0.0,
+        2**70,
+        'NaN " -Infinity \\',
+        "\\ud83d 🙂",
+        {"NaN": 1},
+    ]
+    path = write("a.jsonl", json.dumps({"text": values}))
+    assert repr(read_all(path, {"text": "any"}).text) == repr([values])
+
+
+@pytest.mark.parametrize("number", ["-NaN", "1NaN", "NaN1", "--Infinity", "nan"])
+def test_a_misspelled_constant_is_no_number(write, number):
+    with pytest.raises(InputError, match="line 1: not valid JSON"):
+        read_all(write("a.jsonl", f'{{"text": {number}}}'), {"text": "any"})

@@ -1,15 +1,15 @@
 """JSON Lines, arrays and indented objects.
 
-Three parsers, each slower and more patient than the last, and each taking over where the last gives up: pyarrow for a
-slice of plain text columns, msgspec for a record, and `json` for what only Python writes.
+msgspec parses every record whole. As a shortcut, pyarrow reads slices in which each line has a string for each wanted
+key, which takes about half the time. Python's own `json` would take two to three times as long as msgspec.
 """
 
-import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, TypedDict
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -35,6 +35,11 @@ _TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|' + _STRING + rb")*+")
 _SCALAR = re.compile(_STRING + rb'|[^\s"\[\]{},]++')
 _OPEN_STRING = re.compile(rb'"(?:[^"\\\n]++|\\.)*+\\?\Z')
 _GAP = re.compile(rb"[\s,]*+")
+_TO_CONSTANT = re.compile(rb'((?:[^"NI-]++|-(?!I)|' + _STRING + rb")*+)(NaN|-?Infinity|.*)", re.DOTALL)
+_NAN = "0.0e-99999"  # stands for NaN in a line that has been made standard JSON
+_CONSTANTS = {b"NaN": f" {_NAN} ".encode(), b"Infinity": b" 1e999 ", b"-Infinity": b" -1e999 "}
+# An escaped backslash or a surrogate pair, which are kept; or a surrogate on its own.
+_ESCAPE = re.compile(rb"(\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _KINDS = {bool: "a boolean", int: "a number", float: "a number", list: "a list", dict: "an object", str: "a string"}
 
@@ -147,8 +152,8 @@ def _value_end(text: bytes, start: int, final: bool) -> int:
 def parse_json(text: TextBlock, wanted: Wanted) -> Parsed:
     if columns := _text_columns([text], wanted):
         return Parsed(columns)
-    parsed, whole = Parsed(faults=unreadable(text)), "record" in wanted.values()
-    return columns_of(_objects(text, None if whole else tuple(wanted), parsed.faults), wanted, parsed)
+    parsed = Parsed(faults=unreadable(text))
+    return columns_of(_objects(text, parsed.faults), wanted, parsed)
 
 
 def columns_of(records: list[dict[str, Any]], wanted: Wanted, parsed: Parsed) -> Parsed:
@@ -227,8 +232,9 @@ _splits = lru_cache(maxsize=256)(splits)
 
 def keys_in(text: TextBlock) -> Iterator[str]:
     """The keys of a slice's first records, with one level of nested ones."""
-    for record in text.part(0, 100).records():
-        for key, value in _leniently(record)[0].items():
+    first = text.part(0, 100)
+    for record in _objects(first, unreadable(first)):
+        for key, value in record.items():
             yield key
             if isinstance(value, dict):
                 yield from (f"{key}.{inner}" for inner in value)
@@ -238,7 +244,7 @@ def _encoded(values: list[Any], name: str, faults: dict[int, str]) -> list[Any]:
     try:
         return list(map(str.encode, values))
     except (TypeError, UnicodeEncodeError):
-        values = [_without_surrogates(value) if isinstance(value, str) else value for value in values]
+        values = [_SURROGATE.sub("\ufffd", value) if isinstance(value, str) else value for value in values]
         for index, value in enumerate(values):
             if value is not None and not isinstance(value, str):
                 hint = LIST_HINT if isinstance(value, list) else ""
@@ -246,50 +252,38 @@ def _encoded(values: list[Any], name: str, faults: dict[int, str]) -> list[Any]:
         return [value.encode() if isinstance(value, str) else None for value in values]
 
 
-@lru_cache(maxsize=16)
-def _decoder(names: tuple[str, ...] | None) -> msgspec.json.Decoder[Any]:
-    if names is None:
-        return msgspec.json.Decoder(dict)
-    keys = {key: Any for name in names for key, _ in splits(name)}
-    return msgspec.json.Decoder(TypedDict("Record", keys, total=False))  # type: ignore[operator]
+# Not a TypedDict of the wanted keys, whose decoder drops keys that are not ASCII.
+_decode = msgspec.json.Decoder().decode
+_decode_standardized = msgspec.json.Decoder(float_hook=lambda text: math.nan if text == _NAN else float(text)).decode
 
 
-def _objects(text: TextBlock, names: tuple[str, ...] | None, faults: dict[int, str]) -> list[dict[str, Any]]:
-    decode = _decoder(names).decode
+def _objects(text: TextBlock, faults: dict[int, str]) -> list[dict[str, Any]]:
+    """Each record as a dict. A bad record gives an empty one, and goes into `faults`."""
     objects = []
     for index, record in enumerate(text.records()):
+        value: Any = {}
         try:
-            objects.append({} if index in faults else decode(record))
-        except (msgspec.DecodeError, RecursionError, ValueError):
-            value, fault = _leniently(record)
-            objects.append(value)
-            if fault:
-                faults[index] = fault
+            try:
+                value = value if index in faults else _decode(record)
+            except msgspec.DecodeError:
+                value = _decode_standardized(_standardized(bytes(record)))
+        except RecursionError:
+            faults[index] = "the JSON is nested too deeply"
+        except (msgspec.DecodeError, ValueError) as error:
+            reason = re.sub(r"\((byte \d+)\)", r"near its \1", str(error).removeprefix("JSON is malformed: "))
+            faults[index] = f"not valid JSON: {reason[:1].lower()}{reason[1:]}"
+        if type(value) is not dict:
+            faults[index], value = f"the record is {_KINDS.get(type(value), 'null')}, not a JSON object", {}
+        objects.append(value)
     return objects
 
 
-def _leniently(record: memoryview) -> tuple[dict[str, Any], str | None]:
-    """What Python's `json` writes and msgspec refuses: NaN, Infinity and lone surrogates. Or else the fault."""
-    try:
-        line = str(record, "utf-8").removeprefix("\ufeff")  # files joined by `cat` keep their marks
-        value = json.loads(line)
-        if not isinstance(value, dict):
-            return {}, f"the record is {_KINDS.get(type(value), 'null')}, not a JSON object"
-        return _without_surrogates(value) if "\\ud" in line or "\\uD" in line else value, None
-    except json.JSONDecodeError as error:
-        where = f"its line {error.lineno}, column {error.colno}" if error.lineno > 1 else f"column {error.colno}"
-        return {}, f"not valid JSON: {error.msg.removesuffix(' at')} at {where}"
-    except RecursionError:
-        return {}, "the JSON is nested too deeply"
-    except ValueError as error:
-        return {}, f"not valid JSON: {str(error).partition(':')[0]}"
+def _standardized(record: bytes) -> bytes:
+    r"""The record as standard JSON. Python writes NaN, Infinity and lone surrogates, which the standard lacks.
 
-
-def _without_surrogates(value: Any) -> Any:
-    if isinstance(value, str):
-        return _SURROGATE.sub("\ufffd", value)
-    if isinstance(value, list):
-        return list(map(_without_surrogates, value))
-    if isinstance(value, dict):
-        return dict(zip(map(_without_surrogates, value), map(_without_surrogates, value.values()), strict=True))
-    return value
+    >>> print(_standardized(rb'["NaN \ud83d",-Infinity]').decode())
+    ["NaN \ufffd", -1e999 ]
+    """
+    record = record.removeprefix("\ufeff".encode())  # files joined by `cat` keep their byte-order marks
+    record = _ESCAPE.sub(lambda match: match[1] or rb"\ufffd", record)
+    return _TO_CONSTANT.sub(lambda match: match[1] + _CONSTANTS.get(match[2], match[2]), record)
