@@ -14,6 +14,9 @@ from tests.read.job import read_all
         "Quarterly export\n\nid,text\n1,a\n2,b\n",
         "Quarterly export,\n,\nid,text\n1,a\n,\n2,b\n,\n",
         "Text\nid;text\n1,5;a\n2,5;b\n",
+        "Quarterly export\nMade by,Ann\n\nid,text\n1,a\n2,b\n",
+        "Quarterly export\nFirst draft\nid,text\n1,a\n2,b\n",
+        "Quarterly export\n\ntext\na\nb\n",
         "sep=;\nid;text\n1;a\n2;b\n",
         "id,text,\n1,a\n2,b,,\n",
         "text\na\nb\n",
@@ -81,3 +84,25 @@ def test_a_bad_row_keeps_its_neighbours(row, reason, write, chunk_mb):
 def test_a_header_that_does_not_fit_is_refused(content, message, write):
     with pytest.raises(InputError, match=message):
         read_all(write("a.csv", content), on_bad_record="skip")
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ("sentence\nfirst\nsecond\n\nText\nthird\n", 5),
+        ("sentence\nfirst\nText, and more\nthird\n", 3),
+        ("sentence\nfirst\nText, and more\n", 3),
+        ("id,kind\n1,image\n\n2,text\n3,sound\n", 4),
+        ("id,kind\n1,\n2,text\n3,sound\n", 3),
+        ("id;kind\n1;image\ntext\n3;sound\n", 3),
+        (",kind\n0,image\n1,text\n", 3),
+    ],
+)
+def test_a_row_below_records_is_not_taken_for_the_header(content, line, write):
+    with pytest.raises(InputError, match=f"has no column 'text'.* Line {line} may be a header"):
+        read_all(write("a.csv", content), on_bad_record="skip")
+
+
+def test_a_row_that_spells_more_columns_than_the_header_stays_a_record(write):
+    path = write("a.csv", "text,kind\na,b\ntext,note\nc,d\n")
+    assert read_all(path, {"text": "text", "note": "optional"}).text == ["a", "text", "c"]

@@ -94,6 +94,7 @@ class Dialect:
     header_line: int = 0
     quotes_all: bool = False  # the header is quoted, so quotes around a value are never text
     padded: bool = False  # spaces follow every delimiter
+    lookalike_line: int = 0  # the first line that spells a wanted column's name, but lies below records
 
     def scan(self, text: bytes, final: bool) -> RecordBounds:
         blank = b" \t\r" + self.delimiter.replace(_NO_DELIMITER, b"")
@@ -171,24 +172,28 @@ def find_dialect(where: str, head: bytes, tabs: bool, source: InputSource) -> Di
         return _without_header(head, delimiters, source.header, tabs)
     keys = set(map(_key, source.columns))
     best: tuple[tuple[int, ...], Dialect, list[bytes]] | None = None
+    lookalike_line = 0
     for delimiter in delimiters:
         dialect = Dialect(delimiter, bare_quotes=delimiter == b"\t")
         scan, rows, table = _first_rows(dialect, head)
         for index, names in enumerate(table[:HEADER_WITHIN_ROWS]):
             matches = len(keys.intersection(map(_key, names)))
-            above = table[index - 1] if index and scan.lines[index] == scan.lines[index - 1] + 1 else []
-            follows_full_row = len(above) == len(names) and all(map(str.strip, above))
-            if index and (not matches or (follows_full_row and matches == 1)):
-                continue  # a value that happens to spell a column's name must not turn the rows above into titles
             usual = Counter(map(len, table[index + 1 :])).most_common(1)
             fits = not usual or usual[0][0] == len(names)
+            if index and not matches:
+                continue
+            if index and not _is_below_titles(
+                table, index, scan.lines[index] > scan.lines[index - 1] + 1, matches, fits
+            ):
+                lookalike_line = lookalike_line or int(scan.lines[index]) + 1
+                continue
             score = (matches, fits and len(names) > 1, -index, len(names))
             if best is None or score > best[0]:
                 found = replace(dialect, header=tuple(names), header_line=int(scan.lines[index]) + 1)
                 best = score, found, rows[index:]
     if best is None:
         return Dialect(b",", bare_quotes=False)
-    _, dialect, rows = best
+    dialect, rows = replace(best[1], lookalike_line=lookalike_line), best[2]
     if b"\r" in rows[0].rstrip() and b"\n" not in rows[0]:
         raise InputError(f"{where}, line {dialect.header_line}: lines end in CR alone. Save the file with LF or CRLF.")
     quotes_all = rows[0].lstrip().startswith(b'"')
@@ -197,6 +202,24 @@ def find_dialect(where: str, head: bytes, tabs: bool, source: InputSource) -> Di
     sample = [re.sub(b'"' + _INSIDE_QUOTES + b'"', b"", row) for row in rows[:20]]
     padded = all(value[:1] in b" " for row in sample for value in row.split(dialect.delimiter)[1:])
     return replace(dialect, quotes_all=quotes_all, padded=padded and dialect.delimiter + b" " in sample[0])
+
+
+def _is_below_titles(table: list[list[str]], index: int, after_gap: bool, matches: int, fits: bool) -> bool:
+    """Whether the rows above a row that spells `matches` of the wanted columns are titles, and not records.
+
+    A title is narrower than a header, or mostly empty. The last may be as wide, since one row makes no table.
+    `fits` says that most rows below are as wide as this one.
+    """
+
+    def filled(row: list[str]) -> int:
+        return sum(bool(value.strip()) for value in row)
+
+    names = table[index]
+    *earlier, last = (len(row) >= filled(names) and 2 * filled(row) > filled(names) for row in table[:index])
+    if any(earlier) or (last and not after_gap and matches == 1):
+        return False
+    # Several lines without a delimiter may be a single column, in which this row is a text with a comma.
+    return index == 1 or matches > 1 or (fits and index + 1 < len(table))
 
 
 def _first_rows(dialect: Dialect, head: bytes) -> tuple[RecordBounds, list[bytes], list[list[str]]]:
@@ -256,7 +279,11 @@ def _index(name: str, optional: bool, dialect: Dialect, where: str) -> int | Non
     if len(found) > 1:
         raise InputError(f"{where}, line {dialect.header_line}: {len(found)} columns are called {name!r}. Rename one.")
     if not found and not optional:
-        raise missing_column(
-            where, name, dialect.header, " If that row is no header, name all the columns in input.columns."
-        )
+        hint = " If that row is no header, name all the columns in input.columns."
+        if dialect.lookalike_line > dialect.header_line:
+            hint += (
+                f" Line {dialect.lookalike_line} may be a header, but the rows above it look like records. If they are "
+                "titles, delete them."
+            )
+        raise missing_column(where, name, dialect.header, hint)
     return found[0] if found else None
