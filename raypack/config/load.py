@@ -5,14 +5,15 @@ import re
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 
 from raypack import files
 from raypack.config.formats import format_of_extension
-from raypack.config.mixture import Mixture
-from raypack.config.schema import Config, TopLevel
+from raypack.config.messages import forms_of, is_section
+from raypack.config.mixture import Mixture, MixtureSource
+from raypack.config.schema import Config, SourceConfig, TopLevel
 from raypack.errors import ConfigError
 from raypack.files import shown
 
@@ -21,6 +22,18 @@ T = TypeVar("T", bound=TopLevel)
 MOST_BYTES = 16 * 2**20
 MOST_VALUES = 1_000_000  # after aliases are expanded
 MOST_DEPTH = 50
+
+
+class _Int(int):
+    """An integer that knows how it was typed."""
+
+    text: str
+
+
+class _Float(float):
+    """A float that knows how it was typed."""
+
+    text: str
 
 
 class _Loader(yaml.SafeLoader):
@@ -37,8 +50,23 @@ class _Loader(yaml.SafeLoader):
                         problem=f"duplicate key {key.value}. Keep one of the two.", problem_mark=key.start_mark
                     )
                 seen.add(key.value)
+        self.flatten_mapping(node)
+        # Every key is a name, so 1.10 and true stay as they were typed.
+        node.value = [
+            (yaml.ScalarNode("tag:yaml.org,2002:str", key.value) if isinstance(key, yaml.ScalarNode) else key, value)
+            for key, value in node.value
+        ]
         return super().construct_mapping(node, deep)
 
+    def construct_number(self, node: yaml.ScalarNode) -> _Int | _Float:
+        is_int = node.tag.endswith("int")
+        number = _Int(self.construct_yaml_int(node)) if is_int else _Float(self.construct_yaml_float(node))
+        number.text = node.value
+        return number
+
+
+for _tag in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_number)
 
 for _tag, _pattern in {
     "null": r"~|null|Null|NULL|",
@@ -57,7 +85,7 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
 
 def config_in(text: str) -> Config:
     """The job that some YAML text describes."""
-    return Config(**_parse(text, "the job"))
+    return Config(**_as_typed(_parse(text, "the job"), [Config]))
 
 
 def load_mixture(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Mixture:
@@ -86,7 +114,7 @@ def _load(kind: type[T], path: str | os.PathLike[str], overrides: Iterable[str])
         raise ConfigError(f"{path} is a mixture, not a job. Give it to raypack.Loader or `raypack inspect`.")
     if kind is Mixture and "input" in settings and "sources" not in settings:
         raise ConfigError(f"{path} is a job, not a mixture. Name its output.path, or pass raypack.load_config(path).")
-    overridden(settings, [overrides] if isinstance(overrides, str) else overrides)
+    settings = overridden(settings, [overrides] if isinstance(overrides, str) else overrides, kind)
     try:
         return kind(**settings)
     except ConfigError as error:
@@ -110,11 +138,38 @@ def _settings_in(path: str | os.PathLike[str], keys: str) -> dict[str, Any]:
     return settings
 
 
-def overridden(settings: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
-    """Applies overrides such as `layout.length=4096` to the settings, in place."""
+def overridden(settings: dict[str, Any], overrides: Iterable[str], kind: type[TopLevel] = Config) -> dict[str, Any]:
+    """The settings of a job or a mixture, after overrides such as `layout.length=4096`."""
     for override in overrides:
         _override(settings, override)
-    return settings
+    return _as_typed(settings, [kind])
+
+
+def _as_typed(value: Any, annotations: list[Any], key: str = "") -> Any:
+    """The value with plain numbers, or with the text that was typed where its key takes text and no such number.
+
+    >>> _as_typed(_parse("{map_version: 1.10, repeat: 1.10}", "the job"), [SourceConfig])
+    {'map_version': '1.10', 'repeat': 1.1}
+    """
+    forms = [form for annotation in annotations for form in forms_of(annotation)]
+    if isinstance(value, dict):
+        sections = [form.model_fields for form in forms if is_section(form)]
+        entries = [get_args(form)[1] for form in forms if get_origin(form) is dict]
+        return {
+            name: _as_typed(item, entries + [keys[name].annotation for keys in sections if name in keys], name)
+            for name, item in value.items()
+        }
+    if isinstance(value, list):
+        # A tuple of a fixed length is a condition, in which a number is meant as one.
+        lists = [form for form in forms if get_origin(form) is list or get_args(form)[1:] == (...,)]
+        return [_as_typed(item, [get_args(form)[0] for form in lists], key) for item in value]
+    if not isinstance(value, _Int | _Float):
+        return value
+    number = int(value) if isinstance(value, int) else float(value)
+    takes_text = bool({str, SourceConfig, MixtureSource} & set(forms))  # a source may be given as its path
+    # `eos_token: 2` is more likely meant as an id than as the token "2", so it stays a number and is refused.
+    names_a_token = key.endswith(("_token", "tokens", "allow_special"))
+    return value.text if takes_text and not names_a_token and not {type(number), float} & set(forms) else number
 
 
 def _parse(text: bytes | str, name: str) -> Any:
@@ -137,7 +192,7 @@ def _unshared(value: Any, budget: Any, depth: int) -> Any:
     if depth < 0 or next(budget, None) is None:
         raise OverflowError
     if isinstance(value, dict):
-        return {str(key): _unshared(item, budget, depth - 1) for key, item in value.items()}
+        return {key: _unshared(item, budget, depth - 1) for key, item in value.items()}
     if isinstance(value, list):
         return [_unshared(item, budget, depth - 1) for item in value]
     return value

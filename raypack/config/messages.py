@@ -51,34 +51,35 @@ def _follow(root: type[BaseModel], location: tuple[Any, ...], unknown: bool) -> 
         if len(forms) > 1:  # pydantic names the member of a union before it goes into it
             listed = "list[" in str(step)
             forms = [form for form in forms if (get_origin(form) is list) == listed]
-            forms = [form for form in forms if _is_section(form)] or forms[:1]
+            forms = [form for form in forms if is_section(form)] or forms[:1]
             continue
         form = forms[0] if forms else None
-        if _is_section(form):
+        if is_section(form):
             assert form is not None
             section = form
             if unknown and depth == len(location) - 1:
                 return (*path, str(step)), section
-            forms = list(_forms(section.model_fields[step].annotation)) if step in section.model_fields else []
+            forms = list(forms_of(section.model_fields[step].annotation)) if step in section.model_fields else []
         elif get_origin(form) in (list, dict):
-            forms = list(_forms(get_args(form)[-1]))
+            forms = list(forms_of(get_args(form)[-1]))
         else:
             break
         path.append(str(step))
     return tuple(path), section
 
 
-def _is_section(form: Any) -> bool:
+def is_section(form: Any) -> bool:
     return get_origin(form) is None and isinstance(form, type) and issubclass(form, BaseModel)
 
 
-def _forms(annotation: Any) -> Iterator[Any]:
+def forms_of(annotation: Any) -> Iterator[Any]:
+    """The types that a key with this annotation may take, without None."""
     kind = getattr(get_origin(annotation), "__name__", "")
     if kind == "Annotated":
-        yield from _forms(get_args(annotation)[0])
+        yield from forms_of(get_args(annotation)[0])
     elif kind in ("Union", "UnionType"):
         for member in get_args(annotation):
-            yield from _forms(member)
+            yield from forms_of(member)
     elif annotation is not type(None):
         yield annotation
 
@@ -87,6 +88,6 @@ def _unknown_key(path: tuple[str, ...], section: type[BaseModel], root: type[Bas
     if nearest := get_close_matches(path[-1].lower(), section.model_fields, n=1, cutoff=0.6):
         return f"unknown key. Did you mean {'.'.join((*path[:-1], nearest[0]))}?"
     for name, info in root.model_fields.items():
-        if any(_is_section(form) and path[-1] in form.model_fields for form in _forms(info.annotation)):
+        if any(is_section(form) and path[-1] in form.model_fields for form in forms_of(info.annotation)):
             return f"unknown key. Did you mean {name}.{path[-1]}?"
     return f"unknown key. The keys here are {', '.join(section.model_fields)}."

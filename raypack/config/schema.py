@@ -41,9 +41,22 @@ TooLong = Literal["auto", "split", "truncate", "drop", "drop_turns", "fail"]
 Share = Annotated[float, Field(ge=0, le=1)]
 Length = Annotated[int, Field(gt=0, le=2**24)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-Location = Annotated[
-    str, Field(min_length=1), BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
-]
+
+
+def _with_variables(path: Any) -> Any:
+    """A path as text, with each `${NAME}` taken from the environment."""
+
+    def variable(match: re.Match[str]) -> str:
+        if not os.environ.get(match[1]):
+            state = "empty" if match[1] in os.environ else "not set"
+            raise ValueError(f"the path has {match[0]}, and the environment variable {match[1]} is {state}")
+        return os.environ[match[1]]
+
+    path = os.fspath(path) if isinstance(path, os.PathLike) else path
+    return re.sub(r"\$\{([^{}]*)\}", variable, path) if isinstance(path, str) else path
+
+
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_with_variables)]
 Locations = Location | Annotated[list[Location], Field(min_length=1)]
 Tokens = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...],

@@ -81,3 +81,47 @@ def test_config_takes_the_same_keys_and_gives_the_same_errors(tmp_path):
     assert raypack.Config(**config.model_dump()) == config
     with pytest.raises(ConfigError, match=r"Did you mean input\.paths"):
         raypack.Config(input={"path": "a"}, tokenizer="gpt2")
+
+
+@pytest.mark.parametrize("typed", ["1.10", "1e3", "1_000", "+7", "3"])
+def test_a_text_key_keeps_a_number_as_it_was_typed(load, typed):
+    source = f"{{paths: [{typed}], map: a:b, map_version: {typed}, rename: {{{typed}: {typed}}}}}"
+    config = load(f"input: {source}\ntokenizer: gpt2", f"tokenizer.revision={typed}", f"output.path={typed}")
+    assert (config.input.paths, config.input.map_version, config.input.rename) == ([typed], typed, {typed: typed})
+    assert (config.tokenizer.revision, config.output.path) == (typed, typed)
+
+
+def test_keys_that_take_numbers_get_plain_numbers(load):
+    config = load(BASE + "train: {lr: [1.10]}", "input.where=[score, '>', 1.10]", "input.defaults={score: 1_0}")
+    numbers = [config.train["lr"][0], config.input.where[0][2], config.input.defaults["score"]]
+    assert numbers == [1.1, 1.1, 10] and list(map(type, numbers)) == [float, float, int]
+
+
+def test_a_mixtures_sources_keep_their_names_as_typed(tmp_path):
+    (tmp_path / "mix.yaml").write_text("sources: {1.1: a, 1.10: 2.50}\nweights: {1.1: 1, 1.10: 2}")
+    mixture = raypack.load_mixture(tmp_path / "mix.yaml")
+    assert mixture.weights == {"1.1": 1, "1.10": 2} and mixture.sources["1.10"].path == "2.50"
+
+
+def test_an_id_is_not_taken_for_a_tokens_text(load):
+    with pytest.raises(ConfigError, match=r"tokenizer\.eos_token: expected a valid string"):
+        load(BASE, "tokenizer.eos_token=2")
+
+
+def test_paths_take_variables_from_the_environment_and_other_text_does_not(load, monkeypatch):
+    monkeypatch.setenv("DAY", "03")
+    text = "input: ['in/${DAY}/*', $DAY]\ntokenizer: t-${DAY}\nfields: {text: {template: '${DAY}'}}"
+    config = load(text, "output.path=${DAY}/${DAY}")
+    assert (config.input.paths, config.tokenizer.name, config.output.path) == (["in/03/*", "$DAY"], "t-03", "03/03")
+    assert config.fields["text"].template == "${DAY}"
+    assert raypack.Mixture(sources={"web": "out/${DAY}"}).sources["web"].path == "out/03"
+
+
+@pytest.mark.parametrize("key", ["input.paths", "output.path", "tokenizer.chat_template"])
+@pytest.mark.parametrize("state", ["not set", "empty"])
+def test_a_path_with_a_variable_that_has_no_value_is_refused(load, monkeypatch, key, state):
+    monkeypatch.setenv("DAY", "")
+    if state == "not set":
+        monkeypatch.delenv("DAY")
+    with pytest.raises(ConfigError, match=f"{key}: .*variable DAY is {state}"):
+        load(BASE, f"{key}=out/${{DAY}}")
