@@ -30,7 +30,8 @@ from raypack.store.values import encode_values
 def encode_shard(rows: RowTable, shape: Shape) -> tuple[Shard, list[Any]]:
     """The shard's entry, and its bytes in parts, which would cost a copy to join.
 
-    The file has value fields, then columns by token, then the other columns, the index and the footer.
+    The file has the columns in the schema's order, then the index and the footer. Spark needs that order: it skips a
+    row group whose middle, which it counts from the first column's start, lies beyond the file's end.
     """
     table = rows.table.combine_chunks().replace_schema_metadata()
     measures = measure_units(as_compact(table, shape), shape)
@@ -40,25 +41,39 @@ def encode_shard(rows: RowTable, shape: Shape) -> tuple[Shard, list[Any]]:
 
     parts: list[Any] = [MAGIC]
     chunks: list[ColumnChunk] = []
-    if shape.values:
-        pages, chunks, places = encode_values(table.select(shape.values), len(MAGIC))
-        parts += pages
-        arrays |= places
-    layout, hashes, segment_bytes = {}, {}, 0
-    for column in sorted(flat, key=lambda column: column.per != "token"):
-        encoded = encode_column(column, flat[column], sum(map(len, parts)))
+    layout, hashes = {}, {}
+    by_name = {column.name: column for column in flat}
+    stretches: list[list[int]] = []  # the start and size of each run of columns that are not by token
+    for name in table.column_names:
+        start = sum(map(len, parts))
+        if name not in by_name:
+            if "value_rows" not in arrays:  # the value fields follow each other, and are encoded together
+                names = [name for name in table.column_names if name not in by_name]
+                pages, value_chunks, places = encode_values(table.select(names), start)
+                parts += pages
+                chunks += value_chunks
+                arrays |= places
+            continue
+        column = by_name[name]
+        encoded = encode_column(column, flat[column], start)
         parts += encoded.parts
         chunks.append(encoded.chunk)
-        segment_bytes += encoded.chunk.size if column.per != "token" else 0
+        if column.per != "token":
+            if not stretches or sum(stretches[-1]) != start:
+                stretches.append([start, 0])
+            stretches[-1][1] += encoded.chunk.size
         if not column.derived:
             lengths = _lengths_in(arrays, column, flat[column])
             layout[column] = FlatColumn(column.name, column.per, lengths, encoded.placement)
             hashes[column] = hash_bytes(encoded.row_bytes) if column.per == "token" else hash_entries(flat[column])
+    segment_bytes = stretches.pop()[1] if sum(stretches[-1]) == sum(map(len, parts)) else 0
 
     loaded = [column for column in flat if column in layout]
     arrays["checksums"] = row_checksums([hashes[column] for column in loaded])
-    chunks.sort(key=lambda chunk: table.column_names.index(chunk.path[0].decode()))
-    end = serialize_arrays(arrays, {"columns": [layout[column] for column in loaded]}).to_pybytes()
+    described = {"columns": [layout[column] for column in loaded]} | (
+        {"segment_ranges": stretches} if stretches else {}
+    )
+    end = serialize_arrays(arrays, described).to_pybytes()
     end += encode_footer(empty_footer(table.schema), chunks, len(table))
     parts.append(end)
     entry = Shard(

@@ -64,14 +64,17 @@ class ShardIndex(Measures):
         self.values = ValueGroups(arrays, self.rows) if "value_rows" in arrays else None
         self.held: dict[str, tuple[npt.NDArray[Any], int]] = {}  # columns in memory, each less its lowest value
 
-    def hold(self, data: pa.Buffer, start: int) -> None:
-        """Keeps the columns that have an entry for each segment or row, from the file's bytes from `start` on."""
+    def hold(self, pieces: Mapping[int, Any]) -> None:
+        """Keeps the columns that have an entry for each segment or row, from pieces of the file by their starts."""
         for column in self.columns:
             if column.per != "token":
                 own = column.placement
+                start = max(start for start in pieces if start < own.starts[0])
                 counts = np.diff(self.offsets(column, np.array([*own.first_rows, self.rows]))).tolist()
                 pages = zip(counts, own.starts, strict=True)
-                values = np.concatenate([np.frombuffer(data, own.dtype, count, at - start) for count, at in pages])
+                values = np.concatenate(
+                    [np.frombuffer(pieces[start], own.dtype, count, at - start) for count, at in pages]
+                )
                 low = int(values.min()) if values.dtype.kind == "i" and len(values) else 0
                 self.held[column.name] = narrowed((values - low).view(f"u{values.itemsize}")), low
 
@@ -135,3 +138,8 @@ def parse_arrays(data: pa.Buffer, with_cost: bool) -> tuple[Arrays, dict[str, An
     batch = pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False)).read_next_batch()
     arrays = {name: as_numpy(batch[name].values).copy() for name in batch.schema.names if with_cost or name != "cost"}
     return arrays, json.loads(batch.schema.metadata[b"layout"])
+
+
+def segment_ranges(data: pa.Buffer) -> list[tuple[int, int]]:
+    """The start and size of each run of columns that are not by token, but for one that ends at this index."""
+    return json.loads(pa.ipc.open_stream(data).schema.metadata[b"layout"]).get("segment_ranges", [])

@@ -15,7 +15,7 @@ from raypack.core.units import groups_of, in_order, take_rows
 from raypack.store.bits import Bytes, unpack
 from raypack.store.cache import Cache
 from raypack.store.folder import Folder
-from raypack.store.index import Hashes, ShardIndex, hash_bytes, hash_entries, row_checksums
+from raypack.store.index import Hashes, ShardIndex, hash_bytes, hash_entries, row_checksums, segment_ranges
 from raypack.store.pages import ColumnPlacement, byte_ranges
 from raypack.store.ranges import FileRanges, read_joined
 from raypack.store.reader import read_footer
@@ -46,14 +46,25 @@ class FlatShards:
         self.folder, self.groups = folder, group_cache()
         self._most_held = HELD_BYTES // min(shards, INDEXES_HELD)
 
-    def fetch_index(self, shard: Shard) -> pa.Buffer:
+    def fetch_index(self, shard: Shard) -> tuple[pa.Buffer, dict[int, Any]]:
+        """The index, and the pieces of the file that are to be held with it, by their starts."""
         held = shard.segment_bytes or 0
-        return read_footer(self.folder, shard, before=held if held <= self._most_held else 0)
+        if held > self._most_held:
+            return read_footer(self.folder, shard), {}
+        end = read_footer(self.folder, shard, before=held)
+        ranges = segment_ranges(index := end[held:])
+        if held + sum(size for _, size in ranges) > self._most_held:
+            return index, {}
+        pieces = {shard.bytes - len(end): end}
+        if ranges:
+            pieces |= zip((start for start, _ in ranges), self.folder.read_ranges(shard.path, ranges), strict=True)
+        return index, pieces
 
-    def parse_index(self, shard: Shard, fetched: pa.Buffer, with_cost: bool) -> ShardIndex:
-        index = ShardIndex(fetched[-shard.footer_bytes :], with_cost)
-        if len(fetched) > shard.footer_bytes:
-            index.hold(fetched, shard.bytes - len(fetched))
+    def parse_index(self, shard: Shard, fetched: tuple[pa.Buffer, dict[int, Any]], with_cost: bool) -> ShardIndex:
+        data, pieces = fetched
+        index = ShardIndex(data, with_cost)
+        if pieces:
+            index.hold(pieces)
         return index
 
     def take(self, wanted: Sequence[ShardRows]) -> pa.Table:

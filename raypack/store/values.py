@@ -6,6 +6,7 @@ pages are joined into one chunk for each column. To be read, a group gets a foot
 
 from collections.abc import Mapping
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from raypack.core.checksums import hash_array
 from raypack.core.ragged import offsets_of
 from raypack.store.footer import MAGIC, ColumnChunk, chunks_of, encode_footer, parse_footer
 from raypack.store.thrift import Struct
@@ -25,7 +27,7 @@ Arrays = Mapping[str, npt.NDArray[Any]]
 
 def encode_values(table: pa.Table, start: int) -> tuple[list[bytes], list[ColumnChunk], Arrays]:
     """The bytes of the table's column chunks from `start` on, what the footer says of them, and the index's arrays."""
-    rows = max(1, min(GROUP_ROWS, GROUP_BYTES * len(table) // max(table.nbytes, 1)))
+    rows = max(1, min(GROUP_ROWS, GROUP_BYTES * len(table) // max(_value_bytes(table), 1)))
     sink = pa.BufferOutputStream()
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     pq.write_table(table, sink, row_group_size=rows, compression="lz4", **options)
@@ -52,6 +54,15 @@ def encode_values(table: pa.Table, start: int) -> tuple[list[bytes], list[Column
         "value_footer": np.frombuffer(encode_footer(footer, blank, 0), np.uint8),
     }
     return [own for column in zip(*pages, strict=True) for own in column], chunks, arrays
+
+
+def _value_bytes(table: pa.Table) -> int:
+    """The size of the values as they are hashed. Unlike `nbytes`, it does not depend on how Arrow holds them."""
+    sizes: list[int] = []
+    counter = SimpleNamespace(update=lambda data: sizes.append(memoryview(data).nbytes))
+    for column in table.columns:
+        hash_array(counter, column.combine_chunks())
+    return sum(sizes)
 
 
 class ValueGroups:

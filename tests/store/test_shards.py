@@ -222,3 +222,42 @@ def test_no_flipped_bit_or_cut_gives_other_rows(tmp_path, monkeypatch, held):
         path.write_bytes(data[:at])
         with pytest.raises(DatasetError, match=shard.path):
             taken(tmp_path, {shard: rows})
+
+
+def spark_keeps_the_rows(path):
+    """parquet-mr gives a row group to the split that holds its middle, which it counts from the first column."""
+    group = pq.read_metadata(path).row_group(0)
+    columns = [group.column(number) for number in range(group.num_columns)]
+    starts = [column.dictionary_page_offset or column.data_page_offset for column in columns]
+    middle = starts[0] + sum(column.total_compressed_size for column in columns) // 2
+    return starts == sorted(starts) and middle < path.stat().st_size
+
+
+def test_columns_lie_in_schema_order_as_spark_needs(written):
+    folder, shard, *_ = written
+    assert spark_keeps_the_rows(folder / shard.path)
+
+
+def with_notes(notes):
+    ones = list_array(pa.array(np.ones(len(notes), np.int32)), np.arange(len(notes) + 1))
+    columns = {"input_ids": ones, "seq_lengths": ones, "example_ids": ones.cast(pa.list_(pa.int64())), "note": notes}
+    return pa.table(columns), Shape((Field("text", 8),), ("note",), mode="pad")
+
+
+def test_spark_keeps_a_shard_whose_values_outweigh_its_ids(tmp_path):
+    shard = write(tmp_path, *with_notes(pa.array([np.random.default_rng(0).bytes(50_000)])))
+    assert spark_keeps_the_rows(tmp_path / shard.path)
+
+
+def test_columns_by_segment_are_held_wherever_they_lie(written):
+    folder, shard, *_ = written
+    reader = FlatShards(Folder(folder), 1)
+    index = reader.parse_index(shard, reader.fetch_index(shard), True)
+    assert set(index.held) == {column.name for column in index.columns if column.per != "token"}
+
+
+def test_the_bytes_do_not_depend_on_how_arrow_holds_the_values(tmp_path):
+    plain = pa.array(["x" * 130] * 2000)
+    with_validity = pa.array([None, *plain.to_pylist()])[1:]
+    assert plain.nbytes != with_validity.nbytes
+    assert write(tmp_path, *with_notes(plain)) == write(tmp_path, *with_notes(with_validity))
