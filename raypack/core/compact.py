@@ -28,10 +28,11 @@ def compact(tensors: pa.Table, shape: Shape) -> pa.Table:
     declared = sorted(columns_of(shape, "tensors", names), key=lambda column: names.index(column.name))
     kept = {column.original_of or column.name: column for column in declared if not column.derived}
     columns = {name: tensors[column.name] for name, column in kept.items()}
+    unpadded = {field.column(column.name) for field in shape.fields for column in field.objective.originals(field)}
     for name, column in kept.items():
         if column.field and column.per == "token":
             lengths = Ragged.from_arrow(columns[column.field.column("seq_lengths")])
-            room = lengths.values if column.original_of else column.field.room(lengths.values)
+            room = lengths.values if column.name in unpadded else column.field.room(lengths.values)
             size, padded = column.size or 1, Ragged.from_arrow(columns[name])
             sizes, spans = lengths.values.astype(np.int64) * size, offsets_of(room.astype(np.int64) * size)
             spare = padded.lengths - np.diff(spans[lengths.offsets])

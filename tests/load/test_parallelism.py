@@ -13,6 +13,7 @@ import raypack
 from raypack.errors import ConfigError
 from tests.integrations.recipes import on_ranks, summed_loss
 from tests.samples import documents, id_lists, ids_job, run, stored_rows, text_job, write_jsonl
+from tests.tokenize.support import BERT
 from tests.transform.models import VOCABULARY, tiny
 
 EXAMPLES = id_lists(60, longest=45, vocabulary=VOCABULARY)
@@ -48,6 +49,18 @@ def test_every_segment_starts_at_the_multiple_and_the_loss_is_unchanged(tmp_path
     assert raypack.step_loss(model, batch).item() == pytest.approx(expected.item(), abs=1e-4)
     assert tokens == counts["tokens_written"] == sum(map(len, EXAMPLES)) and cli("verify", data)[0] == 0
     assert "pad_to" in layout or counts["tokens_padding"] == 32 * counts["rows"] - tokens
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_aligned_masked_tensors_give_the_batches_of_compact_rows(tmp_path, side):
+    texts, batches = ["the cat sat", "a dog ran home", "birds fly south in winter"] * 3, []
+    layout = {"length": 32, "segment_multiple": 8, "pad_side": side}
+    for form in ("compact", "tensors"):
+        output = {"path": tmp_path / form, "form": form}
+        run(text_job(tmp_path, BERT, texts, fields={"text": {"objective": "masked"}}, layout=layout, output=output))
+        (batch,) = raypack.Loader(tmp_path / form, global_batch_size=4, evaluate=True)
+        batches.append({name: batch[name].tolist() for name in ("original_ids", "input_ids", "labels", "segment_ids")})
+    assert batches[0] == batches[1]
 
 
 def test_a_length_that_is_no_multiple_is_refused(tmp_path):
