@@ -22,7 +22,8 @@ def numbers_of(array: pa.Array) -> npt.NDArray[Any] | None:
     if array.null_count:
         return None
     if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
-        return array.to_numpy(zero_copy_only=False)
+        numbers = array.to_numpy(zero_copy_only=False)
+        return None if kind == pa.uint64() and numbers.max(initial=0) >= 2**63 else numbers  # a batch holds int64
     if pa.types.is_fixed_size_list(kind):
         sizes = {kind.list_size}
     elif pa.types.is_list(kind) or pa.types.is_large_list(kind):

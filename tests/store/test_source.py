@@ -4,6 +4,7 @@ import json
 from itertools import groupby
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from torch import Tensor
@@ -82,6 +83,17 @@ def test_a_field_comes_as_a_tensor_in_every_batch_or_in_none(tmp_path):
             (tmp_path / f"{number}/_manifest.json").write_text(json.dumps(manifest))
         batches = list(raypack.Loader(tmp_path / f"{number}", global_batch_size=4))
         assert {name: {type(batch[name]) for batch in batches} for name in expected} == expected
+
+
+def test_integers_too_large_for_int64_come_exactly_in_lists(tmp_path):
+    hashes = [*range(7), 2**64 - 1]
+    columns = {"hash": pa.array(hashes, pa.uint64()), "count": pa.array(range(8), pa.uint64())}
+    pq.write_table(pa.table(columns | {"ids": [[1, 2]] * 8}), tmp_path / "in.parquet")
+    fields = {"ids": IDS, "hash": VALUE, "count": VALUE}
+    run(ids_job(tmp_path, [], input=tmp_path / "in.parquet", fields=fields, layout={"mode": "pad"}))
+    batches = list(raypack.Loader(tmp_path / "out", global_batch_size=2))
+    assert sorted(value for batch in batches for value in batch["hash"]) == hashes
+    assert {(type(batch["hash"]), type(batch["count"])) for batch in batches} == {(list, Tensor)}
 
 
 def test_where_that_is_not_known_a_change_is_said_and_lasts(tmp_path, monkeypatch, caplog):
