@@ -106,6 +106,8 @@ def serve(pipe: Connection, parent: int, stages: list[Stage]) -> None:
         return
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    # A fork has none of the parent's threads, and `tokenizers` would wait for them. Each CPU has a worker anyway.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # not through the parent's progress bar
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

@@ -13,7 +13,8 @@ import pytest
 import raypack
 from raypack.errors import ConfigError
 from raypack.runners import choose as runner
-from tests.samples import ROOT, id_lists, ids_job, jsonl, run, save, shard_bytes, wait_until
+from tests.samples import ROOT, documents, id_lists, ids_job, jsonl, run, save, shard_bytes, text_job, wait_until
+from tests.tokenize.support import GPT2
 
 SCRIPT = """
 import os, time
@@ -47,6 +48,16 @@ def test_the_bytes_are_those_of_one_process(name, tmp_path, monkeypatch):
     raypack.run(raypack.load_config(job[0], [*job[1:], "runner=local", f"output.path={tmp_path}/one"]))
     assert "Runner: processes (up to 3," in log and len(shard_bytes(tmp_path / "one")) > 3
     assert shard_bytes(tmp_path / "forked") == shard_bytes(tmp_path / "one")
+
+
+def test_forked_workers_do_not_wait_for_the_threads_of_tokenizers(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
+    settings = text_job(tmp_path, GPT2, documents(200))
+    job = forked(save(tmp_path, settings), "runner=auto", "tokenizer.engine=tokenizers")
+    try:
+        assert "Runner: processes" in job.communicate(timeout=90)[1] and job.returncode == 0
+    finally:
+        job.kill()
 
 
 def test_an_archives_chunks_are_shared_and_its_first_bad_record_is_named(tmp_path):
