@@ -9,13 +9,28 @@ from collections.abc import Iterator
 
 from raypack.config.columns import parse_template, templates_of
 from raypack.job.prepare import Job
+from raypack.read import Inputs
 from raypack.select.conditions import Comparison
 from raypack.tokenize.fields.encode import is_itself, own_specials
 
 
-def corrections(job: Job) -> list[str]:
+def corrections(job: Job, inputs: Inputs) -> list[str]:
     """They are stored in these words, so never reword one."""
-    return sorted(set(_applying(job)))
+    return sorted({*_of_reading(job, inputs), *_applying(job)})
+
+
+def _of_reading(job: Job, inputs: Inputs) -> Iterator[str]:
+    for name, format in {(file.source, file.format) for file in inputs.files}:
+        selection = job.selections[name]
+        if format in ("json", "jsonl") and not all(key.isascii() for key in selection.asked):
+            yield "JSON keys that are not ASCII"
+        if format in ("csv", "tsv") and not job.config.sources[name].columns:
+            yield "the search for a CSV file's header"
+        if selection.mapper:
+            yield "example ids under a map"
+    for shards in job.shards.values():
+        if any(field.objective.name == "masked" and field.segment_multiple > 1 for field in shards.shape.fields):
+            yield "the tokens of masked tensors with segment_multiple"
 
 
 def _applying(job: Job) -> Iterator[str]:

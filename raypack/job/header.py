@@ -28,7 +28,7 @@ def manifest_header(job: Job, plan: InputPlan) -> dict[str, Any]:
         "engine": ", ".join(dict.fromkeys(tokenizer.engine for tokenizer in tokenizers.values())) or None,
         "tokenizers": {key: tokenizer.describe() for key, tokenizer in tokenizers.items()},
         "sources": list(job.config.sources),
-        "corrections": corrections(job),
+        "corrections": corrections(job, plan.inputs),
     }
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -14,6 +14,7 @@ from raypack.core.field import Shape
 from raypack.core.ragged import BoolArray, Int64Array, Ragged, as_arrow, list_array, offsets_of, stretches_of
 from raypack.core.units import ROWS, TRAINED, groups_of, measure_units, take_rows, unit_offsets
 from raypack.errors import ConfigError
+from raypack.read.fan_out import record_ids
 from raypack.store.source import Source
 from raypack.transform.columns import SOURCE_ID
 
@@ -33,12 +34,11 @@ class Exclusion:
         self._source, self._shape, self.ids = source, shape, ids
         self._units, self._losses = [np.zeros(0, np.int64)], [np.zeros((0, TRAINED + len(shape.fields)), np.int64)]
         self.inputs = np.full(len(ids), -1)  # each id's input source
-        last_id, done = cache(self._read), 0
-        # Ids rise from shard to shard, so a few ids need only a few shards.
-        while done < len(ids) and (number := bisect_left(range(len(source.shards)), ids[done], key=last_id)) < len(
-            source.shards
-        ):
-            done = int(np.searchsorted(ids, last_id(number), side="right"))
+        last_ids = cache(self._read)
+        # Ids rise from shard to shard, so a few ids need only a few shards. Where an earlier release gave new ids to
+        # only some chunks of a map, it is their records' ids that rise.
+        self._search(ids, lambda number: last_ids(number)[0])
+        self._search(np.sort(record_ids(ids[self.inputs < 0])), lambda number: last_ids(number)[1])
         if len(missing := ids[self.inputs < 0]):
             raise ConfigError(
                 f"exclude: the source {name} has no example with the id {missing[0]}. Take ids from a batch's "
@@ -51,8 +51,14 @@ class Exclusion:
                 "exclude: the source %s was written with input.repeat, whose copies have ids of their own.", name
             )
 
-    def _read(self, number: int) -> int:
-        """Notes what one shard loses, and gives its largest id."""
+    def _search(self, rising: Int64Array, last_of: Callable[[int], int]) -> None:
+        """Calls `last_of`, which gives a shard's largest id, on at least the shards that hold these ids."""
+        shards, done = range(len(self._source.shards)), 0
+        while done < len(rising) and (number := bisect_left(shards, rising[done], key=last_of)) < len(shards):
+            done = int(np.searchsorted(rising, last_of(number), side="right"))
+
+    def _read(self, number: int) -> tuple[int, int]:
+        """Notes what one shard loses, and gives its largest example id and its last record's id."""
         source = self._source
         with source.dataset.reading():
             table = source.dataset.countable_rows(source.shards[number])
@@ -67,7 +73,7 @@ class Exclusion:
             touched = np.flatnonzero(losses.any(axis=1))
             self._units.append(first + touched)
             self._losses.append(losses[touched])
-        return int(ids.values.max())
+        return int(ids.values.max()), int(record_ids(ids.values).max())
 
 
 class Exclusions:

@@ -25,6 +25,7 @@ from raypack.load.ranks import in_job_directory
 from raypack.load.sources import Sources, Written
 from raypack.order.dealing import Dealing
 from raypack.order.steps import Schedule
+from raypack.read.fan_out import record_ids
 
 log = logging.getLogger(__name__)
 
@@ -144,7 +145,7 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
         return self._plans[epoch]
 
     def _input_order(self, evaluate: bool) -> Int64Array:
-        """The rows' places, sorted by source, example id and piece. It reads all rows once."""
+        """The rows' places, sorted by source, record, example id and piece. It reads all rows once."""
         if self._shape.mode == "pack":
             raise ConfigError(
                 'order="input" needs one example in each row, and these are packed. Write the dataset with '
@@ -172,5 +173,5 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
             table, sizes = self._read(sources, units, passes)
             ids = Ragged.from_arrow(table["example_ids"]).values
             offsets = Ragged.from_arrow(table[pieces]).values if pieces in table.column_names else np.zeros_like(ids)
-            keys.append(np.stack([offsets, ids, sources.repeat(sizes)]))
+            keys.append(np.stack([offsets, ids, record_ids(ids), sources.repeat(sizes)]))
         return np.lexsort(np.concatenate(keys, axis=1))

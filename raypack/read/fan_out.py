@@ -4,6 +4,9 @@ An example id is `slot << 40 | place`, and places below 2**39 are records. The u
 out among its records in their order, and a record's examples count up from the start of its share. So the ids are
 unique and rise with the input, and each tells its record with no count from the file's start.
 
+A worker cannot know whether a record of another chunk gives several examples. So wherever any record could, all get
+such ids. Datasets stored by earlier releases may have both kinds in one file, so compare them by `record_ids`.
+
 No file's length is known here, so shares shrink along the file: each doubling of a number has the same room as the one
 before. That is done for a place's upper 19 bits and again for its lower 20, since a file of lines has few records in
 each block of 2**20 places.
@@ -38,7 +41,7 @@ def fan_out(
     starts, room = _shares(records)
     room, totals = room * origin.can_fan_out, np.add.reduceat(counts, firsts)[owners]
     moved = np.isin(ids >> PLACE_BITS, ids[several] >> PLACE_BITS)
-    for index in np.flatnonzero(moved & (totals > room)).tolist():
+    for index in np.flatnonzero(moved & (totals > np.maximum(room, 1))).tolist():
         faults.setdefault(
             index,
             f"it gives {totals[index]:,} examples, and this far into its file there are ids for {room[index]:,}. "
@@ -51,6 +54,16 @@ def fan_out(
     else:
         origin.counts.records_added += len(parents) - len(ids)
     return parents, np.where(moved[parents], starts[parents] + positions(np.bincount(owners[parents])), ids[parents])
+
+
+def shared_out_ids(ids: Int64Array) -> Int64Array:
+    """The ids with each record's own replaced by the first of its share. A record that has no share keeps its own.
+
+    >>> (shared_out_ids(np.array([0, HALF + 1])) - HALF).tolist()
+    [0, 1]
+    """
+    starts, room = _shares(ids)
+    return np.where((ids & PLACE_MASK < HALF) & (room > 0), starts, ids)
 
 
 def record_ids(ids: Int64Array) -> Int64Array:

@@ -9,7 +9,7 @@ import numpy as np
 from raypack.config.schema import Condition
 from raypack.core.chunk import Origin, Place, RecordColumn, Records, Wanted, without_nulls
 from raypack.core.ragged import BoolArray, Int64Array
-from raypack.read.fan_out import fan_out
+from raypack.read.fan_out import fan_out, shared_out_ids
 from raypack.read.formats.columns import Parsed, their_name
 from raypack.read.formats.json_records import ABSENT, columns_of, pick
 from raypack.read.limits import PLACE_MASK
@@ -111,6 +111,8 @@ class Selection:
         records = records if chosen.all() else records.take(np.flatnonzero(chosen))
         if self.mapper and origin.checksum:
             origin.checksum = with_results(origin.checksum, records.ids & PLACE_MASK, records.columns)
+        if self.mapper and origin.can_fan_out:  # after the checksum, which stored datasets have from the ids before
+            records.ids = shared_out_ids(records.ids)
         return records
 
     def _test(self, found: Candidates) -> None:

@@ -41,8 +41,8 @@ def test_examples_are_in_input_order_counted_and_traced_whatever_the_chunks(plac
     assert places == [str(first - 99) for first, _ in EXPECTED]
 
 
-def test_other_sources_and_maps_without_lists_keep_their_ids(place):
-    plain = {"paths": write_jsonl(place / "plain.jsonl", numbered(2)), "map": lambda record: record}
+def test_sources_without_a_map_keep_their_ids(place):
+    plain = {"paths": write_jsonl(place / "plain.jsonl", numbered(2))}
     generator = {"paths": "in.jsonl", "map": lambda record: (yield from windows(record))}
     manifest = run(job(numbered(60), input=[plain, generator, plain]))
     examples = examples_of(stored_rows("out"))
@@ -119,4 +119,48 @@ def test_stored_ids_never_change_and_a_record_without_room_is_a_bad_record():
         2,
         3,
     ]
-    assert "gives 1,249 examples, and this far into its file there are ids for 1,248" in faults[2] and 3 in faults
+    assert "gives 1,249 examples, and this far into its file there are ids for 1,248" in faults[2] and 3 not in faults
+
+
+def doubles_one(record):
+    return [record, record] if record["ids"][0] == 120 else record
+
+
+DOUBLED = [[first, 1] for first in sorted([*range(100, 160), 120])]
+PADDED = {"mode": "pad", "length": 4}
+
+
+def test_a_map_that_doubles_one_record_gives_the_same_rising_ids_for_any_chunk_size(place):
+    run(job(numbered(60), {"map": doubles_one}))
+    run(job(source={"map": doubles_one}, chunk_mb=1, output={"path": "whole"}))
+    assert written() == DOUBLED and examples_of(stored_rows("out")) == examples_of(stored_rows("whole"))
+
+
+@pytest.fixture
+def ids_by_chunk(place, monkeypatch):
+    """The ids, in input order, of a dataset in which only the doubled record's chunk has new ids, as in 0.1.0."""
+    with monkeypatch.context() as patch:
+        patch.setattr("raypack.read.selection.shared_out_ids", lambda ids: ids)
+        run(job(numbered(60), {"map": doubles_one}, layout=PADDED))
+    examples = examples_of(stored_rows("out"))
+    ids = sorted(examples, key=examples.get)
+    assert ids != sorted(ids)
+    return ids
+
+
+def test_stored_ids_that_do_not_rise_are_put_in_input_order(ids_by_chunk):
+    rows = raypack.Rows("out", order="input")
+    assert [row.table["example_ids"][0][0].as_py() for row in rows] == ids_by_chunk
+
+
+def test_stored_ids_that_do_not_rise_can_each_be_excluded(ids_by_chunk):
+    for excluded in ids_by_chunk[::6]:
+        (batch,) = raypack.Loader("out", global_batch_size=61, exclude=[excluded])
+        assert set(batch["example_ids"].flatten().tolist()) == {*ids_by_chunk, -1} - {excluded}
+
+
+def test_stored_ids_that_do_not_rise_lead_to_their_lines(ids_by_chunk):
+    lines = [first - 99 for first, _ in DOUBLED]
+    assert [found["place"] for found in raypack.locate("out", ids_by_chunk)] == [f"line {line}" for line in lines]
+    results = {example_id: line for line, example_id in dict(zip(lines, ids_by_chunk, strict=True)).items()}
+    assert raypack.in_input_order("out", results) == list(range(1, 61))

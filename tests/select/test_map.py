@@ -139,20 +139,15 @@ def rest_after(source, name):
     return [batch["input_ids"].tolist() for batch in loader], saved["rest"]
 
 
-@pytest.mark.parametrize(("name", "dedup"), [("finished", "true"), ("unfinished", "false")])
-def test_released_work_stays_valid_while_its_map_gives_the_same_records(place, monkeypatch, name, dedup):
-    config = released(place, f"output.path={name}", f"dedup={dedup}")
-    kept = {path: path.read_bytes() for path in place.glob(f"{name}/part-*")}
-    monkeypatch.syspath_prepend(place)
-    with monkeypatch.context() as patch, pytest.raises(DatasetError, match=OTHER_RECORDS):
-        patch.setattr("trimming.KEPT", 2)
-        raypack.run(config)
-    for _ in range(2):
-        assert raypack.run(config)["counts"]["records_read"] == 60
-    assert {path: path.read_bytes() for path in kept} == kept
-    if name == "finished":
-        rest, expected = rest_after(name, name)
-        assert rest == expected
+def test_a_released_dataset_with_a_map_is_read_whole(place):
+    released(place)
+    rest, expected = rest_after("finished", "finished")
+    assert rest == expected
+
+
+def test_released_work_is_not_finished_with_other_example_ids(place):
+    with pytest.raises(DatasetError, match="predates a correction of example ids under a map"):
+        raypack.run(released(place, "output.path=unfinished", "dedup=false"))
 
 
 def test_a_state_over_raw_text_resumes_while_its_map_gives_the_same_records(place, cluster):

@@ -304,7 +304,7 @@ def test_a_rerun_says_what_a_dataset_predates(tmp_path, caplog, monkeypatch):
     source = write_jsonl(tmp_path / "in.jsonl", chats([ASK, ANSWER | {"weight": 0}, ASK, ANSWER]))
     settings = {"input": source, "tokenizer": SMOL, "fields": CHAT, "output": {"path": tmp_path / "out"}}
     with monkeypatch.context() as earlier:
-        earlier.setattr("raypack.job.header.corrections", lambda job: [])
+        earlier.setattr("raypack.job.header.corrections", lambda job, inputs: [])
         earlier.setattr("raypack.tokenize.chat.render.weight_of", lambda message: 1)
         manifest = run(settings)
     assert "predates" not in caplog.text

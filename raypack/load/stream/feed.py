@@ -132,7 +132,7 @@ class StreamFeed:
             versions,
             watch.checksum,
             watch.whole,
-            corrections(job),
+            corrections(job, plan.inputs),
             repeats,
             any(source.map for source in job.config.sources.values()),
         )
