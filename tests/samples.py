@@ -9,12 +9,12 @@ import sys
 import time
 from collections import defaultdict
 from pathlib import Path
-from unittest import mock
 
 import pyarrow.parquet as pq
 import yaml
 
 import raypack
+from tests.store.format_1 import rewrite_as_format_1
 
 ROOT = Path(__file__).parent.parent
 WORDS = ["the", "river", "Straße", "雪", "42", "carried", "stones,", "\n", "naïve", "🙂", "<|endoftext|>", "past", "  "]
@@ -59,9 +59,8 @@ def run(settings, **options):
 
 
 def run_as_format_1(settings):
-    """The bytes of dataset format 1."""
-    with mock.patch("raypack.write.writer.FORMAT_VERSION", 1):
-        return run(settings)
+    run(settings)
+    return rewrite_as_format_1(settings["output"]["path"])
 
 
 def shard_bytes(folder):

@@ -1,7 +1,7 @@
 """The Loader's feed for a dataset that brings its own order in lanes, as those of format 1 do when read alone."""
 
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +15,8 @@ from raypack.load.feed import WRITTEN, Block, Cursor, Settings, position_of, req
 from raypack.load.prefetch import prefetched
 from raypack.load.sources import Sources
 from raypack.order.steps import EqualSteps, steps_given
-from raypack.store.legacy.format_1 import Format1Shards
 from raypack.upgrade.lanes import LaneOrder, next_units
 from raypack.upgrade.states import is_in_lanes, saved_in_lanes
-
-GROUP_BYTES = 2**22  # to keep for each of a rank's lanes: a decoded row group, with room for value fields
 
 
 class LaneFeed:
@@ -37,9 +34,7 @@ class LaneFeed:
         (self._slots,) = settings.schedule.sizes
         self._steps = [EqualSteps(0, 0, len(self._source), self._slots)]
         self._source.indexes.budget += 2 * self._slots
-        reader = cast(Format1Shards, self._source.formats[1])
-        reader.fetches_lengths = settings.dealing.balance
-        reader.row_groups.cache.budget += GROUP_BYTES * -(-self._slots // settings.dealing.ranks)
+        self._source.older.prepare_lanes(-(-self._slots // settings.dealing.ranks), settings.dealing.balance)
 
     @property
     def counts(self) -> Counts:

@@ -15,9 +15,7 @@ from raypack.core.units import EXAMPLES, TOKENS, TRAINED, groups_of, in_order, m
 from raypack.errors import DatasetError
 from raypack.store.cache import Cache
 from raypack.store.index import Measures, measure_name, narrowed
-from raypack.store.legacy.examples import count_examples
-from raypack.store.legacy.format_1 import Format1Shards
-from raypack.store.legacy.format_2 import Format2Shards
+from raypack.store.legacy.shards import OlderShards, count_examples
 from raypack.store.manifest import StoredDataset
 from raypack.store.reader import ShardReader
 from raypack.store.shard import Shard
@@ -60,11 +58,11 @@ class Source:
         self.indexes: Cache[Measures] = Cache(INDEXES_KEPT)
         self.counted_as = self.shape  # a Loader's, whose `isolate` may give other labels than the indexes count
         self.keeps_cost = True  # without it, the indexes take less memory
-        self.formats: dict[int, RowReader] = {
-            1: Format1Shards(self.folder, self.shape, dataset.form),
-            2: Format2Shards(self.folder, self.shape.values),
-            3: FlatShards(self.folder, len(self.shards)),
-        }
+        self.older = OlderShards(self.folder, self.shape, dataset.form)
+        self._flat = FlatShards(self.folder, len(self.shards))
+
+    def _reader(self, shard: Shard) -> RowReader:
+        return self.older.reader_of(shard) or self._flat
 
     def _shard_edges(self) -> Int64Array:
         rows = offsets_of([counts.rows for counts in self.accounts.values()])
@@ -140,17 +138,17 @@ class Source:
         return self._take(list(self._by_shard(rows, starts)))
 
     def _take(self, found: list[tuple[Shard, Measures, Int64Array, Int64Array]]) -> pa.Table:
-        by_format: dict[int, list[ShardRows]] = {}
+        by_reader: dict[RowReader, list[ShardRows]] = {}
         for shard, index, rows, places in found:
             rising = rows.argsort()
-            by_format.setdefault(shard.format_version, []).append(ShardRows(shard, index, rows[rising], places[rising]))
+            by_reader.setdefault(self._reader(shard), []).append(ShardRows(shard, index, rows[rising], places[rising]))
         tables, wholes = [], []
-        for version, wanted in by_format.items():
+        for reader, wanted in by_reader.items():
             wholes.append(np.sort(np.concatenate([part.places for part in wanted])))
-            if len(by_format) > 1:  # each gives a table of its own
+            if len(by_reader) > 1:  # each gives a table of its own
                 wanted = [part._replace(places=np.searchsorted(wholes[-1], part.places)) for part in wanted]
             with self.dataset.reading():
-                tables.append(self.formats[version].take(wanted))
+                tables.append(reader.take(wanted))
         table = in_order(tables, wholes, np.ones(sum(map(len, wholes)), np.int64))
         return compact(table, self.shape) if self.dataset.form == "tensors" else table
 
@@ -169,13 +167,13 @@ class Source:
 
     def _fetch_index(self, shard: Shard) -> Any:
         with self.dataset.reading():
-            return self.formats[shard.format_version].fetch_index(shard)
+            return self._reader(shard).fetch_index(shard)
 
     def _parse_index(self, fetched: Any, number: int) -> Measures:
         shard = self.shards[number]
         fetched = self._fetch_index(shard) if fetched is None else fetched  # it was cached a moment ago
         with self.dataset.reading():
-            index = self.formats[shard.format_version].parse_index(shard, fetched, self.keeps_cost)
+            index = self._reader(shard).parse_index(shard, fetched, self.keeps_cost)
             if self.counted_as.isolates != self.shape.isolates:
                 counts = measure_units(self.dataset.countable_rows(shard), self.counted_as)
                 index.arrays |= {

@@ -24,6 +24,15 @@ def test_a_state_over_a_mixture_whose_weights_were_changed_resumes(monkeypatch):
     assert_resumes("mixture.yaml", EXPECTED["mixture"])
 
 
+def test_a_dataset_of_format_2_that_was_repaired_in_format_3_keeps_its_states(cli):
+    older = STORED.parent / "version_2"
+    mixture = raypack.load_mixture(older / "mixture.yaml")
+    sources = {"texts": older / "texts", "more": STORED / "repaired"}
+    assert cli("verify", STORED / "repaired")[0] == 0
+    expected = {name: entry for path in older.glob("expected*") for name, entry in json.loads(path.read_text()).items()}
+    assert_resumes(raypack.Mixture(**mixture.model_dump() | {"sources": sources}), expected["mixture"])
+
+
 def test_value_fields_come_back_as_they_were_stored():
     batch = next(iter(raypack.Loader(STORED / "values", global_batch_size=12, evaluate=True)))
     for name, values in EXPECTED["values"]["values"].items():
