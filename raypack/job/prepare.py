@@ -1,6 +1,6 @@
 """Resolves a config once on the driver: the input's chunks, the tokenizers and the rows' shape."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -93,21 +93,28 @@ def selections_of(config: Config) -> Selections:
     return selections
 
 
-def resolve_job(config: Config, sample: Reading, whole: Reading | None = None) -> Job:
+def resolve_job(
+    config: Config, sample: Reading, whole: Reading | None = None, commits: Mapping[str, str] | None = None
+) -> Job:
     selections = selections_of(config)
-    tokenizing = resolve_fields(config, lambda: list(sample(selections)))
+    tokenizing = resolve_fields(config, lambda: list(sample(selections)), commits=commits)
     classes = resolve_classes(config, whole and partial(whole, selections))
     return _job(config, selections, replace(tokenizing, classes=classes))
 
 
-def prepare(config: Config, inputs: Inputs | None = None) -> tuple[Job, InputPlan]:
-    """The job's own config has what it takes over from written datasets."""
+def prepare(
+    config: Config, inputs: Inputs | None = None, commits: Mapping[str, str] | None = None
+) -> tuple[Job, InputPlan]:
+    """Resolves a config. The job's own config has what it takes over from written datasets.
+
+    A rerun passes `commits`, from `tokenize.hub_commits`, to keep the tokenizers that the job began with.
+    """
     if not isinstance(config, Config):
         raise ConfigError(f"Expected a Config, from raypack.load_config(path); got {type(config).__name__}.")
     if inheritance := inherit(config):
-        return _prepare_from_datasets(config, inheritance)
+        return _prepare_from_datasets(config, inheritance, commits)
     plan = plan_input(config, inputs)
-    return replace(resolve_job(config, plan.first_records, plan.all_records), read_ahead=plan.read_ahead), plan
+    return replace(resolve_job(config, plan.first_records, plan.all_records, commits), read_ahead=plan.read_ahead), plan
 
 
 def inputs_of(config: Config) -> Inputs:
@@ -115,11 +122,13 @@ def inputs_of(config: Config) -> Inputs:
     return list_inputs(inheritance.config, inheritance.inputs()) if inheritance else list_inputs(config)
 
 
-def _prepare_from_datasets(given: Config, inheritance: Inheritance) -> tuple[Job, InputPlan]:
+def _prepare_from_datasets(
+    given: Config, inheritance: Inheritance, commits: Mapping[str, str] | None
+) -> tuple[Job, InputPlan]:
     config = inheritance.config
     plan = plan_input(config, list_inputs(config, inheritance.inputs()))
     tokenizing = resolve_fields(
-        config, list, inheritance.tokenizers(given), inheritance.value_types(), inheritance.per_token()
+        config, list, inheritance.tokenizers(given), inheritance.value_types(), inheritance.per_token(), commits
     )
     job = _job(config, selections_of(config), inheritance.adopted(tokenizing))
     return replace(job, shards=inheritance.shards(plan.inputs)), plan

@@ -5,13 +5,13 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from raypack import files
 from raypack.errors import ConfigError
+from raypack.files import retries
 
-DEFINITION = "tokenizer.json"
-COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "config.json")
+DEFINITION, SETTINGS = "tokenizer.json", "tokenizer_config.json"
+COMPANIONS = (SETTINGS, "special_tokens_map.json", "chat_template.jinja", "config.json")
 GENERATION, TOOL_TEMPLATE = FOR_CHATS = ("generation_config.json", "additional_chat_templates/tool_use.jinja")
 _SENTENCEPIECE = re.compile(r"\.model(\.v\w+)?$", re.IGNORECASE)  # Mistral's files end in a version
 CONVERT = (
@@ -41,15 +41,35 @@ def read(location: str, key: str) -> bytes | None:
         raise ConfigError(f"{key}: cannot read {files.shown(location)}: {reason}") from None
 
 
-def fetch(name: str, revision: str | None, key: str, chats: bool) -> dict[str, bytes]:
-    """The files, under the names that the hub gives them."""
+def fetch(name: str, revision: str | None, key: str, chats: bool) -> tuple[dict[str, bytes], str | None]:
+    """A tokenizer's files, under the names that the hub gives them, and their commit if they are from the hub."""
     companions = COMPANIONS + FOR_CHATS * chats
+    if os.path.exists(files.absolute(name)) or _has_file_suffix(name) or not _HUB_ID.fullmatch(name):
+        return _from_path(name, key, companions), None
+    try:
+        snapshot = _from_hub(name, revision, key)
+    except OSError as error:
+        at = f" at revision {revision}" if revision else ""
+        # The hub answers 401 for a repository that does not exist, so that it gives no private one away.
+        if re.search(r"HTTP status 40[14]|HFValidationError", str(error)):
+            raise ConfigError(
+                f"{key}: {name} is not a local path, and the hub has no {DEFINITION} for it{at}. Check the spelling; "
+                f"a private model needs `hf auth login`. A name is {_KINDS}."
+            ) from None
+        raise ConfigError(f"{key}: {name} is not a local path, and cannot be read from the hub{at}: {error}") from None
+    found = {file: (snapshot / file).read_bytes() for file in (DEFINITION, *companions) if (snapshot / file).exists()}
+    return found, snapshot.name
+
+
+def _has_file_suffix(path: str) -> bool:
+    return bool(_SENTENCEPIECE.search(path)) or path.lower().endswith(".json")
+
+
+def _from_path(name: str, key: str, companions: tuple[str, ...]) -> dict[str, bytes]:
     base, options = files.split_options(name)
     local = files.absolute(name)
     is_model = bool(_SENTENCEPIECE.search(base))
-    is_file = os.path.isfile(local) or ((is_model or base.lower().endswith(".json")) and not os.path.isdir(local))
-    if not is_file and not os.path.isdir(local) and _HUB_ID.fullmatch(name):
-        return _from_hub(name, revision, key, companions)
+    is_file = os.path.isfile(local) or (_has_file_suffix(base) and not os.path.isdir(local))
     definition = read(name if is_file else files.join(name, DEFINITION), key)
     if definition is None and os.path.isdir(local):
         _refuse_other_formats(name, sorted(os.listdir(local)), key)
@@ -82,69 +102,36 @@ def _refuse_other_formats(name: str, listed: list[str], key: str) -> None:
         )
 
 
-def _from_hub(name: str, revision: str | None, key: str, companions: tuple[str, ...]) -> dict[str, bytes]:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.utils import tqdm
-
-    class NoBar(tqdm):
-        """A stand-in for the hub's progress bar, which shows nothing."""
-
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
-
-    wanted = [DEFINITION, *companions]
-    # Stay with the cached commit, so that a rerun is quick and gets the same tokenizer.
-    cached = try_to_load_from_cache(name, DEFINITION, revision=revision)
-    commit = Path(cached).parent.name if isinstance(cached, str) else revision
-    try:
-        folder = Path(snapshot_download(name, revision=commit, allow_patterns=wanted, tqdm_class=NoBar))
-    except (OSError, ValueError) as error:
-        if isinstance(cached, str):  # the hub is out of reach, and the cache is partial
-            return _cached_files(name, Path(cached).parent, wanted, key)
-        responses = [getattr(failure, "response", None) for failure in (error, error.__cause__)]
-        status = next((response.status_code for response in responses if response is not None), None)
-        raise _hub_error(name, revision, status, key) from None
-    if not (folder / DEFINITION).exists():
-        _refuse_other_formats(name, _listing(name, folder.name) or [], key)
-        raise _hub_error(name, revision, 404, key)
-    return _cached_files(name, folder, wanted, key)
-
-
-def _cached_files(name: str, folder: Path, wanted: list[str], key: str) -> dict[str, bytes]:
-    """One commit's files. Offline, a file that was never downloaded must not pass for one that does not exist."""
-    from huggingface_hub import try_to_load_from_cache
-
-    found = {file: (folder / file).read_bytes() for file in wanted if (folder / file).exists()}
-    unknown = [file for file in wanted if try_to_load_from_cache(name, file, revision=folder.name) is None]
-    if unknown and (listed := _listing(name, folder.name)) is not None:
-        unknown = [file for file in unknown if file in listed]
-    elif b'"eos_token"' in found.get("tokenizer_config.json", b""):
-        unknown = []  # most repositories lack some of the others
-    if "tokenizer_config.json" in unknown:
-        raise ConfigError(
-            f"{key}: the cache has only part of {name}, and the hub could not be reached. Without its "
-            "tokenizer_config.json the EOS could be wrong. Run once with a connection, or name a folder."
-        )
-    if unknown:
-        log.warning("The hub could not be reached, and %s of %s is not cached. Check the EOS.", unknown[0], name)
-    return found
-
-
-def _listing(name: str, commit: str) -> list[str] | None:
+def _from_hub(name: str, revision: str | None, key: str) -> Path:
+    """The cache's folder for the commit that a revision is at. With a warm cache this takes one request."""
     import huggingface_hub as hub
+    from huggingface_hub.errors import EntryNotFoundError
 
-    with suppress(Exception):  # none is cached, or this release of the library keeps none
-        return [file.path for file in hub.get_cached_repo_tree(name, revision=commit)]
-    with suppress(Exception):  # each release has its own network errors
-        return hub.list_repo_files(name, revision=commit)
-    return None
+    def download(commit: str, listed: list[str]) -> Path:
+        if DEFINITION not in listed:
+            _refuse_other_formats(name, listed, key)
+        for file in (*COMPANIONS, *FOR_CHATS):
+            if file in listed:
+                hub.hf_hub_download(name, file, revision=commit)
+        if hub.try_to_load_from_cache(name, SETTINGS, revision=commit) is None:
+            with suppress(EntryNotFoundError):  # the cache then knows that there is none
+                hub.hf_hub_download(name, SETTINGS, revision=commit)
+        path = hub.hf_hub_download(name, DEFINITION, revision=commit)  # last, since offline it stands for them all
+        if hub.try_to_load_from_cache(name, DEFINITION, revision=revision) != path:
+            hub.hf_hub_download(name, DEFINITION, revision=revision)  # moves the cache's branch, for offline runs
+        return Path(path).parent
 
+    def attempt() -> Path:
+        try:
+            info = hub.model_info(name, revision=revision, timeout=retries.SILENCE_SECONDS)
+        except Exception as error:
+            path, settings = (hub.try_to_load_from_cache(name, f, revision=revision) for f in (DEFINITION, SETTINGS))
+            # Settings that were never downloaded must not pass for ones that do not exist: the EOS could be wrong.
+            if not files.is_offline(error) or not isinstance(path, str) or settings is None:
+                raise
+            cached = Path(path).parent
+            log.info("The hub was not reached, so %s comes from the cache, at commit %.8s.", name, cached.name)
+            return cached
+        return download(str(info.sha), [file.rfilename for file in info.siblings or ()])
 
-def _hub_error(name: str, revision: str | None, status: int | None, key: str) -> ConfigError:
-    at = f" at revision {revision}" if revision else ""
-    if status is None:
-        problem = "the hub could not be reached. Check the spelling and the connection"
-    else:
-        problem = f"the hub gave no {DEFINITION} for it{at} (HTTP {status}). Check the spelling"
-        problem += "; a gated or private model needs `hf auth login`" if status in (401, 403) else ""
-    return ConfigError(f"{key}: {name} is not a local path, and {problem}. A name is {_KINDS}.")
+    return files.retrying(attempt, name)

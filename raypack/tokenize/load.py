@@ -59,20 +59,45 @@ _DEFAULT_NAMES = USUAL_NAMES | {
 }
 
 
-def load_tokenizer(config: TokenizerConfig, where: str = "tokenizer", chats: bool = True) -> Tokenizer:
-    """`where` is the section's key, for messages. With `chats`, the engine must also suit templates' special tokens."""
+def load_tokenizer(
+    config: TokenizerConfig, where: str = "tokenizer", chats: bool = True, commits: Mapping[str, str] | None = None
+) -> Tokenizer:
+    """Loads the tokenizer that a section of the config names.
+
+    `where` is the section's key, for messages. With `chats`, the engine must also suit templates' special tokens.
+    A tokenizer on the hub is taken at its current commit, unless `commits`, from `hub_commits`, has an earlier one.
+    """
     template = _template_file(config, where)
     if config.name is None:
         return _from_vocabulary(config, template, where)
     if config.split != "whitespace" or config.min_count != 1 or config.max_size is not None:
         raise ConfigError(f"{where}: split, min_count and max_size apply to vocab, not to name.")
-    found = (config.given_files or fetch(config.name, config.revision, f"{where}.name", chats)) | template
+    revision = (commits or {}).get(_hub_name(config.name, config.revision), config.revision)
+    given = config.given_files
+    found, commit = (given, None) if given else fetch(config.name, revision, f"{where}.name", chats)
+    found = found | template
     if template:
         found.pop(TOOL_TEMPLATE, None)
     name = files.redact(config.name)
     if "tokenizer.model" in found:
         return _from_sentencepiece(name, found, config, where)
-    return _from_definition(name, found, config, where, chats)
+    tokenizer = _from_definition(name, found, config, where, chats)
+    return replace(tokenizer, revision=config.revision, commit=commit) if commit else tokenizer
+
+
+def hub_commits(entries: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """The commits that a job began with, from the `tokenizers` of its manifest or claim.
+
+    >>> hub_commits({"tokenizer": {"name": "me/model", "revision": "v2", "commit": "0a1b"}, "old": {"name": "me/old"}})
+    {'me/model@v2': '0a1b'}
+    """
+    from_hub = (entry for entry in entries.values() if isinstance(entry.get("commit"), str))
+    return {_hub_name(entry["name"], entry.get("revision")): entry["commit"] for entry in from_hub}
+
+
+def _hub_name(name: str, revision: str | None) -> str:
+    """A job that names another revision must not get the commit of the earlier one."""
+    return f"{name}@{revision}" if revision else name
 
 
 def _from_definition(name: str, found: dict[str, bytes], config: TokenizerConfig, where: str, chats: bool) -> Tokenizer:

@@ -50,14 +50,16 @@ def resolve_fields(
     stored: Mapping[str, Tokenizer] | None = None,
     value_types: dict[str, pa.DataType] | None = None,
     per_token: Mapping[str, PerToken] | None = None,
+    commits: Mapping[str, str] | None = None,
 ) -> Tokenizing:
     """`sample` reads the first chunk of each source. It is called only to learn the type of a value field.
 
-    A written dataset gives those types, and has `stored` tokenizers for its fields.
+    A written dataset gives those types, and has `stored` tokenizers for its fields. `commits`, from `hub_commits`,
+    keeps tokenizers from the hub at the commits that an earlier run took.
     """
     sequences = {name: field for name, field in config.fields.items() if field.kind != "value"}
     policies = {name: too_long_policy(config, name) for name in sequences}
-    keys, tokenizers = _load_tokenizers(config, sequences, stored or {})
+    keys, tokenizers = _load_tokenizers(config, sequences, stored or {}, commits)
     fields = {}
     for name, field in sequences.items():
         tokenizer = tokenizers[keys[name]] if name in keys else None
@@ -117,7 +119,10 @@ def tokenizer_key(name: str, field: FieldConfig) -> str:
 
 
 def _load_tokenizers(
-    config: Config, sequences: dict[str, FieldConfig], stored: Mapping[str, Tokenizer]
+    config: Config,
+    sequences: dict[str, FieldConfig],
+    stored: Mapping[str, Tokenizer],
+    commits: Mapping[str, str] | None,
 ) -> tuple[dict[str, str], dict[str, Tokenizer]]:
     """Each field's tokenizer's folder, and the tokenizer in each folder."""
     keys: dict[str, str] = {}
@@ -136,7 +141,8 @@ def _load_tokenizers(
     chats = {keys[name] for name, field in sequences.items() if field.kind == "chat" or templates_of(field)}
     kept = {keys[name]: tokenizer for name, tokenizer in stored.items() if name in keys}
     return keys, {
-        key: kept.get(key) or load_tokenizer(*section, chats=key in chats) for key, section in sections.items()
+        key: kept.get(key) or load_tokenizer(*section, chats=key in chats, commits=commits)
+        for key, section in sections.items()
     }
 
 

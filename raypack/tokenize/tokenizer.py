@@ -51,7 +51,7 @@ _SAMPLE = [
 _FIRST_SETTINGS = {"vocab_size", "special_text", "split", "roles", "special_tokens", "added_tokens", "start_marker"}
 _FIRST_SETTINGS |= {"end_marker", "unknown_id", "byte_level", "chat_templates", "template_tokens"}
 # Stop tokens only confirm where a template ends a turn, and what was amended shows in the rest.
-_UNHASHED = ("name", "engine", "stop_tokens", "amended")
+_UNHASHED = ("name", "engine", "stop_tokens", "amended", "revision", "commit")
 
 _live: OrderedDict[tuple[str, str, Specials], Engine] = OrderedDict()
 
@@ -83,6 +83,8 @@ class Tokenizer:
     target_start: tuple[int, ...] | None = None
     target_end: tuple[int, ...] | None = None
     amended: bool = False  # the files beside its definition changed its ids
+    revision: str | None = None  # the branch or tag on the hub that the job named, if any
+    commit: str | None = None  # on the hub, of all its files
     mismatches: list[str] | None = None  # if given, it gets the sampled text on which the engine is not the reference
 
     def __repr__(self) -> str:

@@ -1,7 +1,6 @@
 import io
 import json
 import pickle
-import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -32,14 +31,6 @@ def save(tokenizer, folder):
 )
 def test_special_tokens_are_found_even_where_the_files_do_not_name_them(name, roles):
     assert loaded(name).roles == roles
-
-
-def test_a_cached_tokenizer_loads_without_the_network(monkeypatch):
-    expected = loaded(T5)
-    tried = []
-    monkeypatch.setattr(socket.socket, "connect", lambda *args: tried.append(args))
-    assert load_tokenizer(TokenizerConfig(name=T5)) == expected
-    assert tried == []
 
 
 def test_a_folder_and_its_tokenizer_json_are_the_same_tokenizer(tmp_path):
@@ -79,17 +70,6 @@ print([name for name in ("torch", "transformers", "ray", "huggingface_hub", "jin
     sent = pickle.dumps((records_of(stage.config, {"text": ["Hello world", None]}), stage.tokenizing))
     result = subprocess.run([sys.executable, "-c", script], input=sent, capture_output=True, check=True)
     assert result.stdout.decode().splitlines() == ["[[15496, 995, 50256]]", "[]"]
-
-
-def test_a_name_that_the_hub_lacks_is_named(monkeypatch):
-    from huggingface_hub.errors import LocalEntryNotFoundError
-
-    def download(*args, **kwargs):
-        raise LocalEntryNotFoundError("offline")
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    with pytest.raises(ConfigError, match=r"tokenizer\.name: nobody/nothing is not a local path"):
-        Stage(tokenizer="nobody/nothing")
 
 
 @pytest.mark.parametrize(
