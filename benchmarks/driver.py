@@ -33,7 +33,7 @@ from raypack.runners.ray.envelope import unwrap
 from raypack.runners.ray.resources import task_options
 from raypack.runners.ray.runner import RayRunner, from_tasks
 from raypack.runners.ray.session import quiet_ray
-from raypack.write.receipt import Receipt, encoded
+from raypack.write.staging import Receipt, encode_chunk
 
 
 def wait(chunk: Any, receipt: Receipt) -> list[Receipt]:
@@ -55,7 +55,7 @@ def measure(scratch: Path, chunks: int) -> None:
     (scratch / "in.jsonl").write_text("".join(json.dumps({"ids": [7] * size}) + "\n" for size in range(1, 2000, 5)))
     job, plan = prepare(raypack.Config(input=str(scratch / "in.jsonl"), fields={"ids": {"kind": "tokens"}}))
     (rows,) = in_process([Task(plan.work[0])], real := stages_of(job, tensors=False))
-    stages = [real[0], Stage("wait", partial(wait, receipt=encoded(rows, job.shape, 3)[0]))]
+    stages = [real[0], Stage("wait", partial(wait, receipt=encode_chunk(rows, job.shape)[0]))]
     tasks = [Task(plan.work[0]._replace(index=index)) for index in range(chunks)]
 
     def one_task_each() -> Iterable[Receipt]:

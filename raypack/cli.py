@@ -1,6 +1,7 @@
 """The `raypack` command. Each command imports what it needs, so that those without Ray start quickly."""
 
 import atexit
+import contextlib
 import gc
 import json
 import logging
@@ -9,14 +10,16 @@ import shlex
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from raypack.core.wording import amount
-from raypack.errors import ConfigError, DatasetError, RaypackError, refuse_windows
+from raypack.errors import ConfigError, DatasetError, InputError, OutputError, RaypackError, refuse_windows
 
 if TYPE_CHECKING:
     from raypack.config import Config
@@ -100,23 +103,90 @@ def init(
     say(f"Wrote {output}. Read it, and then: raypack run {shlex.quote(str(output))}")
 
 
-@app.command(epilog="Example: raypack run job.yaml layout.length=4096")
+class _RunCommand(TyperCommand):
+    """The `run` command, which under `--json` also reports a wrong command line as JSON."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        as_json = "--json" in args
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            if as_json and hasattr(error, "format_message"):
+                _print_lines([{"error": {"kind": "config", "message": error.format_message()}}])
+            raise
+
+
+@app.command(cls=_RunCommand, epilog="Example: raypack run job.yaml layout.length=4096")
 def run(
     config: ConfigFile,
     overrides: Overrides = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Start afresh. Removes only raypack's files.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the folder's dataset, once the new one is whole.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan and an estimate. Write nothing.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only the result or the error, as JSON.")] = False,
 ) -> None:
     """Write the dataset. A rerun finishes or repairs it."""
+    try:
+        with _stdout_to_stderr() if as_json else contextlib.nullcontext():
+            result = _run(config, overrides or [], overwrite, dry_run)
+    except Exception as error:
+        kind, status = _kind_and_status(error)
+        if as_json:
+            _print_lines([{"error": {"kind": kind, "message": str(error)}}])
+        if not isinstance(error, RaypackError):
+            raise
+        logging.getLogger("raypack").error("Error: %s", error)
+        raise typer.Exit(status) from None
+    if as_json:
+        _print_lines([result])
+
+
+def _run(config: str, overrides: list[str], overwrite: bool, dry_run: bool) -> dict[str, Any]:
     from raypack.config import load_config
 
-    started, job = time.monotonic(), load_config(config, overrides or [])
+    started, job = time.monotonic(), load_config(config, overrides)
     from raypack.examine.views import terminal
+
+    if dry_run:
+        from raypack.write.dry_run import dry_run as plan_job
+
+        terminal.show_dry_run(plan := plan_job(job, overwrite))
+        return plan
+    from raypack.files import redact
     from raypack.store.manifest import StoredDataset
     from raypack.write.run import run as write
 
-    write(job, overwrite=overwrite)
-    terminal.show_summary(StoredDataset(str(job.output.path)))
+    manifest = write(job, overwrite=overwrite)
+    terminal.show_summary(dataset := StoredDataset(str(job.output.path)))
     terminal.say(f"Done in {time.monotonic() - started:.1f} s.")
+    return {"path": redact(dataset.folder.location), "commit": manifest.get("commit", 1), "counts": manifest["counts"]}
+
+
+def _kind_and_status(error: Exception) -> tuple[str, int]:
+    """What kind of failure a run had, and the exit status that tells an orchestrator so."""
+    if not isinstance(error, RaypackError):
+        return "internal", 1
+    if error.temporary:
+        return "temporary", os.EX_TEMPFAIL
+    if isinstance(error, OutputError):
+        return "output", 4
+    return ("input", 3) if isinstance(error, InputError | DatasetError) else ("config", 2)
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Sends all that is printed to standard error, also by a user's map or by a worker process."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        if sys.__stdout__:
+            sys.__stdout__.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 @app.command(epilog="Example: raypack preview job.yaml --rows 2")
@@ -265,7 +335,7 @@ def _inspect_dataset(directory: str, row: int | None, as_json: bool, html: Path 
     if row is not None:
         stored = dataset.row(row)
         decoded = segments(as_compact(stored, dataset.shape), dataset.shape, tokenizers_of(dataset), dataset.seed)
-        inputs = read_inputs(dataset.folder) or Inputs([], [])
+        inputs = read_inputs(dataset) or Inputs([], [])
         places = locate(inputs, [segment.example_id for segment in decoded])
         if as_json:
             about = [place._asdict() | {"text": segment.texts} for place, segment in zip(places, decoded, strict=True)]

@@ -26,8 +26,8 @@ def in_input_order(dataset: str | os.PathLike[str], results: Mapping[Any, Any], 
     a table or a CSV file there is an entry for each record. Several files follow each other in their input order. It
     reads the input again, which must be as it was. The id -1, which marks filler, is ignored.
     """
-    folder = StoredDataset(dataset).folder
-    inputs = read_inputs(folder)
+    stored = StoredDataset(dataset)
+    folder, inputs = stored.folder, read_inputs(stored)
     if inputs is None or any(source.inherited or source.passes > 1 for source in inputs.sources):
         raise DatasetError(f"{folder} must be written straight from its input files, and without input.repeat.")
     if changed := changed_since_listed(inputs.files):

@@ -136,7 +136,7 @@ def _rows_of(example_ids: Any) -> Ragged:
 
 def _inputs_of(sources: Sources) -> list[tuple[str | None, Inputs]]:
     """Each dataset's name in the mixture, and its input files."""
-    saved = (read_inputs(source.folder) for source in sources.all)
+    saved = (read_inputs(source.dataset) for source in sources.all)
     names = sources.names if sources.mixture else [None]
     return [(name, listed or Inputs([], [])) for name, listed in zip(names, saved, strict=True)]
 

@@ -17,16 +17,15 @@ from raypack.job.stored import read_inputs, tokenizers_of
 from raypack.store.manifest import INPUTS, StoredDataset
 from raypack.store.shard import NAME, find_faults
 from raypack.store.source import Source
-from raypack.write.ownership import tokenizer_files
 
 
 def problems(dataset: StoredDataset) -> Iterator[str]:
     """All that is wrong, in words."""
-    names = set(dataset.folder.sizes())
-    yield from (f"{name} is missing" for name in sorted({INPUTS, *tokenizer_files(dataset.header)} - names))
-    if INPUTS in names and read_inputs(dataset.folder) is None:
+    damaged = dataset.damaged_files()
+    yield from (f"{name} {fault}" for name, fault in damaged.items())
+    if INPUTS not in damaged and read_inputs(dataset) is None:
         yield f"{INPUTS} cannot be read"
-    if tokenizer_files(dataset.header) <= names:
+    if not damaged:
         for key, tokenizer in tokenizers_of(dataset).items():
             if tokenizer.fingerprint != dataset.header["tokenizers"][key]["fingerprint"]:
                 yield f"the files in _{key}/ are not those that were saved"

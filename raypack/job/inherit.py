@@ -253,7 +253,7 @@ def _merged(name: str, given: FieldConfig, stored: dict[str, Any], config: Confi
 
 
 def _listed(name: str, source: Source, section: SourceConfig) -> Inputs:
-    saved = read_inputs(source.folder)
+    saved = read_inputs(source.dataset)
     if saved is None:
         raise DatasetError(
             f"{source.folder.name(INPUTS)} is missing or damaged. Run that dataset's job again to restore it."

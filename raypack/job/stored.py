@@ -3,6 +3,7 @@
 # These types are built as the module loads, for msgspec.
 # mypy: disable-error-code="misc, valid-type, operator"
 
+import json
 from typing import Any, Literal, NotRequired
 from weakref import WeakKeyDictionary
 
@@ -24,8 +25,19 @@ _TOKENIZERS_TYPE = json_object(
 _tokenizers: WeakKeyDictionary[StoredDataset, dict[str, Tokenizer]] = WeakKeyDictionary()
 
 
-def read_inputs(folder: Folder) -> Inputs | None:
+def read_inputs(dataset: StoredDataset) -> Inputs | None:
     """The files that a dataset was made from, or None where that list is missing or damaged."""
+    try:
+        saved = json.loads(dataset.read_file(INPUTS))
+    except (ValueError, RecursionError) as error:
+        if getattr(error, "temporary", False):
+            raise
+        return None
+    return parse_inputs(dataset.folder, saved)
+
+
+def parse_inputs(folder: Folder, saved: Any) -> Inputs | None:
+    """A stored list of input files, or None if it is damaged."""
 
     def checked(data: Any) -> None:
         check(folder, INPUTS, data, _INPUTS_TYPE)
@@ -34,7 +46,7 @@ def read_inputs(folder: Folder) -> Inputs | None:
                 checked(source["inherited"])
 
     try:
-        checked(saved := folder.read_json(INPUTS) or {})
+        checked(saved)
     except DamagedJsonError:
         return None
     inputs = Inputs.from_json(saved)
@@ -47,7 +59,7 @@ def tokenizers_of(dataset: StoredDataset) -> dict[str, Tokenizer]:
     def restored(key: str, entry: dict[str, Any]) -> Tokenizer:
         if (definition := DEFINITIONS[entry["engine"]]) not in entry["files"]:
             raise damaged_json(dataset.folder, MANIFEST, f"tokenizers.{key}.files lacks {definition!r}")
-        saved = {name: dataset.folder.read(tokenizer_file(key, name)).to_pybytes() for name in entry["files"]}
+        saved = {name: dataset.read_file(tokenizer_file(key, name)) for name in entry["files"]}
         return Tokenizer.restore(entry, saved)
 
     if dataset not in _tokenizers:

@@ -67,6 +67,11 @@ class InputFile(NamedTuple):
         """Whether a change of the same size would show in a listing."""
         return bool(self.mtime or self.version)
 
+    @property
+    def planned_by(self) -> tuple[Any, ...]:
+        """All that decides how the file is divided into chunks."""
+        return self.source, self.size, self.format, self.compression, self.column
+
     def looks_like(self, other: "InputFile") -> bool:
         """Whether the place, size and times show that both listings are of the same bytes."""
         same_ctime = self.ctime == other.ctime or not (self.ctime and other.ctime)
@@ -165,7 +170,7 @@ class Inputs:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the files' order, sizes and formats, which decide the chunks. Workers checksum the content."""
-        return _hashed((file.source, file.size, file.format, file.compression, file.column) for file in self.files)
+        return _hashed(file.planned_by for file in self.files)
 
     @cached_property
     def stamp(self) -> str:

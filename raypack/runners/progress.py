@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 
 from raypack.core.wording import amount
 
@@ -20,7 +21,11 @@ def progress(total_bytes: int, done_bytes: int, noun: str = "token") -> Iterator
         return f"{amount(tokens, noun)}, {tokens / max(time.monotonic() - started, 1e-3) / 1e6:.1f} M/s"
 
     def line() -> None:
-        print(f"{min(done / total, 1):4.0%} of the input: {words()}", file=sys.stderr, flush=True)
+        left = ""
+        if done_bytes < done < total:
+            seconds = (time.monotonic() - started) * (total - done) / (done - done_bytes)
+            left = f", about {timedelta(seconds=round(seconds))} left"
+        print(f"{min(done / total, 1):4.0%} of the input: {words()}{left}", file=sys.stderr, flush=True)
 
     with _bar(total, done) if sys.stderr.isatty() else contextlib.nullcontext() as update:
 

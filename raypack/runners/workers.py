@@ -62,7 +62,8 @@ class Worker:
         except (EOFError, OSError):
             return ClusterError(
                 f"{self._chunk} killed its worker. If the machine ran out of memory, lower chunk_mb or set runner: "
-                "local. A rerun keeps the finished chunks."
+                "local. A rerun keeps the finished chunks.",
+                temporary=True,
             )
 
     def reap(self) -> None:

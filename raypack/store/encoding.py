@@ -77,10 +77,10 @@ def encode_shard(rows: RowTable, shape: Shape) -> tuple[Shard, list[Any]]:
     end += encode_footer(empty_footer(table.schema), chunks, len(table))
     parts.append(end)
     entry = Shard(
-        shard_name(rows.origin),
+        shard_name(rows.origin, whole := checksum(parts)),
         rows=len(table),
         bytes=sum(map(len, parts)),
-        checksum=checksum(parts),
+        checksum=whole,
         units=len(measures),
         footer_bytes=len(end),
         footer_checksum=checksum([end]),

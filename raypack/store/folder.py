@@ -1,6 +1,7 @@
 """A local or remote folder whose files appear whole or not at all."""
 
 import contextlib
+import errno
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 
 from raypack import files
-from raypack.errors import DatasetError
+from raypack.errors import DatasetError, OutputError
 from raypack.store.cache import Cache
 
 T = TypeVar("T")
@@ -111,10 +112,41 @@ class Folder:
     def write_json(self, name: str, data: dict[str, Any]) -> None:
         self.write(name, json.dumps(data, default=str).encode() + b"\n")
 
+    def write_durably(self, name: str, data: bytes) -> None:
+        """Write a file so that, even after a power cut, it has either its earlier content or this."""
+        if not files.is_local(self.location):
+            return self.write(name, data)
+        self.write(temporary := f"{files.TEMPORARY_PREFIX}{name}", data)
+        self.sync([temporary])
+        self.move(temporary, name)
+        self.sync([""])
+
+    def sync(self, names: Iterable[str]) -> None:
+        """Flush local files or subfolders to disk. An object store has done so by the end of an upload."""
+
+        def flush(filesystem: pafs.FileSystem, path: str) -> None:
+            handle = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(handle)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network filesystems cannot sync a folder
+                    raise
+            finally:
+                os.close(handle)
+
+        for name in names if files.is_local(self.location) else ():
+            self._do("write", name, flush)
+
     def move(self, old: str, new: str) -> None:
         """Give a file another name. An object store keeps it under the old one too."""
         source = files.open_location(files.join(self.location, old))[1]
-        self._do("write", new, lambda filesystem, path: files.move_whole(filesystem, source, path))
+
+        def move(filesystem: pafs.FileSystem, path: str) -> None:
+            if "/" in new and not files.is_object_store(filesystem):
+                filesystem.create_dir(path.rpartition("/")[0])
+            files.move_whole(filesystem, source, path)
+
+        self._do("write", new, move)
 
     def remove(self, name: str) -> None:
         """Remove a file, and the subfolder that this leaves empty."""
@@ -134,16 +166,24 @@ class Folder:
         with contextlib.suppress(MissingFileError):
             self._do("remove", name, lambda filesystem, path: filesystem.delete_dir(path))
 
+    def remove_if_empty(self) -> None:
+        if files.is_local(self.location):
+            with contextlib.suppress(OSError):
+                os.rmdir(self.location)
+
     def _do(self, verb: str, name: str, action: Callable[[pafs.FileSystem, str], T]) -> T:
         filesystem, path = files.open_location(files.join(self.location, name))
         try:
             return files.retrying(lambda: action(filesystem, path), files.join(self.location, name))
         except (FileNotFoundError, NotADirectoryError) as error:
-            kind = DatasetError if verb == "write" else MissingFileError
+            kind = OutputError if verb == "write" else MissingFileError
             raise kind(f"Cannot {verb} {self.name(name)}: {_reason(error)}.") from None
         except OSError as error:
-            remedy = " Once that is mended, run the job again: it keeps the finished chunks." if verb == "write" else ""
-            raise DatasetError(f"Cannot {verb} {self.name(name)}: {_reason(error)}.{remedy}") from None
+            message = f"Cannot {verb} {self.name(name)}: {_reason(error)}."
+            if verb != "write":
+                raise DatasetError(message) from None
+            message += " Once that is mended, run the job again: it keeps the finished chunks."
+            raise OutputError(message, temporary=error.errno in (errno.ENOSPC, errno.EDQUOT)) from None
 
 
 class MissingFileError(DatasetError):

@@ -3,7 +3,8 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -26,8 +27,9 @@ from raypack.store.reader import ShardReader
 from raypack.store.schema import check_manifest, damaged_json
 from raypack.store.shard import NAME, DamagedShardError, Shard, Shards, checksum, damaged, size_fault
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _FIRST_WITH_CHECKSUM = 3
+_FIRST_WITH_CURRENT_SHARDS = 3
 MOST_SHARDS_LISTED = 20_000
 _FOR_EACH_CHUNK = ("shards", "input_checksums")
 
@@ -37,14 +39,48 @@ CLAIM = "_job.json"
 INPUTS = "_inputs.json"
 TIMINGS = "_timings.json"
 BAD_RECORDS = "_bad_records.jsonl"
+PROGRESS = "_progress"  # the subfolder of a run's staged files
 
 
 def tokenizer_file(key: str, name: str) -> str:
     return f"_{key}/{name}"
 
 
+def staged_name(name: str) -> str:
+    """The name under which a file waits for its commit. No reader of Parquet folders takes it for a shard."""
+    return f"{PROGRESS}/{name.rpartition('-')[0] if NAME.fullmatch(name) else name}"
+
+
+def side_files(header: Mapping[str, Any]) -> set[str]:
+    """The names of the small files that belong to a manifest or a claim."""
+    tokenizers = {tokenizer_file(key, name) for key, entry in header["tokenizers"].items() for name in entry["files"]}
+    return {INPUTS, TIMINGS, *tokenizers, *([BAD_RECORDS] if header.get("bad_records") else [])}
+
+
+def file_checksum(name: str, parts: Iterable[Any]) -> str:
+    """The manifest's checksum of a small file.
+
+    It leaves out the input files' times, so that a touched input does not change the manifest. A wrong time only makes
+    a rerun read that input again.
+    """
+    return checksum(re.sub(rb'"[mc]time": \d+', b"", part) for part in parts) if name == INPUTS else checksum(parts)
+
+
+def is_current_format(header: Mapping[str, Any]) -> bool:
+    return header.get("format_version") == FORMAT_VERSION
+
+
+def has_current_shards(manifest: Mapping[str, Any]) -> bool:
+    """Whether a dataset's shards can stay beside those that this release writes."""
+    return manifest["format_version"] >= _FIRST_WITH_CURRENT_SHARDS
+
+
 class DamagedManifestError(DatasetError):
     """The manifest's bytes are not those that were written."""
+
+
+class NewerFormatError(DatasetError):
+    """The dataset was written by a later release."""
 
 
 def encode_manifest(manifest: Mapping[str, Any]) -> bytes:
@@ -69,10 +105,11 @@ def _checked_parts(folder: Folder) -> dict[str, msgspec.Raw]:
     stated, version = (bytes(parts.get(key, b"")).strip(b'"') for key in ("checksum", "format_version"))
     number = int(version) if version.isdigit() else None
     # The version may be what is damaged, so a later one is believed only if the rest does not fit this one.
-    own_version = stated == _checksum({**parts, "format_version": str(FORMAT_VERSION).encode()}).encode()
-    if own_version and number == FORMAT_VERSION:
+    known = range(FORMAT_VERSION, _FIRST_WITH_CHECKSUM - 1, -1)
+    fits = (n for n in known if stated == _checksum({**parts, "format_version": str(n).encode()}).encode())
+    if (written_as := next(fits, None)) and number == written_as:
         return parts
-    if own_version:
+    if written_as:
         later = f" Upgrade raypack if it should have format_version {number}." if (number or 0) > FORMAT_VERSION else ""
         raise _damaged_manifest(folder, later)
     if not is_known_format(folder, number):
@@ -98,7 +135,7 @@ def _checksum(parts: Mapping[str, Any]) -> str:
 
 def is_known_format(folder: Folder, version: Any) -> bool:
     if isinstance(version, int) and version > FORMAT_VERSION:
-        raise DatasetError(
+        raise NewerFormatError(
             f"{folder} has format_version {version}, and this raypack reads up to {FORMAT_VERSION}. Upgrade raypack."
         )
     return isinstance(version, int)
@@ -153,6 +190,28 @@ class StoredDataset:
         for number, shard in enumerate(self.shards):
             hasher.update((" " * bool(number) + (shard.rows_checksum or shard.checksum)).encode())
         return hasher.hexdigest()
+
+    def read_file(self, name: str) -> bytes:
+        """One of the small files, checked against the manifest. An interrupted commit may have left it staged."""
+        for place in (name, staged_name(name)):
+            with contextlib.suppress(MissingFileError):
+                if self._is_intact(name, data := self.folder.read(place).to_pybytes()):
+                    return data
+        raise DatasetError(f"{self.folder.name(name)} is missing or damaged. Run its job again to restore it.")
+
+    def damaged_files(self) -> dict[str, str]:
+        """What is wrong with each small file that is not as it was written."""
+        faults = {}
+        for name in sorted(side_files(self.header) - {TIMINGS}):
+            try:
+                if not self._is_intact(name, self.folder.read(name).to_pybytes()):
+                    faults[name] = "does not match its checksum"
+            except MissingFileError:
+                faults[name] = "is missing"
+        return faults
+
+    def _is_intact(self, name: str, data: bytes) -> bool:
+        return "files" not in self.header or self.header["files"].get(name) == file_checksum(name, [data])
 
     def require_shards(self) -> None:
         """Refuse a dataset with a shard that is missing or has another size, unless listing it would take long."""
@@ -223,6 +282,8 @@ def _why_no_manifest(folder: Folder) -> str:
         return f"{folder} is unfinished: its job is running, or stopped early. Run the job again to finish it."
     if MANIFEST in names:
         return f"{folder.name(MANIFEST)} is damaged, or is not raypack's. If it is damaged, run its job again."
+    if any(map(NAME.fullmatch, names)):
+        return f"{folder} has shards, but its {MANIFEST} is missing. Run its job again to mend it."
     if not names:
         return f"There is no dataset at {folder}: the folder is missing or empty."
     return f"{folder} is not a raypack dataset: it has no {MANIFEST}."

@@ -58,10 +58,17 @@ MANIFEST_TYPE = json_object(
     bad_records=list[json_object(**_PLACE, reason=str)],
     warnings=NotRequired[dict[str, json_object(**_PLACE, message=str)]],
     validation=NotRequired[str],
+    files=NotRequired[dict[_FileName, str]],
     corrections=NotRequired[list[str]],
     input_checksums=NotRequired[list[list[str | None]]],
 )
-CLAIM_TYPE = json_object(fingerprint_parts=_SECTION, tokenizers=_TOKENIZERS, corrections=NotRequired[list[str] | None])
+CLAIM_TYPE = json_object(
+    fingerprint_parts=_SECTION,
+    config=json_object(output=_SECTION),
+    tokenizers=_TOKENIZERS,
+    corrections=NotRequired[list[str] | None],
+    replaces=NotRequired[list[_FileName]],
+)
 
 
 class DamagedJsonError(DatasetError):

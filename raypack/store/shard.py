@@ -19,7 +19,7 @@ from raypack.errors import DatasetError
 from raypack.store.folder import Folder, MissingFileError
 
 # With a split's name in theirs, `datasets` takes a folder's shards and leaves its other files.
-NAME = re.compile(r"part-(\d{8})-(\d{6})-(train|validation)\.parquet")
+NAME = re.compile(r"part-(\d{8})-(\d{6})(-[0-9a-f]{12})?-(train|validation)\.parquet")
 THREADS = 8
 _READ_BYTES = 2**23
 
@@ -47,17 +47,10 @@ class Shard:
 
     @property
     def key(self) -> tuple[int, int]:
-        match = NAME.fullmatch(self.path)
-        assert match, self.path
-        return int(match[1]), int(match[2])
+        return key_of(self.path)
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
-
-    def has_the_rows_of(self, earlier: "Shard") -> bool:
-        return (
-            self.rows_checksum == earlier.rows_checksum if earlier.rows_checksum else self.checksum == earlier.checksum
-        )
 
 
 class Shards(Sequence[Shard]):
@@ -82,9 +75,17 @@ class Shards(Sequence[Shard]):
 _VALUES = attrgetter(*(entry.name for entry in fields(Shard)))
 
 
-def shard_name(origin: Origin) -> str:
+def shard_name(origin: Origin, checksum: str) -> str:
+    """The name has a part of the checksum, so that it never stands for other bytes, even after an overwrite."""
     work, chunk = origin.key
-    return f"part-{work:08}-{chunk:06}-{'validation' if origin.held_out else 'train'}.parquet"
+    return f"part-{work:08}-{chunk:06}-{checksum[-12:]}-{'validation' if origin.held_out else 'train'}.parquet"
+
+
+def key_of(name: str) -> tuple[int, int]:
+    """The chunk whose rows a shard of this name holds."""
+    match = NAME.fullmatch(name)
+    assert match, name
+    return int(match[1]), int(match[2])
 
 
 def checksum(parts: Iterable[Any]) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 
+from raypack import files
 from raypack.core.chunk import Key, Records
 from raypack.files import TEMPORARY_PREFIX
 from raypack.job.dedup import GROUP_BITS, Duplicates, Scratch, search_part, write_hashes
@@ -15,7 +16,6 @@ from raypack.job.prepare import InputPlan, Job
 from raypack.job.stages import Stage, Task, split_after, stages_of
 from raypack.runners.choose import Runner
 from raypack.store.folder import Folder
-from raypack.write.scratch import scratch_files
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,15 @@ RECORDS_A_PART = 2**20  # about 100 MB while it is sorted
 def found_duplicates(runner: Runner, job: Job, plan: InputPlan, folder: Folder) -> Iterator[Duplicates]:
     """The job's duplicates, which are in temporary files of the output folder until the block ends."""
     scratch = Scratch(folder, f"{TEMPORARY_PREFIX}dedup-{uuid.uuid4().hex[:8]}-")
-    with scratch_files(runner, folder, scratch.prefix):
+
+    def remove_scratch() -> None:
+        for name in folder.sizes():
+            if name.startswith(scratch.prefix):
+                folder.remove(name)
+
+    with files.cleaning_up(remove_scratch):
+        folder.write(f"{scratch.prefix}probe", b"")
+        runner.require_visible({f"output.path {folder}": partial(folder.read, f"{scratch.prefix}probe")})
         reading = split_after(stages_of(job, tensors=False), "read")[0]
         firsts = [Task(work) for work in plan.work if not work.repeat]
         hashing = Stage("hash", partial(_hash_records, job=job, scratch=scratch))

@@ -93,5 +93,5 @@ def test_users_text_stays_text(job, cli, tmp_path, monkeypatch):
 def test_a_mistake_gets_a_short_message_and_leaves_no_manifest(job, cli, tmp_path, override, words):
     (tmp_path / "bad.jsonl").write_text('{"text": "a"}\n{"text": \n')
     status, _, message = cli("run", job[0], f"output.path={tmp_path}/out", override.format(folder=tmp_path))
-    assert status == 1 and words in message and len(message.splitlines()) <= 5
+    assert status in (2, 3, 4) and words in message and len(message.splitlines()) <= 5
     assert not (tmp_path / "out/_manifest.json").exists()

@@ -122,7 +122,7 @@ def test_a_dataset_on_the_hub(server, tmp_path):
 
     server.files["data/b.jsonl"] = jsonl({"ids": ids[::-1]} for ids in examples[30:])
     status, _, message = command("run", config, environment=environment)
-    assert status == 1 and "other input files" in message
+    assert status == 4 and "other input files" in message
 
 
 @pytest.mark.parametrize(

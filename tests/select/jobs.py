@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from raypack.write.writer import Output
+from raypack.write.commit import Results
 from tests.samples import examples_of, stored_rows, write_jsonl
 
 
@@ -34,14 +34,14 @@ class Killed(BaseException):
 @contextmanager
 def after_chunks(count, action):
     """Calls `action` once the job has written so many shards."""
-    record, left = Output.record, iter(range(count - 1, -1, -1))
+    add, left = Results.add, iter(range(count - 1, -1, -1))
 
-    def recording(output, receipt):
-        record(output, receipt)
-        if output.folder.read_json("_job.json").get("run") == output.permit.run and next(left, None) == 0:
+    def adding(results, receipt):
+        add(results, receipt)
+        if receipt.key not in results.plan.kept and next(left, None) == 0:
             action()
 
-    with mock.patch.object(Output, "record", recording):
+    with mock.patch.object(Results, "add", adding):
         yield
 
 

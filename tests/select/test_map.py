@@ -42,7 +42,7 @@ def test_a_change_to_a_file_that_the_map_opens_is_refused_and_other_code_for_the
 def test_a_module_that_the_map_imports_is_seen_to_change(place, cli):
     (place / "outer.py").write_text("def clean(record):\n    import inner\n    return {'ids': inner.IDS}\n")
     config = save(place, job(numbered(3), {"map": "outer:clean"}, runner="local"))
-    for ids, status in (([1, 2], 0), ([1, 2], 0), ([1, 3], 1)):
+    for ids, status in (([1, 2], 0), ([1, 2], 0), ([1, 3], 4)):
         (place / "inner.py").write_text(f"IDS = {ids}")
         sys.modules.pop("inner", None)
         assert cli("run", config)[0] == status
@@ -109,7 +109,7 @@ def test_a_map_that_exits_fails_the_job(place, cli, code, words):
     (place / "leaving.py").write_text(f"import sys\n{code}\n")
     source = {"map": "leaving:clean", "on_bad_record": "skip"}
     status, _, said = cli("run", save(place, job(numbered(3), source, runner="local")))
-    assert status == 1 and words in said and "leaving.py, line 2" in said
+    assert status in (2, 3) and words in said and "leaving.py, line 2" in said
 
 
 def test_a_signal_during_a_map_keeps_its_status(place, cli):
@@ -145,9 +145,9 @@ def test_a_released_dataset_with_a_map_is_read_whole(place):
     assert rest == expected
 
 
-def test_released_work_is_not_finished_with_other_example_ids(place):
+def test_a_released_dataset_with_other_example_ids_is_not_called_complete(place):
     with pytest.raises(DatasetError, match="predates a correction of example ids under a map"):
-        raypack.run(released(place, "output.path=unfinished", "dedup=false"))
+        raypack.run(released(place, "output.path=finished", "dedup=true"))
 
 
 def test_a_state_over_raw_text_resumes_while_its_map_gives_the_same_records(place, cluster):

@@ -21,7 +21,7 @@ def rewrite_as_format_1(folder):
     """Gives the new manifest."""
     dataset, path = StoredDataset(folder), Path(folder, "_manifest.json")
     manifest = json.loads(path.read_text()) | {"format_version": 1, "shards": []}
-    del manifest["checksum"]
+    del manifest["checksum"], manifest["files"]
     for shard in dataset.shards:
         table = pq.read_table(Path(folder, shard.path)).combine_chunks().replace_schema_metadata()
         data, entry = encoded(table, dataset.shape)

@@ -85,7 +85,7 @@ def test_a_wrong_type_anywhere_does_no_harm_or_is_named(settings, tmp_path, name
 def test_every_flipped_bit_is_refused_by_name(settings, tmp_path):
     path = tmp_path / "out/_manifest.json"
     data = path.read_bytes()
-    version = data.index(b'"format_version": 3') + len('"format_version": ')
+    version = data.index(b'"format_version": 4') + len('"format_version": ')
     for at, bit in [*((at, at % 8) for at in range(0, len(data), 3)), *((version, bit) for bit in range(8))]:
         path.write_bytes(data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :])
         with pytest.raises(DatasetError, match=r"_manifest.json is damaged"):
@@ -100,16 +100,16 @@ def test_other_line_endings_and_indentation_do_no_harm(settings, tmp_path):
 
 def test_a_later_format_is_told_from_damage(settings, tmp_path):
     path = tmp_path / "out/_manifest.json"
-    path.write_bytes(encode_manifest(json.loads(path.read_text()) | {"format_version": 4}))
+    path.write_bytes(encode_manifest(json.loads(path.read_text()) | {"format_version": 5}))
     for call in (lambda: StoredDataset(tmp_path / "out"), lambda: run(settings)):
-        with pytest.raises(DatasetError, match=r"has format_version 4.*Upgrade raypack"):
+        with pytest.raises(DatasetError, match=r"has format_version 5.*Upgrade raypack"):
             call()
 
 
 DAMAGE = {
     "units": lambda data: data.replace(b'"units": 1', b'"units": 0', 1),
     "seed": lambda data: data.replace(b'"seed": 0', b'"seed": 1'),
-    "version": lambda data: data.replace(b'"format_version": 3', b'"format_version": 2'),
+    "version": lambda data: data.replace(b'"format_version": 4', b'"format_version": 2'),
     "cut short": lambda data: data[:-200],
     "empty": lambda data: b"",
 }
@@ -140,8 +140,32 @@ def test_another_job_does_not_take_it_for_its_own(tmp_path, change):
     run(settings)
     path.write_bytes(DAMAGE["seed"](path.read_bytes()))
     before = contents(tmp_path)
-    with pytest.raises(DatasetError, match=r"cannot be mended: this job .*--overwrite"):
+    with pytest.raises(DatasetError, match=r"cannot mend it: it gives .*--overwrite"):
         run(settings | change)
     assert contents(tmp_path) == before
     run(settings | change, overwrite=True)
     assert not list(problems(StoredDataset(tmp_path / "out")))
+
+
+def test_a_rerun_mends_a_folder_whose_manifest_is_missing(settings, tmp_path):
+    expected = stable_contents(tmp_path)
+    (tmp_path / "out/_manifest.json").unlink()
+    with pytest.raises(DatasetError, match=r"is missing\. Run its job again"):
+        StoredDataset(tmp_path / "out")
+    run(settings)
+    assert stable_contents(tmp_path) == expected
+
+
+@pytest.mark.parametrize("name", ["_inputs.json", "_bad_records.jsonl", "_tokenizer/vocab.txt"])
+def test_a_changed_small_file_is_named_and_restored(settings, tmp_path, name):
+    expected, path = stable_contents(tmp_path), tmp_path / "out" / name
+    path.write_text(path.read_text().replace("in.jsonl", "on.jsonl").replace("b\n", "c\n"))
+    assert list(problems(StoredDataset(tmp_path / "out"))) == [f"{name} does not match its checksum"]
+    run(settings)
+    assert stable_contents(tmp_path) == expected
+
+
+def test_a_changed_list_of_inputs_names_no_wrong_file(settings, tmp_path, cli):
+    path = tmp_path / "out/_inputs.json"
+    path.write_text(path.read_text().replace("in.jsonl", "on.jsonl"))
+    assert "on.jsonl" not in "".join(cli("inspect", tmp_path / "out", "--row", 0)[1:])

@@ -28,12 +28,9 @@ def test_a_rerun_leaves_a_finished_dataset_as_it_is(name, tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_an_unfinished_job_keeps_its_chunks_and_ends_with_the_same_counts(tmp_path, cli):
-    config = copy_of("unfinished", tmp_path, "runner=local")
-    kept = {path: path.stat().st_mtime_ns for path in tmp_path.glob("unfinished/part-*")}
-    manifest = raypack.run(config)
-    assert manifest["counts"] == EXPECTED["unfinished"]["counts"] and len(manifest["shards"]) > len(kept) == 2
-    assert {path: path.stat().st_mtime_ns for path in kept} == kept
+def test_an_unfinished_job_starts_again_and_ends_with_the_same_counts(tmp_path, cli):
+    manifest = raypack.run(copy_of("unfinished", tmp_path, "runner=local"))
+    assert manifest["counts"] == EXPECTED["unfinished"]["counts"] and manifest["format_version"] == 4
     assert cli("verify", tmp_path / "unfinished")[0] == 0
 
 

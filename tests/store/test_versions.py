@@ -42,8 +42,8 @@ def edited(tmp_path):
 
 
 def test_a_newer_format_is_refused(edited):
-    with pytest.raises(DatasetError, match=r"format_version 4.*Upgrade raypack"):
-        raypack.Loader(edited(lambda manifest: manifest.update(format_version=4)), global_batch_size=1)
+    with pytest.raises(DatasetError, match=r"format_version 5.*Upgrade raypack"):
+        raypack.Loader(edited(lambda manifest: manifest.update(format_version=5)), global_batch_size=1)
 
 
 @pytest.mark.parametrize(

@@ -54,27 +54,28 @@ def test_a_state_over_raw_text_resumes(cluster, kept):
     assert_resumes(raypack.load_config("raw.yaml"), expected)
 
 
-def test_a_repair_of_format_2_writes_format_3_and_keeps_states_valid(kept, cli):
+def test_a_damaged_dataset_of_format_2_is_written_anew_and_keeps_states_valid(kept, cli):
     expected = kept(2)["mixture"]
-    first, *others = sorted(Path("more").glob("part-*"))
-    first.unlink()
-    before = [path.read_bytes() for path in others]
+    min(Path("more").glob("part-*")).unlink()
     manifest = rerun("more")
-    assert manifest["format_version"] == 3 and ["segment_bytes" in own for own in manifest["shards"]] == [
-        True,
-        False,
-        False,
-    ]
-    assert [path.read_bytes() for path in others] == before and cli("verify", "more")[0] == 0
+    assert manifest["format_version"] == 4 and all("segment_bytes" in entry for entry in manifest["shards"])
+    assert cli("verify", "more")[0] == 0
     assert_resumes(raypack.load_mixture("mixture.yaml"), expected)
 
 
-def test_an_unfinished_job_of_format_2_keeps_its_chunks_and_gives_the_same_steps(kept, cli):
+def test_a_damaged_dataset_of_format_3_is_repaired_and_keeps_states_valid(kept, cli):
+    expected = kept(3)["chats"]
+    lost, *others = sorted(Path("chats").glob("part-*"))
+    lost.unlink()
+    before = {path: path.read_bytes() for path in others}
+    rerun("chats")
+    assert {path: path.read_bytes() for path in others} == before != {} and cli("verify", "chats")[0] == 0
+    assert_resumes("chats", expected)
+
+
+def test_an_unfinished_job_of_format_2_starts_again_and_gives_the_same_steps(kept, cli):
     expected = kept(2)["unfinished"]
-    before = {path: path.read_bytes() for path in Path("unfinished").glob("part-*")}
-    manifest = rerun("unfinished")
-    assert manifest["counts"] == expected["counts"] and len(manifest["shards"]) > len(before) == 2
-    assert {path: path.read_bytes() for path in before} == before and cli("verify", "unfinished")[0] == 0
+    assert rerun("unfinished")["counts"] == expected["counts"] and cli("verify", "unfinished")[0] == 0
     assert_resumes("unfinished", expected)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from raypack.config import Config
 from raypack.errors import ConfigError, InputError
-from raypack.job.header import manifest_header
+from raypack.job.fingerprint import fingerprint_parts
 from raypack.job.prepare import prepare
 from raypack.tokenize.chat import encode as chats
 from raypack.tokenize.chat import template
@@ -301,7 +301,7 @@ def test_one_character_of_the_template_changes_the_fingerprint(tmp_path):
 
     def fingerprint(template):
         (tmp_path / "chat.jinja").write_text(template)
-        return manifest_header(*prepare(config))["fingerprint"]
+        return fingerprint_parts(*prepare(config))
 
     assert fingerprint(CHATML) == fingerprint(CHATML) != fingerprint(CHATML + ".")
 

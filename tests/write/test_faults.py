@@ -11,8 +11,8 @@ from raypack.job import fingerprint, stages
 from raypack.runners.ray import runner as actors
 from raypack.runners.ray.envelope import unwrap
 from raypack.store.folder import Folder
-from raypack.write import run as write
-from raypack.write.ownership import locked
+from raypack.write import execute as write
+from raypack.write.run import locked
 from raypack.write.vocab import build_vocabularies
 from tests.samples import run, save, shard_bytes, start_command, write_jsonl
 from tests.write.faults import check_rerun, long_job, unbroken, wait_for_shards

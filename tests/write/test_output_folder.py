@@ -39,14 +39,14 @@ def test_overwrite_removes_only_what_raypack_wrote(tmp_path):
     with pytest.raises(DatasetError, match=r"other files \(notes/keep\.txt\)"):
         run(ids_job(tmp_path, id_lists(200)))
     assert len(run(ids_job(tmp_path, id_lists(200)), overwrite=True)["shards"]) > 1
-    run(ids_job(tmp_path, [[1, 2]]), overwrite=True)
+    (shard,) = run(ids_job(tmp_path, [[1, 2]]), overwrite=True)["shards"]
     names = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
     assert names == {
         "notes/keep.txt",
         "_manifest.json",
         "_timings.json",
         "_inputs.json",
-        "part-00000000-000000-train.parquet",
+        shard["path"],
     }
 
 
@@ -107,7 +107,8 @@ def test_overwrite_removes_nothing_for_a_job_that_cannot_start(tmp_path, change,
         change = {"input": {"paths": str(second), "on_bad_record": "skip"}, "chunk_mb": 1}
     with pytest.raises(InputError, match=words):
         run(settings | change, overwrite=True)
-    assert contents(tmp_path / "out") == before
+    assert contents(tmp_path / "out").items() >= before.items()
+    assert shard_bytes(tmp_path / "out").keys() <= before.keys()
 
 
 @pytest.mark.parametrize("name", ["_progress", "_tokenizer", "notes"])

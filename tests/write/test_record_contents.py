@@ -300,18 +300,18 @@ def test_truncation_keeps_either_end_and_trains_no_false_eos(write):
     assert written.texts() + written.texts("labels") == ["<|im_start|> c d e f<|im_end|>", " d e f<|im_end|>"]
 
 
-def test_a_rerun_says_what_a_dataset_predates(tmp_path, caplog, monkeypatch):
+def test_a_rerun_says_what_a_dataset_predates(tmp_path, monkeypatch):
     source = write_jsonl(tmp_path / "in.jsonl", chats([ASK, ANSWER | {"weight": 0}, ASK, ANSWER]))
     settings = {"input": source, "tokenizer": SMOL, "fields": CHAT, "output": {"path": tmp_path / "out"}}
     with monkeypatch.context() as earlier:
-        earlier.setattr("raypack.job.header.corrections", lambda job, inputs: [])
+        earlier.setattr("raypack.write.output.corrections", lambda job, inputs: [])
         earlier.setattr("raypack.tokenize.chat.render.weight_of", lambda message: 1)
         manifest = run(settings)
-    assert "predates" not in caplog.text
-    assert run(settings) == manifest and "predates a correction of chats' loss masks" in caplog.text
+    with pytest.raises(DatasetError, match="predates a correction of chats' loss masks"):
+        run(settings)
+    assert json.loads((tmp_path / "out/_manifest.json").read_text()) == manifest
     assert len(list(raypack.Loader(tmp_path / "out", global_batch_size=1))) == 1
     next((tmp_path / "out").glob("*.parquet")).unlink()
     with pytest.raises(DatasetError, match="predates"):
         run(settings)
-    caplog.clear()
-    assert run(settings, overwrite=True) == run(settings) and "predates" not in caplog.text
+    assert run(settings, overwrite=True) == run(settings)

@@ -2,7 +2,6 @@ import json
 import os
 from pathlib import Path
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -81,7 +80,7 @@ def test_a_repair_in_other_bytes_keeps_states_valid(tmp_path, cli, monkeypatch):
     min(out.glob("part-*")).unlink()
     upgrade_pyarrow(monkeypatch)
     assert run(settings)["counts"] == before["counts"] and cli("verify", out)[0] == 0
-    assert sum(data != bytes_before[name] for name, data in shard_bytes(out).items()) == 1
+    assert len(shard_bytes(out).items() ^ bytes_before.items()) == 2
     resumed = raypack.Loader(out, global_batch_size=4)
     resumed.load_state_dict(state)
     assert global_steps([resumed]) == rest
@@ -95,7 +94,7 @@ def test_a_repair_that_would_give_other_rows_changes_nothing(tmp_path, monkeypat
     flip(last, 100)
     before = contents(out)
     upgrade_the_packer(monkeypatch, from_chunk=1)
-    with pytest.raises(DatasetError, match=rf"Cannot repair .*{last.name}: the same input now gives other rows"):
+    with pytest.raises(DatasetError, match=rf"it gives other rows than those in {last.name}"):
         run(settings)
     assert contents(out) == before
 
@@ -112,17 +111,14 @@ def test_remaking_one_side_of_a_split_leaves_the_other_alone(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("name", ["chats", "buckets", "tensors", "split"])
-def test_a_first_release_shard_comes_back_in_the_same_bytes_or_not_at_all(tmp_path, monkeypatch, name):
+def test_a_damaged_dataset_of_format_1_is_written_anew_if_its_other_rows_are_the_same(tmp_path, monkeypatch, cli, name):
     config = copy_of(name, tmp_path, "runner=local")
-    whole = contents(tmp_path)
-    victim = max(tmp_path.glob(f"{name}/part-*"))
-    if pq.read_metadata(victim).created_by.split()[-1] != pa.__version__:
-        pytest.skip("another pyarrow wrote the fixture")
-    victim.unlink()
+    rows = pq.read_table(tmp_path / name)
+    max(tmp_path.glob(f"{name}/part-*")).unlink()
     damaged = contents(tmp_path)
-    with monkeypatch.context() as patch, pytest.raises(DatasetError, match="other bytes"):
-        upgrade_pyarrow(patch)
+    with monkeypatch.context() as patch, pytest.raises(DatasetError, match="other rows"):
+        upgrade_the_packer(patch)
         raypack.run(config)
     assert contents(tmp_path) == damaged
-    assert raypack.run(config) == json.loads(whole[f"{name}/_manifest.json"])
-    assert victim.read_bytes() == whole[f"{name}/{victim.name}"]
+    assert raypack.run(config)["format_version"] == 4 and cli("verify", tmp_path / name)[0] == 0
+    assert pq.read_table(tmp_path / name).to_pylist() == rows.to_pylist()

@@ -13,7 +13,7 @@ import raypack
 from raypack.errors import DatasetError, InputError
 from raypack.job import stages
 from tests.samples import id_lists, ids_job, jsonl, run, shard_bytes
-from tests.store.released import EXPECTED, HOME, contents, copy_of
+from tests.store.released import HOME, contents, copy_of
 from tests.write.faults import finished_shards
 
 EXAMPLES = [[1, *ids] for ids in id_lists(200)]
@@ -138,15 +138,12 @@ def test_a_finished_dataset_needs_no_input_unless_it_is_to_change(tmp_path):
         run(settings)
 
 
-@pytest.mark.parametrize("name", ["split", "unfinished"])
-def test_the_first_releases_work_is_compared_by_its_rows(tmp_path, name):
+def test_the_first_releases_dataset_is_compared_by_its_rows(tmp_path):
     copy = tmp_path / "copy.jsonl"
-    config = copy_of(name, tmp_path, "runner=local", f"input.paths={copy}")
-    text = (HOME / "texts.jsonl").read_text()
+    config = copy_of("split", tmp_path, "runner=local", f"input.paths={copy}")
+    text, kept = (HOME / "texts.jsonl").read_text(), shard_bytes(tmp_path / "split")
     copy.write_text(text.replace("gull", "tide", 1))
-    with pytest.raises(DatasetError, match="other input files"):
+    with pytest.raises(DatasetError, match="no longer gives the rows"):
         raypack.run(config)
     copy.write_text(text)
-    kept = shard_bytes(tmp_path / name)
-    assert raypack.run(config)["counts"]["records_read"] == EXPECTED["unfinished"]["counts"]["records_read"]
-    assert shard_bytes(tmp_path / name).items() >= kept.items()
+    assert raypack.run(config)["format_version"] == 1 and shard_bytes(tmp_path / "split") == kept

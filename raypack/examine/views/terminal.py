@@ -60,6 +60,14 @@ def show_dropped(origin: Origin) -> None:
             say(f"  {place}" + f": {hint}" * bool(hint))
 
 
+def show_dry_run(plan: dict[str, Any]) -> None:
+    chunks, estimate = plan["chunks"], plan["estimate"]
+    _entry("chunks", ", ".join(f"{count:,} to {action}" for action, count in chunks.items()))
+    sizes = [amount(estimate[f"{noun}s"], noun) for noun in ("record", "token", "row", "byte")]
+    _entry("estimate", f"{', '.join(sizes)} and {estimate['cpu_seconds']:,.1f} CPU seconds for the whole dataset")
+    say("Nothing was written.")
+
+
 def show_summary(dataset: StoredDataset) -> None:
     manifest, shards = dataset.header, dataset.shards
     stored = figures.size(sum(shard.bytes for shard in shards))

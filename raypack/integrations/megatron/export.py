@@ -61,7 +61,7 @@ def _warn_of_copies(dataset: StoredDataset) -> None:
     def repeats(source: InputSource) -> bool:
         return source.passes > 1 or bool(source.inherited and any(map(repeats, source.inherited.sources)))
 
-    inputs, accounts = read_inputs(dataset.folder), dataset.source_counts
+    inputs, accounts = read_inputs(dataset), dataset.source_counts
     earlier = {source.name for source in inputs.sources if repeats(source)} if inputs else set()
     if names := [name for name, counts in accounts.items() if counts.records_repeated or name in earlier]:
         tokens = {name: counts.to_json()["tokens_written"] for name, counts in accounts.items()}

@@ -87,6 +87,13 @@ class WorkItem(NamedTuple):
     def files(self) -> list[InputFile]:
         return [file for file_set in self.extent.file_sets for file in file_set]
 
+    @property
+    def estimated_chunks(self) -> int:
+        """Only an archive, or another file that cannot be cut, gives several chunks."""
+        if not self.streamed:
+            return 1
+        return 1 + sum(file.estimated_bytes for file in self.files) // self.reading.chunk_bytes
+
     def describe(self) -> str:
         file_sets, part = self.extent.file_sets, self.extent.part
         words = name_of(file_sets[0])

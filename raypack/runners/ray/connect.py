@@ -87,7 +87,7 @@ def _join(address: str, show_worker_output: bool) -> None:
     try:
         _init(log_to_driver=show_worker_output)
     except (ConnectionError, ValueError) as error:
-        raise ClusterError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+        raise ClusterError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}", temporary=True) from None
 
 
 @contextlib.contextmanager

@@ -52,7 +52,8 @@ class RayRunner:
     def results(self, tasks: Sequence[Any], stages: list[Stage]) -> Generator[Any, None, None]:
         options = resources.task_options(beside_trainers=False)
         resources.warn_if_no_cpu_is_free()
-        cpus, chunks = max(resources.total_cpus(), 1), list(map(chunks_in, tasks))
+        cpus = max(resources.total_cpus(), 1)
+        chunks = [task.work.estimated_chunks if isinstance(task, Task) else 1 for task in tasks]
         # An archive that is a large share of the input would leave one CPU working alone, so its chunks are spread.
         spread = _has_archives(tasks) and max(chunks) > max(sum(chunks) // (4 * cpus), 1)
         if spread or any(isinstance(stage.function, ToTensors) for stage in stages):
@@ -179,13 +180,6 @@ def _follow_cpus(ds: Dataset, name: str, cpus_each: int) -> None:
 
 def _has_archives(tasks: Sequence[Any]) -> bool:
     return any(isinstance(task, Task) and task.work.streamed for task in tasks)
-
-
-def chunks_in(task: Any) -> int:
-    """About how many a task gives. Only an archive or another file that cannot be cut gives several."""
-    if not isinstance(task, Task) or not task.work.streamed:
-        return 1
-    return 1 + sum(file.estimated_bytes for file in task.work.files) // task.work.reading.chunk_bytes
 
 
 def run_edges(chunks: Sequence[int], cpus: int) -> list[int]:

@@ -39,7 +39,7 @@ def plain_errors() -> Iterator[None]:
         if own := own_error(error):
             raise own from None
         if isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError):
-            raise ClusterError(f"Ray gave up: {str(error).strip().splitlines()[0]}") from error
+            raise ClusterError(f"Ray gave up: {str(error).strip().splitlines()[0]}", temporary=True) from error
         raise
 
 

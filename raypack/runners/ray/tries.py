@@ -32,12 +32,14 @@ class Journal:
             alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
             if (kills := sum(node in alive for node in nodes)) >= MOST_TRIES:
                 raise ClusterError(
-                    f"{chunk} killed its worker {kills} times. If the node ran out of memory, lower chunk_mb."
+                    f"{chunk} killed its worker {kills} times. If the node ran out of memory, lower chunk_mb.",
+                    temporary=True,
                 )
             if len(nodes) - kills >= MOST_LOST_NODES:
                 raise ClusterError(
                     f"{chunk} was running on {len(nodes) - kills} nodes as they went down. If they ran out of memory, "
-                    "lower chunk_mb. If they were preempted, run the job again."
+                    "lower chunk_mb. If they were preempted, run the job again.",
+                    temporary=True,
                 )
         internals.store(self._prefix, pickle.dumps(self._deaths | {chunk: [*nodes, self._node]}))
 

@@ -12,7 +12,7 @@ from tests.samples import command, id_lists, ids_job, save
 def test_an_address_for_other_uses_gets_the_remedy(tmp_path, address):
     config = save(tmp_path, ids_job(tmp_path, id_lists(5)))
     status, _, message = command("run", config, environment={"RAY_ADDRESS": address})
-    assert status == 1 and "ray job submit" in message and "Traceback" not in message
+    assert status == 2 and "ray job submit" in message and "Traceback" not in message
 
 
 @pytest.mark.parametrize(("address", "mentioned"), [({}, True), ({"RAY_ADDRESS": "local"}, False)])

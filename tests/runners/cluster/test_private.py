@@ -72,4 +72,4 @@ def test_cuda_without_a_gpu_fails_at_once(tmp_path):
     settings = long_job(tmp_path, 10, transform={"device": "cuda"})
     config, hidden = save(tmp_path, settings), {"CUDA_VISIBLE_DEVICES": ""}
     status, _, message = command("run", config, "output.form=tensors", environment=hidden)
-    assert status == 1 and "the cluster has no GPU" in message and len(message.splitlines()) == 2
+    assert status == 2 and "the cluster has no GPU" in message and len(message.splitlines()) == 2

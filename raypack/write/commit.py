@@ -1,0 +1,260 @@
+"""The last step of a run, and the only one that changes what a reader of the dataset sees.
+
+A shard's name holds its checksum, so new shards can be published beside the old ones. Replacing the manifest then
+switches from one dataset to the other, and only after that are the old files removed. The small files have fixed names,
+so their new content waits among the staged files until then, where readers find it. Each part can be repeated, which is
+how a rerun finishes a commit that was interrupted.
+"""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from raypack import files
+from raypack.core.account import Counts
+from raypack.core.checksums import digest
+from raypack.core.chunk import BadRecord, Key, Notice
+from raypack.core.values import VectorShapes
+from raypack.core.wording import amount
+from raypack.errors import OutputError
+from raypack.read import locate
+from raypack.store.folder import Folder
+from raypack.store.manifest import (
+    BAD_RECORDS,
+    CLAIM,
+    INPUTS,
+    MANIFEST,
+    PROGRESS,
+    TIMINGS,
+    encode_manifest,
+    file_checksum,
+    side_files,
+    staged_name,
+)
+from raypack.store.shard import NAME, Shard, key_of, size_fault
+from raypack.write.plan import Plan
+from raypack.write.staging import STAGED_INPUTS, Receipt, WritePermit, receipt_name
+from raypack.write.survey import Found
+
+LISTED_BAD_RECORDS = 100  # in the manifest; BAD_RECORDS has them all
+
+Content = Callable[[], Iterable[bytes]]  # gives a file's bytes in parts, since a list of inputs can be large
+
+
+@dataclass
+class Results:
+    """The sum of the receipts for one folder."""
+
+    plan: Plan
+    permit: WritePermit
+    shards: dict[Key, Shard] = field(default_factory=dict)
+    input_checksums: dict[Key, str | None] = field(default_factory=dict)
+    chunk_counts: dict[int, int] = field(default_factory=dict)  # of the work items whose last chunk is done
+    sources: dict[str, Counts] = field(default_factory=lambda: defaultdict(Counts))
+    stored_bytes: int = 0
+    bad: dict[Key, list[BadRecord]] = field(default_factory=dict)
+    notices: dict[str, Notice] = field(default_factory=dict)  # the first in the input, of each kind
+    vectors: VectorShapes = field(default_factory=VectorShapes)
+    seconds: Counter[str] = field(default_factory=Counter)
+
+    def add(self, receipt: Receipt) -> None:
+        if receipt.shard:
+            self.shards[receipt.key] = receipt.shard
+        if receipt.key in self.input_checksums:  # Ray has repeated a task
+            return
+        self.input_checksums[receipt.key] = receipt.input_checksum
+        if receipt.last:
+            self.chunk_counts[receipt.key[0]] = receipt.key[1] + 1
+        if receipt.bad:
+            self.bad[receipt.key] = receipt.bad
+        for kind, notice in receipt.notices.items():
+            self.notices[kind] = min(notice, self.notices.get(kind, notice))
+        self.vectors.add(receipt.vector_shapes)
+        self.sources[receipt.source].add(receipt.counts)
+        self.stored_bytes += receipt.stored_bytes
+        self.seconds.update(receipt.seconds)
+
+    @property
+    def counts(self) -> Counts:
+        total = Counts()
+        for counts in self.sources.values():
+            total.add(counts)
+        return total
+
+    @property
+    def bad_records(self) -> list[BadRecord]:
+        return [record for key in sorted(self.bad) for record in self.bad[key]]
+
+
+def claim_folder(plan: Plan, permit: WritePermit) -> None:
+    """Takes a folder for this run, and removes what earlier runs left there that the plan does not use."""
+    folder, found = permit.folder, plan.found
+    if PROGRESS in found.links:
+        folder.remove(PROGRESS)
+    needed = {CLAIM}
+    if found.commit:
+        manifest = found.commit.header
+        for name, expected in manifest.get("files", {}).items():  # its commit may have been interrupted
+            if staged_name(name) in found.files and file_checksum(name, [folder.read(staged_name(name))]) == expected:
+                folder.move(staged_name(name), name)
+        needed |= {MANIFEST, *_listed_files(manifest)}
+    elif found.has_dataset:
+        needed |= {name for name in found.files if not name.startswith(f"{PROGRESS}/")}
+    if plan.resumes:
+        shards = [shard.path for shard, *_ in plan.kept.values() if shard]
+        needed |= {*map(receipt_name, plan.kept), *shards, *map(staged_name, shards)}
+    _remove(folder, found.files - needed)
+    claim: dict[str, Any] = {"run": permit.run, "overwrite": plan.overwrite, "beside_dataset": permit.beside_dataset}
+    # Once the manifest is replaced, only this shows that the old tokenizer files were raypack's.
+    claim["replaces"] = sorted(name for name in found.files & needed if name.startswith("_tokenizer"))
+    folder.write_json(CLAIM, plan.output.header | claim)
+    folder.write_parts(STAGED_INPUTS, plan.output.inputs.json_parts)
+
+
+def release_folder(folder: Folder) -> None:
+    """Removes a run's claim and staged work."""
+    folder.remove(CLAIM)
+    folder.remove_subfolder(PROGRESS)
+
+
+def commit(results: list[Results], unused_validation: tuple[Folder, Found] | None) -> dict[str, Any]:
+    """Makes the staged work the dataset, and gives the training dataset's manifest."""
+    prepared = [_prepare(result) for result in results if result.plan.commits]
+    if unused_validation:  # it goes first, so that no record is ever on both sides
+        folder, found = unused_validation
+        _remove(folder, found.shard_names)
+        _remove(folder, found.files - {*found.shard_names, MANIFEST})
+        folder.remove(MANIFEST)
+        folder.remove_if_empty()
+    for folder_commit in reversed(prepared):  # the training dataset comes last, and says that the whole job is done
+        _switch(folder_commit)
+    return prepared[0].manifest if results[0].plan.commits else results[0].plan.manifest or {}
+
+
+class _Prepared(NamedTuple):
+    """One folder's commit, once all that readers cannot see is done."""
+
+    results: Results
+    manifest: dict[str, Any]
+    encoded_manifest: bytes | None  # None if the folder has this manifest already
+    before_manifest: list[str]  # the staged files that are published before it
+    after_manifest: list[str]
+    unused: set[str]
+
+
+def _prepare(results: Results) -> _Prepared:
+    plan, folder = results.plan, results.permit.folder
+    results.permit.check()
+    contents: dict[str, Content] = {INPUTS: plan.output.inputs.json_parts}
+    contents |= {name: _content(data) for name, data in plan.output.tokenizer_files.items()}
+    manifest = _updated_manifest(results, contents) if plan.manifest else _new_manifest(results, contents)
+    encoded = None if manifest == plan.manifest else encode_manifest(manifest)
+
+    sizes = folder.sizes()
+    shards = {
+        staged_name(shard.path) if staged_name(shard.path) in sizes else shard.path: shard
+        for shard in results.shards.values()
+    }
+    for name, shard in shards.items():
+        if fault := size_fault(shard, sizes.get(name)):
+            raise OutputError(f"The shard {folder.name(name)} {fault}. Run the job again.", temporary=True)
+    if results.permit.beside_dataset:  # the old shards go only once the new ones would survive a power cut
+        folder.sync(shards)
+    for name, content in contents.items():
+        folder.write_parts(staged_name(name), content)
+    folder.sync(map(staged_name, contents))
+
+    replacing = [name for name in contents if name in sizes and plan.found.commit]
+    new = [shard.path for name, shard in shards.items() if name != shard.path]
+    new += [name for name in contents if name not in replacing]
+    unused = {
+        name
+        for name in sizes.keys() - {MANIFEST, CLAIM, *_listed_files(manifest)}
+        if (name in plan.found.files or NAME.fullmatch(name) or name.startswith(files.TEMPORARY_PREFIX))
+        and not name.startswith(f"{PROGRESS}/")
+    }
+    return _Prepared(results, json.loads(encoded) if encoded else manifest, encoded, new, replacing, unused)
+
+
+def _switch(prepared: _Prepared) -> None:
+    permit = prepared.results.permit
+    permit.check()
+    _remove(permit.folder, prepared.results.plan.found.links - {PROGRESS})
+    _publish(permit.folder, prepared.before_manifest)
+    if prepared.encoded_manifest:
+        permit.folder.write_durably(MANIFEST, prepared.encoded_manifest)
+    _remove(permit.folder, prepared.unused)
+    _publish(permit.folder, prepared.after_manifest)
+    release_folder(permit.folder)
+
+
+def _listed_files(manifest: dict[str, Any]) -> set[str]:
+    return side_files(manifest) | {entry["path"] for entry in manifest["shards"]}
+
+
+def _content(data: bytes) -> Content:
+    return lambda: [data]
+
+
+def _publish(folder: Folder, names: list[str]) -> None:
+    list(files.side_by_side(folder.location, lambda name: folder.move(staged_name(name), name), names))
+    folder.sync({name.rpartition("/")[0] for name in names})
+
+
+def _remove(folder: Folder, names: Collection[str]) -> None:
+    list(files.side_by_side(folder.location, folder.remove, sorted(names)))
+
+
+def _updated_manifest(results: Results, contents: dict[str, Content]) -> dict[str, Any]:
+    """The committed manifest, with the shards that were repaired and the checksums of today's small files."""
+    manifest = dict(results.plan.manifest or {})
+    repaired = {key: shard for key, shard in results.shards.items() if key not in results.plan.kept}
+    manifest["shards"] = [
+        entry | (repaired[key].to_json() if (key := key_of(entry["path"])) in repaired else {})
+        for entry in manifest["shards"]
+    ]
+    for name in contents.keys() - side_files(manifest):
+        del contents[name]
+    if "files" in manifest:
+        manifest["files"] = manifest["files"] | {
+            name: file_checksum(name, content()) for name, content in contents.items()
+        }
+    return manifest
+
+
+def _new_manifest(results: Results, contents: dict[str, Content]) -> dict[str, Any]:
+    """The manifest of the receipts. It adds the files that only they can give to `contents`."""
+    output, counts = results.plan.output, results.counts
+    keys = [[(work, chunk) for chunk in range(results.chunk_counts.get(work, 0))] for work in range(len(output.work))]
+    if unfinished := sum(not chunks or not all(key in results.input_checksums for key in chunks) for chunks in keys):
+        message = f"{amount(unfinished, 'part')} of the input did not reach {output.folder}. Run the job again."
+        raise OutputError(message, temporary=True)
+    if problems := counts.imbalances():
+        raise AssertionError(f"The account does not balance: {'; '.join(problems)}")
+    if bad := [record._asdict() for record in results.bad_records]:
+        contents[BAD_RECORDS] = _content("".join(json.dumps(record) + "\n" for record in bad).encode())
+    file_checksums = {name: file_checksum(name, content()) for name, content in contents.items()}
+    # The timings have no checksum, so that the manifest is the same after every run.
+    timings = {stage: round(seconds, 3) for stage, seconds in results.seconds.items()}
+    contents[TIMINGS] = _content(json.dumps(timings).encode() + b"\n")
+
+    notices = sorted(results.notices.items())
+    places = locate(output.inputs, [notice.example_id for _, notice in notices])
+    input_checksums = [[results.input_checksums[key] for key in chunks] for chunks in keys]
+    return output.header | {
+        "commit": 1,
+        "fingerprint": digest([output.header["fingerprint"], input_checksums]),
+        "shape": output.header["shape"] | {"list_values": results.vectors.list_values},
+        "counts": counts.to_json()
+        | {"sources": {name: results.sources[name].to_json() for name in output.header["sources"]}},
+        "bad_records": bad[:LISTED_BAD_RECORDS],
+        "warnings": {
+            kind: place._asdict() | {"message": notice.message}
+            for (kind, notice), place in zip(notices, places, strict=True)
+        },
+        "files": file_checksums,
+        "input_checksums": input_checksums,
+        "shards": [results.shards[key].to_json() for key in sorted(results.shards)],
+    }

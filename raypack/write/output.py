@@ -1,0 +1,147 @@
+"""What a job wants an output folder to hold, and how that differs from what an earlier job wrote there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+from raypack import files
+from raypack.config import Config
+from raypack.core.checksums import digest
+from raypack.errors import ConfigError, OutputError
+from raypack.job.corrections import corrections
+from raypack.job.fingerprint import OPERATIONAL, PLAN_VERSION, fingerprint_parts
+from raypack.job.prepare import InputPlan, Job
+from raypack.read import Inputs, WorkItem
+from raypack.store.folder import Folder
+from raypack.store.manifest import FORMAT_VERSION, is_current_format, tokenizer_file
+
+VALIDATION_SUFFIX = "-validation"
+
+_CHANGES = {
+    "plan_version": "another plan version (a raypack release that lays out rows differently)",
+    "inputs": "other input files (or the same files, changed since)",
+    "tokenizers": "another tokenizer or chat template",
+    "map": "an input.map that gave other records",
+    "duplicates": "other duplicates (the input, or what input.map gives, has changed since)",
+    "settings": "other settings",
+}
+
+
+@dataclass(frozen=True)
+class Output:
+    """The dataset that a job wants in one folder. A job with a validation split has two."""
+
+    folder: Folder
+    header: dict[str, Any]  # the manifest, without what only the finished job can say
+    inputs: Inputs
+    work: Sequence[WorkItem]
+    tokenizer_files: dict[str, bytes] = field(default_factory=dict)  # by their names in the folder
+    map_versions: dict[str, Any] = field(default_factory=dict)  # for each source with a map: its version, or None
+
+    def differences(self, earlier: dict[str, Any], earlier_inputs: Inputs | None) -> list[str]:
+        """The parts of the fingerprint in which an earlier manifest or claim differs from this job."""
+        before = earlier["fingerprint_parts"] | ({"inputs": earlier_inputs.fingerprint} if earlier_inputs else {})
+        return [part for part, now in self.header["fingerprint_parts"].items() if before.get(part) != now]
+
+    def missing_corrections(self, earlier: dict[str, Any]) -> list[str]:
+        return [name for name in self.header["corrections"] if name not in (earlier.get("corrections") or ())]
+
+    def is_newer_than(self, earlier: dict[str, Any]) -> bool:
+        """Whether the release that wrote a manifest or claim may have made other rows for the same job."""
+        return not is_current_format(earlier) or bool(self.missing_corrections(earlier))
+
+    def other_job_error(self, differences: list[str], earlier: dict[str, Any]) -> OutputError:
+        changes = [words for part, words in _CHANGES.items() if part in differences]
+        if "settings" in differences and (keys := _changed_keys(earlier.get("config"), self.header["config"])):
+            changes[-1] += f" ({', '.join(keys[:4])})"
+        return OutputError(
+            f"{self.folder} holds the output of another job, made with {' and '.join(changes)}."
+            f"{self.note_on_corrections(earlier)}\nChange output.path, or replace it with `raypack run --overwrite`."
+        )
+
+    def note_on_corrections(self, earlier: dict[str, Any]) -> str:
+        missing = self.missing_corrections(earlier)
+        return f" It predates a correction of {'; '.join(missing)}." if missing else ""
+
+
+def outputs_of(job: Job, plan: InputPlan) -> list[Output]:
+    """The training dataset and, if the job has a split, the validation dataset."""
+    config, tokenizers, parts = job.config, job.tokenizing.tokenizers, fingerprint_parts(job, plan)
+    header = {
+        "format_version": FORMAT_VERSION,
+        "raypack_version": version("raypack"),
+        "plan_version": PLAN_VERSION,
+        "fingerprint": digest(parts),
+        "fingerprint_parts": parts,
+        "config": stored_config(config),
+        "chunk_bytes": plan.chunk_bytes,
+        "shape": job.shape.to_json(),
+        "engine": ", ".join(dict.fromkeys(tokenizer.engine for tokenizer in tokenizers.values())) or None,
+        "tokenizers": {key: tokenizer.describe() for key, tokenizer in tokenizers.items()},
+        "sources": list(config.sources),
+        "corrections": corrections(job, plan.inputs),
+    }
+    saved = {
+        tokenizer_file(key, name): data
+        for key, tokenizer in tokenizers.items()
+        for name, data in tokenizer.files.items()
+    }
+    map_versions = {name: source.map_version for name, source in config.sources.items() if source.map}
+    folders = folders_of(config)
+    headers = [header | {"validation": files.redact(folder.location)} for folder in folders[1:]] + [header]
+    return [
+        Output(folder, header, plan.inputs, plan.work, saved, map_versions)
+        for folder, header in zip(folders, headers, strict=True)
+    ]
+
+
+def folders_of(config: Config) -> list[Folder]:
+    main = Folder(str(config.output.path))
+    return [main, main.sibling(VALIDATION_SUFFIX)] if config.output.validation else [main]
+
+
+def stored_config(config: Config) -> dict[str, Any]:
+    """The config as a manifest holds it.
+
+    It has no credentials and no `train`, which may hold anyone's keys. It has no `runner`, so that all runners write
+    the same manifest.
+    """
+    return _redacted(config.model_dump(mode="json", exclude={"train", "runner"}))
+
+
+def asks_for_the_same_rows(config: Config, stored: dict[str, Any]) -> bool:
+    """Whether a config equals a manifest's in all but operational keys. This needs neither input nor tokenizer."""
+
+    def shaping(value: Any, path: str = "") -> Any:
+        if isinstance(value, list):
+            return [shaping(item, path) for item in value]
+        if not isinstance(value, dict):
+            return value
+        paths = {key: f"{path}.{key}".lstrip(".") for key in value}
+        return {key: shaping(value[key], whole) for key, whole in paths.items() if whole not in OPERATIONAL}
+
+    try:
+        earlier = Config(**stored)  # fills in the defaults of keys that were added since
+    except ConfigError:
+        return False
+    return shaping(stored_config(earlier)) == shaping(stored_config(config))
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item) for item in value]
+    return files.redact(value) if isinstance(value, str) else value
+
+
+def _changed_keys(before: Any, now: Any, path: str = "") -> list[str]:
+    if not (isinstance(before, dict) and isinstance(now, dict)):
+        return [path] if before != now else []
+    return [
+        found
+        for key in now
+        if key in before
+        for found in _changed_keys(before[key], now[key], f"{path}.{key}".lstrip("."))
+    ]
