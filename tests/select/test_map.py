@@ -150,7 +150,14 @@ def test_a_released_dataset_with_other_example_ids_is_not_called_complete(place)
         raypack.run(released(place, "output.path=finished", "dedup=true"))
 
 
-def test_a_state_over_raw_text_resumes_while_its_map_gives_the_same_records(place, cluster):
+def test_a_released_state_over_raw_text_with_a_map_is_refused_by_its_correction(place, cluster):
+    with pytest.raises(DatasetError, match="predates a correction of example ids under a map"):
+        rest_after(released(place), "raw")
+
+
+def test_a_state_over_raw_text_resumes_while_its_map_gives_the_same_records(place, cluster, monkeypatch):
+    monkeypatch.setattr("raypack.load.stream.feed._require_corrections", lambda *_: None)
+
     def trimming(change):
         return released(place).model_copy(update={"input": source.model_copy(update={"map": change})})
 
