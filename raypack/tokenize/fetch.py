@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from raypack import files
@@ -105,33 +104,39 @@ def _refuse_other_formats(name: str, listed: list[str], key: str) -> None:
 def _from_hub(name: str, revision: str | None, key: str) -> Path:
     """The cache's folder for the commit that a revision is at. With a warm cache this takes one request."""
     import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     def download(commit: str, listed: list[str]) -> Path:
         if DEFINITION not in listed:
             _refuse_other_formats(name, listed, key)
         for file in (*COMPANIONS, *FOR_CHATS):
-            if file in listed:
-                hub.hf_hub_download(name, file, revision=commit)
-        if hub.try_to_load_from_cache(name, SETTINGS, revision=commit) is None:
-            with suppress(EntryNotFoundError):  # the cache then knows that there is none
-                hub.hf_hub_download(name, SETTINGS, revision=commit)
+            # Asking for settings that do not exist lets the cache know that there are none.
+            if file in listed or (file == SETTINGS and hub.try_to_load_from_cache(name, file, revision=commit) is None):
+                try:
+                    hub.hf_hub_download(name, file, revision=commit)
+                except EntryNotFoundError as error:
+                    if isinstance(error, LocalEntryNotFoundError):  # the hub did not answer, so the file may exist
+                        raise
         path = hub.hf_hub_download(name, DEFINITION, revision=commit)  # last, since offline it stands for them all
         if hub.try_to_load_from_cache(name, DEFINITION, revision=revision) != path:
             hub.hf_hub_download(name, DEFINITION, revision=revision)  # moves the cache's branch, for offline runs
         return Path(path).parent
 
+    def cached() -> Path | None:
+        path, settings = (hub.try_to_load_from_cache(name, file, revision=revision) for file in (DEFINITION, SETTINGS))
+        # Settings that were never downloaded must not pass for ones that do not exist: the EOS could be wrong.
+        return Path(path).parent if isinstance(path, str) and settings is not None else None
+
     def attempt() -> Path:
+        if revision and re.fullmatch("[0-9a-f]{40}", revision):  # a commit never changes, and mirrors may not list it
+            return cached() or download(revision, [DEFINITION, *COMPANIONS, *FOR_CHATS])
         try:
             info = hub.model_info(name, revision=revision, timeout=retries.SILENCE_SECONDS)
         except Exception as error:
-            path, settings = (hub.try_to_load_from_cache(name, f, revision=revision) for f in (DEFINITION, SETTINGS))
-            # Settings that were never downloaded must not pass for ones that do not exist: the EOS could be wrong.
-            if not files.is_offline(error) or not isinstance(path, str) or settings is None:
+            if not files.is_offline(error) or not (snapshot := cached()):
                 raise
-            cached = Path(path).parent
-            log.info("The hub was not reached, so %s comes from the cache, at commit %.8s.", name, cached.name)
-            return cached
+            log.info("The hub was not reached, so %s comes from the cache, at commit %.8s.", name, snapshot.name)
+            return snapshot
         return download(str(info.sha), [file.rfilename for file in info.siblings or ()])
 
     return files.retrying(attempt, name)

@@ -64,13 +64,13 @@ def test_a_damaged_dataset_of_format_2_is_written_anew_and_keeps_states_valid(ke
 
 
 def test_a_damaged_dataset_of_format_3_is_repaired_and_keeps_states_valid(kept, cli):
-    expected = kept(3)["chats"]
-    lost, *others = sorted(Path("chats").glob("part-*"))
+    expected = kept(3)["split"]
+    lost, *others = sorted(Path("split").glob("part-*"))
     lost.unlink()
     before = {path: path.read_bytes() for path in others}
-    rerun("chats")
-    assert {path: path.read_bytes() for path in others} == before != {} and cli("verify", "chats")[0] == 0
-    assert_resumes("chats", expected)
+    rerun("split")
+    assert {path: path.read_bytes() for path in others} == before != {} and cli("verify", "split")[0] == 0
+    assert_resumes("split", expected)
 
 
 def test_an_unfinished_job_of_format_2_starts_again_and_gives_the_same_steps(kept, cli):
