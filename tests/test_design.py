@@ -32,3 +32,13 @@ def test_every_module_and_class_says_what_it_is():
         for node in own
         if not ast.get_docstring(node)
     ] == []
+
+
+def test_only_upgrade_compares_a_version_with_a_number():
+    paths = [path for path in ROOT.glob("raypack/**/*.py") if path.parent.name != "upgrade"]
+    assert [
+        ast.unparse(node)
+        for node in nodes(paths, ast.Compare)
+        if "format_version" in ast.unparse(node)
+        and any(type(getattr(side, "value", None)) is int for side in (node.left, *node.comparators))
+    ] == []

@@ -14,8 +14,8 @@ from raypack.core.units import TOKENS, measure_units
 from raypack.core.wording import amount
 from raypack.errors import DatasetError
 from raypack.job.stored import read_inputs, tokenizers_of
+from raypack.shards.shard import NAME, find_faults
 from raypack.store.manifest import INPUTS, StoredDataset
-from raypack.store.shard import NAME, find_faults
 from raypack.store.source import Source
 
 

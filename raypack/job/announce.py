@@ -9,7 +9,7 @@ from raypack.errors import on_one_line
 from raypack.job.prepare import InputPlan, Job
 from raypack.read import InputFile
 from raypack.read.formats.base import format_of
-from raypack.store.shard import NAME
+from raypack.shards.shard import NAME
 
 _HELD_OUT = {"test", "tests", "testing", "valid", "validation", "val", "dev", "eval"}
 

@@ -20,7 +20,7 @@ from raypack.read.fan_out import stable_ids
 from raypack.read.limits import PLACE_BITS
 from raypack.select.checksums import of_input
 from raypack.select.duplicates import Hashes, copies
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
 
 GROUP_BITS = 12
 

@@ -16,9 +16,9 @@ from raypack.job.stored import read_inputs, tokenizers_of
 from raypack.read import Inputs
 from raypack.read.find.listing import parquet_files
 from raypack.read.inputs import InputSource
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
+from raypack.shards.shard import Shard
 from raypack.store.manifest import INPUTS, StoredDataset
-from raypack.store.shard import Shard
 from raypack.store.source import Source
 from raypack.tokenize import Tokenizer, Tokenizing
 

@@ -16,8 +16,8 @@ from raypack.read.chunks.plan import FileSpan
 from raypack.read.formats.columns import Parsed, missing_column
 from raypack.read.limits import PLACE_BITS
 from raypack.read.selection import Candidates
+from raypack.shards.reader import ShardReader
 from raypack.store.examples import StoredExamples
-from raypack.store.reader import ShardReader
 from raypack.tokenize.examples import CUTS, TRAINED
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NotRequired
 from weakref import WeakKeyDictionary
 
 from raypack.read.inputs import InputFile, Inputs, InputSource
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
 from raypack.store.manifest import INPUTS, MANIFEST, StoredDataset, tokenizer_file
 from raypack.store.schema import DamagedJsonError, check, damaged_json, json_object, json_type
 from raypack.tokenize.tokenizer import DEFINITIONS, Tokenizer

@@ -4,7 +4,7 @@ from raypack.load.feed import Settings
 from raypack.load.lane_feed import LaneFeed
 from raypack.load.mixture_feed import MixtureFeed
 from raypack.load.sources import Sources
-from raypack.store.legacy.shards import has_lanes
+from raypack.upgrade.readers import has_lanes
 
 WrittenFeed = LaneFeed | MixtureFeed
 

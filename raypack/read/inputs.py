@@ -174,7 +174,7 @@ class Inputs:
 
     @cached_property
     def stamp(self) -> str:
-        """The same with the files' paths and times. Version 1 stored this as the input's fingerprint."""
+        """The same with the files' paths and times. Loader states over raw text store it."""
         return _hashed(
             (file.source, file.path, file.size, file.mtime, file.format, file.compression, file.column)
             for file in self.files

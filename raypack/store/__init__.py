@@ -1,1 +1,1 @@
-"""The stored dataset: shards, the manifest, and the folder that holds them."""
+"""A stored dataset as a whole: its manifest, and its rows by their numbers."""

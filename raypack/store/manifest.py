@@ -21,15 +21,13 @@ from raypack.core.ragged import offsets_of
 from raypack.core.wording import amount
 from raypack.errors import DatasetError
 from raypack.objectives import OBJECTIVES
-from raypack.store.folder import Folder, MissingFileError
-from raypack.store.legacy.manifest import find_list_values, upgraded_shape
-from raypack.store.reader import ShardReader
+from raypack.shards.folder import Folder, MissingFileError
+from raypack.shards.reader import ShardReader
+from raypack.shards.shard import NAME, DamagedShardError, Shard, Shards, checksum, damaged, size_fault
 from raypack.store.schema import check_manifest, damaged_json
-from raypack.store.shard import NAME, DamagedShardError, Shard, Shards, checksum, damaged, size_fault
+from raypack.upgrade.manifests import find_list_values, has_checksum, upgraded_shape
 
 FORMAT_VERSION = 4
-_FIRST_WITH_CHECKSUM = 3
-_FIRST_WITH_CURRENT_SHARDS = 3
 MOST_SHARDS_LISTED = 20_000
 _FOR_EACH_CHUNK = ("shards", "input_checksums")
 
@@ -70,11 +68,6 @@ def is_current_format(header: Mapping[str, Any]) -> bool:
     return header.get("format_version") == FORMAT_VERSION
 
 
-def has_current_shards(manifest: Mapping[str, Any]) -> bool:
-    """Whether a dataset's shards can stay beside those that this release writes."""
-    return manifest["format_version"] >= _FIRST_WITH_CURRENT_SHARDS
-
-
 class DamagedManifestError(DatasetError):
     """The manifest's bytes are not those that were written."""
 
@@ -85,7 +78,7 @@ class NewerFormatError(DatasetError):
 
 def encode_manifest(manifest: Mapping[str, Any]) -> bytes:
     """The file's bytes, with a checksum of all the other keys."""
-    if manifest["format_version"] >= _FIRST_WITH_CHECKSUM:
+    if has_checksum(manifest["format_version"]):
         parts = {key: json.dumps(value, default=str).encode() for key, value in manifest.items()}
         manifest = {**manifest, "checksum": _checksum(parts)}
     return json.dumps(manifest, indent=1, default=str).encode() + b"\n"
@@ -105,16 +98,20 @@ def _checked_parts(folder: Folder) -> dict[str, msgspec.Raw]:
     stated, version = (bytes(parts.get(key, b"")).strip(b'"') for key in ("checksum", "format_version"))
     number = int(version) if version.isdigit() else None
     # The version may be what is damaged, so a later one is believed only if the rest does not fit this one.
-    known = range(FORMAT_VERSION, _FIRST_WITH_CHECKSUM - 1, -1)
+    known = filter(has_checksum, range(FORMAT_VERSION, 0, -1))
     fits = (n for n in known if stated == _checksum({**parts, "format_version": str(n).encode()}).encode())
     if (written_as := next(fits, None)) and number == written_as:
         return parts
     if written_as:
         later = f" Upgrade raypack if it should have format_version {number}." if (number or 0) > FORMAT_VERSION else ""
         raise _damaged_manifest(folder, later)
-    if not is_known_format(folder, number):
+    if number is None:
         return {}
-    if stated or (number or 0) >= _FIRST_WITH_CHECKSUM:
+    if number > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"{folder} has format_version {number}, and this raypack reads up to {FORMAT_VERSION}. Upgrade raypack."
+        )
+    if stated or has_checksum(number):
         raise _damaged_manifest(folder)
     return parts
 
@@ -131,14 +128,6 @@ def _checksum(parts: Mapping[str, Any]) -> str:
     return checksum(
         own for key in keys for own in (json.dumps(key).encode(), msgspec.json.format(parts[key], indent=-1))
     )
-
-
-def is_known_format(folder: Folder, version: Any) -> bool:
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise NewerFormatError(
-            f"{folder} has format_version {version}, and this raypack reads up to {FORMAT_VERSION}. Upgrade raypack."
-        )
-    return isinstance(version, int)
 
 
 class StoredDataset:
@@ -159,10 +148,6 @@ class StoredDataset:
                 raise KeyError("shards.path")
         except (KeyError, TypeError, ValueError, msgspec.DecodeError) as error:
             raise damaged_json(folder, MANIFEST, error) from None
-
-    @property
-    def format_version(self) -> int:
-        return self.header["format_version"]
 
     @property
     def seed(self) -> int:

@@ -12,7 +12,7 @@ import msgspec
 from raypack.core.account import Counts, TokenCounts
 from raypack.core.field import Field, Shape
 from raypack.errors import DatasetError
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
 
 # No path that leads out of the dataset's folder.
 _FileName = Annotated[str, msgspec.Meta(pattern=r"\A(?!(.*/)?\.\.(/|\Z))[^/\\\x00\n][^\\\x00\n]*\Z")]
@@ -36,7 +36,7 @@ _totals = {name: NotRequired[int] for name in get_type_hints(TokenCounts) if nam
 _PLACE = {"file": str, "place": str}
 _SECTION = dict[str, Any]
 _TOKENIZERS = dict[_TokenizerKey, json_object(name=str, vocab_size=int, files=list[_FileName], fingerprint=str)]
-_FIELD = json_type(Field, "name", "length", objective=NotRequired[_SECTION | None], infill=NotRequired[_SECTION | None])
+_FIELD = json_type(Field, "name", "length", objective=NotRequired[_SECTION | None])
 MANIFEST_TYPE = json_object(
     fingerprint=str,
     fingerprint_parts=_SECTION,

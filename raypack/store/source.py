@@ -13,13 +13,13 @@ from raypack.core.compact import as_compact, compact
 from raypack.core.ragged import Int64Array, offsets_of
 from raypack.core.units import EXAMPLES, TOKENS, TRAINED, groups_of, in_order, measure_units, unit_rows
 from raypack.errors import DatasetError
-from raypack.store.cache import Cache
-from raypack.store.index import Measures, measure_name, narrowed
-from raypack.store.legacy.shards import OlderShards, count_examples
+from raypack.shards.cache import Cache
+from raypack.shards.index import Measures, measure_name, narrowed
+from raypack.shards.reader import ShardReader
+from raypack.shards.shard import Shard
+from raypack.shards.take import FlatShards, ShardRows
 from raypack.store.manifest import StoredDataset
-from raypack.store.reader import ShardReader
-from raypack.store.shard import Shard
-from raypack.store.take import FlatShards, ShardRows
+from raypack.upgrade.readers import OlderShards, count_examples
 
 INDEXES_KEPT = 128  # unless an order raises the budget to what it works on at a time
 

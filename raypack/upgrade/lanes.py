@@ -12,7 +12,7 @@ import numpy as np
 
 from raypack.core import randomness
 from raypack.core.ragged import Int64Array, offsets_of, positions
-from raypack.store.shard import Shard
+from raypack.shards.shard import Shard
 
 WINDOW_SHARDS = 64
 # Every rank reads a shard's footer when any lane enters it. With more lanes, each stays in a shard for longer.

@@ -20,7 +20,8 @@ from raypack.core.values import VectorShapes
 from raypack.core.wording import amount
 from raypack.errors import OutputError
 from raypack.read import locate
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
+from raypack.shards.shard import NAME, Shard, key_of, size_fault
 from raypack.store.manifest import (
     BAD_RECORDS,
     CLAIM,
@@ -33,7 +34,6 @@ from raypack.store.manifest import (
     side_files,
     staged_name,
 )
-from raypack.store.shard import NAME, Shard, key_of, size_fault
 from raypack.write.plan import Plan
 from raypack.write.staging import STAGED_INPUTS, Receipt, WritePermit, receipt_name
 from raypack.write.survey import Found

@@ -15,7 +15,7 @@ from raypack.job.identity import compared
 from raypack.job.prepare import InputPlan, Job
 from raypack.job.stages import Stage, Task, split_after, stages_of
 from raypack.runners.choose import Runner
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
 
 log = logging.getLogger(__name__)
 

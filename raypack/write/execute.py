@@ -26,7 +26,7 @@ from raypack.read.reader import changed_while_running
 from raypack.runners.choose import Runner, open_runner
 from raypack.runners.progress import progress
 from raypack.select.checksums import difference
-from raypack.store.folder import Folder, MissingFileError
+from raypack.shards.folder import Folder, MissingFileError
 from raypack.store.manifest import MANIFEST
 from raypack.write.commit import Results, claim_folder, release_folder
 from raypack.write.dedup import found_duplicates

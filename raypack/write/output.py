@@ -13,7 +13,7 @@ from raypack.job.corrections import corrections
 from raypack.job.fingerprint import OPERATIONAL, PLAN_VERSION, fingerprint_parts
 from raypack.job.prepare import InputPlan, Job
 from raypack.read import Inputs, WorkItem
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
 from raypack.store.manifest import FORMAT_VERSION, is_current_format, tokenizer_file
 
 VALIDATION_SUFFIX = "-validation"

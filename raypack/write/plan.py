@@ -23,8 +23,9 @@ from raypack import files
 from raypack.core.chunk import ChunkSet, Key
 from raypack.errors import OutputError
 from raypack.read import InputFile, Inputs
-from raypack.store.manifest import BAD_RECORDS, CLAIM, MANIFEST, PROGRESS, has_current_shards, side_files
-from raypack.store.shard import key_of
+from raypack.shards.shard import key_of
+from raypack.store.manifest import BAD_RECORDS, CLAIM, MANIFEST, PROGRESS, side_files
+from raypack.upgrade.manifests import has_current_shards
 from raypack.write.output import Output
 from raypack.write.survey import Found, StoredChunk, StoredWork, is_reserved
 

@@ -16,7 +16,7 @@ from raypack import files
 from raypack.config import Config, SourceConfig
 from raypack.errors import ConfigError, InputError
 from raypack.read import Inputs, list_inputs
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
 
 LABEL = "<records>"
 BATCH_ROWS = 1024

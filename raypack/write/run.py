@@ -18,9 +18,9 @@ from raypack.job.prepare import InputPlan, Job, prepare
 from raypack.read import Inputs
 from raypack.runners.choose import choose_runner
 from raypack.runners.environment import shared_path
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
+from raypack.shards.shard import Shard, find_faults
 from raypack.store.manifest import StoredDataset, is_current_format, read_manifest
-from raypack.store.shard import Shard, find_faults
 from raypack.tokenize import hub_commits
 from raypack.write.commit import commit
 from raypack.write.execute import execute

@@ -19,10 +19,10 @@ from raypack.core.chunk import BadRecord, Key, Notice, RowTable
 from raypack.core.field import Shape
 from raypack.core.values import VectorShapes
 from raypack.errors import ClusterError, OutputError
-from raypack.store.encoding import encode_shard
-from raypack.store.folder import Folder
+from raypack.shards.encoding import encode_shard
+from raypack.shards.folder import Folder
+from raypack.shards.shard import THREADS, Shard, fault
 from raypack.store.manifest import CLAIM, PROGRESS, staged_name
-from raypack.store.shard import THREADS, Shard, fault
 
 STAGED_INPUTS = f"{PROGRESS}/inputs"  # the files that the staged chunks were read from
 RECEIPTS_AT_ONCE = 4096

@@ -10,7 +10,8 @@ from raypack.core.chunk import Key
 from raypack.errors import DatasetError
 from raypack.job.stored import parse_inputs, read_inputs
 from raypack.read import Inputs
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
+from raypack.shards.shard import NAME, Shard, find_faults
 from raypack.store.manifest import (
     BAD_RECORDS,
     CLAIM,
@@ -26,7 +27,6 @@ from raypack.store.manifest import (
     staged_name,
 )
 from raypack.store.schema import CLAIM_TYPE, DamagedJsonError, check
-from raypack.store.shard import NAME, Shard, find_faults
 from raypack.write.output import Output
 from raypack.write.staging import STAGED_INPUTS, read_receipts
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from raypack.runners import progress
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
 from raypack.write.run import locked
 from tests.samples import command, id_lists, ids_job, save, shard_bytes
 from tests.store.released import contents

@@ -15,10 +15,10 @@ from raypack import files
 from raypack.errors import DatasetError, InputError, RaypackError
 from raypack.files import retries
 from raypack.read import changed_since_listed, list_inputs
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
+from raypack.shards.reader import ShardReader
+from raypack.shards.shard import fault
 from raypack.store.manifest import StoredDataset
-from raypack.store.reader import ShardReader
-from raypack.store.shard import fault
 from tests.files.servers import REPOSITORY, TIME, Server, uri
 from tests.read.job import config_of, read_all
 from tests.samples import command, examples_of, id_lists, ids_job, jsonl, run, save, shard_bytes, stored_rows

@@ -11,7 +11,7 @@ import pytest
 from raypack import files
 from raypack.errors import DatasetError
 from raypack.files import retries, transfer
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
 from tests.files.servers import uri
 
 

@@ -12,7 +12,7 @@ import torch
 
 import raypack
 from raypack.errors import ConfigError, DatasetError
-from raypack.store import take
+from raypack.shards import take
 from tests.load.steps import global_steps, ranks, rows_of, steps_of, through_checkpoint
 from tests.samples import id_lists, ids_job, run, stored_rows, wait_until, write_jsonl
 

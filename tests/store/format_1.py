@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 
 from raypack.core.compact import as_compact
 from raypack.core.units import ROWS, TRAINED, measure_units, unit_offsets
-from raypack.store.footer import footer_size
+from raypack.shards.footer import footer_size
+from raypack.shards.shard import checksum
 from raypack.store.manifest import StoredDataset
-from raypack.store.shard import checksum
 
 
 def rewrite_as_format_1(folder):

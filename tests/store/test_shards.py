@@ -20,11 +20,11 @@ from raypack.core.columns import columns_of
 from raypack.core.field import Column, Field, Objective, Shape
 from raypack.core.ragged import list_array, offsets_of
 from raypack.errors import DatasetError
-from raypack.store import bits, pages, take, thrift, values
-from raypack.store.encoding import encode_shard
-from raypack.store.folder import Folder
-from raypack.store.footer import footer_size
-from raypack.store.take import FlatShards, ShardRows
+from raypack.shards import bits, pages, take, thrift, values
+from raypack.shards.encoding import encode_shard
+from raypack.shards.folder import Folder
+from raypack.shards.footer import footer_size
+from raypack.shards.take import FlatShards, ShardRows
 
 VALUES = {
     "text": (pa.string(), ["", "é雪", "a" * 300]),

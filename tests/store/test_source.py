@@ -13,7 +13,7 @@ import raypack
 from raypack import files
 from raypack.core.compact import as_compact
 from raypack.core.units import measure_units, take_units, unit_offsets
-from raypack.store import take
+from raypack.shards import take
 from raypack.store.manifest import StoredDataset
 from raypack.store.source import Source
 from tests.samples import id_lists, ids_job, run, run_as_format_1, write_jsonl

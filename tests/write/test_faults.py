@@ -10,7 +10,7 @@ from raypack.errors import ClusterError, DatasetError
 from raypack.job import fingerprint, stages
 from raypack.runners.ray import runner as actors
 from raypack.runners.ray.envelope import unwrap
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
 from raypack.write import execute as write
 from raypack.write.run import locked
 from raypack.write.vocab import build_vocabularies

@@ -17,7 +17,7 @@ from raypack import files
 from raypack.errors import DatasetError, InputError
 from raypack.examine.verify import problems
 from raypack.job.stored import read_inputs, tokenizers_of
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
 from raypack.store.manifest import StoredDataset
 from tests.samples import id_lists, ids_job, jsonl, run, shard_bytes, stored_rows, write_jsonl
 from tests.select.jobs import Killed, killed_after

@@ -8,8 +8,8 @@ from raypack.errors import OutputError
 from raypack.read import InputFile, Inputs, WorkItem
 from raypack.read.chunks.plan import FileSpan, SourcePass
 from raypack.read.inputs import InputSource
-from raypack.store.folder import Folder
-from raypack.store.shard import Shard
+from raypack.shards.folder import Folder
+from raypack.shards.shard import Shard
 from raypack.write.output import Output
 from raypack.write.plan import make_plans
 from raypack.write.survey import Found, StoredChunk, StoredWork

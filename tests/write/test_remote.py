@@ -6,7 +6,7 @@ import raypack
 from raypack import files
 from raypack.errors import DatasetError
 from raypack.files import retries
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
 from tests.load.steps import global_steps, ranks
 from tests.samples import id_lists, ids_job, run, save, shard_bytes
 

@@ -8,8 +8,8 @@ import pytest
 import raypack
 from raypack.errors import DatasetError
 from raypack.layout import arrange
-from raypack.store import encoding
-from raypack.store.footer import empty_footer
+from raypack.shards import encoding
+from raypack.shards.footer import empty_footer
 from tests.load.steps import global_steps
 from tests.samples import id_lists, ids_job, run, shard_bytes
 from tests.store.released import contents, copy_of

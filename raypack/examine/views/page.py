@@ -17,8 +17,8 @@ from raypack.examine.views import figures
 from raypack.examine.views.decode import Passage, Segment, segments
 from raypack.examine.views.printable import printable
 from raypack.job.stored import tokenizers_of
+from raypack.shards.reader import ShardReader
 from raypack.store.manifest import TIMINGS, StoredDataset
-from raypack.store.reader import ShardReader
 from raypack.store.source import Source
 
 PICTURED_ROWS = 32

@@ -18,9 +18,9 @@ from raypack.errors import DatasetError
 from raypack.job.stored import read_inputs
 from raypack.read.formats.megatron import DTYPES, HEADER, MAGIC
 from raypack.read.inputs import InputSource
+from raypack.shards.shard import Shard
 from raypack.store.examples import StoredExamples
 from raypack.store.manifest import StoredDataset
-from raypack.store.shard import Shard
 from raypack.store.source import Source
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raypack.store import thrift
-from raypack.store.thrift import I32, Struct
+from raypack.shards import thrift
+from raypack.shards.thrift import I32, Struct
 
 MAGIC = b"PAR1"
 _ROWS, _ROW_GROUPS, _CREATED_BY = 3, 4, 6  # of FileMetaData

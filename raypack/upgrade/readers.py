@@ -9,18 +9,13 @@ from raypack.core.compact import as_compact
 from raypack.core.field import Shape
 from raypack.core.ragged import Int64Array, Ragged
 from raypack.core.trained import trained_examples
-from raypack.store.folder import Folder
-from raypack.store.legacy.format_1 import Format1Shards
-from raypack.store.legacy.format_2 import Format2Shards
-from raypack.store.reader import ShardReader
-from raypack.store.shard import Shard
+from raypack.shards.folder import Folder
+from raypack.shards.reader import ShardReader
+from raypack.shards.shard import Shard
+from raypack.upgrade.format_1 import Format1Shards
+from raypack.upgrade.format_2 import Format2Shards
 
 GROUP_BYTES = 2**22  # of a decoded row group of format 1, with room for value fields
-
-
-def is_flat(shard: Shard) -> bool:
-    """Whether it is encoded as today's are, which began with format 3."""
-    return shard.segment_bytes is not None
 
 
 def has_lanes(shard: Shard) -> bool:
@@ -36,7 +31,9 @@ class OlderShards:
 
     def reader_of(self, shard: Shard) -> Format1Shards | Format2Shards | None:
         """None for a shard that today's reader takes."""
-        return None if is_flat(shard) else self._format_1 if has_lanes(shard) else self._format_2
+        if shard.segment_bytes is not None:  # from format 3 on
+            return None
+        return self._format_1 if has_lanes(shard) else self._format_2
 
     def prepare_lanes(self, lanes: int, with_cost: bool) -> None:
         """Makes room for a decoded row group in each of a rank's lanes."""

@@ -12,8 +12,8 @@ from raypack.core.compact import as_compact, form_of
 from raypack.core.field import Column, Shape
 from raypack.core.ragged import Int64Array, Ragged, as_numpy
 from raypack.core.units import TOKENS, measure_units
-from raypack.store.footer import MAGIC, ColumnChunk, empty_footer, encode_footer
-from raypack.store.index import (
+from raypack.shards.footer import MAGIC, ColumnChunk, empty_footer, encode_footer
+from raypack.shards.index import (
     Arrays,
     FlatColumn,
     hash_bytes,
@@ -22,9 +22,9 @@ from raypack.store.index import (
     row_checksums,
     serialize_arrays,
 )
-from raypack.store.pages import encode_column
-from raypack.store.shard import Shard, checksum, shard_name
-from raypack.store.values import encode_values
+from raypack.shards.pages import encode_column
+from raypack.shards.shard import Shard, checksum, shard_name
+from raypack.shards.values import encode_values
 
 
 def encode_shard(rows: RowTable, shape: Shape) -> tuple[Shard, list[Any]]:

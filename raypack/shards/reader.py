@@ -5,8 +5,8 @@ import pyarrow.parquet as pq
 
 from raypack import files
 from raypack.core.ragged import offsets_of
-from raypack.store.folder import Folder
-from raypack.store.shard import Shard, checksum, damaged, fault_in
+from raypack.shards.folder import Folder
+from raypack.shards.shard import Shard, checksum, damaged, fault_in
 
 
 def read_footer(folder: Folder, shard: Shard, before: int = 0) -> pa.Buffer:

@@ -1,4 +1,4 @@
-"""Rows of format 3 shards by their numbers, from only the bytes that hold them."""
+"""Rows of shards by their numbers, from only the bytes that hold them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,14 +12,14 @@ import pyarrow as pa
 from raypack import files
 from raypack.core.ragged import Int64Array, Ragged, as_arrow, offsets_of, positions
 from raypack.core.units import groups_of, in_order, take_rows
-from raypack.store.bits import Bytes, unpack
-from raypack.store.cache import Cache
-from raypack.store.folder import Folder
-from raypack.store.index import Hashes, ShardIndex, hash_bytes, hash_entries, row_checksums, segment_ranges
-from raypack.store.pages import ColumnPlacement, byte_ranges
-from raypack.store.ranges import FileRanges, read_joined
-from raypack.store.reader import read_footer
-from raypack.store.shard import Shard, damaged
+from raypack.shards.bits import Bytes, unpack
+from raypack.shards.cache import Cache
+from raypack.shards.folder import Folder
+from raypack.shards.index import Hashes, ShardIndex, hash_bytes, hash_entries, row_checksums, segment_ranges
+from raypack.shards.pages import ColumnPlacement, byte_ranges
+from raypack.shards.ranges import FileRanges, read_joined
+from raypack.shards.reader import read_footer
+from raypack.shards.shard import Shard, damaged
 
 # The columns with an entry for each segment are kept with the index, so that a row costs one read for each column by
 # token. A Loader keeps up to about a thousand indexes, and where all would not fit in this, it reads those columns too.
@@ -40,7 +40,7 @@ class ShardRows(NamedTuple):
 
 
 class FlatShards:
-    """Reads a dataset's shards of format 3."""
+    """Reads a dataset's shards, in which each row lies at a computed place."""
 
     def __init__(self, folder: Folder, shards: int) -> None:
         self.folder, self.groups = folder, group_cache()

@@ -12,11 +12,11 @@ from raypack.core.columns import StoredForm, columns_of
 from raypack.core.field import Shape
 from raypack.core.ragged import Int64Array, offsets_of
 from raypack.core.units import COST, TOKENS, TRAINED, tokens_and_cost
-from raypack.store.folder import Folder
-from raypack.store.index import Measures, measure_name
-from raypack.store.legacy.row_groups import RowGroups
-from raypack.store.shard import Shard
-from raypack.store.take import ShardRows
+from raypack.shards.folder import Folder
+from raypack.shards.index import Measures, measure_name
+from raypack.shards.shard import Shard
+from raypack.shards.take import ShardRows
+from raypack.upgrade.row_groups import RowGroups
 
 COUNTS_KEY = b"raypack.unit_counts"  # the footer has each unit's rows and trained tokens under it
 

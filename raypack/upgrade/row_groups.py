@@ -5,11 +5,11 @@ from operator import attrgetter
 
 import pyarrow as pa
 
-from raypack.store.cache import Cache
-from raypack.store.folder import Folder
-from raypack.store.reader import ShardReader
-from raypack.store.shard import Shard
-from raypack.store.take import ShardRows, group_cache, take_from_groups
+from raypack.shards.cache import Cache
+from raypack.shards.folder import Folder
+from raypack.shards.reader import ShardReader
+from raypack.shards.shard import Shard
+from raypack.shards.take import ShardRows, group_cache, take_from_groups
 
 FOOTER_COLUMNS_KEPT = 2**16  # a parsed footer takes about 500 bytes for each column of each row group
 

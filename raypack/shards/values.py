@@ -17,8 +17,8 @@ import xxhash
 
 from raypack.core.checksums import hash_array
 from raypack.core.ragged import offsets_of
-from raypack.store.footer import MAGIC, ColumnChunk, chunks_of, encode_footer, parse_footer
-from raypack.store.thrift import Struct
+from raypack.shards.footer import MAGIC, ColumnChunk, chunks_of, encode_footer, parse_footer
+from raypack.shards.thrift import Struct
 
 GROUP_ROWS, GROUP_BYTES = 1024, 2**17  # a row costs the decoding of its group
 

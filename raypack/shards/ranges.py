@@ -13,7 +13,7 @@ from raypack import files
 from raypack.core.compiled import compiled
 from raypack.core.memory import pooled
 from raypack.core.ragged import Int64Array, offsets_of
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
 
 SPARE_BYTES = 8  # after the last range, so that a decoder may load whole words
 

@@ -13,7 +13,7 @@ import pyarrow.fs as pafs
 
 from raypack import files
 from raypack.errors import DatasetError, OutputError
-from raypack.store.cache import Cache
+from raypack.shards.cache import Cache
 
 T = TypeVar("T")
 

@@ -1,15 +1,25 @@
-"""Translates the manifests of the older formats."""
+"""What the manifests of the older formats lack, or say in other words."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raypack.core.field import Shape
 from raypack.core.values import VectorShapes
-from raypack.store.folder import Folder
-from raypack.store.reader import ShardReader
-from raypack.store.shard import Shard
+from raypack.shards.folder import Folder
+from raypack.shards.reader import ShardReader
+from raypack.shards.shard import Shard
 
 MOST_SHARDS_SEARCHED = 64
+
+
+def has_checksum(format_version: int) -> bool:
+    """Whether a manifest of this format holds a checksum of itself."""
+    return format_version >= 3
+
+
+def has_current_shards(manifest: Mapping[str, Any]) -> bool:
+    """Whether a dataset's shards can stay beside those that this release writes."""
+    return manifest["format_version"] >= 3
 
 
 def upgraded_shape(shape: dict[str, Any]) -> dict[str, Any]:

@@ -15,12 +15,12 @@ import xxhash
 from raypack import files
 from raypack.core.compiled import compiled
 from raypack.core.ragged import Int64Array, Ragged, offsets_of
-from raypack.store.folder import Folder
-from raypack.store.index import Measures, parse_arrays
-from raypack.store.legacy.row_groups import RowGroups
-from raypack.store.reader import read_footer
-from raypack.store.shard import Shard, damaged
-from raypack.store.take import ShardRows
+from raypack.shards.folder import Folder
+from raypack.shards.index import Measures, parse_arrays
+from raypack.shards.reader import read_footer
+from raypack.shards.shard import Shard, damaged
+from raypack.shards.take import ShardRows
+from raypack.upgrade.row_groups import RowGroups
 
 # Pages of small columns are read in one piece across gaps of up to so many bytes.
 LOCAL_GAP, REMOTE_GAP = 2**12, 2**16

@@ -16,7 +16,7 @@ import xxhash
 from raypack import files
 from raypack.core.chunk import Origin
 from raypack.errors import DatasetError
-from raypack.store.folder import Folder, MissingFileError
+from raypack.shards.folder import Folder, MissingFileError
 
 # With a split's name in theirs, `datasets` takes a folder's shards and leaves its other files.
 NAME = re.compile(r"part-(\d{8})-(\d{6})(-[0-9a-f]{12})?-(train|validation)\.parquet")
@@ -35,15 +35,11 @@ class Shard:
     units: int
     footer_bytes: int  # at the file's end: the index and Parquet's footer
     footer_checksum: str
-    units_per_group: int | None = None  # only in format 1, which has none of the following
+    # An older shard may lack the last three, and only such a shard has the first. `upgrade/readers.py` tells by them.
+    units_per_group: int | None = None
     tokens: int | None = None
     rows_checksum: str | None = None  # of the values, however they are encoded
-    segment_bytes: int | None = None  # just before the index: the columns that are not by token; none in format 2
-
-    @property
-    def format_version(self) -> int:
-        """A dataset that was begun in format 2, and finished or repaired since, has shards of both later formats."""
-        return 1 if self.rows_checksum is None else 2 if self.segment_bytes is None else 3
+    segment_bytes: int | None = None  # just before the index: the columns that are not by token
 
     @property
     def key(self) -> tuple[int, int]:

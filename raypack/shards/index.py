@@ -15,8 +15,8 @@ import xxhash
 from raypack.core import randomness
 from raypack.core.ragged import Int64Array, Ragged, as_numpy, offsets_of
 from raypack.core.units import COST, EXAMPLES, ROWS, TOKENS, TRAINED
-from raypack.store.pages import ColumnPlacement
-from raypack.store.values import ValueGroups
+from raypack.shards.pages import ColumnPlacement
+from raypack.shards.values import ValueGroups
 
 Arrays = dict[str, npt.NDArray[Any]]
 Hashes = npt.NDArray[np.uint64]
@@ -49,7 +49,7 @@ class FlatColumn(NamedTuple):
 
 
 class ShardIndex(Measures):
-    """The index of a format 3 shard."""
+    """The index of a shard."""
 
     def __init__(self, data: pa.Buffer, with_cost: bool = True) -> None:
         arrays, layout = parse_arrays(data, with_cost)

@@ -9,10 +9,10 @@ import numpy as np
 
 from raypack.core.field import Column
 from raypack.core.ragged import Int64Array, Ragged
-from raypack.store import thrift
-from raypack.store.bits import pack
-from raypack.store.footer import ColumnChunk
-from raypack.store.thrift import I32, Struct
+from raypack.shards import thrift
+from raypack.shards.bits import pack
+from raypack.shards.footer import ColumnChunk
+from raypack.shards.thrift import I32, Struct
 
 PAGE_VALUES = 2**26  # and a row more. A page's size is a 32-bit number, and other readers load a page whole.
 
