@@ -84,16 +84,17 @@ def init(
     """Look at your data, and write a job for it. It overwrites nothing."""
     from raypack.config.load import config_in
     from raypack.examine.views.terminal import say
-    from raypack.init.job_file import job_text, sections_for
+    from raypack.init.job_file import job_text, sections_for, without_credentials
 
     if os.path.lexists(output):
         raise ConfigError(f"{output} exists already. Name another file with --output.")
     flags = {"text": text, "chat": chat, "prompt": prompt, "answer": answer, "rejected": rejected}
-    job = job_text(sections_for(path, tokenizer, {key: own for key, own in flags.items() if own}, overrides or []))
+    sections = sections_for(path, tokenizer, {key: flag for key, flag in flags.items() if flag}, overrides or [])
+    job = job_text(without_credentials(sections))
     for line in job.splitlines():
         say(line)
     say("")
-    _show_first_rows(config_in(job), 1, first_example=True)
+    _show_first_rows(config_in(job_text(sections)), 1, first_example=True)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with output.open("x", encoding="utf-8") as file:

@@ -178,13 +178,13 @@ def _parse(text: bytes | str, name: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         remedy = ". Indent with spaces." if "'\\t'" in str(error.problem) else ""
-        raise ConfigError(f"{name}{line}: {error.problem}{remedy}") from None
+        raise ConfigError(f"{name}{line}: {shown(str(error.problem))}{remedy}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{name}, byte {error.position}: {error.reason}. Save it as UTF-8.") from None
     except (RecursionError, OverflowError):
         raise ConfigError(f"{name} nests over {MOST_DEPTH} deep or holds over {MOST_VALUES:,} values.") from None
     except ValueError as error:  # an explicit tag on a value that does not suit it
-        raise ConfigError(f"{name}: {error}") from None
+        raise ConfigError(f"{name}: {shown(str(error))}") from None
 
 
 def _unshared(value: Any, budget: Any, depth: int) -> Any:
@@ -200,7 +200,7 @@ def _unshared(value: Any, budget: Any, depth: int) -> Any:
 
 def _override(settings: dict[str, Any], override: str) -> None:
     dotted, equals, text = override.partition("=")
-    if not equals or not dotted:
+    if not equals or not dotted or "://" in dotted:
         raise ConfigError(f"Override {shown(override)!r} is not key=value, such as layout.length=4096.")
     try:
         value = _parse(text, f"override {dotted}")

@@ -6,7 +6,7 @@ from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from raypack.files import redact
+from raypack.files import without_credentials
 
 MOST_LINES = 5
 
@@ -33,13 +33,24 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
         problem = " or ".join(dict.fromkeys(problems[path]))
         problem = f"expected {problem}; got {given[path]}" if given.get(path) else problem
         lines.append(f"{'.'.join(path)}: {problem}" if path else problem)
-    return "\n".join(lines)
+    return without_credentials("\n".join(lines))
+
+
+def redacted(value: Any) -> Any:
+    """A config's value for display, with no credential in any URI within it."""
+    if isinstance(value, str):
+        return without_credentials(value, value)
+    if isinstance(value, dict):
+        return {redacted(key): redacted(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(redacted, value))
+    return value
 
 
 def _shown(value: Any) -> str:
     if isinstance(value, dict | list):
         return "a section of keys" if isinstance(value, dict) else "a list"
-    return repr(redact(value) if isinstance(value, str) else value)[:80]
+    return without_credentials(repr(redacted(value)))[:80]
 
 
 def _follow(root: type[BaseModel], location: tuple[Any, ...], unknown: bool) -> tuple[tuple[str, ...], type[BaseModel]]:

@@ -30,7 +30,7 @@ from pydantic import (
 )
 
 from raypack.config.formats import TOKEN_COLUMN, TOKEN_FORMATS, public_formats
-from raypack.config.messages import explain
+from raypack.config.messages import explain, redacted
 from raypack.config.tokenizer_objects import is_tokenizer, saved_files
 from raypack.core.wording import one_of
 from raypack.errors import ConfigError
@@ -74,6 +74,10 @@ class Section(BaseModel):
     @classmethod
     def _empty_means_defaults(cls, data: Any) -> Any:
         return {} if data is None else data
+
+    def __repr_args__(self) -> list[tuple[str | None, Any]]:
+        """What pydantic shows in `repr`, `str` and pretty printers."""
+        return [(name, redacted(value)) for name, value in super().__repr_args__()]
 
 
 Operator = Literal["=", "==", "!=", "<", "<=", ">", ">=", "in", "not in"]

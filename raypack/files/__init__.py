@@ -10,6 +10,7 @@ from raypack.files.locations import (
     redact,
     shown,
     split_options,
+    with_placeholders,
     without_credentials,
 )
 from raypack.files.retries import cleaning_up, is_offline, is_passing, retrying
@@ -51,6 +52,7 @@ __all__ = [
     "side_by_side",
     "split_options",
     "status",
+    "with_placeholders",
     "without_credentials",
     "write_whole",
 ]

@@ -15,7 +15,7 @@ import pyarrow.fs as pafs
 
 from raypack.errors import ConfigError
 from raypack.files import retries
-from raypack.files.locations import absolute, is_local, shown, split_credentials, split_options
+from raypack.files.locations import absolute, is_local, shown, split_credentials, split_options, without_credentials
 
 COPY_SECONDS = 900  # for how long S3 may send nothing while it copies an object
 UNKNOWN_SIZE = (
@@ -58,7 +58,9 @@ def open_location(location: str) -> tuple[pafs.FileSystem, str]:
         path = f"{root.rstrip('/')}/{path}".rstrip("/")
         return filesystem, path.lstrip("/") if filesystem.type_name == "abfs" else path
     except (ImportError, ValueError, OSError) as error:
-        reason = "check the URI" if credentials or options else str(error)  # pyarrow quotes the URI whole
+        reason = (
+            "check the URI" if credentials or options else without_credentials(str(error))
+        )  # pyarrow quotes the URI whole
         raise ConfigError(f"Cannot open {shown(location)}: {reason}") from None
 
 

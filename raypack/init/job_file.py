@@ -33,7 +33,7 @@ def sections_for(path: str, tokenizer: str | None, flags: Mapping[str, str], ove
     """A job for the file, folder, glob or URI. `flags` name columns, and `overrides` set keys of `input`."""
     if wrong := [own for own in overrides if not own.startswith("input.")]:
         raise ConfigError(
-            f"init takes one path, and only keys of input such as input.encoding=cp1252; got {wrong[0]!r}."
+            f"init takes one path, and only keys of input such as input.encoding=cp1252; got {files.shown(wrong[0])!r}."
         )
     format = {"idx": "megatron", "npy": "ids", "bin": "ids"}.get(files.split_options(path)[0].rpartition(".")[2])
     source = overridden({"input": {"paths": path} | ({"format": format} if format else {})}, overrides)["input"]
@@ -43,7 +43,9 @@ def sections_for(path: str, tokenizer: str | None, flags: Mapping[str, str], ove
     except InputError as error:
         advice = " Give it after the path, as in input.format=lines." * ("input.format" in str(error))
         raise InputError(f"{error}{advice}") from None
-    name = re.sub(r"[^\w-]+", "", files.split_options(path)[0].rstrip("/").rpartition("/")[2].partition(".")[0])
+    name = re.sub(
+        r"[^\w-]+", "", files.split_options(files.redact(path))[0].rstrip("/").rpartition("/")[2].partition(".")[0]
+    )
     output = ("output", {"path": f"out/{name or 'dataset'}"}, "The folder that `raypack run` writes the dataset to.")
     found = f"The format is {' and '.join(sorted({file.format for file in inputs.files}))}."
     if config.sources["input"].holds_tokens:
@@ -65,6 +67,32 @@ def sections_for(path: str, tokenizer: str | None, flags: Mapping[str, str], ove
     }
     sections.append(("fields", fields, choice.reason))
     return [*sections, _layout({key: value for key, value, _ in sections}), output]
+
+
+def without_credentials(sections: list[Section]) -> list[Section]:
+    """The same job, in which environment variables stand for the credentials in its URIs."""
+    names: dict[str, str] = {}  # the start of the variables' names, for each URI that has credentials
+
+    def hidden(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: hidden(item, key) for name, item in value.items()}
+        if isinstance(value, list):
+            return [hidden(item, key) for item in value]
+        if not isinstance(value, str) or files.with_placeholders(value, key) == value:
+            return value
+        earlier = sum(name.startswith(key) for name in names.values())
+        return files.with_placeholders(value, names.setdefault(value, f"{key}_{earlier + 1}" if earlier else key))
+
+    result = []
+    for key, value, reason in sections:
+        safe = hidden(value, key.upper())
+        if safe != value:
+            for variable in dict.fromkeys(re.findall(r"\$\{(\w+_(?:LOGIN|QUERY))\}", str(safe))):
+                part = "user:password" if variable.endswith("LOGIN") else "other options, as in name=value&name=value"
+                reason += f" Set the environment variable {variable} to the URI's {part}."
+            reason += " No credential is written here."
+        result.append((key, safe, reason))
+    return result
 
 
 def job_text(sections: list[Section]) -> str:

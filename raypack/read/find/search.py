@@ -32,7 +32,7 @@ class MatchedFile(NamedTuple):
 class Search:
     """The expansion of one of a source's paths."""
 
-    options: str = ""  # the URI's `?name=value`
+    options: str = field(default="", repr=False)  # the URI's `?name=value`
     outputs: tuple[str, ...] = ()  # never input; see `files.canonical`
     passed_over: list[str] = field(default_factory=list)
 

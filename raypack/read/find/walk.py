@@ -25,6 +25,9 @@ class Entry(NamedTuple):
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 
+    def __repr__(self) -> str:
+        return f"Entry({files.redact(self.path)!r}, {self.size} bytes)"
+
 
 def look_up(path: str, options: str = "") -> Entry | None:
     if files.is_local(path):
