@@ -43,9 +43,8 @@ def sections_for(path: str, tokenizer: str | None, flags: Mapping[str, str], ove
     except InputError as error:
         advice = " Give it after the path, as in input.format=lines." * ("input.format" in str(error))
         raise InputError(f"{error}{advice}") from None
-    name = re.sub(
-        r"[^\w-]+", "", files.split_options(files.redact(path))[0].rstrip("/").rpartition("/")[2].partition(".")[0]
-    )
+    last_part = files.split_options(files.redact(path))[0].rstrip("/").rpartition("/")[2]
+    name = re.sub(r"[^\w-]+", "", last_part.partition(".")[0])
     output = ("output", {"path": f"out/{name or 'dataset'}"}, "The folder that `raypack run` writes the dataset to.")
     found = f"The format is {' and '.join(sorted({file.format for file in inputs.files}))}."
     if config.sources["input"].holds_tokens:

@@ -46,6 +46,9 @@ class SourceShards(NamedTuple):
     entries: dict[str, Shard]  # by location
     names: dict[str, str]  # the dataset's name for each of the job's fields
 
+    def __repr__(self) -> str:
+        return f"SourceShards({self.folder}, {len(self.entries)} shards)"  # a location may hold credentials
+
 
 @dataclass(frozen=True)
 class Inheritance:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from raypack import files
 from raypack.errors import ConfigError, DatasetError
 from raypack.load.state import expanded_form, is_state
 
@@ -23,7 +24,7 @@ def read_state(path: str | os.PathLike[str], key: str | None = None) -> dict[str
     try:
         found = dict(_states_in(_read_distributed(path) if path.is_dir() else _read_file(path), ()))
     except OSError as error:
-        raise ConfigError(f"Cannot read the state in {path}: {error.strerror or error}.") from None
+        raise ConfigError(f"Cannot read the state in {files.shown(str(path))}: {error.strerror or error}.") from None
     if not found:
         raise DatasetError(f"{path} holds no Loader's state. Save what state_dict() gives, as it is.")
     if key is None:

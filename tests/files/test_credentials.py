@@ -109,6 +109,7 @@ def test_a_mistake_in_a_section_shows_no_credential():
 def test_a_uri_given_as_a_path_shows_no_credential():
     assert SECRET not in printed(lambda: prepare(raypack.Config(input=Path(S3), tokenizer="unused")))
     assert SECRET not in printed(lambda: raypack.Loader(Path(S3), global_batch_size=1))
+    assert SECRET not in printed(lambda: raypack.read_state(S3))
 
 
 @pytest.mark.parametrize("scheme", ["s3", "http"])

@@ -1,6 +1,7 @@
 """Writing and moving whole files in object stores. Every server is the tests' own, on loopback."""
 
 import base64
+import pickle
 import signal
 import threading
 import time
@@ -59,6 +60,19 @@ def test_ctrl_c_during_an_upload_leaves_a_whole_object(bucket):
     finally:
         signal.signal(signal.SIGINT, previous)
     assert content(filesystem, path) == b"new and whole"
+
+
+def test_an_upload_with_a_failed_part_is_not_committed(server):
+    def answer(method, path):
+        if method == "POST":
+            return 200, b"<InitiateMultipartUploadResult><UploadId>1</UploadId></InitiateMultipartUploadResult>"
+        return 503 if "partNumber=2" in server.targets[-1] else (200, b"", {"ETag": '"1"'})
+
+    server.fault = answer
+    with pytest.raises(OSError):
+        files.write_whole(*files.open_location(uri(server, "s3")), [bytes(10 * 2**20), b"the rest"])
+    assert any("partNumber=2" in target for target in server.targets)
+    assert [method for method, _, _ in server.requests].count("POST") == 1  # a second one would commit it
 
 
 def test_an_object_too_large_to_copy_is_uploaded_again(bucket, monkeypatch):
@@ -121,4 +135,4 @@ def test_a_failed_write_says_whether_it_is_temporary(server, status, temporary):
     server.fails(status, 99, ["PUT", "POST"])
     with pytest.raises(DatasetError, match="Cannot write") as error:
         Folder(uri(server, "s3", "bucket/out")).write("a", b"data")
-    assert error.value.temporary == temporary
+    assert pickle.loads(pickle.dumps(error.value)).temporary == temporary  # as a worker sends it
