@@ -48,11 +48,6 @@ class InputPlan:
     work: list[WorkItem]
     read_ahead: dict[Key, str] = field(default_factory=dict)  # checksums of the mapped chunks that the driver has read
 
-    @property
-    def first_work(self) -> list[WorkItem]:
-        """The first work item of each source."""
-        return sorted({work.source: work for work in reversed(self.work)}.values(), key=lambda work: work.index)
-
     def first_records(self, selections: Selections) -> Iterable[Records]:
         """The first chunk of each source of files that has a record after its selection."""
         for source, selection in selections.items():

@@ -45,7 +45,7 @@ def load_model(name: str, shape: Shape) -> Any:
     try:
         import transformers
     except ImportError:
-        raise ConfigError("--model needs transformers: pip install 'raypack[transformers]'") from None
+        raise ConfigError("--model needs transformers: pip install 'transformers>=5'") from None
     source, target = _tasks(shape)[0]
     loader: Any = transformers.AutoModelForCausalLM
     if target.objective.drawn:

@@ -14,7 +14,7 @@ class SentencePiece:
         try:
             import sentencepiece
         except ImportError:
-            raise ConfigError("A SentencePiece model needs an extra: pip install 'raypack[sentencepiece]'") from None
+            raise ConfigError("A SentencePiece model needs one more package: pip install sentencepiece") from None
         self._processor = sentencepiece.SentencePieceProcessor()
         self._processor.LoadFromSerializedProto(model)
         self._spelled = spelled
