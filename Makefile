@@ -1,10 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+FIRST ?= 0
+CASES ?= 1000
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo docs gpu-check test test-long test-pyarrow-15 test-quick test-tokenizers-1 lint
+.PHONY: demo docs gpu-check test test-long test-pyarrow-15 test-quick test-random test-tokenizers-1 lint
 
 demo: $(VENV)/.product
 	$(BIN)/raypack run configs/pretrain.yaml runner=ray --overwrite
@@ -18,6 +20,10 @@ test-long: $(VENV)/.tools
 
 test-quick: $(VENV)/.tools
 	$(PYTEST) -m 'not slow'
+
+# Draws CASES jobs, from the seed FIRST on, and compares each with a plain reference.
+test-random: $(VENV)/.tools
+	$(BIN)/python -m tests.random_jobs --first $(FIRST) --cases $(CASES)
 
 # transformers holds tokenizers below 1, so 1.x goes into a folder of its own.
 test-tokenizers-1: $(VENV)/.tools

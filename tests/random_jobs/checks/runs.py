@@ -1,0 +1,55 @@
+"""Writes a job's dataset: into an empty folder, over another job's output, or twice."""
+
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+import raypack
+
+
+def fresh(job, overwrite=False, **changes):
+    return raypack.run(raypack.Config(**job.settings | changes), overwrite=overwrite)
+
+
+def over_other_chunks(job):
+    """The example ids must not depend on the chunk size."""
+    before = _example_ids(job, fresh(job, chunk_mb=job.other_chunk_mb))
+    manifest = fresh(job, overwrite=True)
+    assert _example_ids(job, manifest) == before, f"chunk_mb={job.other_chunk_mb} gives other example ids"
+    return manifest
+
+
+def over_another_job(job):
+    fresh(job, output={"path": job.output, "validation": 0.2}, chunk_mb=job.other_chunk_mb, seed=3)
+    manifest = fresh(job, overwrite=True)
+    if "validation" not in job.settings["output"]:
+        assert not list(Path(job.output + "-validation").glob("*.parquet")), "the old validation records are left"
+    return manifest
+
+
+def rerun(job):
+    """A rerun makes a lost shard again, byte for byte."""
+    shards = _shard_bytes(job, fresh(job))
+    for path in list(shards)[-1:]:
+        Path(job.output, path).unlink()
+    manifest = fresh(job)
+    assert _shard_bytes(job, manifest) == shards, "the rerun gave other shards"
+    return manifest
+
+
+def _example_ids(job, manifest):
+    tables = [pq.read_table(Path(job.output, shard["path"]), columns=["example_ids"]) for shard in manifest["shards"]]
+    return {number for table in tables for row in table["example_ids"].to_pylist() for number in row}
+
+
+def _shard_bytes(job, manifest):
+    return {shard["path"]: Path(job.output, shard["path"]).read_bytes() for shard in manifest["shards"]}
+
+
+# Each gives the manifest of the job's dataset.
+HISTORIES = {
+    "fresh": fresh,
+    "over other chunks": over_other_chunks,
+    "over another job": over_another_job,
+    "rerun": rerun,
+}
