@@ -29,5 +29,5 @@ def compiled(loop: Callable[..., Any]) -> Callable[..., Any]:
 
     dispatcher = numba.njit(loop, nogil=True)
     with suppress(RuntimeError, OSError):  # no folder can be written
-        dispatcher._cache = OptionalCache(loop)  # as `cache=True` does with numba's own class
+        dispatcher._cache = OptionalCache(loop)  # as `cache=True` does with numba's own class  # type: ignore[attr-defined]
     return dispatcher

@@ -14,7 +14,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from raypack.core.by_name import by_name
-from raypack.core.draw import Draw
+from raypack.core.draw import RowDraw
 from raypack.core.lists import RowArrays
 from raypack.core.ragged import BoolArray, Int64Array, Ragged, numpy_dtype, positions
 from raypack.errors import ConfigError
@@ -149,7 +149,7 @@ class Objective:
         """The compact columns that stored tensors keep as they are under other names, since the draw changes them."""
         return ()
 
-    def draw(self, field: "Field", draw: Draw) -> dict[str, "Tensor"]:
+    def draw(self, field: "Field", draw: RowDraw) -> dict[str, "Tensor"]:
         """The inputs, the labels and any tensors of its own, flat. The transform makes the rest of `tensors`."""
         rows, runs = draw.rows, draw.runs
         cells = {"input_ids": runs.spread(rows.tokens(field).values, field.pad_id)}
@@ -160,7 +160,7 @@ class Objective:
             cells["labels"] = runs.spread(labels.values, IGNORE).index_fill_(0, untrained, IGNORE)
         return cells
 
-    def stand_ins(self, field: "Field", draw: Draw) -> Int64Array:
+    def stand_ins(self, field: "Field", draw: RowDraw) -> Int64Array:
         """For showing a drawn row: the id that the input has in place of each predicted token, and -100 for others."""
         cells = self.draw(field, draw)
         return cells["input_ids"].masked_fill_(cells["labels"] == IGNORE, IGNORE).numpy()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from raypack.core.draw import Draw
+from raypack.core.draw import RowDraw
 from raypack.core.field import IGNORE, Column, Field
 from raypack.core.ragged import Int64Array, Ragged, stretches
 from raypack.core.randomness import DRAW_BITS
@@ -50,7 +50,7 @@ class Masked(Denoising):
     def tensors(self, field: Field, usual: list[Column]) -> list[Column]:
         return [*usual, Column("original_ids", "token", fill=field.pad_id, original_of="input_ids")]
 
-    def draw(self, field: Field, draw: Draw) -> dict[str, "Tensor"]:
+    def draw(self, field: Field, draw: RowDraw) -> dict[str, "Tensor"]:
         runs = draw.runs
         ids, counters = (
             runs.spread(draw.rows.tokens(field).values, field.pad_id),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from raypack.core.draw import Draw
+from raypack.core.draw import RowDraw
 from raypack.core.field import IGNORE, Column, Field
 from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of, positions
 from raypack.core.randomness import DRAW_BITS
@@ -116,14 +116,14 @@ class Spans(Denoising):
             Column("original_lengths", "segment", original_of="seq_lengths"),
         )
 
-    def draw(self, field: Field, draw: Draw) -> dict[str, "Tensor"]:
+    def draw(self, field: Field, draw: RowDraw) -> dict[str, "Tensor"]:
         spans = _DrawnSpans(self, field, draw)
         if field.role != "decoder":
             return {"input_ids": draw.runs.spread(spans.inputs(), field.pad_id)}
         own = {f"decoder_{name}": cells for name, cells in draw.boundaries.items()}
         return {"labels": draw.runs.spread(spans.targets(), IGNORE)} | own
 
-    def stand_ins(self, field: Field, draw: Draw) -> Int64Array:
+    def stand_ins(self, field: Field, draw: RowDraw) -> Int64Array:
         spans, ids = _DrawnSpans(self, field, draw), np.full(len(draw.rows.entries(field, "input_ids")), IGNORE)
         starts, lengths, sentinels = (own.numpy() for own in (spans.starts, spans.lengths, spans.sentinels))
         ids[starts.repeat(lengths) + positions(lengths)] = sentinels.repeat(lengths)
@@ -133,7 +133,7 @@ class Spans(Denoising):
 class _DrawnSpans:
     """Where the spans lie in some segments. Results are joined, without padding."""
 
-    def __init__(self, objective: Spans, field: Field, draw: Draw) -> None:
+    def __init__(self, objective: Spans, field: Field, draw: RowDraw) -> None:
         import torch
 
         segments, firsts = draw.rows.tokens(field), draw.first_counters()

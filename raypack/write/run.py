@@ -81,7 +81,7 @@ def survey_and_plan(job: Job, input_plan: InputPlan, overwrite: bool) -> tuple[l
     found = [survey(output, overwrite, partial(_find_faults, job.config)) for output in outputs]
     sibling = outputs[0].folder.sibling(VALIDATION_SUFFIX)
     unused = None if job.config.output.validation else survey_unused_validation(sibling)
-    return make_plans(outputs, found, unused, overwrite), unused and (sibling, unused)
+    return make_plans(outputs, found, unused, overwrite), (sibling, unused) if unused else None
 
 
 def check_output_path(config: Config) -> None:

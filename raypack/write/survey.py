@@ -26,7 +26,7 @@ from raypack.store.manifest import (
     side_files,
     staged_name,
 )
-from raypack.store.schema import CLAIM_TYPE, DamagedJsonError, check
+from raypack.store.schema import CLAIM_TYPE, MANIFEST_TYPE, DamagedJsonError, check
 from raypack.write.output import Output
 from raypack.write.staging import STAGED_INPUTS, read_receipts
 
@@ -102,6 +102,7 @@ def survey_files(folder: Folder) -> Found:
     has_proof = 0 in (sizes.get(MANIFEST), sizes.get(CLAIM)) or any(map(NAME.fullmatch, names))
     try:
         if manifest := read_manifest(folder):
+            check(folder, MANIFEST, manifest, MANIFEST_TYPE)
             commit = StoredWork(manifest, read_inputs(StoredDataset(folder.location)))
     except DamagedManifestError:
         has_proof = True

@@ -10,7 +10,7 @@ import raypack
 from raypack import files
 from raypack.config.schema import OutputConfig
 from raypack.job.prepare import prepare
-from raypack.store.folder import Folder
+from raypack.shards.folder import Folder
 from tests.files.servers import uri
 from tests.samples import id_lists, ids_job, run
 

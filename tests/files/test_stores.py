@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from raypack import files
-from raypack.errors import DatasetError, InputError, RaypackError
+from raypack.errors import ConfigError, DatasetError, InputError, RaypackError
 from raypack.files import retries
 from raypack.read import changed_since_listed, list_inputs
 from raypack.shards.folder import Folder
@@ -85,7 +85,7 @@ def test_an_etag_shows_a_change_of_the_same_size(server, tmp_path):
     assert changed_since_listed(listed) == listed
     with pytest.raises(DatasetError, match="other input files"):
         run(settings)
-    with pytest.raises(DatasetError, match="only reads over HTTP"):
+    with pytest.raises(ConfigError, match="only reads over HTTP"):
         run(settings | {"output": {"path": uri(server, "http", "out")}})
 
 

@@ -95,5 +95,5 @@ def test_a_missing_model_or_library_is_named(tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match="cannot load"):
         load_model(str(tmp_path), PACKED)
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ConfigError, match=r"raypack\[transformers\]"):
+    with pytest.raises(ConfigError, match=r"needs transformers"):
         load_model("any", PACKED)

@@ -158,7 +158,7 @@ def test_batches_do_not_depend_on_how_many_are_made_at_once(request, monkeypatch
         return [batch for loader in loaders for batch in loader]
 
     expected = batches()
-    for name in ("train.blocks.BLOCK_TOKENS", "transform.tensors.CPU_BATCH_CELLS"):
+    for name in ("load.blocks.BLOCK_TOKENS", "transform.tensors.CPU_BATCH_CELLS"):
         monkeypatch.setattr(f"raypack.{name}", 1)
     torch.testing.assert_close(batches(), expected, atol=0, rtol=0)
 

@@ -144,7 +144,7 @@ def test_the_vae_learns_from_a_vocabulary_built_on_ray(tmp_path, cluster, cli, m
     monkeypatch.chdir(ROOT)
     job = ["configs/smiles_vae.yaml", f"tokenizer.vocab={tmp_path}/vocab.txt", f"output.path={tmp_path}/out"]
     status, _, message = cli("run", *job)
-    assert status == 1 and "raypack vocab" in message
+    assert status == 2 and "raypack vocab" in message
     assert cli("vocab", *job, "chunk_mb=0.0003")[0] == 0
     tokens = (tmp_path / "vocab.txt").read_text().split()
     assert tokens[4:6] == ["C", "c"] and {"Cl", "[C@H]", "[Na+]"} < set(tokens)

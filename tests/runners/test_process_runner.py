@@ -66,14 +66,14 @@ def test_an_archives_chunks_are_shared_and_its_first_bad_record_is_named(tmp_pat
     config = save(tmp_path, ids_job(tmp_path, [], input={"paths": str(tmp_path / "in.jsonl.gz")}))
     job = forked(config, "runner=auto", in_chunk=f"open(f'{tmp_path}/{{os.getpid()}}.pid', 'w')")
     log = job.communicate()[1]
-    assert job.returncode == 1 and "line 201" in log and "Traceback" not in log
+    assert job.returncode == 3 and "line 201" in log and "Traceback" not in log
     assert len(list(tmp_path.glob("*.pid"))) == 3
 
 
 def test_a_dead_worker_names_its_chunk_and_a_rerun_finishes(tmp_path):
     settings = ids_job(tmp_path, id_lists(400))
     job = forked(save(tmp_path, settings), "runner=auto", in_chunk="if chunk == 4: os.kill(os.getpid(), 9)")
-    assert "Chunk 4-0" in (log := job.communicate()[1]) and "killed its worker" in log and job.returncode == 1
+    assert "Chunk 4-0" in (log := job.communicate()[1]) and "killed its worker" in log and job.returncode == 75
     assert run(settings)["counts"]["records_written"] == 400
 
 

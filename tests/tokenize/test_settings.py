@@ -99,5 +99,5 @@ def test_a_partial_cache_never_changes_the_eos_in_silence(tmp_path, monkeypatch,
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert load_tokenizer(TokenizerConfig(name=SMOL)) == expected
     next(tmp_path.rglob("tokenizer_config.json")).unlink()
-    with pytest.raises(ConfigError, match="only part of"):
+    with pytest.raises(ConfigError, match="cannot be read from the hub"):
         load_tokenizer(TokenizerConfig(name=SMOL))

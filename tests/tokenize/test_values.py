@@ -105,7 +105,7 @@ def test_numbers_do_not_become_strings_in_silence(format, dtype, column, named, 
 
 
 def test_an_empty_input_is_named_as_the_cause():
-    with pytest.raises(InputError, match="starts with no records"):
+    with pytest.raises(InputError, match="no record is left"):
         stage_for([])
 
 

@@ -28,7 +28,7 @@ def test_a_job_from_s3_to_s3_equals_a_local_one_and_shows_no_credential(tmp_path
     with pytest.raises(DatasetError, match="is missing") as missing:
         raypack.Loader(uri("out"), global_batch_size=4)
     shown += [cli("run", config, "seed=1"), cli("run", config)]
-    assert [status for status, _, _ in shown] == [0, 0, 0, 1, 0]
+    assert [status for status, _, _ in shown] == [0, 0, 0, 4, 0]
 
     stored = {name: out.read(name).to_pybytes() for name in out.sizes()}
     assert {name: data for name, data in stored.items() if name.startswith("part-")} == shard_bytes(tmp_path / "out")

@@ -46,7 +46,7 @@ def test_packing_again_gives_the_examples_of_tokenizing_again(web, tmp_path, wri
     rows, expected = (
         sorted(stored_rows(tmp_path / name), key=lambda row: row["example_ids"]) for name in ("again", "direct")
     )
-    assert rows == expected and manifest["sources"] == ["a", "b"] and manifest["format_version"] == 3
+    assert rows == expected and manifest["sources"] == ["a", "b"] and manifest["format_version"] == 4
     ids = [row["example_ids"] for row in rows]
     assert raypack.locate(tmp_path / "again", ids) == raypack.locate(tmp_path / "direct", ids)
     assert again(tmp_path / "out", tmp_path / "again", layout=layout) == manifest

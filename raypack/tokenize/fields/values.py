@@ -44,7 +44,7 @@ def infer_type(name: str, dtype: str, samples: Sequence[tuple[RecordColumn, bool
     kinds = [kind for column in columns if not pa.types.is_null(kind := _type_of(column))]
     if not kinds:
         if element is None and not samples:
-            raise InputError(f"The input starts with no records. If that is right, give fields.{name}.dtype.")
+            raise InputError(f"The input gives no rows: no record is left to tell the type of field {name} by.")
         if element is None:
             raise ConfigError(f"fields.{name}.dtype: the first records have no value to tell its type by. Give one.")
         return element
