@@ -211,15 +211,15 @@ def preview(
     from raypack.job.announce import announce
     from raypack.job.prepare import prepare
 
-    announce(*(prepared := prepare(settings)))
     if compare:
+        announce(*(prepared := prepare(settings)))
         records, estimates = first.compare(*prepared)
         return (
             _print_lines([own._asdict() for own in estimates])
             if as_json
             else terminal.show_estimates(records, estimates)
         )
-    made, _ = first.preview(*prepared, exact=True)
+    _, (made, _) = first.checked_preview(settings, exact=True)
     made.origin.log_findings(set())
     _print_lines(made.table.slice(0, rows).to_pylist())
 
@@ -229,15 +229,11 @@ def _show_first_rows(config: "Config", rows: int, first_example: bool = False) -
     from raypack.examine import preview as first
     from raypack.examine.views import terminal
     from raypack.examine.views.decode import segments
-    from raypack.job.announce import announce
-    from raypack.job.prepare import prepare
 
     if first_example:
         layout = config.layout.model_copy(update={"max_segments": 1, "algorithm": "first_fit"})
         config = config.model_copy(update={"layout": layout, "shuffle": False})
-    job, plan = prepare(config)
-    announce(job, plan)
-    made, sampled = first.preview(job, plan, exact=False)
+    job, (made, sampled) = first.checked_preview(config, exact=False)
     made.origin.log_findings(set())
     for number in range(min(rows, len(made.table))):
         row = segments(made.table.slice(number, 1), job.shape, job.tokenizing.tokenizers, job.config.seed)

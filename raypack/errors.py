@@ -31,6 +31,10 @@ class InputError(RaypackError):
     """An error in an input file, or in one of its records."""
 
 
+class FindingError(InputError):
+    """The error for input that would be trained on wrongly, which a key of the job or `on_bad_record` can settle."""
+
+
 class MissingInputError(InputError):
     """The error for an input path that matches no data file."""
 

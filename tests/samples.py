@@ -53,6 +53,10 @@ def ids_job(folder, examples, **settings):
     return base | {"output": {"path": str(folder / "out")}, "chunk_mb": 0.002} | settings
 
 
+# With these keys off, the driver has no reason to read a chunk ahead.
+ONLY_IDS = {"ids": {"kind": "tokens", "labels": None, "loss_mask": None, "attention_mask": None, "seq_lengths": None}}
+
+
 def run(settings, **options):
     """In this process unless the settings say otherwise, even where another test has started the cluster."""
     return raypack.run(raypack.Config(**{"runner": "local"} | settings), **options)

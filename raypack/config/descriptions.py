@@ -26,6 +26,7 @@ DESCRIPTIONS: dict[type[BaseModel], dict[str, str]] = {
         "shuffle": (
             "Whether the stored rows, or batches, are shuffled within each chunk. The Loader shuffles in any case."
         ),
+        "allow": "[The kinds of finding](errors.md#findings) that do not stop the job. They are still counted.",
         "seed": "The seed for shuffling, sampling and dropout.",
         "runner": (
             "[Where the job runs](clusters.md#runners): `auto`, `local`, `processes` or `ray`. All write the same"
@@ -55,6 +56,8 @@ DESCRIPTIONS: dict[type[BaseModel], dict[str, str]] = {
             "A version for `map`. While it stays the same, [a rerun](selection.md#reruns) trusts the map and does"
             " not run it again."
         ),
+        "separator_at": "For `ids`: whether the separator is at the `start` or at the `end` of each document.",
+        "decimal_mark": "For numbers that are written as text: `.` or `,`. The other may then group thousands.",
         "date_format": 'For `where`: the pattern of dates that are not in ISO 8601, such as `"%m/%d/%Y"`.',
         "columns": "For CSV and TSV files without a header: the names of all the columns.",
         "delimiter": "For CSV and TSV: one ASCII character, or `\\t`. By default it is found from the header.",
@@ -111,17 +114,21 @@ DESCRIPTIONS: dict[type[BaseModel], dict[str, str]] = {
         ),
         "train_on": "For chats: which turns carry the loss. It is `assistant`, `last` or `all`.",
         "turns": (
-            "For chats: `separate` cuts a chat into [several examples](chats.md#reasoning-and-agent-traces) where"
-            " the template rewrites earlier turns."
+            "For chats: `separate` cuts a chat into [several examples](chats.md#reasoning-and-agent-traces), and"
+            " `together` keeps it as one. `auto` is `separate` where the template rewrites earlier turns."
         ),
-        "tools": "For chats: the column of tool definitions.",
-        "system": "For chats: the column of system messages.",
-        "history": "For chats: the column of earlier turns, as messages or as pairs of a question and an answer.",
+        "tools": "For chats: the column of tool definitions. `auto` reads `tools` if it holds some, and `null` none.",
+        "system": "For chats: the column of system messages. `auto` reads `system` if it holds text, and `null` none.",
+        "history": (
+            "For chats: the column of earlier turns, as messages or as pairs of a question and an answer. `auto` reads"
+            " `history` if it holds those, and `null` none."
+        ),
         "template_args": "For chats: arguments for the chat template, such as `enable_thinking`.",
         "template_args_column": "For chats: the column that holds each record's own template arguments.",
         "generation_prompt": "For chats that are only prompts: whether each ends with the assistant's header.",
         "stop_tokens": "For chats: the tokens at which you will stop generation.",
         "labels": "For tokens: the column of unshifted labels, with -100 where a token is not trained on.",
+        "seq_lengths": "For tokens: the column with the lengths of the examples that a record holds.",
         "loss_mask": "For tokens: the column that has 1 where a token is trained on, and otherwise 0.",
         "attention_mask": "For tokens: the column that has 0 where an id is padding, which is then removed.",
         "bos": (
@@ -150,7 +157,8 @@ DESCRIPTIONS: dict[type[BaseModel], dict[str, str]] = {
         ),
         "mean_span": "For `spans`: the mean length of a span.",
         "anywhere": (
-            "For `spans`: whether spans may lie anywhere. Under T5's own rule, the last one always ends the text."
+            "For `spans`: whether spans may lie anywhere. Under T5's own rule, the last one always ends the text. "
+            "`auto` follows that rule, except in texts that have only one span."
         ),
         "spm_rate": "For `infill`: the share of rearranged documents that get the suffix first.",
         "tokens": "The mask token, the sentinels or the infill markers, where their spelling is not a usual one.",

@@ -1,5 +1,7 @@
 """Works out a field's policies from its own keys and the job's."""
 
+import re
+
 from raypack.config.schema import CommonStart, Config
 from raypack.core.field import TooLong
 from raypack.errors import ConfigError
@@ -28,7 +30,15 @@ def too_long_policy(config: Config, name: str) -> TooLong:
         return asked
     packed_text = config.layout.mode == "pack" and field.kind == "text"
     documents = packed_text or field.objective or any(source.holds_tokens for source in config.sources.values())
+    documents = documents and not holds_molecules(config, name)
     return "split" if (documents and not obstacle) or config.layout.concatenates else "fail"
+
+
+def holds_molecules(config: Config, name: str) -> bool:
+    """Whether a field's texts are SMILES strings, which no piece of can stand alone."""
+    tokenizer = config.fields[name].tokenizer or config.tokenizer
+    in_smiles_files = any(re.search(r"\.smi(les)?\b", str(source.paths)) for source in config.sources.values())
+    return bool(tokenizer and tokenizer.split == "smiles") or in_smiles_files
 
 
 def too_long_key(config: Config, name: str) -> str:
@@ -63,7 +73,7 @@ def split_obstacle(config: Config, name: str) -> str | None:
         return "a chat"
     if field.pair:
         return "a pair of texts"
-    if field.labels or field.loss_mask:
+    if field.column_of("labels") or field.column_of("loss_mask"):
         return "an example with a loss mask"
     return None if field.prompt is None else "an example with a prompt"
 

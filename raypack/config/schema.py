@@ -1,6 +1,7 @@
 """Every YAML key, with its type and default. descriptions.py says what each means."""
 
 import contextlib
+import difflib
 import math
 import os
 import re
@@ -32,6 +33,7 @@ from pydantic import (
 from raypack.config.formats import TOKEN_COLUMN, TOKEN_FORMATS, public_formats
 from raypack.config.messages import explain, redacted
 from raypack.config.tokenizer_objects import is_tokenizer, saved_files
+from raypack.core.findings import ALLOWABLE
 from raypack.core.wording import one_of
 from raypack.errors import ConfigError
 from raypack.objectives import OBJECTIVES
@@ -63,6 +65,10 @@ Tokens = Annotated[
     BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
 ]
 Side = Literal["right", "left"]
+# The keys of chats and of token ids that are `auto` by default, each with the value that turns it off.
+TOKEN_KEYS = ("labels", "loss_mask", "attention_mask", "seq_lengths")
+CHAT_KEYS_OFF = {"turns": "together", "system": None, "tools": None, "history": None}
+KEYS_OFF = CHAT_KEYS_OFF | dict.fromkeys(TOKEN_KEYS)
 
 
 class Section(BaseModel):
@@ -114,6 +120,8 @@ class SourceConfig(Section):
     separator: Annotated[StrictInt, Field(ge=0, lt=2**31)] | str | None = None
     dtype: Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] | None = None
     header_bytes: NonNegativeInt | None = None
+    separator_at: Literal["start", "end"] | None = None
+    decimal_mark: Literal[".", ","] | None = None
     where: tuple[Condition, ...] = ()
     map: str | Callable[[dict[str, Any]], Any] | None = None
     map_version: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)] | None = None
@@ -168,6 +176,8 @@ class SourceConfig(Section):
     def _one_way_in(self) -> Self:
         if self.separator is not None and isinstance(self.separator, int) != (self.format == "ids"):
             raise ValueError("separator is a token id under format: ids, and otherwise a line of text in quotes")
+        if self.separator_at and not isinstance(self.separator, int):
+            raise ValueError("separator_at needs format: ids and a separator")
         if sum(way is not None for way in (self.paths, self.aligned, self.dataset)) > 1:
             raise ValueError("give either paths or aligned or dataset")
         if self.source is not None and self.dataset is None:
@@ -175,7 +185,7 @@ class SourceConfig(Section):
         if self.map_version is not None and self.map is None:
             raise ValueError("map_version says that a map is unchanged, so it needs map")
         own = ("format", "encoding", "rename", "defaults", "columns", "delimiter", "separator", "map")
-        for key in (*own, "dtype", "header_bytes") if self.dataset else ():
+        for key in (*own, "dtype", "header_bytes", "decimal_mark") if self.dataset else ():
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} is for records in files, and a dataset holds only their tokens")
         return self
@@ -257,7 +267,7 @@ class ObjectiveConfig(Section):
     name: str
     rate: Annotated[float, Field(gt=0, le=1)] | None = None
     mean_span: Annotated[float, Field(ge=1)] = 3.0
-    anywhere: bool = False
+    anywhere: Auto | bool = "auto"
     spm_rate: Share = 0.5
     tokens: Tokens = ()
 
@@ -299,17 +309,18 @@ class FieldConfig(Section):
     template: str | None = None
     prompt: str | PromptTemplate | CommonStart | None = None
     train_on: Literal["assistant", "last", "all"] = "assistant"
-    turns: Literal["together", "separate"] = "together"
-    tools: str | None = None
-    system: str | None = None
-    history: str | None = None
+    turns: Literal["auto", "together", "separate"] = "auto"
+    tools: str | None = "auto"
+    system: str | None = "auto"
+    history: str | None = "auto"
     template_args: dict[str, JsonValue] = {}
     template_args_column: str | None = None
     generation_prompt: bool = False
     stop_tokens: Tokens = ()
-    labels: str | None = None
-    loss_mask: str | None = None
-    attention_mask: str | None = None
+    labels: str | None = "auto"
+    loss_mask: str | None = "auto"
+    attention_mask: str | None = "auto"
+    seq_lengths: str | None = "auto"
     bos: Auto | bool = "auto"
     eos: Auto | bool = "auto"
     tokenizer: TokenizerConfig | None = None
@@ -326,6 +337,31 @@ class FieldConfig(Section):
     pair: str | None = None
     per_token: str | None = None
     classes: Annotated[tuple[StrictStr | StrictInt | StrictBool, ...], Field(min_length=1)] | Location | None = None
+
+    _found: frozenset[str] = PrivateAttr(frozenset())
+
+    def column_of(self, key: str) -> str | None:
+        """The column that a key such as `labels` names, or None while it is `auto` or off."""
+        return None if (column := getattr(self, key)) == "auto" else column
+
+    def is_automatic(self, key: str) -> bool:
+        """Whether the job leaves it to raypack to find this key's column. Records may lack such a column."""
+        return getattr(self, key) == "auto" or key in self._found
+
+    def with_found(self, columns: dict[str, str]) -> Self:
+        """The field with the columns that were found for its `auto` keys."""
+        field = self.model_copy(update=columns)
+        field._found = frozenset(columns)
+        return field
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keys_off_elsewhere(cls, data: Any) -> Any:
+        """Stored configs have these values in fields of every kind, where they mean nothing."""
+        if not isinstance(data, dict):
+            return data
+        foreign = {key: off for key, off in KEYS_OFF.items() if data.get("kind") not in _KINDS_OF_KEY[key]}
+        return {key: value for key, value in data.items() if key not in foreign or value != foreign[key]}
 
     @model_validator(mode="before")
     @classmethod
@@ -348,7 +384,7 @@ class FieldConfig(Section):
         for what, allowed in roles.items():
             if self.role not in allowed:
                 raise ValueError(f"a field with {what} has role: {' or '.join(allowed)}, so leave the role out")
-        if objective and (key := next((key for key in objective.excluded_keys if getattr(self, key)), None)):
+        if objective and (key := next((key for key in objective.excluded_keys if self.column_of(key)), None)):
             raise ValueError(f"objective: {objective.name} decides the input and the labels, so give no {key}")
         if objective and objective.rewrites_text and self.kind != "text":
             raise ValueError(f"{objective.name} cuts text before it is tokenized, so it needs kind: text")
@@ -387,7 +423,7 @@ _KINDS_OF_KEY = {
     "prompt": ("text", "chat"),
     **dict.fromkeys(["train_on", "tools", "system", "template_args", "template_args_column"], ("chat",)),
     **dict.fromkeys(["generation_prompt", "stop_tokens", "turns", "history"], ("chat",)),
-    **dict.fromkeys(["labels", "loss_mask", "attention_mask"], ("tokens",)),
+    **dict.fromkeys(TOKEN_KEYS, ("tokens",)),
     **dict.fromkeys(["dtype", "per_token", "columns"], ("value",)),
 }
 
@@ -515,6 +551,7 @@ class Config(TopLevel):
     transform: TransformConfig = TransformConfig()
     output: OutputConfig = OutputConfig()
     dedup: bool | DedupConfig = False
+    allow: Tokens = Field(default=(), json_schema_extra={"examples": [[kind] for kind in ALLOWABLE]})
     chunk_mb: Auto | Annotated[PositiveFloat, Field(le=256)] = "auto"
     shuffle: bool = True
     seed: NonNegativeInt = 0
@@ -540,6 +577,20 @@ class Config(TopLevel):
     def _paths_alone(cls, given: Any) -> Any:
         paths = given if isinstance(given, list) and given else [given]
         return {"paths": given} if all(isinstance(path, str | os.PathLike) for path in paths) else given
+
+    @field_validator("allow", mode="before")
+    @classmethod
+    def _empty_allow(cls, given: Any) -> Any:
+        return () if given is None else given
+
+    @field_validator("allow")
+    @classmethod
+    def _known_kinds(cls, kinds: tuple[str, ...]) -> tuple[str, ...]:
+        if unknown := [kind for kind in kinds if kind not in ALLOWABLE]:
+            near = difflib.get_close_matches(unknown[0][:80], ALLOWABLE, 1)
+            hint = f"Did you mean {near[0]}?" if near else f"The kinds are {', '.join(ALLOWABLE)}."
+            raise ValueError(f"{unknown[0][:80]!r} is no kind of finding that stops a job. {hint}")
+        return tuple(sorted(set(kinds)))
 
     @field_validator("dedup", mode="wrap")
     @classmethod
@@ -573,6 +624,8 @@ class Config(TopLevel):
         for name, field in self.fields.items():
             if field.turns == "separate" and len(sequences) > 1:
                 raise ValueError(f"fields.{name}.turns: separate needs the job's only sequence field")
+            if field.column_of("seq_lengths") and len(sequences) > 1:
+                raise ValueError(f"fields.{name}.seq_lengths needs the job's only sequence field")
             if field.per_token and field.per_token not in sequences:
                 raise ValueError(f"fields.{name}.per_token: expected a field with tokens, {one_of(list(sequences))}")
             if field.per_token and sequences[field.per_token].objective:

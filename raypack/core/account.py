@@ -48,7 +48,7 @@ class Counts:
     records_dropped: Counter[str] = field(default_factory=Counter)  # by reason
     records_split: int = 0  # of those written
     records_truncated: int = 0  # of those written
-    warnings: Counter[str] = field(default_factory=Counter)  # records that may not be what was meant, by kind
+    warnings: Counter[str] = field(default_factory=Counter)  # records that were kept with a finding, by kind
     segments: int = 0
     rows: int = 0
     rows_lower_bound: int = 0  # no packing of this chunk's segments has fewer rows

@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from raypack.core.account import Counts
+from raypack.core.findings import LOSSES
 from raypack.core.ragged import Int64Array, Ragged
-from raypack.errors import InputError, on_one_line
+from raypack.errors import FindingError, on_one_line
 
 DROPS_SHOWN = 3
 LOSS_MASK = "raypack:loss_mask"  # true for the tokens that are trained on
@@ -24,7 +25,9 @@ TOKENS_CUT = "raypack:tokens_cut:"  # before a field's name: how many tokens eac
 #   tested    like optional, but a file must have it in some record; `input.where` reads it
 #   record    the whole record as a dict, whatever the name
 #   watched   like optional, but into `Records.watched`: no row, checksum or choice depends on it
-Wanted = dict[str, Literal["text", "any", "optional", "tested", "record", "watched"]]
+#   usual     like watched, but rows may depend on it, so it is in the checksum of a chunk that has it
+Wanted = dict[str, Literal["text", "any", "optional", "tested", "record", "watched", "usual"]]
+OTHERS = "raypack:others"  # a watched column: a dict of each record's columns that the job does not read, or None
 RecordColumn: TypeAlias = pa.Array | list[Any]
 
 
@@ -57,19 +60,20 @@ class BadRecord(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """A chunk's first record with a kind of warning. Its place is looked up later: that can mean counting lines."""
+    """A chunk's first record with a kind of finding. Its place is looked up later: that can mean counting lines."""
 
     example_id: int
     message: str
 
 
-def warning_line(place: Place, message: str, records: int) -> str:
-    return f"Warning: {place}{f' and {records - 1:,} more' if records > 1 else ''}: {message}"
+def finding_line(kind: str, place: Place, message: str, records: int) -> str:
+    more = f" and {records - 1:,} more" if records > 1 else ""
+    return f"{'Kept' if kind in LOSSES else 'Note'} ({kind}): {place}{more}: {message}"
 
 
-def warning_lines(manifest: Mapping[str, Any]) -> list[str]:
+def finding_lines(manifest: Mapping[str, Any]) -> list[str]:
     return [
-        warning_line(Place(first["file"], first["place"]), first["message"], manifest["counts"]["warnings"][kind])
+        finding_line(kind, Place(first["file"], first["place"]), first["message"], manifest["counts"]["warnings"][kind])
         for kind, first in manifest.get("warnings", {}).items()
     ]
 
@@ -125,14 +129,21 @@ class Origin:
         return [Place("the dataset", f"example {example_id}") for example_id in example_ids]
 
     def log_findings(self, said: set[str]) -> None:
-        """For jobs that write no manifest: the skipped records, and the kinds of warning not yet in `said`."""
+        """For jobs that write no manifest: the skipped records, and the kinds of finding not yet in `said`."""
         log = logging.getLogger("raypack")
         for record in self.bad:
             log.warning("Skipped %s", record)
         for kind in sorted(self.notices.keys() - said):
             example_id, message = self.notices[kind]
-            log.warning("%s", warning_line(self.locate([example_id])[0], message, self.counts.warnings[kind]))
+            log.info("%s", finding_line(kind, self.locate([example_id])[0], message, self.counts.warnings[kind]))
             said.add(kind)
+
+    def first_findings(self) -> dict[str, str]:
+        """For each kind, its first record's place and message."""
+        places = self.locate([notice.example_id for notice in self.notices.values()]) if self.notices else []
+        return {
+            kind: f"{place}: {self.notices[kind].message}" for kind, place in zip(self.notices, places, strict=True)
+        }
 
     def drop(self, reason: str, example_ids: Int64Array, hints: Iterable[str] = ()) -> None:
         self.counts.drop(reason, len(example_ids))
@@ -140,7 +151,7 @@ class Origin:
             self.dropped[reason] = list(zip(example_ids[:DROPS_SHOWN].tolist(), chain(hints, repeat("")), strict=False))
 
     def warn(self, kind: str, records: int, example_id: int, message: str) -> None:
-        """Of records that are kept as they are, and may not be what was meant."""
+        """Counts a finding in records that are kept."""
         if self.repeat == 0:
             self.counts.warnings[kind] += records
             self.notices.setdefault(kind, Notice(example_id, message))
@@ -148,7 +159,8 @@ class Origin:
     def reject(self, places: Sequence[Place], reasons: Sequence[str]) -> None:
         """Stop at the first bad record or, under `on_bad_record: skip`, count and list each."""
         if places and not self.skip_bad:
-            raise InputError(f"{BadRecord(*places[0], reasons[0])}\nMend the record, or set input.on_bad_record: skip.")
+            first = BadRecord(*places[0], reasons[0])
+            raise FindingError(f"{first}\nMend the record, or set input.on_bad_record: skip.")
         self.counts.drop("bad_record", len(places))
         if self.repeat == 0:
             self.bad += [BadRecord(*place, reason) for place, reason in zip(places, reasons, strict=True)]

@@ -16,7 +16,7 @@ import pyarrow as pa
 from raypack.core.by_name import by_name
 from raypack.core.draw import RowDraw
 from raypack.core.lists import RowArrays
-from raypack.core.ragged import BoolArray, Int64Array, Ragged, numpy_dtype, positions
+from raypack.core.ragged import Int64Array, Ragged, numpy_dtype, positions
 from raypack.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -99,10 +99,6 @@ class Objective:
     def reserved_ids(self) -> tuple[int, ...]:
         """The ids that a model could not tell from the objective's own, if a text gave them."""
         return ()
-
-    def warnings(self, field: "Field", examples: Ragged) -> list[tuple[str, BoolArray, str]]:
-        """What may not be meant in a chunk's examples: the kind of warning, which examples, and what to say."""
-        return []
 
     # Laying out rows
 

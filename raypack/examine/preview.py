@@ -1,5 +1,6 @@
 """The first chunk through the job's stages, in this process."""
 
+import contextlib
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,13 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raypack import layout
-from raypack.config import BucketConfig, LayoutConfig
+from raypack.config import BucketConfig, Config, LayoutConfig
 from raypack.core.account import Counts
 from raypack.core.chunk import BadRecord, Examples, Origin, Records, RowTable
-from raypack.errors import InputError
+from raypack.core.findings import LOSSES, RECORD_LOSSES, refuse_losses
+from raypack.errors import FindingError, InputError, RaypackError
 from raypack.examine.views.figures import Estimate
+from raypack.job.announce import announce
 from raypack.job.messages import naming_skipped, nothing_to_write
-from raypack.job.prepare import InputPlan, Job
+from raypack.job.prepare import InputPlan, Job, prepare
+from raypack.job.shares import frequent_losses, uneven_split
 from raypack.job.stages import Task, split_after, stages_of, tokenize_records
 from raypack.read.fan_out import record_ids
 from raypack.runners.local import in_process
@@ -30,6 +34,47 @@ class Preview(NamedTuple):
     sampled: bool  # only the chunk's first records were laid out
 
 
+def checked_preview(config: Config, exact: bool) -> tuple[Job, Preview]:
+    """Prepares a job and previews it. Where a run would stop for a finding, the error lists all the kinds it met."""
+    try:
+        job, plan = prepare(config)
+        announce(job, plan)
+        made = preview(job, plan, exact)
+        refuse_losses(_findings(job, plan, made.rows.origin, with_records=False), config.allow)
+    except FindingError:
+        found: dict[str, str] = {}
+        with contextlib.suppress(RaypackError):
+            job, plan = prepare(config.model_copy(update={"allow": tuple(LOSSES)}))
+            found = plan.inputs.findings
+            skips = any(source.on_bad_record == "skip" for source in config.sources.values())
+            found = _findings(job, plan, _first_origin(job, plan, exact), with_records=not skips)
+        if len(found.keys() & LOSSES.keys() - set(config.allow)) > 1:
+            refuse_losses(found, config.allow)
+        raise
+    return job, made
+
+
+def _first_origin(job: Job, plan: InputPlan, exact: bool) -> Origin:
+    """The account of the first chunk, in which other bad records are skipped so that they hide no finding."""
+    reading, rest = split_after(stages_of(job, tensors=False), "read")
+    records = next(in_process(map(Task, plan.work), reading))
+    records.origin.skip_bad = True
+    with contextlib.suppress(FindingError):
+        next(in_process([records if exact else _head(records)], rest))
+    return records.origin
+
+
+def _findings(job: Job, plan: InputPlan, origin: Origin, with_records: bool) -> dict[str, str]:
+    messages = origin.first_findings()
+    of_records = {kind: message for kind, message in messages.items() if with_records and kind in RECORD_LOSSES}
+    return (
+        plan.inputs.findings
+        | of_records
+        | frequent_losses(origin.counts, messages)
+        | uneven_split(origin.counts, job.config)
+    )
+
+
 def preview(job: Job, plan: InputPlan, exact: bool) -> Preview:
     """The first chunk that gives rows. If `exact`, all of it, as it would be stored."""
     reading, rest = split_after(stages_of(job, tensors=exact and job.config.output.form == "tensors"), "read")
@@ -41,6 +86,7 @@ def preview(job: Job, plan: InputPlan, exact: bool) -> Preview:
             return Preview(rows, len(sample.ids) < len(records.ids))
         total.add(rows.origin.counts)
         skipped += rows.origin.bad
+    refuse_losses(uneven_split(total, job.config), job.config.allow)
     with naming_skipped(skipped):
         raise nothing_to_write(total)
 

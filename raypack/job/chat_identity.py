@@ -5,19 +5,24 @@ from functools import partial
 from typing import Any
 
 from raypack.config.schema import CommonStart, FieldConfig
-from raypack.core.chunk import without_nulls
+from raypack.core.chunk import Records, without_nulls
+from raypack.core.findings import LOSSES
+from raypack.tokenize.chat.columns import columns_beside, read_chats, usual_value
 from raypack.tokenize.chat.messages import (
     BadChat,
     Message,
     as_calls,
+    in_calls_order,
     parse_json,
     read_arguments,
     read_history,
     read_messages,
-    read_tools,
     weight_of,
     words_of,
 )
+from raypack.tokenize.chat.tools import read_tools
+from raypack.tokenize.fields.findings import Findings
+from raypack.tokenize.fields.text import as_list
 
 Reader = Callable[[Any], Any]
 
@@ -30,6 +35,7 @@ _OWN_KEYS = {
     "function_call",
     "weight",
 }  # put in one form here
+_MODELS_ROLES = ("assistant", "model", "tool_call")
 _TEXT_KEYS = {"name", "reasoning_content"}
 
 
@@ -49,7 +55,33 @@ def chat_readers(name: str, field: FieldConfig, named: frozenset[str]) -> dict[s
         readers[field.column or name] = chat("assistant")
     else:
         readers[field.column or name] = chat("user" if field.generation_prompt else None)
-    return {column: reader for column, reader in readers.items() if column}
+    return {str(column): reader for column, reader in readers.items() if column not in (None, "auto")}
+
+
+def with_usual_columns(chats: list[Any], records: Records, field: FieldConfig) -> list[Any]:
+    """Each chat with what `auto` reads beside it. One that has none of that stays as it is, and so does its hash."""
+    for key, column in columns_beside(records, field).items():
+        if getattr(field, key) == "auto" and any(values := as_list(column)):
+            read = [value and comparable(partial(usual_value, key), value) for value in values]
+            chats = [{"chat": chat, key: value} if value else chat for chat, value in zip(chats, read, strict=True)]
+    return chats
+
+
+def messages_before_training(records: Records, name: str, field: FieldConfig) -> list[list[Message] | None]:
+    """For each record, its chat up to the first trained turn, in one spelling."""
+    starts: list[list[Message] | None] = []
+    for chat in read_chats(records, name, field, Findings(LOSSES)):
+        try:
+            messages = [_message(message, frozenset()) for message in (chat.prompt + chat.reply if chat else [])]
+        except (BadChat, RecursionError):
+            messages = []
+        trained = [
+            index
+            for index, message in enumerate(messages)
+            if chat and index >= len(chat.prompt) and message["role"] in _MODELS_ROLES and message.get("weight", 1)
+        ]
+        starts.append(messages[: trained[-1 if field.train_on == "last" else 0]] if trained else None)
+    return starts
 
 
 def comparable(read: Reader, value: Any) -> Any:
@@ -62,7 +94,7 @@ def comparable(read: Reader, value: Any) -> Any:
 
 def _chat(value: Any, bare_role: str | None, kept: frozenset[str]) -> Any:
     """Plain messages come back as they are, and so does a string that stands for one."""
-    messages = [_message(message, kept) for message in read_messages(value, bare_role)]
+    messages = [_message(message, kept) for message in in_calls_order(read_messages(value, bare_role))]
     is_bare = len(messages) == 1 and messages[0].keys() == {"role", "content"} and messages[0]["role"] == bare_role
     return messages[0]["content"] if is_bare else messages
 

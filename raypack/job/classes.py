@@ -1,6 +1,6 @@
 """Each field's class names: as listed, as a written dataset has them, or as found in the whole input."""
 
-import logging
+import json
 import unicodedata
 from collections.abc import Callable, Iterable
 from itertools import chain
@@ -10,15 +10,14 @@ from raypack.core.chunk import Records
 from raypack.core.field import IGNORE
 from raypack.errors import ConfigError, DatasetError, InputError
 from raypack.store.manifest import StoredDataset
-from raypack.tokenize.fields.classes import class_name, in_order
+from raypack.tokenize.fields.classes import as_classes, class_name, in_order
 from raypack.tokenize.fields.text import as_list
 from raypack.tokenize.fields.words import read_lists
 
 MOST_FOUND = 100_000
+MOST_SHOWN = 12
 
 Classes = dict[str, tuple[str, ...]]
-
-log = logging.getLogger(__name__)
 
 
 def resolve_classes(config: Config, whole_input: Callable[[], Iterable[Records]] | None) -> Classes:
@@ -53,28 +52,35 @@ def _found(config: Config, names: list[str], whole_input: Callable[[], Iterable[
     if whole_input is None:
         raise ConfigError(f"fields.{names[0]}.classes: auto needs files to read. List the names.")
     seen: dict[str, set[str]] = {name: set() for name in names}
+    count = 0
     for records in whole_input():
+        count += len(records.ids)
         for name, own in seen.items():
             field = config.fields[name]
             column = records.columns[field.column or name]
-            values = chain.from_iterable(read_lists(column, name, {})) if field.kind == "words" else as_list(column)
-            own.update(filter(None, map(class_name, values)))
+            values = read_lists(column, name, {}) if field.kind == "words" else map(as_classes, as_list(column))
+            items = chain.from_iterable(value if isinstance(value, list) else [value] for value in values)
+            own.update(filter(None, map(class_name, items)))
             own -= {str(IGNORE)} if field.kind == "words" else set()
             if len(own) > MOST_FOUND:
                 raise InputError(f"Field {name} has over {MOST_FOUND:,} classes. Check its column, or list them.")
+    if not count:
+        raise InputError(f"The input gives no rows: it has no records to find the classes of field {names[0]} in.")
     if empty := [name for name, own in seen.items() if not own]:
         raise InputError(f"fields.{empty[0]}.classes: no record has a class, which is one name or number.")
     for name, own in seen.items():
-        _warn_of_lookalikes(name, own)
+        _refuse_lookalikes(name, own)
     return {name: in_order(own) for name, own in seen.items()}
 
 
-def _warn_of_lookalikes(field: str, names: set[str]) -> None:
+def _refuse_lookalikes(field: str, names: set[str]) -> None:
     """Names that differ only in case, Unicode form or a final full stop are usually one class, typed in two ways."""
     spellings: dict[str, str] = {}
     for name in sorted(names):
         plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
         if (first := spellings.setdefault(plain, name)) != name:
-            advice = "If they are one, mend the input. If not, list the classes."
-            log.warning("fields.%s.classes: %a and %a are two classes. %s", field, first, name, advice)
-            return
+            listed = json.dumps(in_order(names), ensure_ascii=False) if len(names) <= MOST_SHOWN else "[...]"
+            raise InputError(
+                f"Field {field} has the classes {first!a} and {name!a}, which look like one. If they are, mend the "
+                f"input. If not, list the classes, as in fields.{field}.classes: {listed}"
+            )

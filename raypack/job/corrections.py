@@ -8,10 +8,11 @@ import re
 from collections.abc import Iterator
 
 from raypack.config.columns import parse_template, templates_of
+from raypack.config.schema import CHAT_KEYS_OFF
 from raypack.job.prepare import Job
 from raypack.read import Inputs
 from raypack.select.conditions import Comparison
-from raypack.tokenize.fields.encode import is_itself, own_specials
+from raypack.tokenize.fields.encode import own_specials
 
 
 def corrections(job: Job, inputs: Inputs) -> list[str]:
@@ -28,6 +29,9 @@ def _of_reading(job: Job, inputs: Inputs) -> Iterator[str]:
             yield "the search for a CSV file's header"
         if selection.mapper:
             yield "example ids under a map"
+        has_numbers = job.shape.values or any(field.kind in ("words", "tokens") for field in job.shape.fields)
+        if format in ("csv", "tsv") and has_numbers and (job.config.dedup or job.config.output.validation):
+            yield "copies of a record whose lists or numbers are written as text"
     for shards in job.shards.values():
         if any(field.objective.name == "masked" and field.segment_multiple > 1 for field in shards.shape.fields):
             yield "the tokens of masked tensors with segment_multiple"
@@ -37,6 +41,10 @@ def _applying(job: Job) -> Iterator[str]:
     for source in job.config.sources.values():
         if not all(Comparison(condition, source.date_format).is_plain for condition in source.where):
             yield "how where compares dates, floats and empty cells"
+    split, sequences = job.config.output.split, job.shape.fields
+    is_plain = len(job.config.fields) == 1 and not sequences[0].masked
+    if split and not split.by and (not is_plain or any(source.map for source in job.config.sources.values())):
+        yield "the key of the validation split"
     if sum(field.role in ("causal", "decoder") for field in job.shape.fields) > 1 and any(
         field.too_long == "truncate" for field in job.shape.fields
     ):
@@ -46,6 +54,11 @@ def _applying(job: Job) -> Iterator[str]:
         if field.kind == "chat":
             yield "chats' loss masks, roles and tool calls"
             yield "the names of tool calls' arguments, and masks on parts of turns"
+            if not job.shards or len(job.shards) < len(job.config.sources):
+                # The fingerprint is the same whether these keys are auto or off, so their values are named here.
+                resolved = job.tokenizing.configs[field.name]
+                keys = ", ".join(f"{key}: {getattr(resolved, key) or 'null'}" for key in CHAT_KEYS_OFF)
+                yield f"how the chats of field {field.name} are read ({keys})"
             if job.config.dedup or job.config.output.validation:
                 yield "copies of a chat in other spellings"
         if field.masked and field.end_marker and field.too_long == "truncate":
@@ -69,9 +82,7 @@ def _applying(job: Job) -> Iterator[str]:
         if field.kind == "text" and tokenizer.special_text == "text":
             if own_specials(config, tokenizer):
                 yield "special tokens in a job's template"
-            markers = field.start_marker + field.end_marker
-            if any(
-                token_id in markers and is_itself(tokenizer, token)
-                for token, token_id in tokenizer.special_tokens.items()
-            ):
-                yield "a marker that a text already has"
+            if tokenizer.has_special_pieces:
+                yield "special tokens' spellings in a text, under a Unigram tokenizer"
+        if field.objective.rewrites_text and tokenizer.continuation_mark()[0]:
+            yield "the space at each cut of infill"

@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from raypack.config.schema import KEYS_OFF, FieldConfig, ObjectiveConfig
 from raypack.core.checksums import digest, hashed_settings
 from raypack.job.prepare import InputPlan, Job
 
@@ -25,7 +26,7 @@ _FIRST_KEYS = {
 }
 # Keys go by their whole path, without the name of a source or field.
 # These decide where and how fast a job runs, or whether it fails, but no row.
-OPERATIONAL = {"runner", "train", "output.path", "input.max_bad_share"}
+OPERATIONAL = {"runner", "train", "allow", "output.path", "input.max_bad_share"}
 OPERATIONAL |= {"transform.device", "transform.actors", "transform.gpus_per_actor", "transform.wait_for_gpus"}
 # These are in the fingerprint by the content that they name.
 _BY_CONTENT = {"input.paths", "input.aligned", "input.dataset", "tokenizer", "fields.tokenizer"}
@@ -35,7 +36,7 @@ def fingerprint_parts(job: Job, plan: InputPlan) -> dict[str, Any]:
     config = job.config
     sections = [(key, value) for key, value in _hashed(config, "").items() if key not in ("input", "fields")]
     sections += [(name, _hashed(source, "input")) for name, source in config.sources.items()]
-    sections += [(name, _hashed(field, "fields")) for name, field in config.fields.items()]
+    sections += [(name, _hashed(_auto_as_off(field), "fields")) for name, field in config.fields.items()]
     value_types = {name: str(kind) for name, kind in job.tokenizing.value_types.items()}
     value_types |= {own.name: f"{own.dtype} {own.size}" for field in job.shape.fields for own in field.per_token}
     return {
@@ -46,10 +47,18 @@ def fingerprint_parts(job: Job, plan: InputPlan) -> dict[str, Any]:
     }
 
 
+def _auto_as_off(field: FieldConfig) -> FieldConfig:
+    """These keys were off by default when fingerprints were first stored. A correction tells `auto` from off."""
+    return field.model_copy(update={key: off for key, off in KEYS_OFF.items() if getattr(field, key) == "auto"})
+
+
 def _hashed(section: BaseModel, path: str) -> dict[str, Any]:
     """The keys of a section that enter the fingerprint, as JSON values, in a fixed order."""
     first = [key for key in _FIRST_KEYS.get(path, "").split() if key in type(section).model_fields]
     defaults = {key: info.get_default(call_default_factory=True) for key, info in type(section).model_fields.items()}
+    # These had other defaults when fingerprints were first stored.
+    defaults |= KEYS_OFF if path == "fields" else {}
+    defaults |= {"anywhere": False} if isinstance(section, ObjectiveConfig) and section.name == "spans" else {}
     chosen = hashed_settings(dict(section), defaults, first)
     settings = {}
     for key in [*first, *sorted(chosen.keys() - first)]:

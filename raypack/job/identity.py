@@ -8,13 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from raypack.config.columns import field_columns, grouping_columns
+from raypack.config.schema import TOKEN_KEYS
 from raypack.core.chunk import RecordColumn, Records
 from raypack.core.ragged import BoolArray
-from raypack.job.chat_identity import chat_readers, comparable
+from raypack.job.chat_identity import chat_readers, comparable, with_usual_columns
 from raypack.job.prepare import Job
 from raypack.select.duplicates import Hashes, content_hashes
 from raypack.tokenize.examples import TRAINED
+from raypack.tokenize.fields.findings import Findings
+from raypack.tokenize.fields.ids import read_numbers
 from raypack.tokenize.fields.text import as_list
+from raypack.tokenize.fields.words import read_lists
 
 
 class ComparedColumns(NamedTuple):
@@ -46,8 +50,20 @@ def compared(records: Records, job: Job, by: Sequence[str] | None, as_rendered: 
             for name, read in chat_readers(field.name, config.fields[field.name], named).items():
                 if name in columns:
                     columns[name] = list(map(partial(comparable, read), as_list(records.columns[name])))
+            resolved = job.tokenizing.configs[field.name]
+            if (name := resolved.column or field.name) in columns:
+                columns[name] = with_usual_columns(as_list(columns[name]), records, resolved)
+        if field.kind in ("words", "tokens"):
+            for name in field_columns({field.name: config.fields[field.name]}).keys() & columns.keys():
+                columns[name] = _as_lists(columns[name], field.kind)
+        # The masks that `auto` found are watched columns, since a record may lack them.
+        found = {config.fields[field.name].column_of(key) for key in TOKEN_KEYS} & records.watched.keys()
+        if not by or field.name in by:
+            columns |= {name: records.watched[name] for name in sorted(filter(None, found))}
+            sequences |= set(filter(None, found))
     if not by:
-        return ComparedColumns(columns, frozenset(_columns_of(records, job, job.shape.values) - sequences))
+        values = frozenset(_columns_of(records, job, job.shape.values) - sequences)
+        return ComparedColumns(columns | {name: list(map(_as_key, as_list(columns[name]))) for name in values}, values)
     for name in columns.keys() - sequences:
         columns[name] = list(map(_as_key, as_list(columns[name])))
     if columns.keys().isdisjoint(sequences):
@@ -55,20 +71,17 @@ def compared(records: Records, job: Job, by: Sequence[str] | None, as_rendered: 
     return ComparedColumns(columns)
 
 
-def warn_of_near_copies(records: Records, job: Job, found: BoolArray, key: str) -> None:
-    """`found` marks the records that differ from another in value fields alone."""
+def note_near_copies(records: Records, job: Job, found: BoolArray, findings: Findings) -> None:
+    """`found` marks the records that differ from an earlier one in value fields alone."""
     fields = [field.name for field in job.shape.fields]
     columns = [as_list(records.columns[name]) for name in _columns_of(records, job, fields)] if found.any() else []
-    # Records without text are dropped anyway.
-    if indices := [index for index in np.flatnonzero(found).tolist() if any(own[index] for own in columns)]:
-        result = "both are kept" if key == "dedup" else "they may fall on both sides of the split"
-        records.origin.warn(
-            "copies_differ",
-            len(indices),
-            int(records.ids[indices[0]]),
-            f"it differs from another record only in {' or '.join(job.shape.values)}, so {result}. To treat them as "
-            f"copies, set {key}.by: [{', '.join(fields)}]. If they are not, list every field in by.",
-        )
+    words = (
+        f"it differs from another record only in {' or '.join(job.shape.values)}, so dedup would keep both. To treat "
+        f"them as copies, set dedup.by: [{', '.join(fields)}]. If they are not, list every field in by."
+    )
+    for index in np.flatnonzero(found).tolist():
+        if any(column[index] for column in columns):  # records without text are dropped anyway
+            findings.add(fields[0], index, "copies_differ", words)
 
 
 def _columns_of(records: Records, job: Job, names: Iterable[str]) -> set[str]:
@@ -78,6 +91,14 @@ def _columns_of(records: Records, job: Job, names: Iterable[str]) -> set[str]:
         return {*names, *offsets, *(name + TRAINED for name in names)} & records.columns.keys()
     fields = job.config.fields
     return {own for name in names for own in (field_columns({name: fields[name]}) if name in fields else [name])}
+
+
+def _as_lists(column: RecordColumn, kind: str) -> RecordColumn:
+    """Words or ids as JSON gives them, also where a cell spells them as text."""
+    if kind == "words":
+        return [list(map(str, words)) for words in read_lists(column, "", {})]
+    has_text = any(isinstance(value, str) for value in column) if isinstance(column, list) else False
+    return read_numbers(column, "", {}).tolist() if has_text else column
 
 
 def _as_key(value: object) -> object:

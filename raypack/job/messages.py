@@ -31,4 +31,4 @@ def naming_skipped(skipped: Sequence[BadRecord]) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError("\n".join([str(error), *map(str, skipped[:MOST_NAMED])])) from None
+        raise type(error)("\n".join([str(error), *map(str, skipped[:MOST_NAMED])])) from None

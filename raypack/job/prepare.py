@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
+
+import pyarrow as pa
 
 from raypack.config import Config, SourceConfig
-from raypack.config.columns import grouping_columns, wanted_columns
+from raypack.config.columns import grouping_columns, number_columns, wanted_columns
 from raypack.core.chunk import Key, Records
 from raypack.core.field import Shape
-from raypack.errors import ConfigError
+from raypack.core.findings import refuse_losses
+from raypack.errors import ConfigError, InputError
 from raypack.job.classes import resolve_classes
 from raypack.job.dedup import Duplicates
 from raypack.job.inherit import Inheritance, SourceShards, inherit
@@ -16,9 +19,11 @@ from raypack.job.rereading import require_same_reading
 from raypack.layout import resolve_shape
 from raypack.read import Chunk, Inputs, Selection, WorkItem, chunk_bytes, cut, list_inputs, plan_work, read
 from raypack.read.chunks.plan import check_chunk_bytes
+from raypack.read.formats.plain_text import is_running_text
 from raypack.select.conditions import Comparison
 from raypack.select.mapping import Mapper
 from raypack.tokenize import Tokenizing, resolve_fields
+from raypack.tokenize.fields.usual_columns import with_usual_columns
 
 READ_AHEAD = "to find the types and classes of value fields"
 
@@ -63,7 +68,7 @@ class InputPlan:
 
     def _read(self, chunk: Chunk, selection: Selection) -> Records:
         records, origin = read(chunk, selection), chunk.origin
-        if selection.mapper and origin.checksum:
+        if selection.mapper and origin.checksum and not selection.is_provisional:
             require_same_reading(origin, self.read_ahead.setdefault(origin.key, origin.checksum), READ_AHEAD)
         return records
 
@@ -72,9 +77,27 @@ def plan_input(config: Config, inputs: Inputs | None = None) -> InputPlan:
     if not config.sources:
         raise ConfigError("input: the job has none. Give input.paths a file, folder, glob or URI.")
     inputs = inputs or list_inputs(config)
+    refuse_losses(inputs.findings, config.allow)
+    _refuse_wrapped_lines(config, inputs)
     size = chunk_bytes(config, inputs)
     check_chunk_bytes(config, inputs, size)
     return InputPlan(inputs, size, plan_work(config, inputs, size))
+
+
+def _refuse_wrapped_lines(config: Config, inputs: Inputs) -> None:
+    """Stops a job that would take each line of running text for a document, unless it names that format."""
+    field, *others = config.fields.values()
+    tokenizer = field.tokenizer or config.tokenizer
+    if others or field.kind != "text" or not (tokenizer and tokenizer.name):
+        return
+    for name, source in config.sources.items():
+        first = next((file for file, *_ in inputs.file_sets[name] if file.format == "lines"), None)
+        if first and source.format == "auto" and not first.is_aligned and is_running_text(first, source.encoding):
+            raise InputError(
+                f"{first.name} looks like running text, and each of its lines would become an example. To read its "
+                f"paragraphs, set {name}.separator to blank_line or to the line between documents. To read each file "
+                f"whole, set {name}.format: documents. If the lines are the examples, set {name}.format: lines."
+            )
 
 
 def selections_of(config: Config) -> Selections:
@@ -84,17 +107,30 @@ def selections_of(config: Config) -> Selections:
         for condition in own.where:
             Comparison(condition, own.date_format)  # refuses an ambiguous date before any work starts
         mapper = Mapper.of(own.map, f"{name}.map") if own.map else None
-        selections[name] = Selection(wanted, own.rename, own.defaults, own.where, mapper, own.date_format, carried)
+        selection = Selection(wanted, own.rename, own.defaults, own.where, mapper, own.date_format, carried)
+        selections[name] = replace(selection, decimal_mark=own.decimal_mark, numbers=number_columns(config, own))
     return selections
 
 
 def resolve_job(
     config: Config, sample: Reading, whole: Reading | None = None, commits: Mapping[str, str] | None = None
 ) -> Job:
+    """The job's own config has the columns that its `auto` keys found."""
+    given = config
+    config = with_usual_columns(given, cache(lambda: list(sample(_provisional(selections_of(given))))))
     selections = selections_of(config)
-    tokenizing = resolve_fields(config, lambda: list(sample(selections)), commits=commits)
     classes = resolve_classes(config, whole and partial(whole, selections))
-    return _job(config, selections, replace(tokenizing, classes=classes))
+    tokenizing = resolve_fields(config, lambda: list(sample(selections)), commits=commits)
+    vectors = {
+        name: pa.list_(kind.value_type, len(classes[name]))
+        for name, kind in tokenizing.value_types.items()
+        if name in classes and pa.types.is_list(kind)
+    }
+    return _job(config, selections, replace(tokenizing, classes=classes, value_types=tokenizing.value_types | vectors))
+
+
+def _provisional(selections: Selections) -> Selections:
+    return {name: replace(selection, is_provisional=True) for name, selection in selections.items()}
 
 
 def prepare(

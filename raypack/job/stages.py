@@ -15,12 +15,13 @@ from raypack import layout, read, tokenize
 from raypack.config import TransformConfig
 from raypack.core.chunk import ChunkSet, Examples, Records, RowTable
 from raypack.core.field import Shape
-from raypack.job.identity import compared, warn_of_near_copies
+from raypack.job.identity import compared, note_near_copies
 from raypack.job.prepare import READ_AHEAD, Job
 from raypack.job.repack import read_shards
 from raypack.job.rereading import require_same_reading
+from raypack.job.split import HELD_OUT, with_sides
 from raypack.select.duplicates import copies
-from raypack.select.holdout import hold_out, is_held_out
+from raypack.select.holdout import hold_out
 
 if TYPE_CHECKING:
     from raypack.transform.tensors import Transform
@@ -102,28 +103,29 @@ def read_chunk(chunk: read.Chunk, job: Job) -> list[Records]:
 
 def dedup_records(records: Records, job: Job) -> list[Records]:
     """Without a search, a chunk's records are compared only with each other, which is exact for the first."""
-    by = job.config.dedup_by
+    records, by = with_sides(records, job), job.config.dedup_by
     later, near = (
         job.duplicates.among(records)
         if job.duplicates
         else copies(compared(records, job, by, as_rendered=True).hashes())
     )
-    if job.shape.values and not by:
-        warn_of_near_copies(records, job, near, "dedup")
     records.origin.drop("duplicate", records.ids[later], map(records.excerpt, np.flatnonzero(later).tolist()))
-    return [records.take(np.flatnonzero(~later)) if later.any() else records]
+    findings = job.tokenizing.new_findings()
+    if job.shape.values and not by:
+        note_near_copies(records, job, near & ~later, findings)
+        findings.report(records)
+    kept = ~later
+    kept[list(findings.problems)] = False
+    return [records if kept.all() else records.take(np.flatnonzero(kept))]
 
 
 def tokenize_records(records: Records, job: Job) -> list[Examples]:
     """With `output.validation`, the held-out part goes on as a chunk of its own."""
-    records = tokenize.one_for_each_example(records, job.tokenizing)
-    config, examples = job.config, tokenize.tokenize(records, job.tokenizing)
-    if not (split := config.output.split):
+    records = tokenize.one_for_each_example(with_sides(records, job), job.tokenizing)
+    examples = tokenize.tokenize(records, job.tokenizing)
+    if not job.config.output.split:
         return [examples]
-    identity = compared(records, job, split.by, as_rendered=False)
-    if identity.values and config.dedup is not True:  # which has warned of the same records
-        warn_of_near_copies(records, job, copies(identity.hashes())[1], "output.validation")
-    return hold_out(examples, records.ids[is_held_out(identity.columns.values(), split.share)])
+    return hold_out(examples, records.ids[np.array(records.watched[HELD_OUT], bool)])
 
 
 def bucket_examples(examples: Examples, job: Job) -> list[layout.Bucketed]:

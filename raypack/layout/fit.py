@@ -4,17 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from raypack.config.fields import fields_by_prompt, split_obstacle, too_long_key
+from raypack.config.fields import fields_by_prompt, holds_molecules, split_obstacle, too_long_key
 from raypack.config.schema import Config
 from raypack.core.account import length_bins
 from raypack.core.chunk import TOKENS_CUT, Examples
 from raypack.core.field import Field, Shape
 from raypack.core.ragged import BoolArray, Int64Array, Ragged, as_numpy, offsets_of, positions
 from raypack.core.values import list_lengths
-from raypack.errors import InputError
+from raypack.errors import FindingError, InputError
 from raypack.layout.segments import Segments
 from raypack.layout.shape import length_limit
 from raypack.layout.truncate import became_equal, truncate_together
+from raypack.tokenize.fields.findings import Findings
 from raypack.tokenize.fields.markers import surround
 from raypack.tokenize.fields.values import is_list
 
@@ -38,7 +39,7 @@ def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
     too_long = (any_over("drop") | any_over("drop_turns") | beyond) & ~too_short
     for field in under("fail") + under("drop_turns") * examples.origin.tokenized:  # tokens do not show their turns
         if len(failing := np.flatnonzero(over[field] & ~(any_over("drop") | beyond | too_short))):
-            raise InputError(_too_long_message(examples, failing, field, config))
+            raise FindingError(_too_long_message(examples, failing, field, config))
     same = np.zeros(len(examples), bool)
     if under("truncate"):
         whole = examples
@@ -49,7 +50,10 @@ def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
     same &= ~(too_long | too_short | untrained)
     kept = ~(too_long | too_short | untrained | same)
     cut = any_over("truncate") | any_over("split") | config.layout.concatenates
-    _warn_of_uncut_lists(examples, lengths, cut & kept, shape)
+    findings = Findings(config.allow)
+    _note_uncut_lists(examples, lengths, cut & kept, shape, findings)
+    findings.report(examples)
+    kept[list(findings.problems)] = False
 
     counts = examples.origin.counts
     reasons = {"too_short": too_short, "too_long": too_long, "nothing_to_train": untrained, "same_answers": same}
@@ -77,19 +81,19 @@ def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
     return Segments(examples, np.zeros(len(examples), dtype=np.int64))
 
 
-def _warn_of_uncut_lists(examples: Examples, lengths: dict[Field, Int64Array], cut: BoolArray, shape: Shape) -> None:
+def _note_uncut_lists(
+    examples: Examples, lengths: dict[Field, Int64Array], cut: BoolArray, shape: Shape, findings: Findings
+) -> None:
     for name in shape.values if cut.any() else ():
-        if is_list((values := examples.values[name]).type):
+        if is_list((values := examples.values[name]).type) and name not in dict(shape.classes):
             sizes = getattr(values.type, "list_size", None) or list_lengths(values)
             for field, before in lengths.items():
-                alike = np.flatnonzero(cut & ((sizes == before) | (sizes == before - field.markers)))
-                if len(alike):
-                    words = (
-                        f"field {name} has an entry for each token of field {field.name}, and is not cut with them. "
-                        f"Set fields.{name}.per_token: {field.name}."
-                    )
-                    examples.origin.warn(f"uncut_{name}", len(alike), int(examples.ids[alike[0]]), words)
-                    break
+                words = (
+                    f"it has an entry for each token of field {field.name}, and is not cut with them. "
+                    f"Set fields.{name}.per_token: {field.name}."
+                )
+                for index in np.flatnonzero(cut & ((sizes == before) | (sizes == before - field.markers))).tolist():
+                    findings.add(name, index, "uncut_list", words)
 
 
 def _nothing_to_train(examples: Examples, shape: Shape) -> BoolArray:
@@ -112,8 +116,7 @@ def _too_long_message(examples: Examples, failing: Int64Array, field: Field, con
         length_key = "bucket.max_tokens"
     policy_key = too_long_key(config, field.name)
     options = "truncate or drop" if split_obstacle(config, field.name) else "split, truncate or drop"
-    tokenizer = (settings and settings.tokenizer) or config.tokenizer
-    if tokenizer and tokenizer.split == "smiles":
+    if settings and holds_molecules(config, field.name):
         options = "drop. A molecule that is cut is no longer valid"
     if field.kind == "chat":
         options = (

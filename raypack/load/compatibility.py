@@ -6,12 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from raypack.core.field import Field, Objective, Shape
+from raypack.core.ragged import Ragged
 from raypack.errors import DatasetError
 from raypack.job.stored import tokenizers_of
 from raypack.store.source import Source
 
 log = logging.getLogger(__name__)
 
+SAMPLED_ROWS = 256
 # What must be equal for rows to share a batch, each with the key that sets it.
 _SHAPE_KEYS = {"mode": "layout.mode", "bucketed": "bucket", "pad_to": "layout.pad_to", "pad_side": "layout.pad_side"}
 _SHAPE_KEYS |= {
@@ -87,11 +89,15 @@ def _require_one_tokenizer(sources: Mapping[str, Source], number: int) -> None:
     """Of one field. Templates, markers and the pad token may differ, since they change no id's meaning."""
     keys = {name: source.shape.fields[number].tokenizer for name, source in sources.items()}
     known = {name: key for name, key in keys.items() if key}
-    if known and (unknown := [name for name in keys if name not in known]):
-        log.warning(
-            "The source %s has ids without a tokenizer, so nothing shows that they are the others'.", unknown[0]
-        )
     described = {name: sources[name].dataset.header["tokenizers"][key] for name, key in known.items()}
+    size = max((entry["vocab_size"] for entry in described.values()), default=0)
+    for name in keys.keys() - known.keys() if size else ():
+        if (largest := _largest_id(sources[name], number)) >= size:
+            raise DatasetError(
+                f"The source {name} has no tokenizer and holds the id {largest:,}, but the tokenizer of "
+                f"{next(iter(known))} has ids up to {size - 1:,}. Its ids are another tokenizer's, so leave it out."
+            )
+        log.info("The source %s has ids without a tokenizer, so nothing shows that they are the others'.", name)
     first = next(iter(known), "")
     for name, key in known.items():
         if described[name]["fingerprint"] != described[first]["fingerprint"] and not (
@@ -103,3 +109,11 @@ def _require_one_tokenizer(sources: Mapping[str, Source], number: int) -> None:
                 f"The sources {first} and {name} cannot be mixed: they have other tokenizers "
                 f"({described[first]['name']} and {described[name]['name']}). Write one of them again with the other's."
             )
+
+
+def _largest_id(source: Source, number: int) -> int:
+    """From the manifest. A dataset that does not state it has a sample of its rows read."""
+    field = source.shape.fields[number]
+    if largest := source.dataset.header.get("largest_ids", {}).get(field.name):
+        return largest
+    return int(Ragged.from_arrow(source.sample(SAMPLED_ROWS)[field.column("input_ids")]).values.max(initial=0))

@@ -1,6 +1,5 @@
 """The settings of fill-in-the-middle. It cuts text, so `tokenize/fields/infill.py` does the work."""
 
-import logging
 from dataclasses import dataclass
 
 from raypack.core.field import Field
@@ -20,8 +19,6 @@ MARKERS = (
     ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),
 )
 END_MARKERS = {"<PRE>": "<EOT>", "▁<PRE>": "▁<EOT>"}  # Code Llama ends the middle with a token of its own
-
-log = logging.getLogger("raypack")
 
 
 @dataclass(frozen=True)
@@ -50,10 +47,6 @@ class Infill(NamedObjective):
         markers = setup.find_tokens(
             "markers for the prefix, suffix and middle", count if setup.asked.tokens else None, usual
         )
-        if setup.starts_texts_with_a_space():
-            log.warning(
-                "%s starts each text with a new word, so each cut of infill gains a space.", setup.tokenizer_name
-            )
         limit = setup.cells if setup.field.too_long == "split" else None
         objective = cls(
             setup.asked.rate or USUAL_RATE, setup.asked.spm_rate, markers[:3], setup.seed, limit, *markers[3:]

@@ -1,8 +1,7 @@
 """How an objective that a job names is set up, before any record is read."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar, Protocol
+from typing import ClassVar, Literal, Protocol
 
 from raypack.core.field import Field, Objective
 from raypack.errors import ConfigError
@@ -14,7 +13,7 @@ class ObjectiveSettings(Protocol):
     name: str
     rate: float | None
     mean_span: float
-    anywhere: bool
+    anywhere: bool | Literal["auto"]
     spm_rate: float
     tokens: tuple[str, ...]
 
@@ -31,7 +30,6 @@ class ObjectiveSetup:
     vocabulary: dict[str, int]
     vocab_size: int
     mask_token: str | None  # as the tokenizer's files name it
-    starts_texts_with_a_space: Callable[[], bool]
 
     @property
     def key(self) -> str:

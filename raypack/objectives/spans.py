@@ -9,7 +9,7 @@ import numpy as np
 
 from raypack.core.draw import RowDraw
 from raypack.core.field import IGNORE, Column, Field
-from raypack.core.ragged import BoolArray, Int64Array, Ragged, offsets_of, positions
+from raypack.core.ragged import Int64Array, Ragged, offsets_of, positions
 from raypack.core.randomness import DRAW_BITS
 from raypack.errors import ConfigError
 from raypack.objectives.denoising import USUAL_RATE, Denoising
@@ -37,6 +37,7 @@ class Spans(Denoising):
 
     mean_span: float = 3.0
     anywhere: bool = False  # by T5's rule a text starts with kept tokens and ends with a span
+    single_anywhere: bool = False  # the same for just the texts with one span, which would always lose their end
 
     @classmethod
     def check(cls, asked: ObjectiveSettings) -> None:
@@ -49,7 +50,10 @@ class Spans(Denoising):
         setup.require_only_field()
         usual = tuple(takewhile(setup.vocabulary.__contains__, map(SENTINEL.format, count())))
         sentinels = setup.find_tokens("sentinels", None, [usual or (SENTINEL.format(0),)])
-        objective = cls(setup.asked.rate or USUAL_RATE, sentinels, setup.asked.mean_span, setup.asked.anywhere)
+        asked = setup.asked
+        objective = cls(
+            asked.rate or USUAL_RATE, sentinels, asked.mean_span, asked.anywhere is True, asked.anywhere == "auto"
+        )
         field = setup.field_with(objective)
         if (needed := int(objective.spans(field.longest(setup.cells) - field.markers))) > len(sentinels):
             raise ConfigError(
@@ -61,14 +65,6 @@ class Spans(Denoising):
     @property
     def reserved_ids(self) -> tuple[int, ...]:
         return self.tokens
-
-    def warnings(self, field: Field, examples: Ragged) -> list[tuple[str, BoolArray, str]]:
-        single = self.spans(np.maximum(examples.lengths - field.markers, 0)) == 1
-        words = (
-            "it has room for one span, and T5's rule puts that at the text's end in every epoch. To let spans fall "
-            f"anywhere, set fields.{field.name}.objective.anywhere: true. To keep T5's rule, set it to false."
-        )
-        return [("one_span", single, words)] if not self.anywhere and 2 * single.sum() > len(single) else []
 
     def noise(self, sizes: Any) -> Int64Array:
         """How many of so many tokens lie in spans. A text of one token has none.
@@ -146,7 +142,7 @@ class _DrawnSpans:
 
         # Each segment's kept tokens, and then its noise, are cut into parts after cells drawn at random.
         # Under `anywhere` there is one more kept part, and a spare cell at each end lets the outer two be empty.
-        spare = (counts > 0) * int(objective.anywhere)
+        spare = (counts > 0 if objective.anywhere else (counts == 1) & objective.single_anywhere).astype(np.int64)
         sizes = np.c_[texts - noise + 2 * spare, noise] * (counts > 0)[:, None]
         edges, parts = offsets_of(sizes.ravel()), np.c_[counts + spare, counts].ravel()
         runs = draw.runs_of(sizes.ravel())

@@ -122,10 +122,11 @@ class InputSource(NamedTuple):
     separator: str | None = None  # the line between documents; blank for any blank line
     inherited: "Inputs | None" = None  # for a written dataset's source, whose files are shards: what that was made from
     first_slot: int = 0  # of that source, in its dataset
-    dtype: str | None = None  # this and the next three are for arrays of ids
+    dtype: str | None = None  # this and the next four are for arrays of ids
     header_bytes: int | None = None
     separator_id: int | None = None
     piece_tokens: int = 0  # in each record of an array without a separator
+    separator_at: str | None = None
 
     @property
     def passes(self) -> int:
@@ -139,6 +140,7 @@ class Inputs:
     files: list[InputFile]
     sources: list[InputSource]
     passed_over: list[str] = field(default_factory=list)
+    findings: dict[str, str] = field(default_factory=dict)  # of the listing, by kind; they are not stored
 
     @cached_property
     def file_sets(self) -> dict[str, list[FileSet]]:

@@ -12,7 +12,7 @@ from raypack.config.schema import SourceConfig
 from raypack.core.account import Counts
 from raypack.core.chunk import Origin, RecordColumn, Records, Wanted
 from raypack.core.ragged import Int64Array
-from raypack.errors import InputError
+from raypack.errors import FindingError
 from raypack.read.chunks.cutting import Chunk
 from raypack.read.chunks.fragments import fragments_of
 from raypack.read.chunks.places import LineMap
@@ -113,7 +113,7 @@ def check_bad_share(counts: Counts, source: SourceConfig, name: str = "input") -
     seen = counts.records_read + counts.records_repeated + counts.records_added - counts.records_dropped["sampled_out"]
     bad = counts.records_dropped["bad_record"]
     if counts.records_read >= LARGE_INPUT_RECORDS and bad and bad / seen > source.max_bad_share:
-        raise InputError(
+        raise FindingError(
             f"{name}: {bad:,} of {seen:,} records ({bad / seen:.2%}) are bad, over the limit of "
             f"{source.max_bad_share * 100:g}%.\nMend the input, or raise input.max_bad_share."
         )

@@ -1,5 +1,6 @@
 """Applies a source's renaming, defaults, `where` and `map` to parsed records."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from raypack.config.schema import Condition
-from raypack.core.chunk import Origin, Place, RecordColumn, Records, Wanted, without_nulls
+from raypack.core.chunk import OTHERS, Origin, Place, RecordColumn, Records, Wanted, without_nulls
 from raypack.core.ragged import BoolArray, Int64Array
 from raypack.read.fan_out import fan_out, shared_out_ids
 from raypack.read.formats.columns import Parsed, their_name
@@ -18,6 +19,11 @@ from raypack.select.conditions import failing, spelled, tested_values
 from raypack.select.mapping import Mapper, Result
 
 RECORD = "raypack:record"
+# By the decimal mark: a whole part that may be in groups of three digits, and a fraction.
+_NUMBERS = {
+    mark: re.compile(rf"(-?[1-9]\d{{0,2}}(?:[{grouping}'\s]\d{{3}})+|-?\d+)(?:[{mark}](\d+(?:[eE][-+]?\d+)?))?")
+    for mark, grouping in (".,", ",.")
+}
 _STRICTNESS = ["optional", "tested", "any", "text", "record"]
 
 
@@ -52,6 +58,9 @@ class Selection:
     date_format: str | None = None
     carried: tuple[str, ...] = ()  # wanted columns that no field reads, so that a map need not pass them on
     checksum_only: bool = False  # it gives no record and calls no map
+    is_provisional: bool = False  # it serves to find further columns to read, so its checksums are not the job's
+    decimal_mark: str | None = None
+    numbers: frozenset[str] = frozenset()  # the columns to which that applies
 
     @property
     def asked(self) -> Wanted:
@@ -78,7 +87,8 @@ class Selection:
     @property
     def _lenient(self) -> Wanted:
         return {
-            name: "optional" if how == "watched" or name in self.defaults else how for name, how in self.wanted.items()
+            name: "optional" if how in ("watched", "usual") or name in self.defaults else how
+            for name, how in self.wanted.items()
         }
 
     def records(self, found: Candidates) -> Records:
@@ -86,6 +96,7 @@ class Selection:
         origin = found.origin
         if self.checksum_only:
             return Records(origin, found.ids[:0], {})
+        origin.semicolons &= self.decimal_mark is None
         sampled = int(found.chosen.sum())
         if origin.repeat:
             origin.counts.records_repeated += sampled
@@ -106,11 +117,16 @@ class Selection:
         named = [Place(found.parsed.culprits.get(index, place.file), place.place) for index, place in places]
         origin.reject(named, [faults[index] for index in bad])
         chosen[bad] = False
-        watched = {name: columns.pop(name) for name, how in self.wanted.items() if how == "watched"}
+        watched = {name: columns.pop(name) for name, how in self.wanted.items() if how in ("watched", "usual")}
+        if OTHERS in watched:
+            read = self.wanted.keys() if self.mapper else self.asked.keys()
+            watched[OTHERS] = _without_columns(watched[OTHERS], set(read))
         records = Records(origin, found.ids, columns, watched)
         records = records if chosen.all() else records.take(np.flatnonzero(chosen))
         if self.mapper and origin.checksum:
-            origin.checksum = with_results(origin.checksum, records.ids & PLACE_MASK, records.columns)
+            usual = {name: records.watched[name] for name, how in self.wanted.items() if how == "usual"}
+            present = {name: column for name, column in usual.items() if any(column)}
+            origin.checksum = with_results(origin.checksum, records.ids & PLACE_MASK, records.columns | present)
         if self.mapper and origin.can_fan_out:  # after the checksum, which stored datasets have from the ids before
             records.ids = shared_out_ids(records.ids)
         return records
@@ -144,6 +160,8 @@ class Selection:
         return found, self._columns_of(results, faults, mapper.key)
 
     def _filled(self, name: str, column: RecordColumn) -> RecordColumn:
+        if self.decimal_mark and name in self.numbers and isinstance(column, list):
+            column = [_with_decimal_point(value, self.decimal_mark) for value in column]
         if name not in self.defaults:
             return column
         values = column if isinstance(column, list) else column.to_pylist()
@@ -164,9 +182,41 @@ class Selection:
             if results[index] is not None:
                 faults[index] = f"after {key}, {fault}"
         return {
-            name: self._filled(name, column if how == "text" else [_as_parsed(value) for value in column])
+            name: self._filled(
+                name, column if how == "text" or name == OTHERS else [_as_parsed(value) for value in column]
+            )
             for (name, column), how in zip(parsed.columns.items(), self._lenient.values(), strict=True)
         }
+
+
+def _with_decimal_point(value: Any, mark: str) -> Any:
+    """A number's text as Python reads it. Any other value is left as it is.
+
+    >>> [_with_decimal_point(text, ",") for text in ("1.200", "-3,5", "1 200,50", "v1.2")]
+    ['1200', '-3.5', '1200.50', 'v1.2']
+    """
+    match = _NUMBERS[mark].fullmatch(value.strip()) if isinstance(value, str) else None
+    return value if match is None else re.sub(r"[^-0-9]", "", match[1]) + (f".{match[2]}" if match[2] else "")
+
+
+def _without_columns(records: Iterable[Any], names: set[str]) -> list[dict[str, Any] | None]:
+    """Each record without those columns, or None if it has no other.
+
+    >>> _without_columns([{"a": 1}, {"a": 1, "b": {"c": 2, "d": 3}}], {"a", "b.c"})
+    [None, {'b': {'d': 3}}]
+    """
+    rest = [
+        {key: record[key] for key in record if key not in names}
+        if isinstance(record, dict) and not names.issuperset(record)
+        else None
+        for record in records
+    ]
+    for outer in {name.partition(".")[0] for name in names if "." in name}:
+        inner = {name.partition(".")[2] for name in names if name.startswith(f"{outer}.")}
+        for record in rest:
+            if record and isinstance(record.get(outer), dict):
+                record[outer] = _without_columns([record[outer]], inner)[0]
+    return rest
 
 
 def _fanned_out(found: Candidates, outcomes: list[Result]) -> tuple[Candidates, list[int], list[Any]]:

@@ -3,8 +3,6 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
-from itertools import product
 from pathlib import Path
 
 from raypack import files
@@ -12,7 +10,6 @@ from raypack.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 SHARED = "a URI such as s3://bucket/folder, or an absolute path that every node mounts"
 
 
@@ -35,31 +32,9 @@ def mention_started_cluster() -> None:
 
 def usable_cpus() -> int:
     """The CPUs that this process may run on, within its container's quota."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min([cpus, *_cpu_quotas()])))
+    import loky
 
-
-def _cpu_quotas() -> Iterator[float]:
-    """Those of this process's cgroup and of the groups above it. A container may see only its own, as the root."""
-    for line in _words_of(OWN_CGROUPS, "\n"):
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        mounts = [CGROUP_ROOT / controllers, CGROUP_ROOT / "cpu"] if controllers else [CGROUP_ROOT]
-        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]  # version 1, or 2
-        group = Path(path.lstrip("/"))
-        for mount, folder in product(mounts, [group, *group.parents]):
-            words = [word for name in names for word in _words_of(mount / folder / name)]
-            if len(words) == 2 and words[0].isdecimal():  # no quota is "max" or -1
-                yield int(words[0]) / int(words[1])
-
-
-def _words_of(file: Path, separator: str | None = None) -> list[str]:
-    """Nothing for a file that is absent or unreadable."""
-    try:
-        return list(filter(None, file.read_text(errors="replace").split(separator)))
-    except OSError:
-        return []
+    return loky.cpu_count()
 
 
 def shared_path(location: str | os.PathLike[str], key: str = "The path") -> str:

@@ -42,6 +42,7 @@ MANIFEST_TYPE = json_object(
     fingerprint_parts=_SECTION,
     config=json_object(
         seed=int,
+        allow=NotRequired[list[str]],
         input=_SECTION | list[_SECTION] | None,
         tokenizer=_SECTION | None,
         fields=dict[str, json_object(shift=bool | None, dropout=float | None)],
@@ -60,11 +61,12 @@ MANIFEST_TYPE = json_object(
     validation=NotRequired[str],
     files=NotRequired[dict[_FileName, str]],
     corrections=NotRequired[list[str]],
+    largest_ids=NotRequired[dict[str, int]],
     input_checksums=NotRequired[list[list[str | None]]],
 )
 CLAIM_TYPE = json_object(
     fingerprint_parts=_SECTION,
-    config=json_object(output=_SECTION),
+    config=json_object(output=_SECTION, allow=NotRequired[list[str]]),
     tokenizers=_TOKENIZERS,
     corrections=NotRequired[list[str] | None],
     replaces=NotRequired[list[_FileName]],

@@ -1,5 +1,6 @@
 """The tokenize stage: records in, examples out."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -7,12 +8,13 @@ import pyarrow as pa
 
 from raypack.config.columns import field_columns
 from raypack.config.schema import FieldConfig
-from raypack.core.chunk import LOSS_MASK, TOKENS_CUT, Examples, Records
+from raypack.core.chunk import LOSS_MASK, OTHERS, TOKENS_CUT, Examples, Records
 from raypack.core.field import Field
 from raypack.core.ragged import BoolArray, Int64Array, Ragged
 from raypack.objectives.infill import Infill
-from raypack.tokenize.fields.classes import class_ids
-from raypack.tokenize.fields.encode import checked_texts, encode_texts
+from raypack.tokenize.chat.preference import note_missing_prompts
+from raypack.tokenize.fields.classes import class_values
+from raypack.tokenize.fields.encode import checked_texts, encode_texts, note_null_columns
 from raypack.tokenize.fields.findings import Findings, Problems
 from raypack.tokenize.fields.ids import encode_ids, given_tokens
 from raypack.tokenize.fields.infill import infilled
@@ -20,7 +22,8 @@ from raypack.tokenize.fields.markers import add_markers
 from raypack.tokenize.fields.pairs import encode_pairs
 from raypack.tokenize.fields.per_token import aligned_values
 from raypack.tokenize.fields.text import as_list
-from raypack.tokenize.fields.values import read_values, read_vectors, warn_of_separators
+from raypack.tokenize.fields.usual_columns import note_unread_masks, unpack_examples
+from raypack.tokenize.fields.values import note_number_formats, read_values, read_vectors
 from raypack.tokenize.fields.words import aligned_tags, encode_words
 from raypack.tokenize.resolve import Tokenizing
 from raypack.tokenize.strings import strings
@@ -28,11 +31,17 @@ from raypack.tokenize.tokenizer import Tokenizer
 
 # Among the columns of records that are tokenized already: the end of a loss mask's name, and where pieces start.
 TRAINED, CUTS = ":trained", "raypack:cuts"
+UNPACKED = "raypack:unpacked"  # a watched column, which shows that `seq_lengths` has divided the records already
 
 
 def one_for_each_example(records: Records, tokenizing: Tokenizing) -> Records:
-    """The records as `tokenize` takes them. A chat that gives several examples is there several times."""
+    """The records as `tokenize` takes them. One that gives several examples is there several times."""
     groups = tokenizing.reshaped_chats
+    if _is_packed(records, tokenizing):
+        name, findings = tokenizing.fields[0].name, tokenizing.new_findings()
+        note_unread_masks(records, name, tokenizing.configs[name], tokenizing.usual_columns[name], findings)
+        records = unpack_examples(records, name, tokenizing.configs, findings)
+        return replace(records, watched=records.watched | {UNPACKED: [True] * len(records.ids)})
     if not groups or records.origin.tokenized or TOKENS_CUT + groups[0][0] in records.watched:
         return records
     from raypack.tokenize.chat.reshape import reshape_chats  # brings in Jinja
@@ -40,12 +49,19 @@ def one_for_each_example(records: Records, tokenizing: Tokenizing) -> Records:
     return reshape_chats(records, tokenizing)
 
 
+def _is_packed(records: Records, tokenizing: Tokenizing) -> bool:
+    has_lengths = tokenizing.configs[tokenizing.fields[0].name].column_of("seq_lengths")
+    return bool(has_lengths) and not records.origin.tokenized and UNPACKED not in records.watched
+
+
 def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
     """Counts the tokens that it makes, the unknown ones, and the records that it drops (`empty`, `bad_record`)."""
     records, origin = one_for_each_example(records, tokenizing), records.origin
-    findings = Findings(quiet=tokenizing.quiet)
+    findings = tokenizing.new_findings()
     problems, examples = findings.problems, Examples(origin, records.ids, {})
     word_sizes = None
+    if not origin.tokenized:
+        note_missing_prompts(records, tokenizing.configs, findings)
     for field in sorted(tokenizing.fields, key=lambda field: (field.kind, field.role) == ("words", "tags")):
         config = tokenizing.configs[field.name]
         if origin.tokenized:
@@ -58,10 +74,11 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
             sizes = _add_guarded(examples, records, field, tokenizing, findings)
             word_sizes = word_sizes if sizes is None else sizes
         if not field.objective.rewrites_text:
-            warn_of_markers(examples.tokens[field.name], field, findings)
-        for kind, doubtful, words in field.objective.warnings(field, examples.tokens[field.name]):
-            for index in np.flatnonzero(doubtful).tolist():
-                findings.warn(field.name, index, kind, words)
+            note_objective_tokens(examples.tokens[field.name], field, findings)
+        if field.kind in ("text", "chat") and not origin.tokenized:
+            note_null_columns(records, field.name, config, findings)
+        if field.kind == "tokens" and OTHERS in records.watched and UNPACKED not in records.watched:
+            note_unread_masks(records, field.name, config, tokenizing.usual_columns[field.name], findings)
         if (cut := records.watched.get(TOKENS_CUT + field.name)) is not None:
             examples.values[TOKENS_CUT + field.name] = pa.array(cut, pa.int64())
         for own in field.per_token:
@@ -70,16 +87,17 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
             examples.per_token[field.name, own.name] = aligned_values(column, own, field, examples, given, problems)
     for name, kind in tokenizing.value_types.items():
         config = tokenizing.configs[name]
+        if origin.semicolons and not (config.classes or config.dtype == "string" or origin.tokenized):
+            for column_name in config.columns or [config.column or name]:
+                note_number_formats(records.columns[column_name], name, findings)
         if config.columns and not origin.tokenized:
             examples.values[name] = read_vectors([records.columns[own] for own in config.columns], name, kind, problems)
             continue
         column = records.columns[name if origin.tokenized else config.column or name]
         if config.classes and not origin.tokenized:
-            examples.values[name] = class_ids(column, name, tokenizing.classes[name], problems)
+            examples.values[name] = class_values(column, name, tokenizing.classes[name], kind, problems)
             continue
         examples.values[name] = read_values(column, name, kind, config.dtype == "auto", problems)
-        if origin.semicolons and config.dtype == "auto":
-            warn_of_separators(column, name, findings)
     tokens = examples.tokens
     keep = np.logical_and.reduce([ids.lengths > 0 for ids in tokens.values()])
     _check_tags(tokenizing.fields, tokens, keep, problems)
@@ -88,7 +106,7 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
         field.name: count_unknown(tokens[field.name], field, tokenizing, keep, findings) for field in tokenizing.fields
     }
     for field in () if origin.tokenized else tokenizing.fields:
-        warn_of_trained_unknowns(records, examples, field, tokenizing, unknown[field.name], findings)
+        note_trained_unknowns(records, examples, field, tokenizing, unknown[field.name], findings)
     findings.report(records)
     kept = np.flatnonzero(keep)
     origin.drop("empty", np.setdiff1d(records.ids[~keep], records.ids[list(problems)]))
@@ -121,12 +139,12 @@ def _add_guarded(
     if tokenizer and mismatches:
         fast, word_sizes = examples.tokens[field.name], add(tokenizer.on_reference())
         words = (
-            "the fast engine and `tokenizers` give other ids for a sequence of characters in it, so its chunk went "
-            "through `tokenizers`. Other chunks may hold it outside their samples, so set tokenizer.engine: tokenizers."
+            "the fast engine and `tokenizers` give other ids for a sequence of characters in it, and other chunks may "
+            "hold that outside their samples. Set tokenizer.engine: tokenizers."
         )
         for index in range(len(fast)):
             if not np.array_equal(fast[index], examples.tokens[field.name][index]):
-                findings.warn(field.name, index, "engine_differs", words)
+                findings.add(field.name, index, "engine_differs", words)
     return word_sizes
 
 
@@ -141,14 +159,14 @@ def _add_encoded(
     """A sequence for every record, which is empty where the record gives none. Of words, returns each one's size."""
     mask = word_sizes = None
     if tokenizer is None or field.kind == "tokens":
-        ids, mask = encode_ids(records, field, config, tokenizer, findings)
+        ids, mask = encode_ids(records, field, config, tokenizer, findings.problems)
     elif field.kind == "words":
         column = records.columns[config.column or field.name]
         ids, word_sizes = encode_words(column, field, tokenizer, findings.problems)
     elif isinstance(field.objective, Infill):
         texts, _, mode = checked_texts(records, field, config, tokenizer, findings)
         plain = tokenizer.encode(texts, mode)
-        warn_of_markers(plain, field, findings)
+        note_objective_tokens(plain, field, findings)
         ids, examples.cuts = infilled(texts, plain, records.ids, field, field.objective, tokenizer, mode)
     elif field.pair:
         ids, seconds = encode_pairs(records, field, config, tokenizer, findings)
@@ -181,31 +199,31 @@ def _check_tags(fields: tuple[Field, ...], tokens: dict[str, Ragged], filled: np
             )
 
 
-def warn_of_markers(ids: Ragged, field: Field, findings: Findings) -> None:
+def note_objective_tokens(ids: Ragged, field: Field, findings: Findings) -> None:
     if not (markers := field.objective.reserved_ids):
         return
     words = "its text gives one of the objective's own tokens, and a model cannot tell the two apart."
     for index in np.flatnonzero(Ragged(np.isin(ids.values, markers), ids.offsets).sums()).tolist():
-        findings.warn(field.name, index, "objective_token", words)
+        findings.add(field.name, index, "objective_token", words)
 
 
 def count_unknown(ids: Ragged, field: Field, tokenizing: Tokenizing, keep: BoolArray, findings: Findings) -> Int64Array:
-    """Each record's unknown tokens. Warns if they are most of the chunk's."""
+    """Each record's unknown tokens. Notes those in which they are the majority."""
     unknown_id = tokenizing.tokenizers[field.tokenizer].unknown_id if field.tokenizer else None
     if unknown_id is None or field.kind == "tokens":
         return np.zeros(len(ids), np.int64)
     markers = field.start_marker + field.language_marker + field.end_marker
     unknown = (Ragged(ids.values == unknown_id, ids.offsets).sums() - markers.count(unknown_id)) * keep
     ordinary = (ids.lengths - len(markers)) * keep
-    for index in np.flatnonzero(2 * unknown > ordinary).tolist() if 2 * unknown.sum() > ordinary.sum() else ():
+    for index in np.flatnonzero(2 * unknown > ordinary).tolist():
         words = (
             "most of its tokens are unknown. Check that the tokenizer, or the vocabulary and its split, suit the text."
         )
-        findings.warn(field.name, index, "unknown_tokens", words)
+        findings.add(field.name, index, "unknown_tokens", words)
     return unknown
 
 
-def warn_of_trained_unknowns(
+def note_trained_unknowns(
     records: Records, examples: Examples, field: Field, tokenizing: Tokenizing, unknown: Int64Array, findings: Findings
 ) -> None:
     """A model that learns to write the unknown token cannot write what it stood for. A vocabulary's is by design."""
@@ -230,8 +248,9 @@ def warn_of_trained_unknowns(
             f"the model is trained to write the unknown token in place of {' '.join(map(repr, lacking[:20])) or 'text'}"
             f", which {tokenizer.name} lacks. Add what it lacks with tokenizer.add_tokens."
         )
+        kind = "unknown_in_target" if field.role == "decoder" or field.masked else "unknown_in_text"
         for index in indices:
-            findings.warn(field.name, index, "unknown_in_target", words)
+            findings.add(field.name, index, kind, words)
 
 
 def _strings_in(value: object) -> list[str]:

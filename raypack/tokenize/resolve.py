@@ -1,6 +1,5 @@
 """Decides every `auto` of the config's fields, and refuses what cannot work."""
 
-import logging
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from functools import cache
 
 import pyarrow as pa
 
-from raypack.config.columns import parse_template, templates_of
+from raypack.config.columns import USUAL_CHAT_COLUMNS, parse_template, templates_of, usual_columns, usual_token_columns
 from raypack.config.fields import field_dropout, field_shift, fields_by_prompt, most_cells, too_long_policy
 from raypack.config.schema import Config, FieldConfig, TokenizerConfig
 from raypack.core.chunk import RecordColumn, Records
@@ -18,13 +17,13 @@ from raypack.core.field import IGNORE, Field, PerToken, Shape, TooLong
 from raypack.errors import ConfigError
 from raypack.objectives import OBJECTIVES
 from raypack.objectives.setup import ObjectiveSetup
+from raypack.tokenize.fields.classes import holds_lists
+from raypack.tokenize.fields.findings import Findings
 from raypack.tokenize.fields.pairs import pair_of
 from raypack.tokenize.fields.per_token import infer_per_token
 from raypack.tokenize.fields.values import infer_type
 from raypack.tokenize.load import load_tokenizer
 from raypack.tokenize.tokenizer import Tokenizer
-
-log = logging.getLogger("raypack")
 
 _STEP_KEYS = ("num_trained_tokens", "dp_size", "last_in_step")  # the Loader adds them to each batch
 
@@ -36,12 +35,17 @@ class Tokenizing:
     fields: tuple[Field, ...]  # the sequence fields, in the config's order
     value_types: dict[str, pa.DataType]
     tokenizers: dict[str, Tokenizer]  # by the name of the folder that each is saved in
-    configs: dict[str, FieldConfig]  # of every field: where its content comes from
-    quiet: frozenset[tuple[str, str]] = frozenset()  # the fields and kinds of warning that the config says are meant
+    configs: dict[str, FieldConfig]  # of every field: where its content comes from, and a chat's resolved `turns`
+    quiet: frozenset[tuple[str, str]] = frozenset()  # the fields and kinds of finding that the config says are meant
     classes: dict[str, tuple[str, ...]] = attribute(default_factory=dict)  # by field
     # The chat fields that are shortened or separated before they are tokenized, in groups that share a prompt.
     reshaped_chats: tuple[tuple[str, ...], ...] = ()
     limits: dict[str, int] = attribute(default_factory=dict)  # the most tokens that an example of each field may have
+    allow: tuple[str, ...] = ()
+    usual_columns: dict[str, dict[str, str]] = attribute(default_factory=dict)  # as `usual_token_columns` gives them
+
+    def new_findings(self) -> Findings:
+        return Findings(self.allow, self.quiet)
 
 
 def resolve_fields(
@@ -60,15 +64,13 @@ def resolve_fields(
     sequences = {name: field for name, field in config.fields.items() if field.kind != "value"}
     policies = {name: too_long_policy(config, name) for name in sequences}
     keys, tokenizers = _load_tokenizers(config, sequences, stored or {}, commits)
-    fields = {}
+    fields, configs = {}, dict(config.fields)
     for name, field in sequences.items():
         tokenizer = tokenizers[keys[name]] if name in keys else None
         if field.template is not None and not parse_template(field.template)[1]:
             raise ConfigError(f"fields.{name}.template names no column. Put one in braces, such as {{text}}.")
         if field.kind == "chat" and tokenizer:
-            from raypack.tokenize.chat.encode import check_chat_field  # brings in Jinja
-
-            check_chat_field(name, field, tokenizer, tokenizer_key(name, field))
+            configs[name] = _resolve_chat(name, config, tokenizer)
         prefix = f"{name}_" if len(sequences) > 1 else ""
         if (field.kind, field.role) == ("words", "tags"):
             continue
@@ -85,7 +87,6 @@ def resolve_fields(
                 tokenizer.codec().vocabulary(),
                 tokenizer.vocab_size,
                 tokenizer.template_tokens.get("mask_token"),
-                tokenizer.starts_texts_with_a_space,
             )
             own = OBJECTIVES[field.objective.name].resolve(setup)
         fields[name] = own
@@ -99,16 +100,16 @@ def resolve_fields(
             fields[owner.name] = replace(owner, per_token=(*owner.per_token, spec))
     sections = {name: field.tokenizer or config.tokenizer for name, field in sequences.items()}
     quiet = {(name, "special_text") for name, own in sections.items() if own and "special_text" in own.model_fields_set}
-    asked = {name: field.objective.model_fields_set for name, field in sequences.items() if field.objective}
-    quiet |= {(name, "one_span") for name, keys in asked.items() if "anywhere" in keys}
-    reshaped = {name for name, own in sequences.items() if own.turns == "separate" or policies[name] == "drop_turns"}
+    reshaped = {name for name in sequences if configs[name].turns == "separate" or policies[name] == "drop_turns"}
     return Tokenizing(
         tuple(fields.values()),
         value_types or _value_types(config, sample),
         tokenizers,
-        dict(config.fields),
+        configs,
         frozenset(quiet),
         reshaped_chats=tuple(tuple(group) for group in fields_by_prompt(config) if reshaped.intersection(group)),
+        allow=config.allow,
+        usual_columns={name: usual_token_columns(config, name) for name in sequences},
         limits={name: most_cells(config, field.length) for name, field in fields.items()},
     )
 
@@ -116,6 +117,23 @@ def resolve_fields(
 def tokenizer_key(name: str, field: FieldConfig) -> str:
     """The config's key for the tokenizer that a field uses."""
     return f"fields.{name}.tokenizer" if field.tokenizer else "tokenizer"
+
+
+def _resolve_chat(name: str, config: Config, tokenizer: Tokenizer) -> FieldConfig:
+    """Decides `turns: auto`, and turns off the usual columns that the job reads as something else."""
+    from raypack.tokenize.chat.encode import check_chat_field, rewrites_turns  # brings in Jinja
+
+    field = config.fields[name]
+    check_chat_field(name, field, tokenizer, tokenizer_key(name, field))
+    taken = {key for key in USUAL_CHAT_COLUMNS if getattr(field, key) == "auto"} - set(usual_columns(config, name))
+    decided: dict[str, str | None] = dict.fromkeys(taken)
+    if field.turns == "auto":
+        # Another sequence, or a value for each token, belongs to the whole chat.
+        alone = sum(other.kind != "value" or bool(other.per_token) for other in config.fields.values()) == 1
+        trains_turns = field.role != "encoder" and not field.generation_prompt and field.train_on != "all"
+        separates = alone and trains_turns and rewrites_turns(name, field, tokenizer)
+        decided["turns"] = "separate" if separates else "together"
+    return field.model_copy(update=decided)
 
 
 def _load_tokenizers(
@@ -156,17 +174,18 @@ def _resolve(
     language: tuple[int, ...] = ()
     if tokenizer and tokenizer.target_end is not None and (field.kind, field.role) == ("text", "decoder"):
         if not tokenizer.target_end:
-            log.warning(
-                "Field %s is marked with the source's language. Set %s.tgt_lang.", name, tokenizer_key(name, field)
+            raise ConfigError(
+                f"fields.{name}: {tokenizer.name} marks each text with its language, and this target would get the "
+                f"source's. Set {tokenizer_key(name, field)}.tgt_lang to the target language's code."
             )
-        language = (tokenizer.target_start or ()) if tokenizer.target_end and start else start
-        start, end = (), end and (tokenizer.target_end or end)
+        language = (tokenizer.target_start or ()) if start else ()
+        start, end = (), end and tokenizer.target_end
     role = "encoder" if field.generation_prompt else field.role
     length = field.length or config.layout.length
     if too_long != "split" and field.kind in ("text", "words") and length <= len(start + language + end):
         where = f"fields.{name}.length" if field.length else "layout.length"
         raise ConfigError(f"{where}: {length} leaves no room beside field {name}'s start and end markers. Raise it.")
-    labelling = [key for key in ("shift", "prompt", "labels", "loss_mask") if getattr(field, key)]
+    labelling = [key for key in ("shift", "prompt", "labels", "loss_mask") if field.column_of(key)]
     if role == "encoder" and (setting := next(iter(labelling), None)):
         raise ConfigError(f"fields.{name}.{setting}: an encoder field has no labels. Remove it, or change the role.")
     dropout = field_dropout(role, field.dropout, transform.dropout)
@@ -179,7 +198,7 @@ def _resolve(
         role=role,
         too_long=too_long,
         masked=field.prompt is not None
-        or bool(field.labels or field.loss_mask)
+        or bool(field.column_of("labels") or field.column_of("loss_mask"))
         or (field.kind == "chat" and not field.generation_prompt),
         pad_id=field.pad_value if field.pad_value is not None else roles.get("pad", roles.get("eos", 0)),
         start_marker=start,
@@ -270,7 +289,10 @@ def _value_types(config: Config, sample: Callable[[], list[Records]]) -> dict[st
         if field.columns:
             return pa.list_(pa.float64() if field.dtype == "float64" else pa.float32(), len(field.columns))
         # A given dtype is an element type, so only the data tells a vector from a scalar.
-        return pa.int64() if field.classes else infer_type(name, field.dtype, _samples(name, field, sample))
+        samples = _samples(name, field, sample)
+        if field.classes:  # a vector gets its size once the classes are known
+            return pa.list_(pa.float32()) if any(holds_lists(column) for column, _ in samples) else pa.int64()
+        return infer_type(name, field.dtype, samples)
 
     return {
         name: type_of(name, own) for name, own in config.fields.items() if own.kind == "value" and not own.per_token

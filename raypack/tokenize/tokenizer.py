@@ -18,9 +18,9 @@ from raypack.core.by_name import by_name
 from raypack.core.checksums import hashed_settings
 from raypack.core.ragged import Int64Array, Ragged
 from raypack.tokenize.engines.checked import CheckedEngine
-from raypack.tokenize.engines.engine import Codec, Engine, Specials, spellings
+from raypack.tokenize.engines.engine import Codec, Engine, Specials, redone, spellings
 from raypack.tokenize.engines.giga import GigatokenEngine
-from raypack.tokenize.engines.reference import Reference
+from raypack.tokenize.engines.reference import Reference, with_aliased_specials
 from raypack.tokenize.engines.sentence_piece import SentencePiece
 from raypack.tokenize.engines.splintr import SplintrEngine
 from raypack.tokenize.engines.vocabulary import Vocabulary
@@ -41,6 +41,7 @@ FAST_ENGINES: dict[str, Callable[[bytes, Specials, Engine], Engine]] = {
     "gigatoken": GigatokenEngine,
     "splintr": SplintrEngine,
 }
+RESPELLED = "respelled"  # the reference engine, in which only its alias spells a special token
 SLICE_BYTES = 1 << 20  # small enough that a slice's ids are still in the CPU's cache for the next step
 MOST_LIVE_ENGINES = 12
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -133,7 +134,8 @@ class Tokenizer:
     def watched(self, mismatches: list[str]) -> Self:
         """The same tokenizer, which adds to that list any sampled text on which its engine is not the reference."""
         copy = replace(self, mismatches=mismatches)
-        vars(copy)["fingerprint"] = self.fingerprint  # hashing its files again would cost each chunk milliseconds
+        # Going through its files again would cost each chunk milliseconds.
+        vars(copy).update(fingerprint=self.fingerprint, has_special_pieces=self.has_special_pieces)
         return copy
 
     def encode_slices(self, texts: pa.Array, specials: Specials | None = None) -> Iterator[Ragged]:
@@ -148,7 +150,28 @@ class Tokenizer:
             self.mismatches.extend(text for text, ids, expected in pairs if ids != expected)
         # Arrow builds a vocabulary's hash table anew for each call.
         size = max(SLICE_BYTES, 64 * self.vocab_size) if self.engine == "vocabulary" else SLICE_BYTES
+        if specials != "token" and self.has_special_pieces:
+            return (self._without_forged_tokens(part, engine, specials) for part in slices(texts, size))
         return map(engine.encode, slices(texts, size))
+
+    @cached_property
+    def has_special_pieces(self) -> bool:
+        """Whether its model finds special tokens in any text, as Unigram and word-level models do."""
+        definition = self.files.get("tokenizer.json", b"")
+        return b'"unk_id"' in definition or b'"WordLevel"' in definition
+
+    def _without_forged_tokens(self, texts: pa.Array, engine: Engine, specials: Specials) -> Ragged:
+        """Texts in which the model found a special token go through a copy of it that has none."""
+        if specials == "alias":
+            return self._engine("token", RESPELLED).encode(texts)
+        ids = engine.encode(texts)
+        places = np.flatnonzero(np.isin(ids.values, list(self.special_tokens.values()), kind="table"))
+        owners = np.searchsorted(ids.offsets, places, side="right") - 1
+        is_unknown = ids.values[places] == self.unknown_id
+        unknown = [token for token, token_id in self.special_tokens.items() if token_id == self.unknown_id]
+        spelled = [index for index in np.unique(owners[is_unknown]).tolist() if unknown[0] in texts[index].as_py()]
+        forged = np.r_[owners[~is_unknown], np.array(spelled, np.int64)]
+        return redone(ids, texts, forged, self._engine("text", RESPELLED)) if len(forged) else ids
 
     def encode(self, texts: pa.Array, specials: Specials | None = None) -> Ragged:
         return Ragged.concat([Ragged.from_lists([]), *self.encode_slices(texts, specials)])
@@ -184,9 +207,16 @@ class Tokenizer:
         sizes[list(self.special_tokens.values())] = 0
         return sizes
 
-    def starts_texts_with_a_space(self) -> bool:
-        """Whether two texts that are tokenized apart gain a space between them, as under SentencePiece."""
-        return self.decode(self.encode(strings(["a", "b"])).values) != "ab"
+    def continuation_mark(self) -> tuple[str, list[int]]:
+        """A character to put before a text that continues another, and its ids, which are then left off.
+
+        SentencePiece starts each text with a space, and this keeps that away. It is empty where nothing is needed.
+        """
+        for mark in ("", "☺", "¤", "\n"):
+            first, ids, continued = self.encode(strings(["a", mark, mark + "b"])).tolist()
+            if continued[: len(ids)] == ids and self.decode(first + continued[len(ids) :]) == "ab":
+                return mark, ids
+        return "", []
 
     def on_reference(self) -> Self:
         return replace(self, engine="tokenizers") if self.engine in FAST_ENGINES else self
@@ -205,6 +235,8 @@ class Tokenizer:
         return self._keep(key, _live.get(key) or self._start(name, specials))
 
     def _start(self, name: str, specials: Specials) -> Engine:
+        if name == RESPELLED:
+            return Reference(with_aliased_specials(self.files["tokenizer.json"], self.special_tokens), specials)
         definition = self.files[DEFINITIONS[name]]
         if name in FAST_ENGINES:
             reference = self._reference(specials)

@@ -58,6 +58,7 @@ class Results:
     notices: dict[str, Notice] = field(default_factory=dict)  # the first in the input, of each kind
     vectors: VectorShapes = field(default_factory=VectorShapes)
     seconds: Counter[str] = field(default_factory=Counter)
+    largest_ids: Counter[str] = field(default_factory=Counter)
 
     def add(self, receipt: Receipt) -> None:
         if receipt.shard:
@@ -75,6 +76,7 @@ class Results:
         self.sources[receipt.source].add(receipt.counts)
         self.stored_bytes += receipt.stored_bytes
         self.seconds.update(receipt.seconds)
+        self.largest_ids |= Counter(receipt.largest_ids)
 
     @property
     def counts(self) -> Counts:
@@ -111,6 +113,14 @@ def claim_folder(plan: Plan, permit: WritePermit) -> None:
     claim["replaces"] = sorted(name for name in found.files & needed if name.startswith("_tokenizer"))
     folder.write_json(CLAIM, plan.output.header | claim)
     folder.write_parts(STAGED_INPUTS, plan.output.inputs.json_parts)
+
+
+def mark_stopped(results: list[Results]) -> None:
+    """Notes in the claims that the job stopped for its user to change it, so that the changed job may take over."""
+    for result in results:
+        folder = result.permit.folder
+        if (claim := folder.read_json(CLAIM)) and claim.get("run") == result.permit.run:
+            folder.write_json(CLAIM, claim | {"stopped": True})
 
 
 def release_folder(folder: Folder) -> None:
@@ -254,6 +264,7 @@ def _new_manifest(results: Results, contents: dict[str, Content]) -> dict[str, A
             kind: place._asdict() | {"message": notice.message}
             for (kind, notice), place in zip(notices, places, strict=True)
         },
+        "largest_ids": dict(sorted(results.largest_ids.items())),
         "files": file_checksums,
         "input_checksums": input_checksums,
         "shards": [results.shards[key].to_json() for key in sorted(results.shards)],

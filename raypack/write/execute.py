@@ -15,20 +15,22 @@ import pyarrow.parquet as pq
 from raypack.core.checksums import table_checksum
 from raypack.core.chunk import ChunkSet, Key, Records, RowTable
 from raypack.core.field import Shape
+from raypack.core.findings import refuse_losses
 from raypack.core.wording import amount
-from raypack.errors import OutputError
+from raypack.errors import FindingError, OutputError
 from raypack.job.dedup import Duplicates
 from raypack.job.messages import naming_skipped, nothing_to_write
 from raypack.job.prepare import InputPlan, Job
+from raypack.job.shares import MOST_SHARES, frequent_losses, uneven_split
 from raypack.job.stages import Stage, Task, split_after, stages_of
-from raypack.read import WorkItem, changed_since_listed, check_bad_share
+from raypack.read import WorkItem, changed_since_listed, check_bad_share, locate
 from raypack.read.reader import changed_while_running
 from raypack.runners.choose import Runner, open_runner
 from raypack.runners.progress import progress
 from raypack.select.checksums import difference
 from raypack.shards.folder import Folder, MissingFileError
 from raypack.store.manifest import MANIFEST
-from raypack.write.commit import Results, claim_folder, release_folder
+from raypack.write.commit import Results, claim_folder, mark_stopped, release_folder
 from raypack.write.dedup import found_duplicates
 from raypack.write.plan import NO_CHUNKS, Plan
 from raypack.write.staging import Receipt, WritePermit, encode_chunk, read_receipts, receipt_name
@@ -63,8 +65,15 @@ def execute(job: Job, input_plan: InputPlan, plans: list[Plan]) -> list[Results]
                 if result.plan.commits and result.plan.expected is not None:
                     release_folder(result.plan.output.folder)
             raise
+        except FindingError:
+            mark_stopped(results)
+            raise
         _check_for_changed_inputs(runner, job, input_plan, results)
-    _check_account(job, results)
+    try:
+        _check_account(job, input_plan, results)
+    except FindingError:
+        mark_stopped(results)
+        raise
     return results
 
 
@@ -278,14 +287,22 @@ def _check_for_changed_inputs(runner: GetRunner, job: Job, input_plan: InputPlan
                 raise changed_while_running(changed[key[0]].name)
 
 
-def _check_account(job: Job, results: list[Results]) -> None:
+def _check_account(job: Job, input_plan: InputPlan, results: list[Results]) -> None:
     main, counts = results[0], results[0].counts
     if main.plan.manifest is None:
         with naming_skipped(main.bad_records):
             for name, source in job.config.sources.items():
                 check_bad_share(main.sources[name], source, name)
-            if not counts.rows:
+        notices = {kind: notice for kind, notice in main.notices.items() if kind in MOST_SHARES}
+        places = locate(input_plan.inputs, [notice.example_id for notice in notices.values()])
+        messages = {kind: f"{place}: {notices[kind].message}" for kind, place in zip(notices, places, strict=True)}
+        found = uneven_split(counts, job.config)
+        for source_counts in main.sources.values():
+            found |= frequent_losses(source_counts, messages)
+        refuse_losses(found, job.config.allow)
+        if not counts.rows:
+            with naming_skipped(main.bad_records):
                 raise nothing_to_write(counts)
     for held_out in results[1:]:
         if held_out.plan.manifest is None and not held_out.counts.rows:
-            log.warning("No record was held out, so %s is empty. Raise output.validation.", held_out.permit.folder)
+            log.info("No record was held out, so %s is empty. Raise output.validation.", held_out.permit.folder)

@@ -1,13 +1,15 @@
 """What a job wants an output folder to hold, and how that differs from what an earlier job wrote there."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
 from raypack import files
 from raypack.config import Config
+from raypack.config.schema import KEYS_OFF
 from raypack.core.checksums import digest
+from raypack.core.findings import RECORD_LOSSES
 from raypack.errors import ConfigError, OutputError
 from raypack.job.corrections import corrections
 from raypack.job.fingerprint import OPERATIONAL, PLAN_VERSION, fingerprint_parts
@@ -46,6 +48,11 @@ class Output:
 
     def missing_corrections(self, earlier: dict[str, Any]) -> list[str]:
         return [name for name in self.header["corrections"] if name not in (earlier.get("corrections") or ())]
+
+    def allow_changes_rows(self, earlier: dict[str, Any], has_skipped: bool, findings: Collection[str]) -> bool:
+        """Whether work that skipped bad records, or kept these kinds of finding, would now keep other records."""
+        before, now = (set(header["config"].get("allow") or ()) for header in (earlier, self.header))
+        return (has_skipped and bool(now - before)) or any(kind in RECORD_LOSSES for kind in set(findings) - now)
 
     def is_newer_than(self, earlier: dict[str, Any]) -> bool:
         """Whether the release that wrote a manifest or claim may have made other rows for the same job."""
@@ -125,7 +132,10 @@ def asks_for_the_same_rows(config: Config, stored: dict[str, Any]) -> bool:
         earlier = Config(**stored)  # fills in the defaults of keys that were added since
     except ConfigError:
         return False
-    return shaping(stored_config(earlier)) == shaping(stored_config(config))
+    before, now = stored_config(earlier), stored_config(config)
+    for name in before["fields"].keys() & now["fields"].keys():  # without the input, `auto` means what was found then
+        before["fields"][name] |= {key: "auto" for key in KEYS_OFF if now["fields"][name][key] == "auto"}
+    return shaping(before) == shaping(now)
 
 
 def _redacted(value: Any) -> Any:

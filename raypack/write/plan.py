@@ -6,6 +6,8 @@
 | This job, unfinished                          | Keep the finished chunks, and write the rest.                      |
 | This job's dataset                            | Keep every chunk, and write those whose shard is damaged.          |
 | The same, from an earlier release             | Verify the rows of every chunk.                                    |
+| The same, with an `allow` that bears on it    | Verify the rows of every chunk.                                    |
+| Another job, stopped by a finding             | Write every chunk.                                                 |
 | A dataset that has lost its manifest          | Write every chunk that is not there, and compare the others' rows. |
 | Another job's work, or other files            | Refuse.                                                            |
 | Anything, with `overwrite`                    | Keep this job's staged chunks, and write the rest.                 |
@@ -69,6 +71,10 @@ def make_plans(
     """Gives a plan for each of a job's folders, or raises the reason why the job cannot write there."""
     overwrite = overwrite or any(map(_is_overwriting, outputs, found))
     plans = [make_plan(output, contents, overwrite) for output, contents in zip(outputs, found, strict=True)]
+    if len(plans) > 1 and plans[0].resumes and plans[1].resumes:
+        # Only the training side's account has the skipped records, and `allow` may now keep them on either side.
+        redone = {key[0] for key in found[0].staged.chunks.keys() - plans[0].kept.keys()} if found[0].staged else set()
+        plans[1] = plans[1].rewriting(redone) if _allows_more(outputs[0], found[0]) else plans[1]
     if unused_validation and not overwrite:
         raise OutputError(
             f"The validation dataset beside {outputs[0].folder} holds records that this job would train on. Set "
@@ -96,6 +102,10 @@ def make_plan(output: Output, found: Found, overwrite: bool) -> Plan:
             "folder. Put a copy of what it points to in its place, or pass --overwrite."
         )
     return plan
+
+
+def _allows_more(output: Output, found: Found) -> bool:
+    return bool(found.staged and output.allow_changes_rows(found.staged.header, True, ()))
 
 
 def _is_overwriting(output: Output, found: Found) -> bool:
@@ -130,10 +140,18 @@ def _resume(output: Output, found: Found, overwrite: bool) -> Plan:
         return Plan(output, found, _missing(output, {}), overwrite=overwrite)
     differences = output.differences(staged.header, staged.inputs)
     if differences and not overwrite:
+        if staged.header.get("stopped"):  # it told the user to change the job or its input
+            return Plan(output, found, _missing(output, {}))
         raise output.other_job_error(differences, staged.header)
     # An overwrite that failed on a bad record keeps what it made of the files before the one that was mended.
     same_work = 0 if set(differences) - {"inputs"} else _same_work(output, staged.inputs, bool(differences))
-    kept = {key: chunk for key, chunk in staged.chunks.items() if key[0] < same_work and key not in staged.damaged}
+    kept = {
+        key: chunk
+        for key, chunk in staged.chunks.items()
+        if key[0] < same_work
+        and key not in staged.damaged
+        and not output.allow_changes_rows(staged.header, chunk.has_skipped, chunk.findings)
+    }
     doubted = _doubted_work(output, staged.inputs, trust_map_version=not overwrite)
     doubted |= {same_work - 1} if differences else set()  # it may have taken in the changed file
     reread = frozenset(key for key in kept if key[0] in doubted)
@@ -155,7 +173,9 @@ def _keep_dataset(output: Output, found: Found, commit: StoredWork) -> Plan:
     kept = {key: chunk for key, chunk in commit.chunks.items() if key not in damaged}
     # Only the chunks themselves can tell which records were skipped.
     lost_bad_records = BAD_RECORDS in commit.damaged_files
-    remake = output.is_newer_than(manifest) or lost_bad_records
+    findings = manifest.get("warnings", ())
+    other_records = output.allow_changes_rows(manifest, bool(manifest.get("bad_records")), findings)
+    remake = output.is_newer_than(manifest) or lost_bad_records or other_records
     doubted = set() if remake else _doubted_work(output, commit.inputs, trust_map_version=True)
     reread = frozenset(key for key in commit.chunks if key[0] in doubted)
     commits = bool(

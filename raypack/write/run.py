@@ -11,7 +11,7 @@ from typing import Any
 
 from raypack import files
 from raypack.config import Config
-from raypack.core.chunk import warning_lines
+from raypack.core.chunk import finding_lines
 from raypack.errors import ConfigError, MissingInputError, OutputError
 from raypack.job.announce import announce
 from raypack.job.prepare import InputPlan, Job, prepare
@@ -64,8 +64,8 @@ def _run(config: Config, inputs: Inputs | None, overwrite: bool) -> dict[str, An
     if not any(plan.commits for plan in plans):
         log.info("%s is complete, and its shards match their checksums.", plans[0].output.folder)
         return manifest
-    for line in warning_lines(manifest):
-        log.warning("%s", line)
+    for line in finding_lines(manifest):
+        log.info("%s", line)
     return manifest
 
 

@@ -17,6 +17,7 @@ from raypack.core.account import Counts
 from raypack.core.by_name import by_name
 from raypack.core.chunk import BadRecord, Key, Notice, RowTable
 from raypack.core.field import Shape
+from raypack.core.ragged import Ragged
 from raypack.core.values import VectorShapes
 from raypack.errors import ClusterError, OutputError
 from raypack.shards.encoding import encode_shard
@@ -45,6 +46,7 @@ class Receipt:
     notices: dict[str, Notice]
     vector_shapes: dict[str, list[int] | None]  # as in VectorShapes
     duplicates_checksum: str | None  # of the records that dedup dropped
+    largest_ids: dict[str, int]  # of the fields without a tokenizer, for which nothing else bounds the ids
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"counts": self.counts.to_json(), "shard": self.shard and self.shard.to_json()}
@@ -84,10 +86,13 @@ def encode_chunk(rows: RowTable, shape: Shape) -> tuple[Receipt, list[Any]]:
     shard, parts = encode_shard(rows, shape) if len(rows.table) else (None, [])
     about = origin.key, origin.last, origin.source, origin.held_out, origin.stored_bytes, origin.counts, origin.bad
     vectors = VectorShapes.of(rows.table, shape)
-    receipt = Receipt(
-        *about, dict(origin.seconds), shard, origin.checksum, origin.notices, vectors, origin.duplicates_checksum
-    )
-    return receipt, parts
+    largest = {
+        field.name: int(Ragged.from_arrow(rows.table[field.column("input_ids")]).values.max(initial=0))
+        for field in shape.fields
+        if shard and not field.tokenizer
+    }
+    found = origin.checksum, origin.notices, vectors, origin.duplicates_checksum, largest
+    return Receipt(*about, dict(origin.seconds), shard, *found), parts
 
 
 @dataclass(frozen=True)

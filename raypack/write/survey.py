@@ -43,6 +43,8 @@ class StoredChunk(NamedTuple):
     input_checksum: str | None = None
     last: bool = True  # of its work item
     duplicates_checksum: str | None = None
+    has_skipped: bool = False  # some of its records were bad
+    findings: frozenset[str] = frozenset()  # the kinds that its kept records have
 
 
 @dataclass(frozen=True)
@@ -168,7 +170,14 @@ def _with_staged_chunks(
     staged: StoredWork, names: frozenset[str], output: Output, find_faults: FindFaults
 ) -> StoredWork:
     chunks = {
-        receipt.key: StoredChunk(receipt.shard, receipt.input_checksum, receipt.last, receipt.duplicates_checksum)
+        receipt.key: StoredChunk(
+            receipt.shard,
+            receipt.input_checksum,
+            receipt.last,
+            receipt.duplicates_checksum,
+            bool(receipt.counts.records_dropped["bad_record"]),
+            frozenset(receipt.counts.warnings),
+        )
         for receipt in read_receipts(output.folder, sorted(filter(_RECEIPT.fullmatch, names)))
     }
     if set(output.differences(staged.header, staged.inputs)) - {"inputs"}:

@@ -31,7 +31,7 @@ def refusal(folder, settings, shorten=None):
         code = f"import {module.__name__} as module; module.{name} = 1; {code}"
     line = [sys.executable, "-c", code, "preview", save(folder, settings)]
     done = subprocess.run(line, text=True, capture_output=True, preexec_fn=cap, timeout=240)
-    assert done.returncode in (2, 3) and "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
     return done.stderr
 
 

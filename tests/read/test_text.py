@@ -73,7 +73,7 @@ def test_other_encodings_are_read_when_named(encoding, write, chunk_mb):
     path = write("a.txt", ("a coffee\ncafé\n" * 30).encode(encoding))
     assert read_all(path, encoding=encoding, chunk_mb=chunk_mb).text == ["a coffee", "café"] * 30
     with pytest.raises(InputError, match=r"input\.encoding"):
-        read_all(path, chunk_mb=chunk_mb)
+        read_all(path, chunk_mb=chunk_mb, encoding="utf-16" if "16" in encoding else "auto")
 
 
 def test_a_broken_utf16_character_spoils_only_its_line(write):

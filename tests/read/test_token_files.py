@@ -103,7 +103,7 @@ def save(path, kind):
 
 
 @pytest.mark.parametrize("kind", ["npy", "bare", "llm.c"])
-@pytest.mark.parametrize("chunk_mb", [0.0001, 0.003, "auto"])
+@pytest.mark.parametrize("chunk_mb", [0.0003, 0.003, "auto"])
 def test_an_array_is_cut_after_its_separator_or_into_rows(tmp_path, kind, chunk_mb):
     keys = save(path := tmp_path / "train.npy", kind) | {"format": "ids"}
     starts = np.cumsum([0, *map(len, DOCUMENTS[:-1])]).tolist()
@@ -118,7 +118,20 @@ def test_rows_of_an_npy_a_last_document_without_its_end_and_a_folder_with_metada
     np.save(folder / "rows.npy", np.arange(12).reshape(3, 4))
     (folder / "meta.pkl").write_bytes(b"abcd")
     assert list(written(job(tmp_path, folder, format="ids")).values()) == np.arange(12).reshape(3, 4).tolist()
-    assert written(job(tmp_path, folder, format="ids", separator=0)) == {0: [0], 1: list(range(1, 12))}
+    assert written(job(tmp_path, folder, format="ids", separator=0, separator_at="end")) == {
+        0: [0],
+        1: list(range(1, 12)),
+    }
+
+
+@pytest.mark.parametrize("chunk_mb", [0.0003, "auto"])
+def test_a_separator_may_begin_each_document(tmp_path, chunk_mb):
+    documents = [[END, *document[:-1]] for document in DOCUMENTS[:60]]
+    np.save(path := tmp_path / "train.npy", np.concatenate(documents))
+    with pytest.raises(InputError, match="separator_at: start"):
+        written(job(tmp_path, path, chunk_mb, format="ids", separator=END))
+    found = written(job(tmp_path, path, chunk_mb, format="ids", separator=END, separator_at="start"))
+    assert list(found.values()) == documents
 
 
 def test_a_file_behind_a_uri_is_read_by_range(tmp_path):

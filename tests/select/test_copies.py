@@ -20,19 +20,21 @@ def sides(name="out"):
     return [{tuple(ids) for ids in written(folder)} for folder in (name, f"{name}-validation")]
 
 
-def test_by_drops_copies_that_carry_an_id_and_the_default_warns_across_chunks(place):
-    manifest = run(job(COPIES, fields=WITH_ID, dedup=True))
+def test_by_drops_copies_that_carry_an_id_and_the_default_stops_across_chunks(place):
+    manifest = run(job(COPIES, fields=WITH_ID, dedup=True, allow="copies_differ"))
     assert len(written()) == 60 and manifest["counts"]["warnings"] == {"copies_differ": 40}
-    assert "only in id, so both are kept. To treat them as copies, set dedup.by: [ids]" in str(manifest["warnings"])
+    assert "only in id, so dedup would keep both. To treat them as copies, set dedup.by: [ids]" in str(
+        manifest["warnings"]
+    )
     for by, count in ((["ids"], 20), (["ids", "id"], 60), ("repository", 15)):
         assert not run(job(fields=WITH_ID, dedup={"by": by}), overwrite=True)["warnings"]
         assert len(written()) == count
     assert not run(job([own | {"id": 1} for own in COPIES], fields=WITH_ID, dedup=True), overwrite=True)["warnings"]
 
 
-def test_by_keeps_copies_on_one_side_and_the_default_warns(place, cli):
+def test_value_fields_play_no_part_in_the_split(place, cli):
     manifest = run(job(COPIES, fields=WITH_ID, chunk_mb=1, output={"path": "out", "validation": 0.3}))
-    assert set.intersection(*sides()) and "output.validation.by: [ids]" in str(manifest["warnings"])
+    assert not set.intersection(*sides()) and not manifest["warnings"]
     assert cli("inspect", "out-validation")[0] == 0
     run(job(fields=WITH_ID, output={"path": "by", "validation": {"share": 0.3, "by": ["ids"]}}))
     run(job(output={"path": "alone", "validation": 0.3}))

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ import pytest
 
 import raypack
 from raypack.errors import ConfigError, DatasetError, InputError
-from tests.samples import run, save
+from tests.samples import ONLY_IDS, run, save
+from tests.select import jobs
 from tests.select.jobs import job, killed_after, numbered, written
 from tests.store.released import contents
 
@@ -64,7 +66,7 @@ def test_a_replay_says_so_calls_the_map_once_a_record_and_neither_tokenizes_nor_
     place, caplog, capsys, monkeypatch
 ):
     calls = []
-    settings = job(numbered(60), {"map": lambda record: calls.append(record["ids"][0]) or record})
+    settings = job(numbered(60), {"map": lambda record: calls.append(record["ids"][0]) or record}, fields=ONLY_IDS)
     manifest, before = run(settings), {path: path.stat().st_mtime_ns for path in place.glob("out/*")}
     monkeypatch.setattr("raypack.tokenize.tokenize", None)
     calls.clear()
@@ -75,6 +77,7 @@ def test_a_replay_says_so_calls_the_map_once_a_record_and_neither_tokenizes_nor_
 
 
 def test_map_version_is_in_the_fingerprint_and_skips_the_replay_but_not_the_check_of_the_input(place):
+    job = partial(jobs.job, fields=ONLY_IDS)
     run(job(numbered(60), {"map": lambda record: record, "map_version": 3}))
     unused = {"map": lambda record: 1 / 0, "map_version": "3"}
     run(job(source=unused))

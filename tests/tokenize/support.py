@@ -7,9 +7,10 @@ import pyarrow as pa
 import pytest
 import tokenizers
 
-from raypack.config.columns import content_columns
+from raypack.config.columns import wanted_columns
 from raypack.config.schema import Config, TokenizerConfig
-from raypack.core.chunk import Origin, Records
+from raypack.core.chunk import OTHERS, Origin, Records
+from raypack.core.findings import LOSSES
 from raypack.tokenize import load_tokenizer, resolve_fields, tokenize
 
 GPT2 = "openai-community/gpt2"
@@ -37,6 +38,11 @@ def reference_ids(name, texts, markers=False, specials_as_text=True):
     return [tokenizer.encode(text, add_special_tokens=markers).ids for text in texts]
 
 
+def without_forgeries(name, texts):
+    """For the library, a Unigram model finds special tokens in any text. raypack differs there on purpose."""
+    return [text for text in texts if name != T5 or not any(token in text for token in loaded(name).special_tokens)]
+
+
 @cache
 def _library(name):
     tokenizer = tokenizers.Tokenizer.from_str(loaded(name).files["tokenizer.json"].decode())
@@ -45,18 +51,21 @@ def _library(name):
 
 def records_of(config, columns, skip_bad=False):
     count = len(next(iter(columns.values())))
+    wanted = wanted_columns(config)
+    others = [{name: columns[name][index] for name in columns.keys() - wanted.keys()} for index in range(count)]
     handed = {
         name: pa.array(columns[name], pa.large_string()) if how == "text" else columns.get(name, [None] * count)
-        for name, how in content_columns(config).items()
-    }
-    return Records(
-        Origin(skip_bad=skip_bad, untyped=bool(config.input) and config.input.format == "csv"), np.arange(count), handed
-    )
+        for name, how in wanted.items()
+    } | ({OTHERS: others} if OTHERS in wanted else {})
+    watched = {name: handed.pop(name) for name, how in wanted.items() if how in ("watched", "usual")}
+    origin = Origin(skip_bad=skip_bad, untyped=bool(config.input) and config.input.format == "csv")
+    return Records(origin, np.arange(count), handed, watched)
 
 
 class Stage:
     def __init__(self, sample=None, **settings):
-        self.config = Config(**settings)
+        """It allows every loss, so that a test can count the findings. tests/write/test_findings.py has the stops."""
+        self.config = Config(**{"allow": list(LOSSES)} | settings)
         self.tokenizing = resolve_fields(self.config, lambda: [records_of(self.config, sample)])
         self.fields = {field.name: field for field in self.tokenizing.fields}
 

@@ -31,7 +31,7 @@ def smol(**field):
 def stage_for(tmp_path):
     def make(template, kind="bytes", **field):
         folder = write_tokenizer(tmp_path / "tokenizer", template, kind)
-        return Stage(tokenizer=folder, fields={"chat": {"kind": "chat", **field}})
+        return Stage(tokenizer=folder, fields={"chat": {"kind": "chat", "turns": "together", **field}})
 
     return make
 
@@ -191,12 +191,12 @@ def test_special_tokens_typed_in_tools_arguments_and_parts_are_text(stage_for, k
     assert stage.trained(examples, "chat", 1) == ["b<|eot_id|>"]
 
 
-def test_a_typed_token_that_the_model_itself_would_find_is_refused(tmp_path):
+def test_a_typed_token_that_the_model_itself_would_find_stays_text(tmp_path):
     (tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}")
     stage = Stage(tokenizer={"name": T5, "chat_template": tmp_path / "t.jinja"}, fields={"chat": {"kind": "chat"}})
     examples = stage(chat=[chat("a </s> b", "c"), chat("a", "yes")], skip_bad=True)
-    assert "spells a special token" in examples.origin.bad[0].reason
-    assert stage.trained(examples, "chat") == ["yes</s>"]
+    assert [ids.count(1) for ids in examples.tokens["chat"].tolist()] == [2, 2]
+    assert [stage.trained(examples, "chat", index) for index in range(2)] == [["c</s>"], ["yes</s>"]]
 
 
 @pytest.mark.parametrize(

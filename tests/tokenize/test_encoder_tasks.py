@@ -130,11 +130,10 @@ def test_bad_tags_are_named(tmp_path, tags, classes, words):
         write(tmp_path, [{"words": ["a", "b"], "tags": tags}], fields)
 
 
-def test_a_word_without_a_token_is_warned_of(tmp_path):
+def test_a_word_without_a_token_stops_the_job(tmp_path):
     fields = {"words": {"kind": "words"}, "tags": {"kind": "words", "role": "tags"}}
-    counts = write(tmp_path, [{"words": ["a", "\u200b", "b"], "tags": [1, 2, 3]}], fields)["counts"]
-    assert counts["warnings"] == {"lost_tag": 1}
-    assert stored_rows(tmp_path / "out")[0]["tags_input_ids"] == [-100, 1, 3, -100]
+    with pytest.raises(InputError, match=r"allow: \[lost_tag\]"):
+        write(tmp_path, [{"words": ["a", "\u200b", "b"], "tags": [1, 2, 3]}], fields)
 
 
 def test_classes_are_found_in_the_whole_input_and_can_be_taken_from_a_dataset(tmp_path):

@@ -11,7 +11,7 @@ from raypack.tokenize import load_tokenizer
 from raypack.tokenize.engines import digits, giga, reference
 from raypack.tokenize.load import AWKWARD
 from raypack.tokenize.strings import strings
-from tests.tokenize.support import BERT, GPT2, IS_1X, ROBERTA, SMOL, T5, Stage, loaded, reference_ids
+from tests.tokenize.support import BERT, GPT2, IS_1X, ROBERTA, SMOL, T5, Stage, loaded, reference_ids, without_forgeries
 
 TEXTS = [
     "The ferry left at 6:45,  12 minutes late.\n\n3 gulls followed.",
@@ -35,8 +35,10 @@ def test_ids_are_the_references_on_every_engine(name):
     expected = reference_ids(name, TEXTS)
     assert xxhash.xxh64_hexdigest(json.dumps(expected).encode()) == DIGESTS[name]
     assert loaded(name).engine == ("splintr" if name in (T5, BERT) else "gigatoken")
-    assert loaded(name).encode(strings(TEXTS)).tolist() == expected
-    assert replace(loaded(name), engine="tokenizers").encode(strings(TEXTS)).tolist() == expected
+    texts = without_forgeries(name, TEXTS)
+    expected = reference_ids(name, texts)
+    assert loaded(name).encode(strings(texts)).tolist() == expected
+    assert replace(loaded(name), engine="tokenizers").encode(strings(texts)).tolist() == expected
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOL, BERT])
@@ -71,7 +73,7 @@ def test_a_long_document_is_fed_in_pieces_with_the_ids_of_the_whole(name, monkey
     monkeypatch.setattr(reference, "MOST_BYTES_A_CALL", 500)
     fed, encode = [], reference.Reference._encode
     monkeypatch.setattr(reference.Reference, "_encode", lambda self, texts: fed.extend(texts) or encode(self, texts))
-    text = " ".join(random.Random(0).choices(TEXTS, k=300))
+    text = " ".join(random.Random(0).choices(without_forgeries(name, TEXTS), k=300))
     assert replace(loaded(name), engine="tokenizers").encode(strings([text])).tolist() == reference_ids(name, [text])
     assert max(map(len, fed)) < 1000 < len(text) / 10
 

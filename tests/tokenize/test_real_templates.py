@@ -18,7 +18,7 @@ OTHER_SPANS = ("laguna", "muse_spark", "phi3", "phi4_mini", "diffusion_gemma")
 
 def stage_for(folder, name, **field):
     shows_tools = "tools" in (FOLDER / f"{name}.jinja").read_text()
-    field |= {"kind": "chat"} | ({"tools": "tools"} if shows_tools else {})
+    field = {"kind": "chat", "turns": "together"} | ({"tools": "tools"} if shows_tools else {}) | field
     return Stage(tokenizer=write_tokenizer(folder, name), fields={"chat": field})
 
 
@@ -44,7 +44,7 @@ def test_the_assistants_words_and_a_stop_token_are_trained_and_no_one_elses(tmp_
     stage = stage_for(tmp_path, name)
     for kind, messages in CHATS.items():
         calls = sum(len(message.get("tool_calls", ())) for message in messages)
-        tools = TOOLS if calls and stage.config.fields["chat"].tools else None
+        tools = TOOLS if calls and stage.config.fields["chat"].tools == "tools" else None
         examples, theirs = stage(chat=[messages], tools=[tools], skip_bad=True), rendered(name, messages, tools)
         if examples.origin.bad:  # only where the template fails, or loses a message or a call
             needed = re.findall(r"U[a-z]+|Acity|Atown", str(messages))
@@ -61,6 +61,17 @@ def test_the_assistants_words_and_a_stop_token_are_trained_and_no_one_elses(tmp_
         tagged = rendered(f"{name}_training", messages, tools, GENERATION_MARK).split(GENERATION_MARK)
         if "".join(tagged) == text and not name.startswith(OTHER_SPANS):
             assert essence("".join(turns)) == essence("".join(tagged[1::2])), kind
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "glm4_7", "nemotron_3_nano", "gemma4_v5", "lfm2_2_5"])
+@pytest.mark.parametrize("kind", ["multi", "reasoning twice", "two rounds"])
+def test_by_default_each_answer_is_trained_once_after_all_that_came_before(tmp_path, name, kind):
+    stage, words = stage_for(tmp_path, name, turns="auto"), re.compile("U(?:one|three|sunny|rain)|Aone|Alast")
+    examples = stage(chat=[CHATS[kind]])
+    trained = "".join(turn for index in range(len(examples)) for turn in stage.trained(examples, "chat", index))
+    last = stage.decode("chat", examples.tokens["chat"][len(examples) - 1])
+    assert sorted(ANSWERS.findall(trained)) == sorted(ANSWERS.findall(str(CHATS[kind])))
+    assert words.findall(last) == words.findall(str(CHATS[kind]))
 
 
 @pytest.mark.parametrize(

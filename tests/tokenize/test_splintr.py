@@ -7,7 +7,7 @@ import pytest
 from raypack.config.schema import TokenizerConfig
 from raypack.tokenize import load_tokenizer
 from raypack.tokenize.strings import strings
-from tests.tokenize.support import BERT, T5, loaded, reference_ids
+from tests.tokenize.support import BERT, T5, loaded, reference_ids, without_forgeries
 
 # Blanks, what normalizers remove or turn into blanks, marks that join a blank or a letter, and special tokens' parts.
 ALPHABET = [*"    \n\n\t\rab.,'`#_=[1é日語か▁Σ🎉\U00020000"]
@@ -34,7 +34,7 @@ def t5_with(folder, pre_tokenizer=METASPACE, normalizers=(), **token):
 @pytest.mark.parametrize("specials", ["text", "token"])
 def test_the_ids_are_the_references(name, specials, monkeypatch):
     monkeypatch.setattr("raypack.tokenize.tokenizer.SLICE_BYTES", 2000)
-    texts = awkward_texts()
+    texts = without_forgeries(name, awkward_texts()) if specials == "text" else awkward_texts()
     assert loaded(name).engine == "splintr"
     assert loaded(name).encode(strings(texts), specials).tolist() == reference_ids(
         name, texts, False, specials == "text"

@@ -1,5 +1,7 @@
 """Reasoning and agent traces, in the real templates of the families that rewrite earlier turns."""
 
+import re
+
 import pytest
 
 from raypack.errors import InputError
@@ -28,7 +30,7 @@ def texts(stage, examples):
 
 @pytest.mark.parametrize("name", ["qwen3", "gptoss", "glm4moe"])
 def test_each_turn_is_trained_once_with_its_reasoning_after_the_history_of_inference(tmp_path, name):
-    stage = stage_for(tmp_path, name, turns="separate")
+    stage = stage_for(tmp_path, name, turns="auto")
     examples = stage(chat=[TRACE], tools=[TOOLS])
     turns = [(index, turn) for index in range(len(examples)) for turn in stage.trained(examples, "chat", index)]
     assert [ANSWERS.findall(turn) for _, turn in turns] == [
@@ -56,17 +58,56 @@ def test_a_template_that_rewrites_nothing_gives_one_example(tmp_path):
         ("qwen3", TRACE, "'reasoning_content' of message 2, from 'Athought' on.*turns: separate"),
         ("qwen3", [*TRACE[:4], say("user", "Thanks")], "message 2"),
         ("llama3_1", [ASK, call("Acity", content="Aone"), result("Usunny"), LAST], "'content' of message 2"),
-        ("llama3_1", [ASK | {"note_nobody_knows": "Uhidden"}, ANSWER], "'note_nobody_knows' of message 1"),
+        ("llama3_1", [ASK, ANSWER | {"agent": "primary", "why": "Ahidden, it is."}], "'why' of message 2"),
+        ("llama3_1", [ASK, ANSWER | {"thought": "Ahidden"}], "'thought' of message 2.*reasoning_content"),
         ("llama3_1", [ASK, thinking(ANSWER, "Uone")], "of message 2, from 'Uone'"),  # though the user says it too
     ],
 )
-def test_words_that_the_template_removes_are_named_in_any_turn_and_key(tmp_path, name, chat, words):
-    import re
-
+def test_words_that_the_template_removes_are_named_in_any_trained_turn_and_key(tmp_path, name, chat, words):
     examples = stage_for(tmp_path, name)(chat=[CHATS["single"], chat])
     assert examples.origin.counts.warnings == {"words_removed": 1}
     notice = examples.origin.notices["words_removed"]
     assert notice.example_id == 1 and re.search(words, notice.message)
+
+
+@pytest.mark.parametrize(
+    "chat",
+    [
+        [ASK, ANSWER | {"agent": "Senior Research Agent", "status": "needs human review", "tags": ["a", "b"]}],
+        [ASK, ANSWER | {"id": "msg_01", "created": "Mon, 5 Jan 2026 at 10:00 GMT", "model": "Big Model 3.5 (new)"}],
+        [ASK, ANSWER | {"metadata": {"note": "Checked by hand."}}],
+        [ASK | {"note": "This user is in a hurry."}, ANSWER],
+        [ASK, thinking(ANSWER, "Athought") | {"weight": 0}, ASK, thinking(LAST, "Amore")],
+        [ASK, thinking(ANSWER, "Athought"), ASK, thinking(LAST, "Athought")],
+    ],
+    ids=["tags", "ids and times", "metadata", "the user's key", "an untrained turn", "shared reasoning"],
+)
+def test_what_is_no_lost_word_of_a_trained_turn_is_no_finding(tmp_path, chat):
+    assert not stage_for(tmp_path, "qwen3")(chat=[chat]).origin.counts.warnings
+
+
+def test_auto_keeps_the_ids_where_the_template_rewrites_nothing(tmp_path):
+    assert stage_for(tmp_path, "llama3_1", turns="auto")(chat=[CHATS["multi"]] * 2).ids.tolist() == [0, 1]
+
+
+def test_drop_turns_shortens_each_examples_history_and_loses_no_turn(tmp_path):
+    chat = [say("system", "Usystem")]
+    for number in range(5):
+        chat += [say("user", f"Q{number} " + "." * 30), thinking(say("assistant", f"A{number}"), f"T{number}")]
+    stage = stage_for(tmp_path, "qwen3", turns="auto", too_long="drop_turns", length=160)
+    examples = stage(chat=[chat])
+    assert [re.findall(r"Usystem|[QAT]\d", text) for text in texts(stage, examples)] == [
+        ["Usystem", "Q0", "T0", "A0"],
+        *(["Usystem", f"Q{n - 1}", f"A{n - 1}", f"Q{n}", f"T{n}", f"A{n}"] for n in range(1, 5)),
+    ]
+    trained = [re.findall(r"[QAT]\d", "".join(stage.trained(examples, "chat", index))) for index in range(5)]
+    assert trained == [[f"T{number}", f"A{number}"] for number in range(5)]
+
+
+def test_a_turn_that_cannot_fit_costs_no_other_turn(tmp_path):
+    chat = [ASK, thinking(ANSWER, "x" * 300), ASK, thinking(LAST, "Amore")]
+    examples = stage_for(tmp_path, "qwen3", turns="auto", too_long="drop_turns", length=160)(chat=[chat])
+    assert (examples.tokens["chat"].lengths <= 160).tolist() == [False, True]
 
 
 def test_parts_and_other_names_of_arguments_give_the_usual_spellings_tokens(tmp_path):

@@ -33,7 +33,7 @@ def carry(stage, column, **options):
         ("csv", "auto", ["1", "", " -2"], pa.int64(), [1, None, -2]),
         ("csv", "auto", ["1", "-0.5", "1e3"], pa.float64(), [1.0, -0.5, 1000.0]),
         ("csv", "auto", ["007", "8"], pa.string(), ["007", "8"]),
-        ("csv", "auto", ["1.50", "NA"], pa.string(), ["1.50", "NA"]),
+        ("csv", "auto", ["1.50", "NA", "b"], pa.string(), ["1.50", "NA", "b"]),
         ("csv", "auto", ["1" * 25], pa.string(), ["1" * 25]),
         ("csv", "auto", ["True", "false"], pa.bool_(), [True, False]),
         ("csv", "auto", ["[1, 2]"], pa.list_(pa.int64(), 2), [[1, 2]]),
@@ -97,11 +97,15 @@ def test_a_sample_without_values_asks_for_a_dtype():
         ("jsonl", "auto", [1.5, "2"], "'2'"),
         ("csv", "string", ["1.5", "n/a"], None),
         ("csv", "auto", ["pos", "neg"], None),
+        ("csv", "auto", ["17", "18", "007", "a3-f"], None),
     ],
 )
-def test_numbers_do_not_become_strings_in_silence(format, dtype, column, named, caplog):
-    assert stage_for(column, format, dtype).tokenizing.value_types["x"] == pa.string()
-    assert (f"because {named} is not" in caplog.text) if named else not caplog.text
+def test_numbers_do_not_become_strings_in_silence(format, dtype, column, named):
+    if named:
+        with pytest.raises(InputError, match=f"{named} is not read as one.*dtype: string"):
+            stage_for(column, format, dtype)
+    else:
+        assert stage_for(column, format, dtype).tokenizing.value_types["x"] == pa.string()
 
 
 def test_an_empty_input_is_named_as_the_cause():

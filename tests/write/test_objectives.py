@@ -147,9 +147,11 @@ def test_what_cannot_work_is_refused_before_the_job_starts(tmp_path, tokenizer, 
     assert not (tmp_path / "out").exists()
 
 
-def test_a_sentinel_in_the_text_is_warned_of(tmp_path):
-    manifest = run(text_job(tmp_path, T5, ["a <extra_id_0> b", "c d"], fields={"text": {"objective": "spans"}}))
-    assert manifest["counts"]["warnings"] == {"objective_token": 1, "one_span": 2}
+def test_a_sentinel_in_the_text_stays_text_or_stops_the_job(tmp_path):
+    job = text_job(tmp_path, T5, ["a <extra_id_0> b", "c d"], fields={"text": {"objective": "spans"}})
+    assert run(job)["counts"]["warnings"] == {"special_text": 1}
+    with pytest.raises(InputError, match=r"line 1.*allow: \[objective_token\]"):
+        run(job | {"tokenizer": {"name": T5, "special_text": "token"}}, overwrite=True)
 
 
 def infill_job(folder, gpt2, texts, length, objective="infill", **settings):
@@ -227,9 +229,15 @@ def test_spans_can_fall_anywhere_with_the_same_lengths(tmp_path):
             tuple(batch["input_ids"][batch["segment_ids"] > 0].tolist()) for _ in range(12) for batch in own
         }, warnings
 
-    (fixed,), warnings = inputs("published", "spans")
+    (fixed,), warnings = inputs("published", {"name": "spans", "anywhere": False})
     varied, none = inputs("anywhere", {"name": "spans", "anywhere": True})
-    assert warnings == {"one_span": 1} and not none and len(varied) > 4 and set(map(len, varied)) == {len(fixed)}
+    assert (
+        inputs("default", "spans")[0] == varied
+        and not warnings
+        and not none
+        and len(varied) > 4
+        and set(map(len, varied)) == {len(fixed)}
+    )
 
 
 @pytest.mark.parametrize(("rate", "last"), [(1, "▁<EOT>"), (1e-9, "<|endoftext|>")])
@@ -238,8 +246,3 @@ def test_code_llamas_rearranged_documents_end_in_its_own_marker(tmp_path, gpt2, 
     run(job | {"tokenizer": {"name": gpt2, "add_special_tokens": ["▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>"]}})
     (row,) = stored_rows(tmp_path / "out")
     assert row["input_ids"][-1] == {"▁<EOT>": 50260, "<|endoftext|>": 50256}[last]
-
-
-def test_a_target_with_characters_that_the_tokenizer_lacks_is_warned_of(tmp_path):
-    manifest = run(text_job(tmp_path, T5, ["the set {a, b} has two members"], fields={"text": {"role": "decoder"}}))
-    assert "{" in (words := manifest["warnings"]["unknown_in_target"]["message"]) and "add_tokens" in words

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+import raypack
 from raypack.errors import DatasetError, InputError
 from raypack.examine.verify import problems
 from raypack.store.manifest import StoredDataset
@@ -55,7 +56,7 @@ def test_overwrite_never_removes_the_jobs_own_input(tmp_path):
     run(settings)
     before = shard_bytes(tmp_path / "out")
     again = {"input": {"paths": f"{tmp_path}/out/*.parquet"}, "fields": {"input_ids": {"kind": "tokens"}}}
-    with pytest.raises(DatasetError, match="both input and output"):
+    with pytest.raises(raypack.RaypackError, match="is a raypack shard"):
         run(settings | again, overwrite=True)
     assert shard_bytes(tmp_path / "out") == before
 
@@ -140,6 +141,6 @@ def test_overwrite_never_removes_an_input_that_is_a_link_to_a_shard(tmp_path, li
     before, shard = contents(tmp_path / "out"), next(tmp_path.glob("out/part-*"))
     os.symlink(*((shard, tmp_path / "link.parquet") if linked == "shard" else (shard.parent, tmp_path / "link")))
     path = tmp_path / ("link.parquet" if linked == "shard" else f"link/{shard.name}")
-    with pytest.raises(DatasetError, match="both input and output"):
+    with pytest.raises(raypack.RaypackError, match=r"both input and output|is a raypack shard"):
         run(settings | {"input": {"paths": str(path)}, "fields": {"input_ids": {"kind": "tokens"}}}, overwrite=True)
     assert contents(tmp_path / "out") == before

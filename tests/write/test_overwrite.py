@@ -19,7 +19,7 @@ from raypack.examine.verify import problems
 from raypack.job.stored import read_inputs, tokenizers_of
 from raypack.shards.folder import Folder
 from raypack.store.manifest import StoredDataset
-from tests.samples import id_lists, ids_job, jsonl, run, shard_bytes, stored_rows, write_jsonl
+from tests.samples import ONLY_IDS, id_lists, ids_job, jsonl, run, shard_bytes, stored_rows, write_jsonl
 from tests.select.jobs import Killed, killed_after
 
 
@@ -53,7 +53,7 @@ def place(request, tmp_path):
 def test_a_map_is_called_once_for_each_record_and_the_files_are_a_fresh_runs(tmp_path, place):
     root, options = place
     paths, calls = [f"{root}/out{side}{options}" for side in ("", "-validation")], Counter()
-    settings = two_sources(tmp_path, output={"path": paths[0], "validation": 0.2}, chunk_mb=0.004)
+    settings = two_sources(tmp_path, output={"path": paths[0], "validation": 0.2}, chunk_mb=0.004, fields=ONLY_IDS)
     settings = with_map(settings, lambda record: calls.update(record["ids"][:1]) or record)
     run(settings)
     fresh = list(map(stored, paths))

@@ -40,15 +40,6 @@ def test_drop_turns_keeps_the_system_message_the_tools_and_as_many_exchanges_as_
     assert counts["tokens_truncated"] == 3 * (2 * 15 + len("user\n\nassistant\n\n") + 4)
 
 
-@pytest.mark.parametrize("column", ["history", "images", "audio", "videos"])
-def test_a_column_of_history_or_media_is_never_passed_over_in_silence(tmp_path, column):
-    records = [{"chat": exchanges(1), column: []}, {"chat": exchanges(1), column: [["a", "b"]]}]
-    tokenizer = write_tokenizer(tmp_path / "tokenizer", "qwen2_5")
-    manifest = run(job(tmp_path, records, {"chat": {"kind": "chat"}}, tokenizer=tokenizer))
-    assert manifest["counts"]["warnings"] == {f"unread_{column}": 1}
-    assert manifest["warnings"][f"unread_{column}"]["place"] == "line 2"
-
-
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_pair_keeps_one_prompt_and_goes_once_it_no_longer_differs(tmp_path, side):
     (tmp_path / "vocab.txt").write_text("\n".join("abcdefghijklmnopqrstuvwxyz"))
@@ -140,12 +131,12 @@ def test_a_list_has_an_entry_for_each_token_or_each_trained_token_and_no_other_l
     assert batch["gain"].tolist() == [[1, 2, 3, 4, 0], [0, 0, 3, 4, 0]]
 
 
-def test_a_list_as_long_as_its_tokens_gets_a_warning_only_when_they_are_cut(tmp_path):
+def test_a_list_as_long_as_its_tokens_is_a_finding_only_when_they_are_cut(tmp_path):
     records, fields = valued(10, 20), {"ids": {"kind": "tokens"}, "half": {"kind": "value"}}
     whole = run(job(tmp_path, records, fields, "whole", layout={"length": 20}))
-    cut = run(job(tmp_path, records, fields, layout={"length": 10, "too_long": "truncate"}))
-    assert not whole["warnings"] and "fields.half.per_token: ids" in cut["warnings"]["uncut_half"]["message"]
-    assert cut["counts"]["warnings"] == {"uncut_half": sum(len(record["ids"]) > 10 for record in records)}
+    cut = run(job(tmp_path, records, fields, layout={"length": 10, "too_long": "truncate"}) | {"allow": "uncut_list"})
+    assert not whole["warnings"] and "fields.half.per_token: ids" in cut["warnings"]["uncut_list"]["message"]
+    assert cut["counts"]["warnings"] == {"uncut_list": sum(len(record["ids"]) > 10 for record in records)}
 
 
 def test_per_token_must_name_a_field_with_tokens(tmp_path):

@@ -1,4 +1,4 @@
-"""Records as people have them: the right result, a bad record or a warning, and no warning for clean data."""
+"""Records as people have them: the right result, a bad record or a finding, and no finding in clean data."""
 
 import json
 import re
@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raypack
+from raypack.core.findings import LOSSES
 from raypack.errors import ConfigError, DatasetError, InputError
 from raypack.job.stored import tokenizers_of
 from raypack.store.manifest import StoredDataset
@@ -43,6 +44,7 @@ def write(tmp_path):
             tokenizer = {"name": tokenizer, "chat_template": tmp_path / "t.jinja"}
         settings = {"input": {"paths": path, **source}, "tokenizer": tokenizer, "fields": fields or {"text": {}}}
         settings |= {"layout": {"mode": "pad", **dict(layout)}, "output": {"path": tmp_path / "out"}}
+        settings["allow"] = list(LOSSES)  # test_findings.py has the stops
         return Written(tmp_path / "out", run(settings, overwrite=True))
 
     return write
@@ -101,18 +103,11 @@ def test_empty_calls_and_parts_with_a_value_are_ordinary_turns(write):
 
 
 def test_words_that_the_template_removes_are_counted_and_named_once(write, caplog):
+    caplog.set_level("INFO", "raypack")
     thought = ANSWER | {"content": "<think>Hmm.</think>Done."}
     written = write(chats([ASK, thought, ASK, ANSWER], [ASK, thought], [ASK, thought]), CHAT, template=WITH_CALLS)
     assert written.counts["warnings"] == {"words_removed": 3}
     assert len(re.findall(r"in\.jsonl, line 1 and 2 more: .*'Hmm'", caplog.text)) == 1
-
-
-def test_a_system_column_is_read_or_warned_of(write):
-    records = [{"system": "In French.", "messages": [ASK, ANSWER]}, {"messages": [ASK, ANSWER]}]
-    assert "fields.messages.system: system" in write(records, CHAT).warnings["unread_system"]["message"]
-    written = write(records, {"messages": {"kind": "chat", "system": "system"}})
-    assert written.texts()[0].startswith("<|im_start|>system\nIn French.<|im_end|>") and not written.warnings
-    assert "SmolLM" in written.texts()[1]
 
 
 def test_a_prompt_that_the_answers_repeat_stands_once(write):
@@ -165,12 +160,11 @@ def test_ids_bring_their_labels_and_lose_their_padding(write, tmp_path, name):
     records = [record, {"input_ids": [8, 2], "attention_mask": [1, 1], "labels": [8, 2]}]
     if name.endswith("parquet"):
         records = pq.write_table(pa.Table.from_pylist(records), tmp_path / name)
-    warned = write(records, {"input_ids": {"kind": "tokens"}}, None, name=name)
-    assert warned.counts["warnings"] == {"unread_labels": 1, "unread_attention_mask": 1}
+    found = write(records, {"input_ids": {"kind": "tokens"}}, None, name=name).rows
     fields = {"input_ids": {"kind": "tokens", "labels": "labels", "attention_mask": "attention_mask"}}
     written = write(records, fields, None, name=name)
     assert [written.rows[0][key] for key in ("input_ids", "labels")] == [[5, 6, 7, 2], [-100, -100, 7, 2]]
-    assert not written.warnings
+    assert not written.warnings and written.rows == found
     for labels, reason in (([6, 7, 2, 0, -100], "shifted"), ([5], "5 ids, and 1 in labels")):
         with pytest.raises(InputError, match=reason):
             write([record | {"labels": labels}], fields, None)
@@ -212,7 +206,7 @@ def test_special_tokens_in_text_are_shown_allowed_or_added(write, cli, tmp_path)
 
 
 def test_an_eos_that_the_text_has_is_not_added_again(write):
-    written = write("Good night.</s>\n", tokenizer=T5, name="in.txt")
+    written = write("Good night.</s>\n", tokenizer={"name": T5, "special_text": "token"}, name="in.txt")
     assert written.texts() == ["Good night.</s>"] and not written.warnings
 
 
@@ -222,10 +216,10 @@ def test_a_placeholder_may_name_a_column_in_any_script(write, column):
     assert written.texts() == ["A boat {…}"]
 
 
-def test_placeholders_that_are_not_filled_are_warned_of(write):
-    template = '{"json": {ask}} {{ ask }} {answers.text[0]} {score:.1f} {{other}} {a, b}'
-    written = write([{"ask": "A", "answers": {"text": ["B"]}, "score": 1.0}], {"text": {"template": template}})
-    assert set(written.warnings) == {"unfilled_ask", "unfilled_answers", "unfilled_score"}
+def test_placeholders_that_are_not_filled_are_found(write):
+    template = '{"a": {json}} {{ ask }} {answers.text[0]} {score:.1f} {{other}} {a, b}'
+    records = [{"json": "A"} | column for column in ({}, {"ask": "A"}, {"answers": {"text": ["B"]}}, {"score": 1.0})]
+    assert write(records, {"text": {"template": template}}).counts["warnings"] == {"unfilled_placeholder": 3}
 
 
 @pytest.mark.parametrize(
@@ -262,10 +256,12 @@ def test_a_tables_columns_and_delimiter_can_be_named(write, name, content, keys)
         write("a\tb\nc\td\n", name="other.tsv")
 
 
-@pytest.mark.parametrize(("cells", "warns"), [("1.200 7", 1), ("3,5 7", 1), ("1.200,5 7", 1), ("1.200 0.5", 0)])
+@pytest.mark.parametrize(("cells", "warns"), [("1.200 7", 1), ("1.200 0.5", 0)])
 def test_numbers_in_a_file_with_semicolons(write, cells, warns):
     content = "text;score\n" + "".join(f"a;{cell}\n" for cell in cells.split())
-    written = write(content, {"text": {}, "score": {"kind": "value"}}, name="in.csv")
+    written = write(
+        content, {"text": {}, "score": {"kind": "value", "dtype": "float32"}}, name="in.csv", on_bad_record="skip"
+    )
     assert written.counts.get("warnings", {}).get("number_format", 0) == warns
 
 
@@ -277,19 +273,6 @@ def test_documents_may_span_lines(write, separator, newline):
     content = (between + between.join(documents)).replace("\n", newline)
     written = write(content, tokenizer=GPT2, name="in.txt", separator=separator)
     assert written.texts() == [f"{document}<|endoftext|>" for document in documents]
-
-
-def test_hints_name_running_text_and_merged_splits(tmp_path, cli):
-    def said(files):
-        folder = tmp_path / str(len(list(tmp_path.iterdir())))
-        for name, content in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(content)
-        return cli("preview", save(tmp_path, {"input": str(folder), "tokenizer": GPT2}))[2]
-
-    assert "input.separator" in said({"a.txt": "KEEPER:\nWho knocks?\n\nGUEST:\nA friend.\n"})
-    assert re.search(r"train/0\.txt and .*dev/0\.txt", said({"train/0.txt": "A b.", "dev/0.txt": "C d."}))
-    assert len(said({"train-1.txt": "A b.\nC d?\n", "latest.txt": "E f."}).splitlines()) == 1
 
 
 def test_truncation_keeps_either_end_and_trains_no_false_eos(write):

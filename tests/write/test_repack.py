@@ -116,10 +116,12 @@ def test_ray_and_the_stream_read_a_dataset_too(tmp_path, cluster):
     assert sum(int(batch["seq_lengths"].sum()) for batch in loader) == sum(map(len, examples))
 
 
-def test_reading_shards_through_paths_warns(tmp_path, caplog):
+def test_reading_shards_through_paths_stops(tmp_path):
     run(ids_job(tmp_path, id_lists(9)))
-    run({"input": tmp_path / "out", "fields": {"input_ids": {"kind": "tokens"}}, "output": {"path": tmp_path / "x"}})
-    assert "input.dataset" in caplog.text
+    with pytest.raises(raypack.RaypackError, match=r"input\.dataset"):
+        run(
+            {"input": tmp_path / "out", "fields": {"input_ids": {"kind": "tokens"}}, "output": {"path": tmp_path / "x"}}
+        )
 
 
 def test_megatron_gets_a_prefix_for_each_source(web, tmp_path, cli):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import compress, groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,7 +63,7 @@ def segments(row: pa.Table, shape: Shape, tokenizers: Mapping[str, Tokenizer], s
             shown = _shown(texts[field.name], ids, tokenizer) if tokenizer else list(texts[field.name])
             passages[field.name] = _passages(ids, trained, decode, shown)
         values = {name: cells[name][number] if shape.mode == "pack" else cells[name] for name in shape.values}
-        values |= {name: classes[name][values[name]] for name in values.keys() & classes.keys()}
+        values |= {name: _class_names(classes[name], values[name]) for name in values.keys() & classes.keys()}
         result.append(Segment(example_id, offset, passages, texts, values))
     return result
 
@@ -112,3 +112,8 @@ def _shown(text: str, ids: list[int], tokenizer: Tokenizer) -> list[str]:
         for place in () if is_token else {match.start(), max(match.end() - 2, match.start())}:
             shown[place] += "·"
     return shown
+
+
+def _class_names(names: Sequence[str], value: int | list[float]) -> str | list[str]:
+    """The name of a class id, or the names that a vector of zeros and ones marks."""
+    return list(compress(names, value)) if isinstance(value, list) else names[value]

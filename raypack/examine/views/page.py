@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypack.core.account import TokenCounts
-from raypack.core.chunk import warning_lines
+from raypack.core.chunk import finding_lines
 from raypack.core.columns import columns_of
 from raypack.core.field import Field, Shape
 from raypack.core.widths import cell_lengths, row_widths
@@ -69,7 +69,7 @@ def render_page(dataset: StoredDataset) -> str:
         fields=fields,
         legend=figures.objective_legend(shape),
         classes=figures.class_lines(shape),
-        warnings=warning_lines(dataset.header),
+        warnings=finding_lines(dataset.header),
         fill_bands=_fill_bands(dataset),
         decoded=rows[:DECODED_ROWS],
         seconds={stage: own for stage, own in timings.items() if isinstance(own, int | float)},

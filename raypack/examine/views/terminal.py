@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from raypack.core.account import Counts
-from raypack.core.chunk import Origin, Place, warning_lines
+from raypack.core.chunk import Origin, Place, finding_lines
 from raypack.core.field import Shape
 from raypack.core.wording import amount
 from raypack.examine.views import figures
@@ -50,7 +50,7 @@ def show_account(counts: Counts) -> None:
         words += f", {tokens.tokens_unknown:,} unknown" if tokens.tokens_unknown else ""
         _entry("tokens", f"{name}: {words}" if len(counts.fields) > 1 else words)
     if counts.warnings:
-        _entry("warnings", _listed(list(counts.warnings.items())))
+        _entry("findings", _listed(list(counts.warnings.items())))
 
 
 def show_dropped(origin: Origin) -> None:
@@ -84,7 +84,7 @@ def show_summary(dataset: StoredDataset) -> None:
 
 
 def show_details(dataset: StoredDataset) -> None:
-    for line in figures.class_lines(dataset.shape) + warning_lines(dataset.header):
+    for line in figures.class_lines(dataset.shape) + finding_lines(dataset.header):
         say(line)
     sources = dataset.header["counts"]["sources"]
     if len(sources) > 1:

@@ -15,6 +15,7 @@ from raypack.core.ragged import Int64Array
 from raypack.core.units import measure_units, take_units, unit_offsets
 from raypack.errors import InputError
 from raypack.job.prepare import Job
+from raypack.job.shares import StreamFindings
 from raypack.job.stages import Stage, Task, cut_chunks, stages_of
 from raypack.order.interleaving import ChunkPosition, Strand, length_of, next_strand, strands_of, time_at
 from raypack.read import Chunk, WorkItem, check_bad_share
@@ -89,7 +90,7 @@ class Coordinator:
         self._job, self._work, self._seed, self._shuffle = job, work, seed, shuffle
         self._latest: list[int | None] = [None] * consumers  # the epoch that each last asked for
         self._waiting: dict[Request, tuple[Window, set[int]]] = {}
-        self._warned: set[str] = set()
+        self._findings = StreamFindings(job.config.allow)
         self._streams: dict[Request, Iterator[Window]] = {}
 
     def tokenizers(self) -> dict[str, Tokenizer]:
@@ -140,7 +141,7 @@ class Coordinator:
                 continue
             origin, measures = described
             accounts[origin.source].add(origin.counts)
-            origin.log_findings(self._warned)
+            self._findings.add(origin)
             chunks.append(ChunkRef(block, origin.key, origin.source, measures, origin.counts, origin.checksum))
             if after := origin.note:
                 number, horizon = next_strand(strands, marks)[1], next_strand(strands, after)[0]

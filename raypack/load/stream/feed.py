@@ -20,6 +20,7 @@ from raypack.config import Config
 from raypack.core.account import Counts
 from raypack.core.checksums import digest
 from raypack.core.field import Shape
+from raypack.core.findings import ROWS_CORRECTED
 from raypack.errors import DatasetError, InputError, RaypackError
 from raypack.job.announce import announce
 from raypack.job.corrections import corrections
@@ -84,7 +85,7 @@ class StreamFeed:
         """Under Ray Train every worker makes this call, and they share a stream. With `alone`, one has its own."""
         refuse_dedup(config, "a Loader over raw text")
         connect(hidden=False)
-        self._settings = settings
+        self._settings, self._allow = settings, config.allow
         self._consumer, consumers = (None if alone else ray_train_world()) or (0, 1)
         self._watched: tuple[InputPlan, InputWatch] | None = None  # on the rank that listed the input
         opened: Any = None
@@ -265,7 +266,8 @@ class StreamFeed:
         require_same(state, {"source": RAW, "plan_version": PLAN_VERSION})
         state = upgraded_raw_state(state, data, opened.stamp, self.names, opened.has_map)
         require_same(state, {"data": data, **settings})
-        _require_corrections(state, opened.corrections)
+        if ROWS_CORRECTED not in self._allow:
+            _require_corrections(state, opened.corrections)
         if state.get(key := self._settings.size_key) != size:
             where = f"{state['step']:,}", state["epoch"]
             log.warning(
@@ -288,7 +290,8 @@ def _require_corrections(state: Mapping[str, Any], applying: Sequence[str]) -> N
     if lacking := [name for name in applying if name not in state.get("corrections", ())]:
         raise DatasetError(
             f"Cannot resume: the state predates a correction of {'; '.join(lacking)}, so this raypack may make other "
-            "rows from the raw text. Finish the run with the raypack that saved the state, or start the Loader anew."
+            "rows from the raw text. Finish the run with the raypack that saved the state, or start the Loader anew. "
+            f"To go on with the corrected rows, set allow: [{ROWS_CORRECTED}] in the job."
         )
 
 

@@ -6,11 +6,12 @@ from collections.abc import Collection, Mapping
 from functools import cache
 
 from raypack import files
-from raypack.config.columns import content_columns, grouping_columns
+from raypack.config.columns import content_columns, grouping_columns, usual_columns
 from raypack.config.formats import ALIGNED_MEMBER, formats_by_key, public_formats
 from raypack.config.schema import Config, SourceConfig
 from raypack.core.wording import one_of
-from raypack.errors import ConfigError, InputError, MissingInputError
+from raypack.errors import ConfigError, InputError, MissingInputError, on_one_line
+from raypack.read.find.doubts import refuse_shards, training_and_test
 from raypack.read.find.search import Search
 from raypack.read.find.walk import Entry, look_up, remote_entries
 from raypack.read.formats.base import FileFormat, format_named
@@ -31,7 +32,7 @@ def list_inputs(config: Config, written: Mapping[str, Inputs] | None = None) -> 
     output = files.canonical(config.output.path) if config.output.path else None
     outputs = () if not output else (output, f"{output}-validation") if config.output.validation else (output,)
     listed: list[InputFile] = []
-    sources, passed_over = [], set()
+    sources, passed_over, possible_data, findings = [], set(), set(), {}
     for name, source in config.sources.items():
         if written and name in written:
             listed += written[name].files
@@ -39,23 +40,37 @@ def list_inputs(config: Config, written: Mapping[str, Inputs] | None = None) -> 
             continue
         _check(name, source)
         read = {*content_columns(config), *grouping_columns(config), *(column for column, *_ in source.where)}
-        if unknown := not source.map and source.defaults.keys() - read:
+        usual = {column for field in config.fields for column in usual_columns(config, field)}
+        if unknown := not source.map and source.defaults.keys() - read - usual:
             raise ConfigError(f"{name}.defaults: no field reads the column {min(unknown)!r}.")
         columns = tuple(sorted({their_name(column, source.rename) for column in read}))
         sources.append(_settings_of(name, source, columns, config))
         found: dict[tuple[str | None, str], InputFile] = {}
         for column, paths in source.aligned.items() if source.aligned else [(None, source.paths or [])]:
             for path in [paths] if isinstance(paths, str) else paths:
-                matches, others = _expand(files.absolute(path), name, source, column, outputs)
+                matches, search = _expand(files.absolute(path), name, source, column, outputs)
                 found |= {(file.column, file.location): file for file in matches}
-                passed_over.update(others)
+                passed_over.update(search.passed_over)
+                possible_data.update(search.possible_data)
+                refuse_shards(matches, name)
+                if splits := format_named(matches[0].format).divisible and training_and_test(matches):
+                    findings["test_files"] = (
+                        f"{name}: {files.shown(path)} gives both {splits[0]} and {splits[1]}, so the model would be "
+                        f"trained on its test data. Name just the files to read in {name}.paths."
+                    )
         if len(set((counts := Counter(column for column, _ in found)).values())) > 1:
             sizes = ", ".join(f"{column} has {count}" for column, count in counts.items())
             raise InputError(f"input.aligned: each column needs the same number of files, but {sizes}.")
         listed += found.values()
     if passed_over:
         passed_over -= {files.split_options(file.path)[0] for file in listed}
-    inputs = Inputs(listed, sources, sorted(passed_over))
+    if unread := sorted(possible_data & passed_over):
+        some = ", ".join(map(on_one_line, unread[:5])) + (f" and {len(unread) - 5:,} more" if unread[5:] else "")
+        findings["passed_over_files"] = (
+            f"These files may be data, and would not be read: {some}. To read them, name them in input.paths, and set "
+            "input.format if their names do not tell it. To leave them out, narrow input.paths to a glob."
+        )
+    inputs = Inputs(listed, sources, sorted(passed_over), findings)
     if (slots := sum(inputs.slots(source) * source.passes for source in sources)) > MAX_SLOTS:
         raise InputError(f"The input has {slots:,} files, repeats included; the limit is {MAX_SLOTS:,}. Join some.")
     return inputs
@@ -107,6 +122,7 @@ def _settings_of(name: str, source: SourceConfig, columns: tuple[str, ...], conf
         dtype=source.dtype,
         header_bytes=source.header_bytes,
         separator_id=source.separator,
+        separator_at=source.separator_at,
         piece_tokens=rows * (field.length or config.layout.length),
     )
 
@@ -131,8 +147,8 @@ def _check(name: str, source: SourceConfig) -> None:
 
 def _expand(
     location: str, name: str, source: SourceConfig, column: str | None, outputs: tuple[str, ...]
-) -> tuple[list[InputFile], list[str]]:
-    """One path's files in order, and what was passed over."""
+) -> tuple[list[InputFile], Search]:
+    """One path's files in order, and the search, which knows what was passed over."""
     given = ALIGNED_MEMBER if source.aligned else None if source.format == "auto" else source.format
     try:
         path, options = files.split_options(files.pinned(location))
@@ -171,7 +187,7 @@ def _expand(
         some = ", ".join(files.shown(os.path.basename(path.rstrip("/"))) for path in sorted(search.passed_over)[:5])
         advice = format_advice if unknown else "Name such a file in full to read it."
         raise MissingInputError(f"{key}: {files.shown(location)} has no data file, only such as {some}. {advice}")
-    return listed, search.passed_over
+    return listed, search
 
 
 def _unreadable(entry: Entry, format: str, compression: str | None) -> str | None:

@@ -13,6 +13,7 @@ from fsspec.utils import glob_translate
 
 from raypack import files
 from raypack.errors import InputError
+from raypack.read.find.doubts import may_be_data, refuse_table, refuse_table_above
 from raypack.read.find.walk import Entry, look_up, walk
 
 _NOT_DATA = re.compile(
@@ -35,6 +36,7 @@ class Search:
     options: str = field(default="", repr=False)  # the URI's `?name=value`
     outputs: tuple[str, ...] = ()  # never input; see `files.canonical`
     passed_over: list[str] = field(default_factory=list)
+    possible_data: list[str] = field(default_factory=list)  # those of them that are not known clutter
 
     def expand(self, path: str) -> list[MatchedFile]:
         """The files that a path means. Any part of it that exists as written is no wildcard."""
@@ -70,7 +72,9 @@ class Search:
 
         if not parts or parts == ("**",):
             self._refuse_output(root)
+        refuse_table_above(root, self.options)
         for folder, subfolders, entries in walk(root, self.options):
+            refuse_table(folder, subfolders, self.options)
             saved = taken_whole.match(folder[len(root) :]) and self._dataset_files(folder, subfolders + entries)
             subfolders[:] = [e for e in subfolders if (e in saved if saved else admits(e, on_the_way))]
             for entry in entries:
@@ -96,7 +100,7 @@ class Search:
                 f"{files.shown(folder)} lacks {files.shown(missing[0])}, which it lists. Copy or save it again."
             )
         for name in entries.keys() - set(names):
-            self.pass_over(entries[name])
+            self.pass_over(entries[name], is_clutter=True)
         return [entries[name] for name in names]
 
     def _listed(self, entry: Entry, key: str) -> list[str]:
@@ -113,5 +117,7 @@ class Search:
         if self._is_output(Entry(folder, True)):
             raise InputError(f"{files.shown(folder)} is both input and output. Choose another output.path.")
 
-    def pass_over(self, entry: Entry) -> None:
+    def pass_over(self, entry: Entry, is_clutter: bool = False) -> None:
         self.passed_over.append(files.redact(entry.path) + "/" * entry.is_folder)
+        if not is_clutter and may_be_data(entry):
+            self.possible_data.append(self.passed_over[-1])

@@ -108,10 +108,6 @@ class FileFormat(Generic[Content]):
         """The file's lines, blank ones included, if each of the others is one record."""
         return None
 
-    def prose_hint(self, file: InputFile, source: InputSource) -> str | None:
-        """Advice for a job that packs this file's text, if its records do not look like whole documents."""
-        return None
-
 
 def in_words(wording: str, place: int, line: int) -> str:
     """A record's place for a message. The template may name `place`, `number` (which counts from 1) and `line`.

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raypack.core.chunk import Wanted
+from raypack.core.chunk import OTHERS, Wanted
 from raypack.errors import InputError
 from raypack.read import limits
 from raypack.read.formats.base import ReadRequest
@@ -243,7 +243,7 @@ def parse_csv(text: TextBlock, dialect: Dialect, wanted: Wanted, where: str) -> 
     indices = {
         name: _index(name, how == "optional" or bool(text.fault), dialect, where)
         for name, how in wanted.items()
-        if how != "record"
+        if how != "record" and name != OTHERS
     }
     parsed = Parsed(faults=unreadable(text), semicolons=dialect.delimiter == b";")
     width = len(dialect.header)

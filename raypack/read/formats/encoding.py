@@ -1,6 +1,7 @@
 """Any text file as a stream of UTF-8. Bytes that are invalid stay invalid, so that only their record is bad."""
 
 import codecs
+import json
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -15,13 +16,7 @@ from raypack.read.reader import LFS_POINTER, FileReader
 
 HEAD_BYTES = 1 << 16
 
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16's, with which it starts
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _NOT_TEXT = {
     re.compile(rb"\x1f\x8b\x08"): "is a gzip archive. Add .gz to its name.",
     re.compile(rb"\x28\xb5\x2f\xfd"): "is a zstd archive. Add .zst to its name.",
@@ -71,31 +66,20 @@ def open_text(reader: FileReader, encoding: str) -> Utf8Stream:
     for signature, problem in _NOT_TEXT.items():
         if signature.match(head):
             raise InputError(f"{reader.file.name} {problem}")
-    mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
-    if mark:
-        encoding = _MARKS[mark]
-        blocks = chain([next(blocks)[len(mark) :]], blocks)
-    elif encoding == "auto":
-        encoding = "utf-8"
-        if wide := _unmarked_utf16(head):
-            raise InputError(
-                f"{reader.file.name} looks like UTF-16 without a byte-order mark. Set input.encoding: {wide}."
-            )
-    encoding = codecs.lookup(encoding).name
+    # It reads the byte-order mark of any text, which counts for more than the job's encoding.
+    detected = json.detect_encoding(head)
+    encoding = detected if encoding == "auto" or detected in _MARKED else codecs.lookup(encoding).name
     if encoding in ("utf-8", "utf-8-sig"):
-        return Utf8Stream(head[len(mark) :], blocks, None if reader.file.compression else len(mark), progress)
-    if encoding in ("utf-16", "utf-32"):
-        encoding = _unmarked_utf16(head) or "utf-16-le" if encoding == "utf-16" else "utf-32-le"
+        mark = len(codecs.BOM_UTF8) if detected == "utf-8-sig" else 0
+        blocks = chain([next(blocks)[mark:]], blocks)
+        return Utf8Stream(head[mark:], blocks, None if reader.file.compression else mark, progress)
     progress = FileProgress(reader)
-    return Utf8Stream(*_peek(progress.noting(_transcoded(blocks, encoding))), None, progress)
-
-
-def _unmarked_utf16(head: bytes) -> str | None:
-    # ASCII in UTF-16 is also valid UTF-8, with a NUL beside each letter.
-    even, odd = head[:1024:2].count(0), head[1:1024:2].count(0)
-    if max(even, odd) < max(4, min(len(head), 1024) // 4) or min(even, odd) * 4 > max(even, odd):
-        return None
-    return "utf-16-be" if even > odd else "utf-16-le"
+    try:
+        return Utf8Stream(*_peek(progress.noting(_transcoded(blocks, encoding))), None, progress)
+    except UnicodeError:
+        raise InputError(
+            f"{reader.file.name} has no byte-order mark. Set input.encoding: {encoding}-le or {encoding}-be."
+        ) from None
 
 
 def _transcoded(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:

@@ -8,6 +8,7 @@ from numpy.lib import format as npy
 
 from raypack.core.ragged import Ragged
 from raypack.errors import InputError
+from raypack.read.find.doubts import may_be_data
 from raypack.read.find.search import MatchedFile, Search
 from raypack.read.formats.base import Fragment, ReadRequest
 from raypack.read.formats.token_base import StoredArray, TokenFormat
@@ -23,7 +24,7 @@ LONGEST_LONE_DOCUMENT = 1 << 16  # tokens; a longer file without its separator h
 
 
 class IdsFormat(TokenFormat):
-    """A record is a document up to its separator, or else a piece of the stream. Its place is its first token."""
+    """A record is a document with its separator, or else a piece of the stream. Its place is its first token."""
 
     wording = "token {place}"
 
@@ -31,10 +32,10 @@ class IdsFormat(TokenFormat):
         """Any bytes would pass for ids, so the metadata that lies beside the arrays is told by its name."""
         for found in sorted(search.expand(path)):
             name = found.entry.name
-            if found.named or not (kind_of(name)[0] or name.endswith((".pkl", ".py", ".idx", ".md", ".yaml", ".log"))):
+            if found.named or not (kind_of(name)[0] or name.endswith((".pkl", ".md")) or not may_be_data(found.entry)):
                 yield found, None
             else:
-                search.pass_over(found.entry)
+                search.pass_over(found.entry, is_clutter=True)
 
     def fragments(self, reader: FileReader, request: ReadRequest) -> Iterator[Fragment[Ragged]]:
         reader.wanted_end, source = 0, request.source
@@ -45,7 +46,13 @@ class IdsFormat(TokenFormat):
         if source.separator_id is None:
             found = _pieces(tokens, first, stop, step, row_length or source.piece_tokens)
         else:
-            found = _documents(tokens, first, stop, step, source.separator_id, reader.file.name)
+            if not first and source.separator_at is None and tokens.read(0, 1).tolist() == [source.separator_id]:
+                raise InputError(
+                    f"{reader.file.name} begins with its separator {source.separator_id}. If that begins each "
+                    "document, as in llm.c's files, set input.separator_at: start. Otherwise set it to end."
+                )
+            at_start = source.separator_at == "start"
+            found = _documents(tokens, first, stop, step, source.separator_id, at_start, reader.file.name)
         for start, documents in found:
             yield self.fragment(documents.offsets[:-1] + start, documents)
 
@@ -59,21 +66,23 @@ def _pieces(tokens: StoredArray, first: int, stop: int, step: int, length: int) 
 
 
 def _documents(
-    tokens: StoredArray, first: int, stop: int, step: int, separator: int, name: str
+    tokens: StoredArray, first: int, stop: int, step: int, separator: int, at_start: bool, name: str
 ) -> Iterator[tuple[int, Ragged]]:
     """The same for documents. The last of a file needs no separator."""
-    start = first
-    for position in range(first - 1, stop, step) if first else ():  # past the end of the document before
+    start, after = first, 0 if at_start else 1  # a document starts so many places after a separator
+    for position in range(first - after, stop, step) if first else ():  # past the end of the document before
         if len(ends := np.flatnonzero(tokens.read(position, position + step) == separator)):
-            start = position + int(ends[0]) + 1
+            start = position + int(ends[0]) + after
             break
         start = stop
     size = step
     while start < stop:
         ids = tokens.read(start, start + size)
-        ends = np.flatnonzero(ids == separator) + 1
+        ends = np.flatnonzero(ids == separator) + after
+        is_lone = not len(ends) and len(tokens) == len(ids) > LONGEST_LONE_DOCUMENT
+        ends = ends[ends > 0]
         at_end = start + len(ids) == len(tokens)
-        if not len(ends) and (ids.nbytes >= MAX_RECORD_BYTES or (len(tokens) == len(ids) > LONGEST_LONE_DOCUMENT)):
+        if not len(ends) and (ids.nbytes >= MAX_RECORD_BYTES or is_lone):
             raise InputError(
                 f"{name}, token {start}: the separator {separator} is not among the next {len(ids):,} ids. Check "
                 "input.separator and input.dtype, or leave the separator out to read the file as one stream."

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from raypack.core.chunk import RecordColumn, Wanted
+from raypack.core.chunk import OTHERS, RecordColumn, Wanted
 from raypack.core.memory import pooled
 from raypack.core.ragged import offsets_of
 from raypack.read.formats.archives import Damaged
@@ -160,6 +160,9 @@ def columns_of(records: list[dict[str, Any]], wanted: Wanted, parsed: Parsed) ->
     good = len(records) - len(parsed.faults)
     keys = set().union(*records) if "optional" in wanted.values() else set()
     for name, how in wanted.items():
+        if name == OTHERS and not keys <= wanted.keys():
+            parsed.columns[name] = records  # the selection takes out the columns that are read
+            continue
         if how == "optional" and name not in keys and "." not in name:  # as most of those that are only watched are
             parsed.columns[name] = [None] * len(records)
             continue
@@ -272,6 +275,8 @@ def _objects(text: TextBlock, faults: dict[int, str]) -> list[dict[str, Any]]:
         except (msgspec.DecodeError, ValueError) as error:
             reason = re.sub(r"\((byte \d+)\)", r"near its \1", str(error).removeprefix("JSON is malformed: "))
             faults[index] = f"not valid JSON: {reason[:1].lower()}{reason[1:]}"
+            if re.search(rb"\}[ \t]*\r\s*\{", record):
+                faults[index] = "the file's lines end in CR alone, so they are read as one. Save it with LF or CRLF"
         if type(value) is not dict:
             faults[index], value = f"the record is {_KINDS.get(type(value), 'null')}, not a JSON object", {}
         objects.append(value)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import groupby, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +17,15 @@ from raypack.read.formats.encoding import open_text
 from raypack.read.formats.slices import RecordBounds, TextBlock, scan_of, slices
 from raypack.read.formats.text_base import BY_LINE, LineBasedFormat, TextFormat, TextFragment, numbered
 from raypack.read.formats.text_records import as_strings, unreadable
-from raypack.read.inputs import InputFile, InputSource, name_of
+from raypack.read.inputs import InputFile, name_of
 from raypack.read.reader import FileReader
 
-SHORT_LINE = 120
+LONGEST_WRAPPED_LINE = 120
 WHOLE_FILE = "the whole file"
 
 _SMILES_FILE = re.compile(r"\.smi(les)?(\.(gz|gzip|zst|zstd|bz2|xz))?($|\?)", re.I)
+_LINE_END = re.compile(r"""[.!?。！？…]["')\]”’»]*\Z""")
+_SENTENCE_END = re.compile(r"""\w[.!?]["')\]”’»]*(?:\s|\Z)|[。！？]""")
 _WORDS = re.compile(rb"\S")
 
 
@@ -73,14 +76,6 @@ class LinesFormat(PlainTextFormat, LineBasedFormat):
 
     def variant(self, source: SourceConfig) -> str | None:
         return None if source.separator is None else "separated"
-
-    def prose_hint(self, file: InputFile, source: InputSource) -> str | None:
-        if not _is_running_text(file, source.encoding):
-            return None
-        return (
-            f"each line of {file.name} becomes an example, without its newline. If documents span lines, "
-            "set input.separator to blank_line or to the line between them, or set input.format: documents."
-        )
 
 
 class DocumentsFormat(PlainTextFormat):
@@ -133,13 +128,30 @@ class SeparatedScanner:
         return scan_of(text, starts, ends, used)
 
 
-def _is_running_text(file: InputFile, encoding: str) -> bool:
-    """Short lines, with blank ones among them or with few that end a sentence."""
+def is_running_text(file: InputFile, encoding: str) -> bool:
+    """Whether a file's start looks like documents that span lines."""
     with suppress(RaypackError), FileReader(file) as reader:
         reader.wanted_end = 0
-        lines = [line.strip() for line in open_text(reader, encoding).head.decode(errors="ignore").strip().split("\n")]
-        filled = sorted(filter(None, lines), key=len)
-        ended = sum(line.rstrip("\"')]”’»")[-1:] in ".!?。！？…" for line in filled)
-        short = len(filled) > 1 and len(filled[len(filled) // 2]) < SHORT_LINE and any(" " in line for line in filled)
-        return short and (len(filled) < len(lines) or 2 * ended < len(filled) or "<|endoftext|>" in filled)
+        text = open_text(reader, encoding).head.decode(errors="ignore")
+        lines = [line.strip() for line in text.strip().split("\n")]
+        return "<|endoftext|>" in lines or _is_wrapped(lines) or _has_paragraphs(lines)
     return False
+
+
+def _is_wrapped(lines: list[str]) -> bool:
+    """Many lines stop in the middle of a sentence, and at about one width, because the next word did not fit."""
+    widths = sorted(len(line) for line in lines if line)
+    if len(widths) < 3 or (width := widths[len(widths) * 9 // 10]) > LONGEST_WRAPPED_LINE:
+        return False
+    broken = [line for line, following in pairwise(lines) if line and following and not _LINE_END.search(line)]
+    full = sum(len(line) > max(0.7 * width, 20) for line in broken)
+    has_sentences = 10 * sum(len(_SENTENCE_END.findall(line)) for line in lines) >= len(widths)
+    return 3 * full > len(widths) and 5 * full >= 4 * len(broken) and has_sentences
+
+
+def _has_paragraphs(lines: list[str]) -> bool:
+    """Blank lines stand between groups of lines that end a sentence. A few stray blank lines do not count."""
+    groups = [list(group) for filled, group in groupby(lines, bool) if filled]
+    paragraphs = [group for group in groups if len(group) > 1 and _LINE_END.search(group[-1])]
+    continuing = sum(not all(map(_LINE_END.search, group)) for group in paragraphs)
+    return len(groups) > 1 and 3 * len(paragraphs) > len(groups) and (continuing > 1 or len(paragraphs) >= 10)

@@ -1,13 +1,15 @@
 """Typed records: Parquet, Arrow, and the batches of a user's own Dataset."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from raypack.config.columns import TOKENIZER_COLUMNS
 from raypack.core.checksums import hash_array
-from raypack.core.chunk import RecordColumn, Wanted
+from raypack.core.chunk import OTHERS, RecordColumn, Wanted
 from raypack.errors import InputError
 from raypack.read.formats.base import FileFormat, Fragment, ReadRequest, RowGroupSize
 from raypack.read.formats.columns import LIST_HINT, Parsed, missing_column, splits, strings
@@ -120,6 +122,12 @@ def parquet_batches(
     schema = file.schema_arrow
     roots = {root for name in names or () for root, _ in splits(name)}
     columns = None if names is None else [name for name in schema.names if name in roots]
+    others = (
+        [own.name for own in schema if own.name not in roots and _may_matter(own.name, own.type)]
+        if OTHERS in roots
+        else []
+    )
+    read = None if columns is None else columns + others
     present = tuple(_names(schema))
     groups = groups or range(file.num_row_groups)
     first = sum(file.metadata.row_group(index).num_rows for index in range(groups.start))
@@ -129,9 +137,9 @@ def parquet_batches(
         end = first + group.num_rows
         rows = min(max(step * group.num_rows // max(group.total_byte_size, 1), 1), _MOST_BATCH_ROWS)
         try:
-            check_row_group(reader, file, index, columns, rows)
-            for data in file.iter_batches(rows, [index], columns, use_threads=False) if group.num_rows else ():
-                for part in _even_parts(data, step):
+            check_row_group(reader, file, index, read, rows)
+            for data in file.iter_batches(rows, [index], read, use_threads=False) if group.num_rows else ():
+                for part in _parts_beside(data, others, step) if others else _even_parts(data, step):
                     yield TableSlice(first, len(part), part, present=present, done=(first + len(part) - start) / total)
                     first += len(part)
         except _DAMAGE as error:
@@ -189,6 +197,35 @@ def _even_parts(data: pa.RecordBatch, step: int) -> Iterator[pa.RecordBatch]:
         yield data
 
 
+def _parts_beside(data: pa.RecordBatch, others: list[str], step: int) -> Iterator[pa.RecordBatch]:
+    """Parts that are even in all but the `others`. Stored checksums depend on the parts, and those must not."""
+    start = 0
+    for part in _even_parts(data.select([at for at, name in enumerate(data.schema.names) if name not in others]), step):
+        yield data.slice(start, len(part))
+        start += len(part)
+
+
+def _may_matter(name: str, kind: pa.DataType, in_list: bool = False) -> bool:
+    """Whether an unread column could hold text, media or a mask."""
+    if kind.num_fields:
+        children = map(kind.field, range(kind.num_fields))
+        is_struct = pa.types.is_struct(kind)
+        return any(_may_matter(child.name if is_struct else name, child.type, not is_struct) for child in children)
+    may_be_mask = in_list and (pa.types.is_integer(kind) or pa.types.is_boolean(kind))
+    return not pa.types.is_primitive(kind) or (may_be_mask and not name.endswith(TOKENIZER_COLUMNS))
+
+
+def _other_columns(data: pa.Table | pa.RecordBatch, wanted: Wanted) -> list[Any]:
+    """Each row's columns that are not wanted, as a dict. Those that cannot matter are left out."""
+    columns = {}
+    for name, column in zip(data.schema.names, data.columns, strict=True):
+        if name not in wanted and _may_matter(name, column.type):
+            with contextlib.suppress(ValueError, OverflowError):  # a bad value spoils no record here
+                columns[name] = column.to_pylist()
+    rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    return rows or [None] * len(data)
+
+
 def _plain(column: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
@@ -198,6 +235,9 @@ def _plain(column: pa.Array) -> pa.Array:
 def parse_table(data: pa.Table | pa.RecordBatch, wanted: Wanted, where: str, present: Sequence[str] = ()) -> Parsed:
     parsed = Parsed()
     for name, how in wanted.items():
+        if name == OTHERS:
+            parsed.columns[name] = _other_columns(data, wanted)
+            continue
         if how == "record":
             for key, own in zip(data.schema.names, data.columns, strict=True):
                 if own.type in (pa.string(), pa.large_string()):

@@ -1,5 +1,6 @@
 """`raypack.dataset`: the rows as a lazy Ray Dataset."""
 
+import uuid
 from collections.abc import Iterator
 from functools import partial
 from typing import Literal
@@ -14,6 +15,7 @@ from raypack.core.field import Shape
 from raypack.errors import ConfigError
 from raypack.job.messages import refuse_dedup
 from raypack.job.prepare import Job, Selections, prepare, resolve_job
+from raypack.job.shares import StreamFindings
 from raypack.job.stages import Task, chunk_name, split_after, stages_of
 from raypack.read import records_from_table
 from raypack.read.limits import PLACE_BITS
@@ -29,7 +31,7 @@ from raypack.runners.ray.visibility import require_on_every_node
 
 BLOCK_BYTES = 8 * 2**20  # small enough that chunks leave the cutting stage one by one
 SAMPLE_RECORDS = 1000
-_warned: set[str] = set()  # the kinds that this worker has logged
+_findings: dict[str, StreamFindings] = {}  # of this worker, for each Dataset
 
 
 def dataset(
@@ -58,7 +60,13 @@ def dataset(
         ds.context.raise_original_map_exception = True
         ds = chained(ds, split_after(stages_of(job, tensors), "read")[1], options, lazy=True)
     most_segments = job.config.layout.max_segments or min(field.length for field in job.shape.fields)
-    return map_chunks(ds, _open, "open", fn_args=[job.shape, most_segments if tensors else None], **options)
+    return map_chunks(
+        ds,
+        _open,
+        "open",
+        fn_args=[job.shape, most_segments if tensors else None, job.config.allow, uuid.uuid4().hex],
+        **options,
+    )
 
 
 def _sample(records: Dataset, selections: Selections) -> Iterator[Records]:
@@ -80,9 +88,11 @@ def _read(table: pa.Table, job: Job) -> Iterator[pa.Table]:
         yield wrap(records_from_table(table, next(iter(job.selections.values())), origin, ids))
 
 
-def _open(batch: pa.Table, shape: Shape, most_segments: int | None) -> Iterator[pa.Table]:
+def _open(
+    batch: pa.Table, shape: Shape, most_segments: int | None, allow: tuple[str, ...], name: str
+) -> Iterator[pa.Table]:
     for rows in unwrap(batch):
-        rows.origin.log_findings(_warned)
-        if len(rows.table) and not rows.origin.held_out:
-            with counted_try("open", chunk_name(rows)):
+        with counted_try("open", chunk_name(rows)):
+            _findings.setdefault(name, StreamFindings(allow)).add(rows.origin)
+            if len(rows.table) and not rows.origin.held_out:
                 yield from for_ray(rows.table, shape, most_segments)

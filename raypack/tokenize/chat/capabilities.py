@@ -5,8 +5,18 @@ import re
 from functools import cached_property
 from typing import Any
 
-from raypack.tokenize.chat.messages import BadChat, Message, as_calls, parse_json
+from raypack.tokenize.chat.messages import (
+    BadChat,
+    Message,
+    as_calls,
+    in_calls_order,
+    parse_json,
+    weight_of,
+    with_weights,
+    words_of,
+)
 from raypack.tokenize.chat.template import ChatTemplate
+from raypack.tokenize.chat.tools import Tool, flat
 from raypack.tokenize.fields.text import excerpt
 
 HOLE = "5f1c9be7hole"
@@ -24,7 +34,7 @@ class TemplateCapabilities:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         tested = re.findall(r"""role\W*\s*(?:==|!=|\bin\b)\s*[\[(]?((?:\s*['"]\w+['"]\s*,?)+)""", template.source)
-        self._roles = set(re.findall(r"\w+", " ".join(tested)))
+        self.roles = set(re.findall(r"\w+", " ".join(tested)))
 
     def attempt(self, messages: list[Message], tools: Any = None, prompting: bool = False) -> str:
         return self._attempt(messages if self.takes_strings else list(map(in_parts, messages)), tools, prompting)
@@ -69,22 +79,58 @@ class TemplateCapabilities:
         suited: list[Message] = []
         for number, message in enumerate(messages, 1):
             role = message["role"]
-            if role in _STAND_INS and role not in self._roles:
+            if role in _STAND_INS and role not in self.roles:
                 message = message | {"role": _STAND_INS[role]}
                 if role == "tool_call":
-                    calls = message.get("tool_calls") or as_calls(message.get("content"), number)
-                    message = (
-                        suited.pop() if suited and suited[-1]["role"] == "assistant" else message | {"content": ""}
-                    )
-                    message = message | {"tool_calls": [*message.get("tool_calls", []), *calls]}
+                    follows_turn = suited and suited[-1]["role"] == "assistant"
+                    message = _joined(suited.pop() if follows_turn else None, message, number)
             only_old_key = "function_call" in message and "tool_calls" not in message
             if only_old_key and "function_call" not in self.template.source:
                 message = dict(message)
                 message["tool_calls"] = as_calls(message.pop("function_call"), number)
             if "tool_calls" in message and "tool_calls" not in self.template.source:
                 raise BadChat("it has tool calls, which the chat template would leave out; give one that shows them")
-            suited.append(self._with_calls(message, number) if "tool_calls" in message else message)
-        return suited
+            if message["role"] == "tool":
+                suited += self._unwrapped(message)
+            else:
+                suited.append(self._with_calls(message, number) if "tool_calls" in message else message)
+        return in_calls_order(suited)
+
+    def suited_tools(self, tools: list[Tool]) -> list[Tool]:
+        return list(map(flat, tools)) if self._tool_shape == "flat" else tools
+
+    @property
+    def shows_tools(self) -> bool:
+        return self._tool_shape is not None
+
+    @cached_property
+    def _tool_shape(self) -> str | None:
+        """Whether the template shows a definition inside a `function`, only without one, or not at all."""
+        schema = {
+            "type": "object",
+            "properties": {"key": {"type": "string", "description": "Key"}},
+            "required": ["key"],
+        }
+        function = {"name": HOLE, "description": HOLE, "parameters": schema}
+        shapes = {"nested": {"type": "function", "function": function}, "flat": function}
+        return next((shape for shape, tool in shapes.items() if HOLE in self.attempt([QUESTION], [tool], True)), None)
+
+    @cached_property
+    def _result_tag(self) -> str | None:
+        """The name of the tags that the template puts around a tool's result, if it has any."""
+        call, result = self.call_and_result()
+        text = self.attempt([QUESTION, call, result | {"content": f"{HOLE}result"}])
+        return match[1] if (match := re.search(rf"<(\w+)>\s*{HOLE}result\s*</\1>", text)) else None
+
+    def _unwrapped(self, result: Message) -> list[Message]:
+        """Hermes's datasets have the template's tags in the result already, and may hold several results in one."""
+        content = result.get("content")
+        if not isinstance(content, str) or not content.rstrip().endswith(">") or not (tag := self._result_tag):
+            return [result]
+        pieces = re.split(rf"<{tag}>(.*?)</{tag}>", content, flags=re.S)
+        if "".join(pieces[::2]).strip():
+            return [result]
+        return [result | {"content": words.strip("\n")} for words in pieces[1::2]]
 
     def _with_calls(self, message: Message, number: int) -> Message:
         if not self._calls:
@@ -113,6 +159,16 @@ class TemplateCapabilities:
             message.pop("content", None)
             message |= {} if blanks[0] is _ABSENT else {"content": blanks[0]}
         return message
+
+
+def _joined(turn: Message | None, call: Message, number: int) -> Message:
+    """The turn with the calls of a `tool_call` message that follows it."""
+    calls = call.get("tool_calls") or as_calls(call.get("content"), number)
+    if turn is None:
+        return call | {"content": "", "tool_calls": calls}
+    says_more = words_of(turn).strip() or turn.keys() & {"reasoning_content", "tool_calls"}
+    weights = {weight_of(call), weight_of(turn)} if says_more else {weight_of(call)}
+    return with_weights(turn | {"tool_calls": [*turn.get("tool_calls", []), *calls]}, weights)
 
 
 def in_parts(message: Message) -> Message:

@@ -1,7 +1,7 @@
 """Fields of `kind: chat`: each record is rendered, then the chats are tokenized in batches and masked."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -18,7 +18,6 @@ from raypack.tokenize.chat.messages import BadChat, Chat
 from raypack.tokenize.chat.render import Rendered, Renderer
 from raypack.tokenize.chat.sandbox import within_limits
 from raypack.tokenize.chat.turns import Span
-from raypack.tokenize.engines.engine import ALIAS_STEM
 from raypack.tokenize.fields.findings import Findings
 from raypack.tokenize.fields.masks import trained_mask
 from raypack.tokenize.strings import strings
@@ -54,6 +53,11 @@ def check_chat_field(name: str, field: FieldConfig, tokenizer: Tokenizer, where:
         raise ConfigError(f"{where}.chat_template, line {error.lineno}: {error.message}") from None
 
 
+def rewrites_turns(name: str, field: FieldConfig, tokenizer: Tokenizer) -> bool:
+    with within_limits(name):
+        return renderer_of(name, field, tokenizer).rewrites_turns()
+
+
 def encode_chats(
     records: Records, name: str, field: FieldConfig, tokenizer: Tokenizer, findings: Findings
 ) -> tuple[Ragged, Ragged]:
@@ -73,9 +77,6 @@ def encode_chats(
             size += len(chat.text)
             if size >= SLICE_BYTES or index == len(records.ids):
                 parts.append(_encode(batch, tokenizer))
-                for number in _forged(batch, parts[-1][0], tokenizer):
-                    reason = "it spells a special token that this tokenizer cannot write as ordinary tokens"
-                    findings.problems.setdefault(index - len(batch) + number, f"field {name}: {reason}")
                 batch, size = [], 0
     ids, mask = map(Ragged.concat, zip(*parts, strict=True))
     return ids, mask
@@ -84,7 +85,7 @@ def encode_chats(
 def rendered(renderer: Renderer, name: str, findings: Findings, index: int, chat: Chat | None) -> list[Rendered]:
     """A record's examples. One without a chat, or with a bad one, gives a single empty text."""
     try:
-        return renderer.render(chat, partial(findings.warn, name, index)) if chat else [Rendered()]
+        return renderer.render(chat, partial(findings.add, name, index)) if chat else [Rendered()]
     except (BadChat, RecursionError) as error:
         findings.problems.setdefault(index, f"field {name}: {error}")
         return [Rendered()]
@@ -128,11 +129,3 @@ def _byte_spans(chat: Rendered) -> Sequence[Span]:
         character, byte = stop, first + len(chat.text[start:stop].encode())
         spans.append((first, byte))
     return spans
-
-
-def _forged(chats: list[Rendered], ids: Ragged, tokenizer: Tokenizer) -> Iterator[int]:
-    """Chats with more special tokens than the template wrote. Unigram models, as T5's, find them in plain text."""
-    special = [token_id for token_id in tokenizer.special_tokens.values() if token_id != tokenizer.unknown_id]
-    for index, chat in enumerate(chats):
-        if chat.specials == "alias" and np.isin(ids[index], special).sum() > chat.text.count(ALIAS_STEM):
-            yield index

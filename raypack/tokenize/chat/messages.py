@@ -1,16 +1,22 @@
 """The spellings of a chat that datasets use, turned into the one that chat templates read."""
 
 import json
+import math
+from collections.abc import Callable
+from itertools import groupby
 from typing import Any, NamedTuple
 
+from raypack.tokenize.chat.apis import anthropic, gemini, responses
 from raypack.tokenize.fields.text import excerpt
 
 Message = dict[str, Any]
+Warn = Callable[[str, str], None]  # notes a finding about the record: its kind, and what to say
 
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 _KNOWN_ROLES: tuple[str, ...] = ("system", "developer", "user", "assistant", "tool", "function_call", *_ROLES)
 _KNOWN_ROLES += ("tool_call", "tool_response", "function", "ipython", "model")
-WEIGHT_KEYS = ("weight", "loss", "loss_mask", "loss_weight", "train", "training", "trainable", "masked")
+_RESULT_ROLES = ("tool", "tool_response", "function", "ipython")
+WEIGHT_KEYS = ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "train", "training", "trainable", "masked")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ARGUMENT_KEYS = ("arguments", "args", "parameters", "params", "input")
 PLAIN_ROLES = ("user", "assistant", "system")
@@ -18,10 +24,11 @@ _PLAIN_KEYS = {"role", "content"}
 # The types of content parts, and the keys that may hold what each says.
 _TEXT_PARTS, _TEXT_KEYS = (None, "text", "input_text", "output_text"), ("text", "value", "content")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "summary_text")
-_CALL_PARTS = ("tool_use", "tool_call", "function_call")
+_CALL_PARTS = ("tool_call", "function_call")
 _RESULT_PARTS = ("tool_result", "tool_response", "function_call_output")
 
 PARTLY_MASKED = "raypack:partly_masked"  # a key that marks a message of which only a part is to be trained on
+HAD_OPAQUE = "raypack:had_opaque"  # a key that marks a message whose encrypted reasoning was left out
 
 
 class Chat(NamedTuple):
@@ -34,10 +41,7 @@ class Chat(NamedTuple):
 
 
 class BadChat(Exception):
-    """The error for a chat that cannot be used.
-
-    What is wrong with one record's chat.
-    """
+    """The error for a record whose chat cannot be used."""
 
 
 def read_messages(value: Any, bare_role: str | None = None) -> list[Message]:
@@ -60,7 +64,8 @@ def read_messages(value: Any, bare_role: str | None = None) -> list[Message]:
         raise BadChat(f"a chat is a list of messages, but this is {excerpt(value)}")
     if all(map(_is_plain, value)):
         return value
-    return [own for number, message in enumerate(value, 1) for own in _messages(message, number)]
+    given = responses.usual_messages(list(map(gemini.usual_message, value)))
+    return [message for number, entry in enumerate(given, 1) for message in _messages(entry, number)]
 
 
 def read_history(value: Any) -> list[Message]:
@@ -80,17 +85,6 @@ def read_history(value: Any) -> list[Message]:
         raise BadChat(f"its history is neither messages nor pairs of a question and an answer: {error}") from None
 
 
-def read_tools(value: Any) -> list[Any] | None:
-    if value is None or value == "":
-        return None
-    tools = parse_json(value) if isinstance(value, str) else value
-    if isinstance(tools, list):
-        tools = [parse_json(tool) if isinstance(tool, str) else tool for tool in tools]
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise BadChat(f"tools are a list of JSON schemas, but these are {excerpt(value)}")
-    return tools or None
-
-
 def read_arguments(value: Any) -> dict[str, Any]:
     arguments = parse_json(value) if isinstance(value, str) and value.strip() else value or {}
     if not isinstance(arguments, dict):
@@ -104,13 +98,64 @@ def weight_of(message: Message) -> float:
     >>> [weight_of({"role": "assistant"} | keys) for keys in ({}, {"train": "false"}, {"masked": True}, {"weight": 2})]
     [1.0, 0.0, 0.0, 2.0]
     """
+    weights = []
     for key in WEIGHT_KEYS:
         if (value := message.get(key)) not in (None, ""):
             number = parse_json(value.lower()) if isinstance(value, str) else value
             if not isinstance(number, int | float):
                 raise BadChat(f"a message's {key} is {excerpt(value)}, which is neither a number nor true or false")
-            return float(not number if key == "masked" else number)
-    return 1.0
+            weights.append(float(not number if key == "masked" else number))
+    return math.prod(weights, start=1.0)
+
+
+def with_weights(message: Message, weights: set[float]) -> Message:
+    """A message that was made of parts with these weights."""
+    if weights <= {weight_of(message)}:
+        return message
+    bare = {key: value for key, value in message.items() if key not in WEIGHT_KEYS}
+    return bare | ({PARTLY_MASKED: True} if len(weights) > 1 else {"weight": min(weights)})
+
+
+def in_calls_order(messages: list[Message]) -> list[Message]:
+    """Sorts each run of tool results as their calls are, by id or else by name. Many templates show neither.
+
+    >>> calls = {"role": "assistant", "tool_calls": [{"id": "a"}, {"id": "b"}]}
+    >>> results = [{"role": "tool", "tool_call_id": "b"}, {"role": "tool", "tool_call_id": "a"}]
+    >>> in_calls_order([calls, *results]) == [calls, *results[::-1]]
+    True
+    """
+    ordered: list[Message] = []
+    calls: list[dict[str, Any]] = []  # since the last results
+    for are_results, run in groupby(messages, lambda message: message["role"] in _RESULT_ROLES):
+        group = list(run)
+        if are_results and len(group) > 1:
+            ids = [call.get("id") for call in calls], [result.get("tool_call_id") for result in group]
+            names = list(map(name_of_call, calls)), [result.get("name") for result in group]
+            for asked, answered in (ids, names):
+                if all(key and key in asked for key in answered):
+                    places = _places(asked, answered)
+                    group = [group[index] for index in sorted(range(len(group)), key=places.__getitem__)]
+                    break
+        calls = [call for message in group for call in message.get("tool_calls", ())]
+        ordered += group
+    return ordered
+
+
+def _places(asked: list[Any], answered: list[Any]) -> list[int]:
+    """The call of each result. Where several calls have one key, the results take them in turn.
+
+    >>> _places(["f", "g", "f"], ["f", "f", "g"])
+    [0, 2, 1]
+    """
+    places = []
+    for number, key in enumerate(answered):
+        matching = [place for place, other in enumerate(asked) if other == key]
+        places.append(matching[min(answered[:number].count(key), len(matching) - 1)])
+    return places
+
+
+def name_of_call(call: dict[str, Any]) -> Any:
+    return (call["function"] if isinstance(call.get("function"), dict) else call).get("name")
 
 
 def words_of(message: Message) -> str:
@@ -123,7 +168,9 @@ def words_of(message: Message) -> str:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("role") or value.get("from"), str)
+    if not isinstance(value, dict):
+        return False
+    return isinstance(value.get("role") or value.get("from"), str) or responses.is_item(value) or "parts" in value
 
 
 def _is_plain(message: Any) -> bool:
@@ -136,8 +183,8 @@ def _is_plain(message: Any) -> bool:
 
 
 def _messages(given: Any, number: int) -> list[Message]:
-    """A message in the usual spelling, after a message of its own for each tool result among its parts."""
-    if not _is_message(given):
+    """A message in the usual spelling. Each tool result among its parts becomes a message of its own."""
+    if not isinstance(given, dict) or not isinstance(given.get("role") or given.get("from"), str):
         raise BadChat(f"message {number} needs role and content, or from and value, but is {excerpt(given)}")
     message = {key: value for key, value in given.items() if value is not None}
     role = message.pop("role", None) or message.pop("from")
@@ -154,33 +201,66 @@ def _messages(given: Any, number: int) -> list[Message]:
             message.pop(key, None)  # many templates only ask whether the key is there
         elif key == "tool_calls" and not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
             message[key] = as_calls(calls, number)
-    content, results = message.get("content"), []
+    content, role = message.get("content"), _ROLES.get(role, role)
+    message = {"role": role} | message
     if isinstance(content, list) and role != "tool_call":
-        results = _take_parts(message, content, number)
-        if results and not message["content"] and "tool_calls" not in message:
-            return [{key: value for key, value in message.items() if key != "content"} | own for own in results]
-    elif content is None and not message.keys() & {"tool_calls", "function_call"}:
+        return _from_parts(message, list(map(_usual_part, content)), number)
+    if content is None and not message.keys() & {"tool_calls", "function_call"}:
         raise BadChat(f"message {number} has no content")
-    elif content is not None and not isinstance(content, str) and _ROLES.get(role, role) in ("user", "assistant"):
+    if content is not None and not isinstance(content, str) and role in ("user", "assistant"):
         raise BadChat(f"the content of message {number} is not text, but {excerpt(content)}")
+    return [_with_usual_keys(message)]
+
+
+def _with_usual_keys(message: Message) -> Message:
     reasoning = next((message[key] for key in _REASONING_KEYS if key in message), None)
     if reasoning is not None:  # transformers offers it under both of the names that templates read
-        message = {"thinking": reasoning} | message | {"reasoning_content": reasoning}
+        message = {"role": message["role"], "thinking": reasoning} | message | {"reasoning_content": reasoning}
     if "tool_calls" in message:
         message["tool_calls"] = list(map(_with_arguments, message["tool_calls"]))
     if message.pop("train_detail", None):  # Axolotl's ranges of characters
         message[PARTLY_MASKED] = True
-    message = {"role": _ROLES.get(role, role)} | message
-    return [message, *results] if message["role"] == "assistant" else [*results, message]
+    return message
 
 
-def _take_parts(message: Message, parts: list[Any], number: int) -> list[Message]:
-    """Leaves only text in the content, and moves reasoning and calls to their own keys. Gives the tool results."""
-    texts, results, weights = [], [], set()
-    for part in ({"text": part} if isinstance(part, str) else part for part in parts):
-        kind = part.get("type") if isinstance(part, dict) else ""
-        if kind in _RESULT_PARTS:
-            results.append(_tool_result(part, number))
+def _usual_part(part: Any) -> dict[str, Any]:
+    if not isinstance(part, dict):
+        return {"text": part}
+    return responses.usual_part(gemini.usual_part(anthropic.usual_part(part)))
+
+
+def _from_parts(message: Message, parts: list[dict[str, Any]], number: int) -> list[Message]:
+    """The model's message is cut at each result, since it wrote what follows after reading that. In another's message,
+    the results come first.
+    """
+
+    def is_result(part: dict[str, Any]) -> bool:
+        return part.get("type") in _RESULT_PARTS
+
+    if not any(map(is_result, parts)):
+        return [_with_parts(message, parts, number)]
+    if message["role"] != "assistant":
+        parts = sorted(parts, key=is_result, reverse=True)
+    elif "tool_calls" in message and is_result(parts[0]):
+        parts = [{"text": ""}, *parts]  # the turn that makes the calls
+    messages = []
+    for are_results, run in groupby(parts, is_result):
+        flags = {key: message[key] for key in ("role", *WEIGHT_KEYS) if key in message}
+        if are_results:
+            messages += [flags | _tool_result(part, number) for part in run]
+        else:
+            messages.append(_with_parts(message, list(run), number))
+            message = flags
+    return messages
+
+
+def _with_parts(given: Message, parts: list[dict[str, Any]], number: int) -> Message:
+    """Leaves only text in the content, and moves reasoning and calls to their own keys."""
+    message, texts, weights = dict(given), [], set()
+    for part in parts:
+        kind = part.get("type")
+        if kind == "opaque":
+            message[HAD_OPAQUE] = True
             continue
         if kind in _TEXT_PARTS:
             text = _words_in(part, _TEXT_KEYS, number)
@@ -193,13 +273,9 @@ def _take_parts(message: Message, parts: list[Any], number: int) -> list[Message
             message["tool_calls"] = [*message.get("tool_calls", ()), *_calls_in(part, number)]
         else:
             raise BadChat(f"message {number} has a part that is not text: {excerpt(part)}. raypack is for text only")
-        weights.add(weight_of(part))
-    message["content"] = texts if texts or not parts else ""
-    if len(weights) > 1:
-        message[PARTLY_MASKED] = True
-    elif weights - {1} and not message.keys() & set(WEIGHT_KEYS):
-        message["weight"] = weights.pop()
-    return results
+        weights.add(weight_of(part if part.keys() & set(WEIGHT_KEYS) else given))
+    message["content"] = texts if len(texts) > 1 or not parts else "".join(text["text"] for text in texts)
+    return _with_usual_keys(with_weights(message, weights) if weight_of(given) else message)
 
 
 def _words_in(part: Any, keys: tuple[str, ...], number: int) -> str:

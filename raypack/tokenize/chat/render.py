@@ -9,18 +9,16 @@ from typing import Any, NamedTuple
 
 from raypack.config.schema import FieldConfig
 from raypack.errors import ConfigError
-from raypack.tokenize.chat.capabilities import in_parts
+from raypack.tokenize.chat.capabilities import QUESTION, in_parts
 from raypack.tokenize.chat.frames import Frame, placeholders
-from raypack.tokenize.chat.lost_words import first_lost
-from raypack.tokenize.chat.messages import PARTLY_MASKED, PLAIN_ROLES, BadChat, Chat, Message, weight_of, words_of
+from raypack.tokenize.chat.lost_words import LostWord, first_lost
+from raypack.tokenize.chat.messages import PARTLY_MASKED, PLAIN_ROLES, BadChat, Chat, Message, Warn, weight_of, words_of
 from raypack.tokenize.chat.separate import Rendering, separate
 from raypack.tokenize.chat.template import ChatTemplate
 from raypack.tokenize.chat.turns import LeftOut, Span, Tools, TurnFinder, Turns
 from raypack.tokenize.engines.engine import ALIAS_STEM, Specials, alias, any_of
 from raypack.tokenize.fields.text import excerpt, is_unicode
 from raypack.tokenize.tokenizer import Tokenizer
-
-Warn = Callable[[str, str], None]  # takes the kind, and what to say
 
 _USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython", "function", "tool_response"}
 _ROLE_AND_CONTENT = itemgetter("role", "content")
@@ -58,7 +56,7 @@ class Renderer:
     def check(self, where: str) -> None:
         """Refuses keys that the template would pass over."""
         source = self._templates.get("tool_use", self._templates["default"]).source
-        if self._field.tools and "tools" not in source:
+        if self._field.tools not in (None, "auto") and "tools" not in source:
             raise ConfigError(
                 f"fields.{self._name}.tools: the chat template would leave the tools out. "
                 f"Give one that shows them in {where}.chat_template, or remove this key."
@@ -76,12 +74,46 @@ class Renderer:
         given = self._field.template_args | json.loads(arguments or "{}")
         return TurnFinder(template.with_arguments(given), self._controls, self._stops)
 
+    def _finder_of(self, chat: Chat) -> TurnFinder:
+        arguments = json.dumps(self._hide(chat.arguments), default=str) if chat.arguments else ""
+        return self._finder(chat.tools is not None, arguments)
+
+    def suited(self, chat: Chat) -> Chat:
+        """The chat with the messages that the template gets, in which each of the model's turns is one message."""
+        suited = self._finder_of(chat).capabilities.suited
+        return chat._replace(prompt=suited(chat.prompt), reply=suited(chat.reply))
+
+    def rewrites_turns(self) -> bool:
+        """Whether the template shows a turn or its history in another way once later turns follow."""
+        for has_tools in {False, "tool_use" in self._templates}:
+            finder = self._finder(has_tools, "")
+            for probe in _probes(*finder.capabilities.call_and_result()):
+                try:
+                    messages = [self._with_words(message, finder) for message in finder.capabilities.suited(probe)]
+                    text, turns = finder.template.render(messages), trained_turns(messages, 0, "assistant")
+                    if len(separate(finder, text, finder.find(text, messages, None), messages, None, turns)) > 1:
+                        return True
+                except BadChat:
+                    continue
+        return False
+
     def render(self, chat: Chat, warn: Warn) -> list[Rendered]:
         """One example or, under `turns: separate`, as many as the chat needs."""
         prompt, reply, tools, arguments = chat
         if unread := arguments and [key for key in arguments if not self._reads(key)]:
-            warn("unread_template_argument", f"the chat template takes no argument {unread[0]!r}, so it has no effect.")
-        finder = self._finder(tools is not None, json.dumps(self._hide(arguments), default=str) if arguments else "")
+            warn(
+                "unread_template_argument",
+                f"the chat template takes no argument {unread[0]!r}, so it would have no effect. Mend its name, or "
+                "give a template that takes it with tokenizer.chat_template: FILE.",
+            )
+        finder = self._finder_of(chat)
+        if tools is not None and not finder.capabilities.shows_tools:
+            warn(
+                "unread_tools",
+                "it has tool definitions, which the chat template would leave out. Give one that shows them with "
+                f"tokenizer.chat_template: FILE, or set fields.{self._name}.tools: null.",
+            )
+        tools = tools and finder.capabilities.suited_tools(tools)
         if tools is None and not arguments and (framed := self._framed(finder, prompt + reply, len(prompt), warn)):
             return [framed]
         prompt, reply = (finder.capabilities.suited(messages) for messages in (prompt, reply))
@@ -137,6 +169,8 @@ class Renderer:
         for message in messages:
             if len(message) != 2 or type(content := message.get("content")) is not str:
                 return None
+            if message["role"] not in PLAIN_ROLES and content.rstrip().endswith(">"):  # it may have a result's tags
+                return None
             roles.append(message["role"])
             words.append(content)
         frame = self._frame(finder, tuple(roles), in_prompt)
@@ -180,61 +214,71 @@ class Renderer:
         """The texts with their spans to train on."""
         train_on, later = self._field.train_on, range(in_prompt, len(messages))
         weights = {index: weight_of(messages[index]) for index in later if len(messages[index]) > 2}
-        trained = [index for index in later if messages[index]["role"] == "assistant" and weights.get(index, 1)]
-        trained = trained[-1:] if train_on == "last" else trained
+        trained = trained_turns(messages, in_prompt, train_on)
         for index in later if train_on == "all" else trained:
             if PARTLY_MASKED in messages[index] and weights[index]:
                 raise BadChat(
                     f"message {index + 1} has a loss mask on a part of its turn, and raypack trains on whole turns. "
                     "Give the message one weight, or give ids and a loss mask with kind: tokens"
                 )
-        if odd := [weight for weight in weights.values() if weight not in (0, 1)]:
-            warn(
-                "turn_weight",
-                f"a turn has the weight {odd[0]:g}, and is trained on in full. Only 0 and 1 are honoured.",
-            )
+            if weights.get(index, 1) not in (0, 1):
+                warn(
+                    "turn_weight",
+                    f"message {index + 1} has the weight {weights[index]:g}, and would be trained on in full: a turn "
+                    "is trained on or not. Give it the weight 0 or 1, if need be with input.map: module:function.",
+                )
         try:
             turns = finder.find(text, messages, tools)
         except BadChat as error:
             if train_on != "all" or in_prompt or isinstance(error, LeftOut) or not all(weights.values()):
                 raise
-            return [Rendering(text, len(messages), spans=[(0, len(text))])]
+            everywhere = {turn: [(0, len(text))] for turn in trained}
+            return [Rendering(text, len(messages), spans=[(0, len(text))], trained=everywhere)]
+        by_turn = {turn: turns.spans[turn] for turn in trained}
         for calls in {"tool_calls" in messages[turn] for turn in trained} if self._field.eos is not True else ():
             self._check_stop(finder.endings.of(calls, None).stop, warn)
         if train_on == "all":
             left_out = [index for index, weight in weights.items() if not weight]
             start = _prompt_end(finder, text, messages, tools, turns, in_prompt)
             spans = _all_but(text + turns.closing, turns, start, left_out)
-            return [Rendering(text, len(messages), turns.closing, spans=spans)]
+            return [Rendering(text, len(messages), turns.closing, spans=spans, trained=by_turn)]
         if strange := sorted({messages[index]["role"] for index in later} - _USUAL_ROLES):
             if not turns.spans:
                 raise BadChat(
                     f"no message has the role assistant, so nothing would be trained on; is it {strange[0]!r}?"
                 )
-            warn("unknown_role", f"the role {strange[0]!r} is not trained on. If it is the model's, call it assistant.")
+            if unknown := [role for role in strange if role not in finder.capabilities.roles]:
+                warn(
+                    "unknown_role",
+                    f"the chat template does not know the role {unknown[0]!r}, which would not be trained on. If it is "
+                    "the model's, rename it to assistant with input.map: module:function.",
+                )
         if self._field.turns == "separate":
             return separate(finder, text, turns, messages, tools, trained)
         spans = [span for turn in trained for span in turns.spans[turn]]
-        return [Rendering(text, len(messages), turns.closing, spans=spans)]
+        return [Rendering(text, len(messages), turns.closing, spans=spans, trained=by_turn)]
 
     def _check_words(self, passages: list[Rendering], messages: list[Message], warn: Warn) -> None:
-        """Each message's words must be in the first example that holds the message."""
-        first = 0
+        """Each trained turn's words must be in the example that trains on it."""
         for passage in passages:
-            if lost := first_lost(passage.text, messages[: passage.messages], first):
-                earlier = lost.message + 1 < len(messages) and messages[lost.message]["role"] == "assistant"
-                remedy = "To keep them, give another template, or template_args."
-                if earlier and self._field.turns != "separate" and not self._field.generation_prompt:
-                    remedy += (
-                        " Many templates remove the reasoning of earlier turns; with "
-                        f"fields.{self._name}.turns: separate, each turn is trained with its own."
-                    )
+            text = passage.text
+            turns = {
+                turn: "".join(text[slice(*span)] for span in passage.trained[turn]) for turn in sorted(passage.trained)
+            }
+            if lost := first_lost(text, messages[: passage.messages], turns):
                 where = f"the {lost.key!r} of message {lost.message + 1}, from {excerpt(lost.word)} on"
+                remedy = self._remedy(lost, is_last=lost.message + 1 == len(messages))
                 warn("words_removed", f"the chat template removes words from {where}. {remedy}")
-            first = passage.messages
-        if first < len(messages):
-            words = f"no example holds message {first + 1} or a later one, since no trained turn follows them."
-            warn("after_last_turn", words)
+
+    def _remedy(self, lost: LostWord, is_last: bool) -> str:
+        if lost.key not in ("content", "tool_calls", "reasoning_content", "thinking") and not self._reads(lost.key):
+            return "If they are reasoning, rename the key to reasoning_content with input.map: module:function."
+        if not is_last and self._field.turns != "separate" and self.rewrites_turns():
+            return (
+                f"It rewrites earlier turns. To train on each turn with its own words, set fields.{self._name}.turns: "
+                "separate, which needs a job with one sequence field, and train_on: assistant or last."
+            )
+        return "Give a template that shows them with tokenizer.chat_template: FILE."
 
     def _revealed(self, chat: Rendered) -> Rendered:
         """With the special tokens that the record spells as text again, and the template's own as aliases."""
@@ -248,8 +292,9 @@ class Renderer:
             found = f"in {stop}, and generation stops only at {', '.join(self._stops)}" if stop else "in no token"
             warn(
                 "no_stop_token",
-                f"the assistant's turns end {found}, so the model may not stop. Set fields.{self._name}.stop_tokens if "
-                f"you will stop at another token, or fields.{self._name}.eos: true.",
+                f"the assistant's turns end {found}, so the model would not learn to stop. To train on the EOS after "
+                f"the last turn, set fields.{self._name}.eos: true."
+                + (f" If you will stop at that token, set fields.{self._name}.stop_tokens: {[stop]}." if stop else ""),
             )
 
     def _with_words(self, message: Message, finder: TurnFinder) -> Message:
@@ -288,6 +333,29 @@ class Renderer:
     def _reveal(self, text: str) -> str:
         text = self._special.sub(lambda match: alias(match[0]), text)
         return _HIDDEN.sub(lambda match: self._tokens.get(int(match[1]), match[0]), text)
+
+
+def trained_turns(messages: list[Message], in_prompt: int, train_on: str) -> list[int]:
+    """The assistant's messages that carry the loss. The first `in_prompt` messages never do."""
+    turns = [
+        index
+        for index, message in enumerate(messages[in_prompt:], in_prompt)
+        if message["role"] == "assistant" and (len(message) == 2 or weight_of(message))
+    ]
+    return turns[-1:] if train_on == "last" else turns
+
+
+def _probes(call: Message, result: Message) -> list[list[Message]]:
+    """Made-up chats of several turns, with each thing that templates are known to remove or move."""
+    answer, again = {"role": "assistant", "content": "Answer"}, QUESTION | {"content": "Again"}
+    reasoning = {"reasoning_content": "Thought", "thinking": "Thought", "reasoning": "Thought"}
+    inline = answer | {"content": "<think>\nThought\n</think>\n\nAnswer"}
+    return [
+        [QUESTION, answer | reasoning, again, answer | reasoning],
+        [QUESTION, inline, again, inline],
+        [QUESTION, call | reasoning, result, answer | reasoning, again, answer | reasoning],
+        [{"role": "system", "content": "System"}, QUESTION, answer, again, answer],
+    ]
 
 
 def _check_prompt(finder: TurnFinder, text: str, messages: list[Message], tools: Tools) -> None:

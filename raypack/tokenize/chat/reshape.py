@@ -1,18 +1,22 @@
 """Changes chats before they are tokenized, for `too_long: drop_turns` and `turns: separate`."""
 
 from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from raypack.config.schema import FieldConfig
 from raypack.core.chunk import TOKENS_CUT, Records
 from raypack.core.field import Field
 from raypack.read.fan_out import fan_out
 from raypack.tokenize.chat.columns import read_chats
 from raypack.tokenize.chat.encode import RENDERED, rendered, renderer_of
 from raypack.tokenize.chat.messages import BadChat, Chat
-from raypack.tokenize.chat.render import Rendered, Renderer
+from raypack.tokenize.chat.render import Rendered, Renderer, trained_turns
 from raypack.tokenize.chat.sandbox import within_limits
 from raypack.tokenize.fields.findings import Findings
 from raypack.tokenize.resolve import Tokenizing
@@ -31,6 +35,7 @@ class _ChatField(NamedTuple):
     tokenizer: Tokenizer
     limit: int
     keeps_end: bool  # the oldest exchanges go first
+    config: FieldConfig
 
     def sizes(self, examples: list[Rendered]) -> list[int]:
         ids = (self.tokenizer.encode(strings([own.text]), own.specials).values for own in examples)
@@ -40,20 +45,38 @@ class _ChatField(NamedTuple):
         surely = all(len(own.text.encode()) + self.field.markers < self.limit for own in examples)
         return surely or max(self.sizes(examples)) <= self.limit
 
+    def shortcut(self) -> Callable[[Any], Rendered | None]:
+        """It gives no chat that could be shortened, so under `drop_turns` it takes only those that surely fit."""
+        render = self.renderer.plain_renderer()
+        if self.field.too_long != "drop_turns":
+            return render
+        room = self.limit - self.field.markers
+        return lambda messages: made if (made := render(messages)) and len(made.text.encode()) < room else None
+
+    def render_quietly(self, chat: Chat) -> list[Rendered]:
+        """For a part of a chat whose findings are noted already."""
+        return self.renderer.render(chat, lambda *_: None)
+
 
 def reshape_chats(records: Records, tokenizing: Tokenizing) -> Records:
     """A record for each example, with its chats rendered. Bad records are reported, and left out."""
-    findings, counts = Findings(quiet=tokenizing.quiet), np.ones(len(records.ids), np.int64)
-    made: dict[str, list[list[Rendered]]] = {}
-    cut: dict[str, list[int]] = {}
+    findings, counts = tokenizing.new_findings(), np.ones(len(records.ids), np.int64)
+    made: dict[str, list[Sequence[Any]]] = defaultdict(list)  # by field and record: the examples
+    cut: dict[str, list[Sequence[int]]] = defaultdict(list)  # and the tokens that each has lost
     for names in tokenizing.reshaped_chats:
         group = [_chat_field(field, tokenizing) for field in tokenizing.fields if field.name in names]
-        readers = [read_chats(records, name, tokenizing.configs[name], findings) for name in names]
+        shortcut = group[0].shortcut() if len(group) == 1 else None
+        readers = [read_chats(records, name, tokenizing.configs[name], findings, shortcut) for name in names]
         with within_limits(names[0]):
             for index, chats in enumerate(zip(*readers, strict=True)):
-                for name, (examples, lost) in zip(names, _fitted(group, chats, index, findings), strict=True):
-                    made.setdefault(name, []).append(examples)
-                    cut.setdefault(name, []).append(lost)
+                if type(chats[0]) is Rendered:
+                    made[names[0]].append(chats)
+                    cut[names[0]].append((0,))
+                    continue
+                fitted = _fitted(group, cast(tuple[Chat | None, ...], chats), index, findings)
+                for name, (examples, lost) in zip(names, fitted, strict=True):
+                    made[name].append(examples)
+                    cut[name].append(lost)
                     counts[index] = len(examples)
     parents, ids = np.arange(len(counts)), records.ids
     if any(config.turns == "separate" for config in tokenizing.configs.values()):
@@ -66,24 +89,22 @@ def reshape_chats(records: Records, tokenizing: Tokenizing) -> Records:
     result.ids = ids[good]
     for name in (name for names in tokenizing.reshaped_chats for name in names):
         result.watched[RENDERED + name] = [example for index in kept for example in made[name][index]]
-        later = [[cut[name][index]] + [0] * (len(made[name][index]) - 1) for index in kept]
-        result.watched[TOKENS_CUT + name] = [tokens for own in later for tokens in own]
+        result.watched[TOKENS_CUT + name] = [tokens for index in kept for tokens in cut[name][index]]
     return result
 
 
 def _chat_field(field: Field, tokenizing: Tokenizing) -> _ChatField:
     config, tokenizer = tokenizing.configs[field.name], tokenizing.tokenizers[str(field.tokenizer)]
-    asks_last = bool(config.prompt or config.history or config.generation_prompt) or config.train_on == "last"
-    keeps_end = asks_last or field.truncation_side == "left"
-    return _ChatField(
-        field, renderer_of(field.name, config, tokenizer), tokenizer, tokenizing.limits[field.name], keeps_end
-    )
+    has_prompt = bool(config.prompt or config.generation_prompt) or config.history not in (None, "auto")
+    keeps_end = has_prompt or config.train_on == "last" or field.truncation_side == "left"
+    renderer = renderer_of(field.name, config, tokenizer)
+    return _ChatField(field, renderer, tokenizer, tokenizing.limits[field.name], keeps_end, config)
 
 
 def _fitted(
     group: list[_ChatField], chats: tuple[Chat | None, ...], index: int, findings: Findings
-) -> list[tuple[list[Rendered], int]]:
-    """For each field: a record's examples, and the tokens that were dropped. All drop the same exchanges."""
+) -> list[tuple[list[Rendered], list[int]]]:
+    """For each field: a record's examples, and the tokens that each has lost. All drop the same exchanges."""
     whole = [
         rendered(own.renderer, own.field.name, findings, index, chat) for own, chat in zip(group, chats, strict=True)
     ]
@@ -97,23 +118,61 @@ def _fitted(
     @cache
     def without(count: int) -> list[list[Rendered]] | None:
         try:
-            made = [
-                own.renderer.render(_shortened(chat, count, own.keeps_end), lambda *_: None) for own, chat in present
-            ]
+            made = [own.render_quietly(_shortened(chat, count, own.keeps_end)) for own, chat in present]
         except BadChat:
             return None
         return made if fit(made) else None
 
     if len(present) == len(group) and index not in findings.problems and not fit(whole):
+        if group[0].config.turns == "separate":
+            try:
+                return [_with_shorter_histories(*present[0]) or (whole[0], [0] * len(whole[0]))]
+            except BadChat as error:
+                findings.problems[index] = f"field {group[0].field.name}: {error}"
         exchanges = min(len(_exchanges(chat)) for _, chat in present)
         fewest = bisect_left(range(exchanges), True, lo=min(1, exchanges), key=lambda count: bool(without(count)))
         for count in range(max(1, fewest - LONGER_TRIED), min(fewest + 1, exchanges)):
             if shorter := without(count):
                 return [
-                    (made, max(1, sum(own.sizes(before)) - sum(own.sizes(made))))
+                    (made, [max(1, sum(own.sizes(before)) - sum(own.sizes(made)))])
                     for own, before, made in zip(group, whole, shorter, strict=True)
                 ]
-    return [(examples, 0) for examples in whole]
+    return [(examples, [0] * len(examples)) for examples in whole]
+
+
+def _with_shorter_histories(chat_field: _ChatField, given: Chat) -> tuple[list[Rendered], list[int]] | None:
+    """Each trained turn after as many exchanges as fit before it, and the tokens that each example has lost.
+
+    A turn that does not fit even with its own exchange alone stays too long. Gives None if no turn is trained.
+    """
+    chat = chat_field.renderer.suited(given)
+    messages = chat.prompt + chat.reply
+
+    def part(first: int, last: int, dropped: int) -> Chat:
+        whole = chat._replace(prompt=messages[:first], reply=messages[first : last + 1])
+        return _shortened(whole, dropped, keeps_end=True) if dropped else whole
+
+    def fewest_dropped(turn: int) -> int | None:
+        exchanges = max(len(_exchanges(part(turn, turn, 0))), 1)
+        fewest = bisect_left(
+            range(exchanges),
+            True,
+            key=lambda count: chat_field.fits(chat_field.render_quietly(part(turn, turn, count))),
+        )
+        return fewest if fewest < exchanges else None
+
+    examples: list[Rendered] = []
+    lost: list[int] = []
+    for dropped, run in groupby(trained_turns(messages, len(chat.prompt), chat_field.config.train_on), fewest_dropped):
+        turns = list(run)
+        made = chat_field.render_quietly(part(turns[0], turns[-1], dropped or 0))
+        examples += made
+        if dropped:
+            before = sum(chat_field.sizes(chat_field.render_quietly(part(turns[0], turns[-1], 0))))
+            lost += [max(1, (before - sum(chat_field.sizes(made))) // len(made))] * len(made)
+        else:
+            lost += [0] * len(made)
+    return (examples, lost) if examples else None
 
 
 def _exchanges(chat: Chat) -> list[int]:
@@ -129,7 +188,7 @@ def _exchanges(chat: Chat) -> list[int]:
 def _shortened(chat: Chat, count: int, keeps_end: bool) -> Chat:
     """Without so many exchanges. System messages stay, unless they follow all that is kept."""
     starts, messages = _exchanges(chat), chat.prompt + chat.reply
-    if not keeps_end:
+    if not keeps_end and not chat.prompt:
         return chat._replace(reply=messages[: starts[-count]])
     kept = [at for at, own in enumerate(messages) if at >= starts[count] or own["role"] in ("system", "developer")]
     prompt = [messages[at] for at in kept if at < len(chat.prompt)]

@@ -4,6 +4,7 @@ Many templates rewrite a turn once others follow it, most often by removing its 
 in the text that ends with it, or in a longer text that starts with the very same characters.
 """
 
+import re
 from dataclasses import dataclass, field
 
 from raypack.tokenize.chat.messages import BadChat, Message
@@ -11,6 +12,8 @@ from raypack.tokenize.chat.turns import Span, Tools, TurnFinder, Turns
 
 HEADER_CHARACTERS = 16  # that stand for a turn's header in a template without special tokens
 MOST_OPENING_CHARACTERS = 64  # that a generation prompt adds to the header, such as an opening tag for reasoning
+
+_TAG = re.compile(r"</?\w+>")
 
 
 @dataclass
@@ -22,6 +25,7 @@ class Rendering:
     closing: str = ""  # the stop token that its last turn lacks
     turns: dict[int, list[Span]] = field(default_factory=dict)  # where it has turns that it may train on
     spans: list[Span] = field(default_factory=list)  # what it does train on
+    trained: dict[int, list[Span]] = field(default_factory=dict)  # the same, by message
 
 
 def separate(
@@ -33,33 +37,42 @@ def separate(
         prompt = finder.prompt(messages[:turn], tools)
         text = whole if turn + 1 == len(messages) else finder.template.render(messages[: turn + 1], tools)
         latest = passages[-1]
-        if (spans := latest.turns.get(turn)) and _is_unchanged(latest.text, spans, text, prompt):
+        if (spans := latest.turns.get(turn)) and _is_unchanged(finder, latest.text, spans, text, prompt):
             latest.spans += spans
+            latest.trained[turn] = spans
             continue
         own = _ending_with(finder, text, prompt, messages[: turn + 1], tools)
+        own.trained[turn] = list(own.spans)
         needed = (own.text + own.closing)[: own.spans[-1][1] if own.spans else 0]
         if host := next((one for one in passages if (one.text + one.closing).startswith(needed)), None):
             host.spans += own.spans
+            host.trained |= own.trained
         else:
             passages.append(own)
-    return [passage for passage in reversed(passages) if passage.spans] or passages[:1]
+    return [passage for passage in reversed(passages) if passage.trained] or passages[:1]
 
 
-def _is_unchanged(longer: str, spans: list[Span], text: str, prompt: str) -> bool:
+def _is_unchanged(finder: TurnFinder, longer: str, spans: list[Span], text: str, prompt: str) -> bool:
     """Whether a longer text has a turn as the text that ends with it does. It saves finding the turn there."""
-    return text.startswith(longer[: spans[-1][1]]) and _same_history(longer[: spans[0][0]], prompt)
+    return text.startswith(longer[: spans[-1][1]]) and _same_history(finder, longer[: spans[0][0]], prompt)
 
 
-def _same_history(head: str, prompt: str) -> bool:
-    """The generation prompt may end a little before or after the place where the turn starts."""
-    return prompt.startswith(head) or head.startswith(prompt)
+def _same_history(finder: TurnFinder, head: str, prompt: str) -> bool:
+    """The generation prompt may end a little before or after the place where the turn starts.
+
+    It may also open the reasoning where a turn without any closes it, so that the two end in other tags.
+    """
+    if prompt.startswith(head) or head.startswith(prompt):
+        return True
+    shared = finder.endings.shared(head, prompt)
+    return not _TAG.sub("", head[shared:] + prompt[shared:]).strip()
 
 
 def _ending_with(finder: TurnFinder, text: str, prompt: str, messages: list[Message], tools: Tools) -> Rendering:
     """The passage that trains on the last message. gpt-oss's template changes the history once that is there."""
     turns = finder.find(text, messages, tools)
     spans = turns.spans[len(messages) - 1]
-    if not spans or _same_history(head := text[: spans[0][0]], prompt):
+    if not spans or _same_history(finder, head := text[: spans[0][0]], prompt):
         return Rendering(text, len(messages), turns.closing, turns.spans, list(spans))
     last_token = max((match.start() for match in finder.controls.finditer(head)), default=-HEADER_CHARACTERS)
     before, header, after = prompt.rpartition(head[last_token:])

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -122,6 +122,20 @@ class Reference:
                 yield cut, len(before)
             tries = 0 if clean else (tries + 1) % CUT_TRIES
             position = cut + (1 if tries else MOST_BYTES_A_CALL)
+
+
+def with_aliased_specials(definition: bytes, special_tokens: Collection[str]) -> bytes:
+    """A Unigram or word-level tokenizer.json with the same ids, in which each special token is spelt as its alias."""
+    spec, aliases = msgspec.json.decode(definition), {token: alias(token) for token in special_tokens}
+    model = spec["model"]
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {aliases.get(token, token): token_id for token, token_id in model["vocab"].items()}
+        model["unk_token"] = aliases.get(model["unk_token"], model["unk_token"])
+    else:
+        model["vocab"] = [[aliases.get(piece, piece), score] for piece, score in model["vocab"]]
+    for token in spec.get("added_tokens") or ():
+        token["content"] = aliases.get(token["content"], token["content"])
+    return msgspec.json.encode(spec)
 
 
 def _add_aliases(tokenizer: Any, definition: bytes) -> dict[str, str]:

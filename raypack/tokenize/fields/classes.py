@@ -1,8 +1,11 @@
 """Class names to ids, for a value field or for tags."""
 
+import ast
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from raypack.core.chunk import RecordColumn
@@ -42,9 +45,34 @@ def unknown_class(name: str, value: Any, classes: Sequence[str]) -> str:
     return f"field {name} holds {excerpt(value)}, which is not one of its classes ({known})"
 
 
-def class_ids(column: RecordColumn, name: str, classes: Sequence[str], problems: Problems) -> pa.Array:
-    numbers: dict[str | None, int] = {own: number for number, own in enumerate(classes)}
+def holds_lists(column: RecordColumn) -> bool:
+    """Whether records have any number of classes, and not just one."""
+    return any(isinstance(as_classes(value), list) for value in as_list(column))
+
+
+def as_classes(value: Any) -> Any:
+    """A cell that spells a list, as JSON or as Python prints it, is that list."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            return ast.literal_eval(value)
+    return value
+
+
+def class_values(
+    column: RecordColumn, name: str, classes: Sequence[str], kind: pa.DataType, problems: Problems
+) -> pa.Array:
+    """Each record's class id or, if `kind` is a list type, a vector with 1 for each of its classes."""
+    numbers: dict[str | None, int] = {known: number for number, known in enumerate(classes)}
     values = as_list(column)
+    if kind != pa.int64():
+        vectors = np.zeros((len(values), len(classes)), np.float32)
+        for index, value in enumerate(map(as_classes, values)):
+            for item in value if isinstance(value, list) else [value]:
+                if (number := numbers.get(class_name(item))) is None:
+                    problems.setdefault(index, unknown_class(name, item, classes))
+                else:
+                    vectors[index, number] = 1
+        return pa.FixedSizeListArray.from_arrays(pa.array(vectors.ravel()), len(classes))
     ids = [numbers.get(class_name(value)) for value in values]
     for index in (index for index, own in enumerate(ids) if own is None):
         problems.setdefault(index, unknown_class(name, values[index], classes))

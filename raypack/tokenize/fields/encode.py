@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raypack.config.columns import parse_template, templates_of, unfilled, usual_extras
-from raypack.config.schema import FieldConfig
+from raypack.config.columns import parse_template, templates_of, unfilled
+from raypack.config.schema import FieldConfig, PromptTemplate
 from raypack.core.chunk import Records
 from raypack.core.field import Field
 from raypack.core.ragged import Ragged
+from raypack.tokenize.chat.unread import unread_columns
 from raypack.tokenize.engines.engine import ALIAS_STEM, Specials, alias, any_of
 from raypack.tokenize.fields.findings import Findings
 from raypack.tokenize.fields.markers import add_markers, collect_marked
 from raypack.tokenize.fields.masks import trained_mask
 from raypack.tokenize.fields.text import as_list, field_text
-from raypack.tokenize.fields.unread import unread_columns
 from raypack.tokenize.strings import bytes_of, strings
 from raypack.tokenize.tokenizer import Tokenizer
 
@@ -38,20 +38,20 @@ def checked_texts(
     records: Records, field: Field, config: FieldConfig, tokenizer: Tokenizer, findings: Findings
 ) -> tuple[pa.Array, Any, Specials]:
     """As `field_text`, and how the tokenizer is to read special tokens in them."""
-    _warn_of_unfilled(records, field.name, config, findings)
-    for index, unread in unread_columns(records, usual_extras(field.name, config)).items():
-        for column, words in unread:
-            findings.warn(field.name, index, f"unread_{column}", words)
+    _note_unfilled(records, field.name, config, findings)
+    for index, unread in unread_columns(records, field.name, config).items():
+        for column in unread:
+            findings.add(field.name, index, column.kind, column.message)
     smiles, specials = tokenizer.split == "smiles", tokenizer.special_text
     texts, prompt_bytes = field_text(records, field.name, config, findings.problems, smiles)
     mode: Specials = specials
     if specials == "text":
         own = own_specials(config, tokenizer)
         typed = _typed(texts, tuple(tokenizer.special_tokens), own)
-        spelled_out = {token for token in set(typed.values()) if not is_itself(tokenizer, token)}
+        spelled_out = {token for token in set(typed.values()) if not _is_itself(tokenizer, token)}
         for index, token in typed.items():
             if token in spelled_out:
-                findings.warn(field.name, index, "special_text", token)
+                findings.add(field.name, index, "special_text", token)
         mode = "text" if not own else "alias" if typed else "token"
     if mode == "alias":
         for index in _typed(texts, (ALIAS_STEM,), Counter()):
@@ -121,12 +121,28 @@ def _spellings(tokens: tuple[str, ...]) -> list[_Spelling]:
     return [_Spelling(list(own)) for _, own in groupby(encoded, itemgetter(0))]
 
 
-def is_itself(tokenizer: Tokenizer, token: str) -> bool:
-    """Unigram models also hold special tokens as ordinary pieces, and a vocabulary's `<unk>` is unknown anyway."""
+def _is_itself(tokenizer: Tokenizer, token: str) -> bool:
+    """A vocabulary's `<unk>` is unknown anyway."""
     return tokenizer.special_tokens[token] in tokenizer.encode(strings([token]), "text").values
 
 
-def _warn_of_unfilled(records: Records, name: str, config: FieldConfig, findings: Findings) -> None:
+def note_null_columns(records: Records, name: str, config: FieldConfig, findings: Findings) -> None:
+    """Finds the records whose text would be lost because one column of their prompt or template is null."""
+    own = parse_template(config.template)[1] if config.template else [config.column or name]
+    prompt = parse_template(config.prompt.template)[1] if isinstance(config.prompt, PromptTemplate) else []
+    prompt += [config.prompt] if isinstance(config.prompt, str) else []
+    for column in prompt + own if prompt or config.template else ():
+        values = records.columns[column]
+        if not (None in values if isinstance(values, list) else values.null_count):
+            continue
+        words = f'the column {column!r} is null. To read that as no text, set input.defaults: {{{column}: ""}}.'
+        texts = zip(as_list(values), *(as_list(records.columns[other]) for other in own), strict=True)
+        for index, (value, *parts) in enumerate(texts):
+            if value is None and any(parts):
+                findings.add(name, index, "null_column", words)
+
+
+def _note_unfilled(records: Records, name: str, config: FieldConfig, findings: Findings) -> None:
     for column, spelling in unfilled(config).items():
         values = as_list(records.watched.get(column, records.columns.get(column, [])))
         words = (
@@ -134,4 +150,4 @@ def _warn_of_unfilled(records: Records, name: str, config: FieldConfig, findings
             f"name in single braces, as in {{{column}}}, and takes no index or format."
         )
         for index in (index for index, value in enumerate(values) if value is not None):
-            findings.warn(name, index, f"unfilled_{column}", words)
+            findings.add(name, index, "unfilled_placeholder", words)

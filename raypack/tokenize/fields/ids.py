@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raypack.config.columns import token_extras
 from raypack.config.schema import FieldConfig
 from raypack.core.chunk import RecordColumn, Records
 from raypack.core.field import IGNORE, Field
 from raypack.core.ragged import BoolArray, Ragged, offsets_of
-from raypack.tokenize.fields.findings import Findings, Problems
+from raypack.tokenize.fields.findings import Problems
 from raypack.tokenize.fields.markers import add_markers, lacking_markers, surround
 from raypack.tokenize.fields.text import as_list, excerpt
 from raypack.tokenize.tokenizer import Tokenizer
@@ -20,57 +19,70 @@ _TOO_BIG = 2**31
 
 
 def encode_ids(
-    records: Records, field: Field, config: FieldConfig, tokenizer: Tokenizer | None, findings: Findings
+    records: Records, field: Field, config: FieldConfig, tokenizer: Tokenizer | None, problems: Problems
+) -> tuple[Ragged, Ragged | None]:
+    """As `read_masked_ids`, checked against the tokenizer and with the field's markers."""
+    ids, trained = read_masked_ids(records, field.name, config, problems)
+    if field.masked and trained is None:  # beside a dataset that has a mask
+        trained = Ragged(np.ones(len(ids.values), bool), ids.offsets)
+    if tokenizer and field.role != "tags" and ids.values.max(initial=0) >= tokenizer.vocab_size:
+        for index in np.flatnonzero((largest := ids.maxima()) >= tokenizer.vocab_size).tolist():
+            problems.setdefault(
+                index,
+                f"field {field.name} holds the id {largest[index]}, and {tokenizer.name} has ids up to "
+                f"{tokenizer.vocab_size - 1}. Name the tokenizer that made the ids, or none",
+            )
+    return add_markers(ids, trained, field.start_marker, field.end_marker)
+
+
+def read_masked_ids(
+    records: Records, name: str, config: FieldConfig, problems: Problems
 ) -> tuple[Ragged, Ragged | None]:
     """The ids without the padding that an attention mask shows, and their loss mask if a column gives one."""
-    problems, name = findings.problems, field.name
-    ids = read_ids(records.columns[config.column or name], name, field.role == "tags", problems)
-
-    def beside(column: str) -> np.ndarray:
-        other = read_ids(_as_numbers(records.columns[column]), f"{name}'s column {column}", True, problems)
-        for index in np.flatnonzero(other.lengths != ids.lengths).tolist():
-            problems.setdefault(
-                index, f"field {name} has {ids.lengths[index]} ids, and {other.lengths[index]} in {column}"
-            )
-        return _as_long_as(ids, other)
+    ids = read_ids(records.columns[config.column or name], name, config.role == "tags", problems)
 
     def refuse(cells: np.ndarray, reason: str) -> None:
         for index in np.flatnonzero(Ragged(cells, ids.offsets).sums()).tolist():
             problems.setdefault(index, f"field {name}: {reason}")
 
-    def flags(column: str) -> np.ndarray:
-        cells = beside(column)
-        refuse((cells != 0) & (cells != 1), f"{column} holds another value than 0 and 1")
+    def flags(key: str) -> np.ndarray:
+        cells = _beside(records, name, config, key, ids, problems)
+        refuse((cells != 0) & (cells != 1), f"{config.column_of(key)} holds another value than 0 and 1")
         return cells == 1
 
-    trained = np.ones(len(ids.values), bool) if field.masked else None
-    if config.labels:
-        labels = beside(config.labels)
-        trained = labels != IGNORE
-        refuse(trained & (labels != ids.values), f"{config.labels} differ from the ids. They must not be shifted")
-    if config.loss_mask:
-        trained = trained & flags(config.loss_mask)
-    if config.attention_mask:
-        real = flags(config.attention_mask)
+    real = flags("attention_mask") if config.column_of("attention_mask") else None
+    masks = []
+    if column := config.column_of("labels"):
+        labels = _beside(records, name, config, "labels", ids, problems)
+        masks.append(labels != IGNORE)
+        refuse(masks[0] & (labels != ids.values), f"{column} differ from the ids. They must not be shifted")
+    if config.column_of("loss_mask"):
+        masks.append(flags("loss_mask"))
+    if masks[1:] and config.is_automatic("labels"):
+        # A record may have just one of the two.
+        has_both = np.logical_and(*(Ragged(~mask, ids.offsets).sums() > 0 for mask in masks)).repeat(ids.lengths)
+        refuse(
+            (masks[0] != masks[1]) & has_both & (True if real is None else real),
+            f"the columns {column!r} and {config.loss_mask!r} mask different tokens. To use one of them, set "
+            f"fields.{name}.labels: null or fields.{name}.loss_mask: null",
+        )
+    trained = np.logical_and.reduce(masks) if masks else None
+    if real is not None:
         ids = Ragged(ids.values[real], offsets_of(Ragged(real, ids.offsets).sums()))
         trained = None if trained is None else trained[real]
-    if tokenizer and field.role != "tags" and ids.values.max(initial=0) >= tokenizer.vocab_size:
-        for index in np.flatnonzero((largest := ids.maxima()) >= tokenizer.vocab_size).tolist():
-            problems.setdefault(
-                index,
-                f"field {name} holds the id {largest[index]}, and {tokenizer.name} has ids up to "
-                f"{tokenizer.vocab_size - 1}. Name the tokenizer that made the ids, or none",
-            )
-    for column, key in token_extras(name, config).items():
-        unread = read_ids(_as_numbers(records.watched.get(column, [])), name, True, {})
-        for index in np.flatnonzero(
-            Ragged(unread.values == (IGNORE if key == "labels" else 0), unread.offsets).sums()
-        ).tolist():
-            words = f"the column {column!r} masks tokens, and is not read. To use it, set fields.{name}.{key}: {column}"
-            findings.warn(name, index, f"unread_{column}", words)
-    return add_markers(
-        ids, None if trained is None else Ragged(trained, ids.offsets), field.start_marker, field.end_marker
-    )
+    return ids, None if trained is None else Ragged(trained, ids.offsets)
+
+
+def _beside(records: Records, name: str, config: FieldConfig, key: str, ids: Ragged, problems: Problems) -> np.ndarray:
+    """The numbers in a key's column, one for each id. A record may lack a column that `auto` found."""
+    column = str(config.column_of(key))
+    numbers = read_numbers((records.watched | records.columns)[column], f"{name}'s column {column}", problems)
+    wrong = (numbers.lengths != ids.lengths) & ((numbers.lengths > 0) | (not config.is_automatic(key)))
+    for index in np.flatnonzero(wrong).tolist():
+        problems.setdefault(
+            index, f"field {name} has {ids.lengths[index]} ids, and {numbers.lengths[index]} in {column}"
+        )
+    return as_long_as(ids, numbers, missing=ids.values if key == "labels" else 1)
 
 
 class GivenTokens(NamedTuple):
@@ -82,13 +94,12 @@ class GivenTokens(NamedTuple):
 
 def given_tokens(records: Records, field: Field, config: FieldConfig) -> GivenTokens | None:
     """None where the examples are the records' ids as they are."""
-    if not config.attention_mask and not field.markers:
+    if not config.column_of("attention_mask") and not field.markers:
         return None
     ids = read_ids(records.columns[config.column or field.name], "", field.role == "tags", {})
     real = np.ones(len(ids.values), bool)
-    if config.attention_mask:
-        mask = read_ids(_as_numbers(records.columns[config.attention_mask]), "", True, {})
-        real = _as_long_as(ids, mask) == 1
+    if config.column_of("attention_mask"):
+        real = _beside(records, field.name, config, "attention_mask", ids, {}) == 1
     kept = Ragged(ids.values[real], offsets_of(Ragged(real, ids.offsets).sums()))
     own = surround(
         Ragged(np.ones(len(kept.values), bool), kept.offsets),
@@ -99,23 +110,25 @@ def given_tokens(records: Records, field: Field, config: FieldConfig) -> GivenTo
     return GivenTokens(Ragged(real, ids.offsets), own.values)
 
 
-def _as_long_as(ids: Ragged, other: Ragged) -> np.ndarray:
-    """The other's values, with zeros for a record in which the two differ in length."""
-    cells, same = np.zeros(len(ids.values), np.int32), other.lengths == ids.lengths
+def as_long_as(ids: Ragged, other: Ragged, missing: int | np.ndarray) -> np.ndarray:
+    """The other's values, with `missing` for a record in which the two differ in length."""
+    if np.array_equal(other.offsets, ids.offsets):
+        return other.values
+    cells, same = np.full(len(ids.values), missing, np.int32), other.lengths == ids.lengths
     cells[same.repeat(ids.lengths)] = other.values[same.repeat(other.lengths)]
     return cells
 
 
-def _as_numbers(column: RecordColumn) -> RecordColumn:
-    """Masks are also saved as booleans, or as floats."""
-    if _is_integer_lists(column):
-        return column
-    return [
-        [int(cell) if cell in (0, 1) else cell for cell in value]
-        if isinstance(value, list) and value and type(value[0]) is not int
-        else value
-        for value in as_list(column)
-    ]
+def read_numbers(column: RecordColumn, name: str, problems: Problems) -> Ragged:
+    """A column of labels, lengths or flags. Masks are also saved as booleans, or as floats."""
+    if not _is_integer_lists(column):
+        column = [
+            [int(cell) if cell in (0, 1) else cell for cell in value]
+            if isinstance(value, list) and value and type(value[0]) is not int
+            else value
+            for value in as_list(column)
+        ]
+    return read_ids(column, name, True, problems)
 
 
 def read_ids(column: RecordColumn, name: str, tags: bool, problems: Problems) -> Ragged:

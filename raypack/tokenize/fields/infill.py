@@ -66,10 +66,7 @@ def _drawn(infill: Infill, what: str, share: float, example_ids: Int64Array) -> 
 
 
 class _Documents:
-    """The documents that infill rearranges.
-
-    Those of a chunk that are transformed.
-    """
+    """Those documents of a chunk that infill rearranges."""
 
     def __init__(
         self,
@@ -84,6 +81,7 @@ class _Documents:
         self.texts: dict[int, str] = {record: texts[record].as_py() for record in records}
         self._ids, self._field, self._infill, self._tokenizer, self._mode = ids, field, infill, tokenizer, mode
         self._suffix_first = _drawn(infill, "order", infill.spm_rate, ids)
+        self._continuation = tokenizer.continuation_mark()
         spelled = spellings(tokenizer.special_tokens, mode)
         self._specials, self._reach = any_of(spelled), max(map(len, spelled), default=0)
 
@@ -107,7 +105,7 @@ class _Documents:
         return [Piece(record, *own) for own in pairwise(edges)]
 
     def transformed(self, pieces: list[Piece]) -> list[np.ndarray]:
-        parts = self._tokenizer.encode(strings([part for piece in pieces for part in self._parts(piece)]), self._mode)
+        parts = self._encode([part for piece in pieces for part in self._parts(piece)])
         own_end = self._infill.end_token
         markers = (
             self._field.start_marker,
@@ -122,8 +120,22 @@ class _Documents:
             results.append(np.concatenate([start, pre, *body, middle, end]))
         return results
 
+    def _encode(self, parts: list[str]) -> list[np.ndarray]:
+        """Each piece's three parts, of which only the first that has text starts a new word."""
+        mark, skipped = self._continuation
+        continues = [bool(mark and part and any(parts[at - at % 3 : at])) for at, part in enumerate(parts)]
+        texts = [mark + part if marked else part for part, marked in zip(parts, continues, strict=True)]
+        ids = self._tokenizer.encode(strings(texts), self._mode)
+        encoded = [ids[at][len(skipped) :] if marked else ids[at] for at, marked in enumerate(continues)]
+        for at in np.flatnonzero(continues).tolist():
+            if ids[at][: len(skipped)].tolist() != skipped:  # the mark has merged with the text
+                encoded[at] = self._tokenizer.encode(strings([parts[at]]), self._mode)[0]
+        return encoded
+
     def _parts(self, piece: Piece) -> list[str]:
         record, start, stop = piece
         draws = (randomness.key("infill", self._infill.seed, int(self._ids[record]), start, own) for own in range(2))
         cuts = sorted(max(self.allowed(record, start + draw % (stop - start + 1)), start) for draw in draws)
+        if self._continuation[0]:  # such a tokenizer may drop a space that ends a text
+            cuts = [start + len(self.texts[record][start:cut].rstrip()) for cut in cuts]
         return [self.texts[record][begin:end] for begin, end in pairwise([start, *cuts, stop])]

@@ -44,7 +44,8 @@ def field_text(
         return _join([text], missing), None
     if isinstance(field.prompt, CommonStart):
         other, no_other = _column_text(records, field.prompt.common_with, problems)
-        shared = np.fromiter(map(_common_start, text.to_pylist(), other.to_pylist()), np.int64, len(text))
+        starts = map(common_start, text.to_pylist(), other.to_pylist())
+        shared = np.fromiter((len(start.encode()) for start in starts), np.int64, len(text))
         missing = missing | no_other | (shared == bytes_of(text).lengths)
         return _join([text], missing), np.where(missing, 0, shared)
     if isinstance(field.prompt, str):
@@ -69,16 +70,16 @@ def fill(
     return _join(parts, missing), missing
 
 
-def _common_start(own: str, other: str) -> int:
-    """In bytes, up to the last whole word that both have, so that both answers start at the same token.
+def common_start(own: str, other: str) -> str:
+    """What two texts share, up to its last whole word, so that both answers start at the same token.
 
-    >>> _common_start("Q: it is red", "Q: it is rare"), _common_start("Q: it is", "Q: it is not")
-    (8, 8)
+    >>> common_start("Q: it is red", "Q: it is rare"), common_start("Q: it is", "Q: it is not")
+    ('Q: it is', 'Q: it is')
     """
     shared = commonprefix([own, other])  # noqa: RUF071 - these are no paths
     if any(text[len(shared) :][:1].isalnum() for text in (own, other)):
         shared = re.sub(r"(?<!\w)[^\W\u0e00-\U0010ffff]+\Z", "", shared)  # later scripts may put no space between words
-    return len(shared.rstrip(" ").encode())
+    return shared.rstrip(" ")
 
 
 def _molecules(texts: pa.Array) -> pa.Array:

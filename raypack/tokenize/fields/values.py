@@ -1,7 +1,6 @@
 """Fields of `kind: value`: one Arrow type for the whole job, inferred from a sample or given."""
 
 import json
-import logging
 import math
 import re
 from collections.abc import Sequence
@@ -28,10 +27,10 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 _DECIMAL = re.compile(r"-?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|-?inf|nan|NaN")
 _DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+")
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}(\.[0-9]{3})+(,[0-9]+)?")
+_WRITTEN_NUMBER = re.compile(r"-?[0-9]+(,[0-9]+|(,[0-9]{3})+(\.[0-9]+)?|(\.[0-9]{3})+,[0-9]+)")
+_CODE = re.compile(r"(?=.*[0-9])[\w+#:/-]+|[0-9]+(\.[0-9]+){2,}")
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 _ARROW_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
-
-log = logging.getLogger("raypack")
 
 
 def infer_type(name: str, dtype: str, samples: Sequence[tuple[RecordColumn, bool]]) -> pa.DataType:
@@ -50,7 +49,7 @@ def infer_type(name: str, dtype: str, samples: Sequence[tuple[RecordColumn, bool
         return element
     kind = _widest(kinds)
     if element is None and pa.types.is_string(kind):
-        _warn_of_numbers(name, [value for column in columns if isinstance(column, list) for value in column])
+        _refuse_stray_text(name, [value for column in columns if isinstance(column, list) for value in column])
     if not is_list(kind):
         return element or kind
     if dtype == "string" and all(all_text for _, all_text in samples):
@@ -62,15 +61,21 @@ def infer_type(name: str, dtype: str, samples: Sequence[tuple[RecordColumn, bool
     return pa.list_(element, sizes.pop()) if fixed else pa.list_(element)
 
 
-def _warn_of_numbers(name: str, values: Sequence[Any]) -> None:
-    """One "n/a" among scores, or a decimal comma, makes strings of a whole field. Codes such as "007" need that."""
+def _refuse_stray_text(name: str, values: Sequence[Any]) -> None:
+    """One "n/a" among scores would make strings of a whole field. Ids and codes such as "007" need just that."""
+    numbers = sum(type(value) in (int, float) for value in values)
     texts = [value for value in values if isinstance(value, str)]
-    if texts and (any(type(value) in (int, float) for value in values) or all(map(_DECIMAL_COMMA.fullmatch, texts))):
-        cause = f"Field {name} is stored as strings, because {excerpt(texts[0])} is not read as a number."
-        log.warning("%s Mend the input, or set fields.%s.dtype: string.", cause, name)
+    has_fractions = any(type(value) is float for value in values)
+    stray = [text for text in texts if has_fractions or not _CODE.fullmatch(text)]
+    if stray and (numbers >= len(texts) or all(map(_WRITTEN_NUMBER.fullmatch, texts))):
+        fix = "Set input.decimal_mark to ',' or '.'" if _WRITTEN_NUMBER.fullmatch(stray[0]) else "Mend the input"
+        raise InputError(
+            f"Field {name} seems to hold numbers, but {excerpt(stray[0])} is not read as one. {fix}. To store the "
+            f"field as text, set fields.{name}.dtype: string."
+        )
 
 
-def warn_of_separators(column: RecordColumn, name: str, findings: Findings) -> None:
+def note_number_formats(column: RecordColumn, name: str, findings: Findings) -> None:
     """For a file with semicolons, whose writer may have meant 1200 by `1.200`, and 3.5 by `3,5`."""
     cells = [cell.strip() if isinstance(cell, str) else "" for cell in as_list(column)]
     has_points = any(_DECIMAL.fullmatch(cell) and "." in cell and not _GROUPED.fullmatch(cell) for cell in cells)
@@ -79,10 +84,10 @@ def warn_of_separators(column: RecordColumn, name: str, findings: Findings) -> N
             _GROUPED.fullmatch(cell) and not (has_points and _DECIMAL.fullmatch(cell))
         ):
             words = (
-                f"{cell!r} looks like a number with a decimal comma or a point between thousands, and is not read as "
-                f"one. Save the file with decimal points and no grouping, or set fields.{name}.dtype."
+                f"{cell!r} looks like a number with a decimal comma, or with a point between thousands. If so, set "
+                'input.decimal_mark: ",", and otherwise input.decimal_mark: ".".'
             )
-            findings.warn(name, index, "number_format", words)
+            findings.add(name, index, "number_format", words)
 
 
 def parse_cell(cell: Any) -> Any:

@@ -93,7 +93,7 @@ def aligned_tags(
                 )
     offsets, spoken = offsets_of(sizes.values), sizes.values > 0
     for index in np.flatnonzero(Ragged(~spoken, sizes.offsets).sums()).tolist():
-        findings.warn(name, index, "lost_tag", "one of its words gives no token, so that word's tag is left out.")
+        findings.add(name, index, "lost_tag", "one of its words gives no token, so that word's tag is left out.")
     labels = np.full(offsets[-1], IGNORE, np.int32)
     labels[offsets[:-1][spoken]] = tags[spoken]
     return _marked(Ragged(labels, offsets[sizes.offsets]), field)

@@ -15,7 +15,6 @@ from tests.random_jobs.checks.rows import check_row, same
 from tests.random_jobs.reference.examples import split
 from tests.random_jobs.reference.fields import IGNORE, Token, sequence_fields
 from tests.random_jobs.reference.objectives import undo_infill
-from tests.random_jobs.reference.records import identity
 from tests.random_jobs.reference.tensors import Segment
 
 
@@ -56,8 +55,8 @@ def check_datasets(job, outcomes):
     examples = _match_examples(places, outcomes, held_out=ids[1] if validation else [])
     sources = {place["example_id"]: place["source"] for place in places}
     if validation:
-        sides = [{identity(examples[number].record, job.settings, validation) for number in side} for side in ids]
-        assert not sides[0] & sides[1], "copies of a record are on both sides of the split"
+        sides = [{examples[number].split_key for number in side} for side in ids]
+        assert not sides[0] & sides[1], "one prompt or text is on both sides of the split"
     return [_check_contents(job, shards, examples, sources) for shards in stored]
 
 

@@ -6,9 +6,16 @@ import pyarrow.parquet as pq
 
 import raypack
 
+USUAL_COLUMNS = ["system", "labels", "response_mask", "attention_mask"]
+
 
 def fresh(job, overwrite=False, **changes):
-    return raypack.run(raypack.Config(**job.settings | changes), overwrite=overwrite)
+    """A key that names one of the usual columns is left out, since raypack must find those by itself."""
+    fields = {
+        name: {key: value for key, value in keys.items() if value not in USUAL_COLUMNS}
+        for name, keys in job.settings["fields"].items()
+    }
+    return raypack.run(raypack.Config(**job.settings | {"fields": fields} | changes), overwrite=overwrite)
 
 
 def over_other_chunks(job):

@@ -83,7 +83,7 @@ def masked(chance):
 
 
 def spans(chance):
-    objective = {"name": "spans", "anywhere": chance.happens(0.5), **chance.some(0.6, rate=[0.3], mean_span=[1, 2])}
+    objective = {"name": "spans", **chance.some(0.6, anywhere=[True, False], rate=[0.3], mean_span=[1, 2])}
     name = chance.name()
     return text_task(chance, {name: {"objective": objective}}, [name], too_long=("split", *CUTTING))
 
@@ -95,7 +95,10 @@ def infill(chance):
 
 def token_ids(chance):
     name, mask, padding, weights = (chance.name() for _ in range(4))
-    settings = {"kind": "tokens", **chance.one_of({}, {}, {"loss_mask": mask}, {"labels": mask})}
+    key, usual = chance.one_of(None, None, "loss_mask", "labels"), chance.happens(0.5)
+    if usual:  # the job leaves the keys out, so every record must show what these columns are
+        mask, padding = "labels" if key == "labels" else "response_mask", "attention_mask"
+    settings = {"kind": "tokens"} | ({key: mask} if key else {})
     fields = {name: settings}
     if chance.happens(0.3):
         settings["attention_mask"] = padding
@@ -104,7 +107,8 @@ def token_ids(chance):
 
     def make():
         ids = [chance.randrange(len(TOKENS)) for _ in range(chance.randint(2, chance.one_of(4, 12, 30)))]
-        trained, pads = [int(chance.happens(0.6)) for _ in ids], chance.randint(0, 2) * ("attention_mask" in settings)
+        trained = [int(chance.happens(0.6) and not (usual and at == 0)) for at in range(len(ids))]
+        pads = chance.randint(int(usual), 2) * ("attention_mask" in settings)
         columns = {name: ids + [0] * pads}
         if "loss_mask" in settings:
             columns[mask] = trained + [0] * pads
@@ -121,7 +125,7 @@ def token_ids(chance):
 
 
 def chats(chance):
-    name, system = chance.name(), chance.name()
+    name, system = chance.name(), chance.one_of(chance.name(), "system")
     settings = {"kind": "chat", **chance.some(0.4, train_on=["last", "all"], system=[system])}
 
     def make():
@@ -157,6 +161,7 @@ VALUES = [  # a value field's settings, and how to draw its column
     ({"dtype": "float32"}, lambda chance: chance.randint(-9, 9) / 4),
     ({"dtype": "int32"}, lambda chance: chance.randint(0, 9)),
     ({"classes": CLASSES}, lambda chance: chance.choice(CLASSES)),
+    ({"classes": CLASSES}, lambda chance: chance.sample(CLASSES, chance.randint(1, 3))),
 ]
 
 

@@ -21,6 +21,7 @@ class Example:
     tokens: dict  # by field
     values: dict
     tokens_truncated: int
+    split_key: str = ""  # the validation split keeps all examples with one key together
 
 
 def make_example(record, job):
@@ -45,11 +46,15 @@ def make_example(record, job):
     if len(fields) == 2 and all("prompt" in field.keys for field in fields) and _alike(tokens) and not _alike(whole):
         raise Dropped("same_answers")
     values = {
-        name: keys["classes"].index(record[keys["column"]]) if "classes" in keys else record[keys["column"]]
+        name: _class_of(record[keys["column"]], keys["classes"]) if "classes" in keys else record[keys["column"]]
         for name, keys in job["fields"].items()
         if keys.get("kind") == "value" and "per_token" not in keys
     }
     return Example(record, tokens, values, sum(len(whole[name]) - len(tokens[name]) for name in whole))
+
+
+def _class_of(value, classes):
+    return [float(name in value) for name in classes] if isinstance(value, list) else classes.index(value)
 
 
 def _alike(tokens):
@@ -65,7 +70,7 @@ def _fit(field, tokens, record):
         system = [message for message in messages if message["role"] == "system"]
         turns = messages[len(system) :]
         while len(turns) > 2 and len(render(field, system + turns)) > limit:
-            turns = turns[2:] if left else turns[:-2]
+            turns = turns[2:] if left or field.keys.get("train_on") == "last" else turns[:-2]
         return render(field, system + turns)
     body, room = tokens[len(field.start) : len(tokens) - len(field.end)], limit - len(field.start + field.end)
     if "pair" in field.keys:

@@ -1,12 +1,14 @@
 """Which records a job keeps, by docs/inputs.md and docs/selection.md."""
 
+import dataclasses
 import json
 import operator
 import re
-from dataclasses import dataclass, field
+from itertools import takewhile
 
 from tests.random_jobs.maps import CHANGES
 from tests.random_jobs.reference.examples import Dropped, Example, make_example
+from tests.random_jobs.reference.fields import given_tokens, messages_of, sequence_fields
 
 OPERATORS = {
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "!=": operator.ne},
@@ -14,15 +16,15 @@ OPERATORS = {
 }
 
 
-@dataclass
+@dataclasses.dataclass
 class Outcome:
     """What one pass over one record gives."""
 
     source: dict
     file: str
     place: int
-    examples: list[Example] = field(default_factory=list)
-    drops: list[Dropped] = field(default_factory=list)
+    examples: list[Example] = dataclasses.field(default_factory=list)
+    drops: list[Dropped] = dataclasses.field(default_factory=list)
 
 
 def outcomes(job):
@@ -40,7 +42,8 @@ def outcomes(job):
                 if changes is None or changes == []:
                     outcome.drops.append(Dropped("map"))
                     continue
-                for change in changes if isinstance(changes, list) else [changes]:
+                changes = changes if isinstance(changes, list) else [changes]
+                for change in changes:
                     try:
                         if dedup := settings.get("dedup"):
                             key = identity(record | change, settings, dedup)
@@ -48,9 +51,32 @@ def outcomes(job):
                                 raise Dropped("duplicate")
                             seen.add(key)
                         outcome.examples.append(make_example(record | change, settings))
+                        outcome.examples[-1].split_key = split_key(record | changes[0], record | change, settings)
                     except Dropped as drop:
                         outcome.drops.append(drop)
     return found
+
+
+def split_key(first_item, item, settings):
+    """What the model is given of a record's first item, unless `by` says what counts of each."""
+    if isinstance(section := settings["output"].get("validation"), dict):
+        return identity(item, settings, section)
+    fields = sequence_fields(settings)
+    field, encoders = fields[0], [field.name for field in fields if field.role == "encoder"]
+    prompt = None
+    if "prompt" in field.keys:
+        prompt = [first_item[name] for name in re.findall(r"\{(.*?)\}", field.keys["prompt"]["template"])]
+    elif field.kind == "chat":
+        prompt = messages_of(field, first_item)[: -1 if field.keys.get("train_on") == "last" else None]
+        if field.keys.get("train_on") != "last":
+            prompt = list(takewhile(lambda message: message["role"] != "assistant", prompt))
+    elif field.kind == "tokens":
+        tokens = given_tokens(field, first_item)
+        prompt = [token.id for token in takewhile(lambda token: not token.trained, tokens)]
+        prompt = prompt if 1 < len(prompt) < len(tokens) else None
+    if prompt and "" not in prompt:
+        return json.dumps(prompt)
+    return identity(first_item, settings, {"by": encoders or [field.name for field in fields]})
 
 
 def identity(record, settings, section):
