@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torchtitan.components.data.loader import BaseDataLoader
 from torchtitan.components.data.types import TokenizedTrainingMicrobatch
 
@@ -39,10 +40,11 @@ class RaypackDataLoader(BaseDataLoader):
         if config.num_mtp_layers or num_tokens_per_microbatch % max_context_length:
             raise ValueError("This loader needs micro-batches of whole rows, and no multi-token prediction.")
         self.max_num_documents, self._length = config.max_num_documents, max_context_length
+        rows = num_tokens_per_microbatch // max_context_length
         self._loader = raypack.Loader(
             config.data,
             global_batch_size=tokens // max_context_length,
-            micro_batch_size=num_tokens_per_microbatch // max_context_length,
+            micro_batch_size=rows,
             dp_rank=dp_rank,  # tensor, context and pipeline peers have the same one, and so get the same rows
             dp_size=dp_world_size,
             same_shape=True,
@@ -50,6 +52,15 @@ class RaypackDataLoader(BaseDataLoader):
             transform={"shift": True},
             exclude=config.exclude,
         )
+        # torchtitan asserts its cap on the GPU, at whichever step first has too many documents.
+        cap, most = config.max_num_documents, rows * (self._loader.max_segments or max_context_length)
+        if cap is not None and most > cap:
+            raise ValueError(
+                f"A micro-batch of {rows} rows may hold {most} documents, and dataloader.max_num_documents is {cap}. "
+                f"Write the dataset with layout.max_segments: N, and make the cap at least {rows} * N"
+                + (f", as it is for N = {cap // rows}" if cap >= rows else "")
+                + ". Without varlen attention, or without CUDA graphs, the cap can be None."
+            )
 
     def __iter__(self) -> Iterator[TokenizedTrainingMicrobatch]:
         while True:  # torchtitan ends the run after its number of steps
@@ -59,11 +70,15 @@ class RaypackDataLoader(BaseDataLoader):
         if (width := batch["input_ids"].shape[1]) != self._length:
             raise ValueError(f"The rows have {width} tokens, and training.max_context_length is {self._length}.")
         labels, padding = batch["shift_labels"].flatten(), batch["segment_ids"].flatten() == 0
+        # torchtitan starts a sequence at each position 0, and has room for one of padding in each row. So padding
+        # goes on counting from the document before it, which cannot see it under causal attention.
+        places = torch.arange(width)
+        starts = torch.where((batch["position_ids"] == 0) & (batch["segment_ids"] > 0), places, 0)
         # torchtitan adds up the ranks' counts itself, so these are the micro-batch's own.
         return TokenizedTrainingMicrobatch(
             input=batch["input_ids"].flatten(),
             labels=labels,
-            positions=batch["position_ids"].flatten(),
+            positions=(places - starts.cummax(1).values).flatten(),
             padding_mask=padding,
             loss_token_counts=(labels != -100).sum(),
             routing_token_counts=(~padding).sum()[None],

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from raypack.examine.input_order import in_input_order
     from raypack.examine.locate import locate
     from raypack.integrations.megatron.inputs import megatron_inputs
+    from raypack.integrations.transformers.audit.checks import audit
     from raypack.integrations.transformers.callback import TrainerCallback
     from raypack.integrations.transformers.collate import collate
     from raypack.integrations.transformers.losses import log_probabilities, step_loss
@@ -31,6 +32,7 @@ __all__ = [
     "RaypackError",
     "Rows",
     "TrainerCallback",
+    "audit",
     "collate",
     "connect",
     "dataset",
@@ -56,6 +58,7 @@ _HOMES = {
     "Mixture": "config",
     "Rows": "load.rows",
     "TrainerCallback": "integrations.transformers.callback",
+    "audit": "integrations.transformers.audit.checks",
     "collate": "integrations.transformers.collate",
     "connect": "runners.ray.connect",
     "dataset": "runners.ray.dataset",

@@ -253,7 +253,7 @@ def inspect(
     ],
     row: Annotated[int | None, typer.Option(help="Show this row, decoded, with its source records.")] = None,
     state: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="A Loader's state, or a checkpoint: list a step's records.")
+        str | None, typer.Option(metavar="PATH", help="A Loader's state, or a checkpoint: list a step's records.")
     ] = None,
     key: Annotated[str | None, typer.Option(help="With --state: which state, if the checkpoint has several.")] = None,
     step: Annotated[int | None, typer.Option(help="With --state: this step of its epoch, not the next.")] = None,
@@ -280,7 +280,7 @@ def inspect(
 
 
 def _inspect_step(
-    data: str, state: Path, key: str | None, step: int | None, run_step: int | None, text: bool, as_json: bool
+    data: str, state: str, key: str | None, step: int | None, run_step: int | None, text: bool, as_json: bool
 ) -> None:
     from raypack.examine.locate import step_records
     from raypack.examine.views import terminal

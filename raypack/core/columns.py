@@ -9,6 +9,8 @@ import pyarrow as pa
 from raypack.core.field import IGNORE, Column, Field, Shape
 
 INT64 = pa.int64()
+# The usual names of a list that is 1 on the tokens to train on, and 0 on the others.
+MASK_NAMES = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask", "response_mask", "action_mask")
 
 # The usual names of a list that is 1 on the tokens to train on, and 0 on the others.
 MASK_NAMES = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask", "response_mask", "action_mask")

@@ -101,6 +101,8 @@ class Loader:
             self.device = torch.device("cuda", torch.cuda.current_device())  # the prefetch thread has its own default
         self._batcher = Batcher(Transform(self._feed.shape, seed, self.device), dealing)
 
+        # The most examples, or pieces of them, that a model must keep apart in a row. None where a job sets no limit.
+        self.max_segments = _max_segments(data) if self._feed.shape.isolates else 1
         self.rows_dropped = 0  # by drop_last, on all ranks and in all epochs so far
         self._cursor = self._feed.start(0, None)
         self._resized = False  # earlier steps of the run had another size, so the settings do not say what they held
@@ -326,6 +328,13 @@ class Loader:
         for block in self._feed.blocks(cursor):
             for group in self._batcher.batches(block):
                 yield group, self._cuda_sync.made()
+
+
+def _max_segments(data: Config | Sources) -> int | None:
+    if isinstance(data, Config):
+        return data.layout.max_segments
+    limits = [source.dataset.header["config"]["layout"].get("max_segments") for source in data.all]
+    return None if None in limits else max(limits)
 
 
 def _whole_number(name: str, value: Any) -> int:

@@ -1,6 +1,6 @@
 """`raypack.pack` and `raypack.unpack`: one step's examples, such as RL rollouts, packed in memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -25,18 +25,24 @@ def pack(
     max_tokens: int = 8192,
     dp_rank: int | None = None,
     dp_size: int | None = None,
+    *,
+    values: Collection[str] = (),
 ) -> list[Batch]:
     """Packs one step's examples, and gives this rank's micro-batches, on the CPU and with the Loader's keys.
 
-    An example is a dict with `input_ids`, optionally `labels` or `loss_mask`, and any other numbers or per-token lists.
+    An example is a dict with `input_ids`, optionally `labels` or a mask, and any other numbers or per-token lists.
     Its id is its place in the list. Every rank must pass the same examples. Each then works out the same plan, and gets
     equally many micro-batches, each of which is one row of at most `max_tokens`. `dp_rank` and `dp_size` default to
     those of Ray Train or torchrun.
+
+    A mask is named `loss_mask`, `completion_mask`, `assistant_masks`, `assistant_mask`, `response_mask` or
+    `action_mask`. If there is none, another list of zeros and ones is an error. `values` lists the keys that are no
+    masks, whatever they hold and whatever their names.
     """
     if not isinstance(max_tokens, Integral) or isinstance(max_tokens, bool) or not 2 <= max_tokens < 2**31:
         raise ConfigError(f"max_tokens must be a whole number from 2 on; got {max_tokens!r}.")
     rank, ranks = Placement(0 if dp_rank is None and dp_size == 1 else dp_rank, dp_size).world
-    rollouts = Rollouts(examples, max_tokens)
+    rollouts = Rollouts(examples, max_tokens, [values] if isinstance(values, str) else list(values))
     bins = plan_micro_batches(rollouts.lengths, max_tokens, ranks)[rank]
     filled = [own for own in bins if len(own)]
     chosen, rows = np.concatenate(bins), offsets_of(list(map(len, filled)))
@@ -50,8 +56,8 @@ def pack(
         "example_ids": Ragged(chosen, rows).to_arrow(),
         SOURCE_ID: pa.array(np.zeros(len(filled), np.int64)),
     }
-    columns |= {own.name: Ragged(values, cells * (own.size or 1)).to_arrow() for own, values in per_token.items()}
-    columns |= {name: list_array(values.take(chosen), rows) for name, values in rollouts.values.items()}
+    columns |= {key.name: Ragged(flat, cells * (key.size or 1)).to_arrow() for key, flat in per_token.items()}
+    columns |= {name: list_array(array.take(chosen), rows) for name, array in rollouts.values.items()}
     field = Field("input_ids", max_tokens, masked=True, per_token=tuple(per_token))
     shape = Shape((field,), tuple(rollouts.values), pad_to="longest")
     edges, ones = np.minimum(np.arange(len(bins) + 1), len(filled)), np.ones(len(bins), np.int64)

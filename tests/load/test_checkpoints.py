@@ -4,6 +4,8 @@
 """
 
 import json
+import os
+import pickle
 import re
 import shutil
 from itertools import islice
@@ -14,6 +16,7 @@ import torch
 import yaml
 
 import raypack
+from raypack import files
 from raypack.errors import ConfigError, DatasetError
 from tests.load.steps import global_steps, load_distributed, save_distributed, through_checkpoint
 from tests.samples import ROOT
@@ -153,6 +156,51 @@ def test_read_state_names_what_is_wrong_with_a_path(tmp_path):
     }.items():
         with pytest.raises(raypack.RaypackError, match=words):
             raypack.read_state(tmp_path / path)
+
+
+class MakesAFolderWhenUnpickled:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("place", ["metadata", "value", "file"])
+def test_read_state_runs_no_code_from_a_checkpoint(tmp_path, place):
+    code, path = MakesAFolderWhenUnpickled(tmp_path / "ran"), tmp_path / "checkpoint"
+    saved = {"data": stepped("texts", 1).state_dict() | {"seed": code}}
+    (torch.save if place == "file" else save_distributed)(saved, path)
+    if place == "metadata":
+        (path / ".metadata").write_bytes(pickle.dumps(code))
+    with pytest.raises(raypack.RaypackError, match=r"mkdir|plain value"):
+        raypack.read_state(path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_objects_beside_the_state_in_a_distributed_checkpoint_are_left_unread(tmp_path):
+    state = stepped("texts", 1).state_dict()
+    save_distributed(
+        {"format_version": 1, "args": MakesAFolderWhenUnpickled(tmp_path / "ran"), "data": state}, tmp_path
+    )
+    assert raypack.read_state(tmp_path) == state and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["state.json", "last.ckpt", "step-1"])
+def test_a_state_is_read_from_a_uri(tmp_path, s3_options, cli, name):
+    state = stepped("texts", 1).state_dict()
+    (tmp_path / "state.json").write_text(json.dumps(state))
+    torch.save({"model": torch.ones(2), "data": state}, tmp_path / "last.ckpt")
+    save_distributed({"model": torch.ones(2), "data": state}, tmp_path / "step-1")
+    filesystem, bucket = files.open_location(f"s3://someone:hunter2@states{s3_options}")
+    filesystem.create_dir(bucket)
+    for path in filter(Path.is_file, tmp_path.rglob("*")):
+        files.write_whole(filesystem, f"{bucket}/{path.relative_to(tmp_path)}", [path.read_bytes()])
+    uri = f"s3://someone:hunter2@states/{name}{s3_options}"
+    assert raypack.read_state(uri) == state
+    assert cli("inspect", "texts", "--state", uri) == cli("inspect", "texts", "--state", tmp_path / name)
+    status, _, said = cli("inspect", "texts", "--state", uri.replace(name, "absent"))
+    assert status and "s3://states/absent" in said and "hunter2" not in said
 
 
 @pytest.mark.parametrize("source", ["chats", "format_1"])

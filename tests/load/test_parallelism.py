@@ -74,18 +74,22 @@ def test_megatron_gets_its_own_names_and_its_own_split(tmp_path, ranks):
     utils = pytest.importorskip("megatron.core.utils")
     data, counts = write(tmp_path, {"segment_multiple": 8})
     (batch,) = raypack.Loader(data, global_batch_size=counts["rows"] + 1)  # with a row of filler
-    whole, keys = raypack.megatron_inputs(batch), ("tokens", "labels", "loss_mask", "position_ids")
+    whole, keys = raypack.megatron_inputs(batch), ("tokens", "labels", "loss_mask", "position_ids", "padding_mask")
     packed = utils.PackedSeqParams(**whole["packed_seq_params"])
-    edges, lengths = packed.cu_seqlens_q_padded.tolist(), packed.cu_seqlens_q.diff().tolist()
+    edges = packed.cu_seqlens_q.tolist()
+    assert edges == packed.cu_seqlens_q_padded.tolist() == packed.cu_seqlens_kv_padded.tolist()  # for flash attention
+    assert whole["padding_mask"].sum() == edges[-1] - counts["tokens_written"] > 32
     assert packed.qkv_format == "thd" and packed.cu_seqlens_kv.dtype == torch.int32 and packed.max_seqlen_q == 32
     assert whole["loss_mask"].sum() == batch["num_trained_tokens"] and edges[-1] == batch["input_ids"].numel()
-    for ids, start, length in zip(pieces(batch), edges, lengths, strict=False):
+    for ids, start in zip(pieces(batch), edges, strict=False):
+        length = len(ids)
         own = {key: whole[key][0, start : start + length].tolist() for key in keys}
         assert own == {
             "tokens": ids.tolist(),
             "labels": [*ids[1:].tolist(), -100],
             "loss_mask": [1] * (length - 1) + [0],
             "position_ids": list(range(length)),
+            "padding_mask": [False] * length,
         }
     for rank in range(ranks):
         # Megatron splits one sequence so. For packed ones it calls Transformer Engine, which does that to each.

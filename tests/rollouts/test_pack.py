@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import raypack
-from raypack.errors import InputError
+from raypack.errors import ConfigError, InputError
 from raypack.order.micro_batches import plan_micro_batches
 
 
@@ -58,6 +58,11 @@ def test_the_plan_is_near_its_lower_bound_and_even(max_tokens, seed):
         ({"input_ids": [1] * 33, "loss_mask": [1] * 33}, "has 33 tokens"),
         ({"loss_mask": [1]}, "loss_mask is no list of that length"),
         ({"old": [0.0] * 31}, "has 31 entries in old"),
+        ({"input_ids": [1, -2], "loss_mask": [0, 1], "old": [0.5]}, "not a flat list of token ids"),
+        ({"input_ids": [1, 2.5], "loss_mask": [0, 1], "old": [0.5]}, "not a flat list of token ids"),
+        ({"input_ids": [1, 2], "loss_mask": [0, 2], "old": [0.5]}, "other values than 0 and 1"),
+        ({"input_ids": [1, 2], "loss_mask": [0, 1], "old": [0.5, None]}, "not a list of numbers"),
+        ({"input_ids": [1, 2], "loss_mask": [0, 1], "old": [[0.5, 1.0]]}, "vectors of one size"),
         ({"extra": 1}, "differ in the key 'extra'"),
     ],
 )
@@ -67,3 +72,50 @@ def test_a_bad_example_is_named_on_every_rank(change, words, rank):
     examples[7] |= change
     with pytest.raises(InputError, match=f"example 7 .*{words}"):
         raypack.pack(examples, max_tokens=32, dp_rank=rank, dp_size=2)
+
+
+def test_all_ranks_give_a_list_the_same_type():
+    examples = [{"input_ids": [5, 6], "advantages": [2, 2]}, {"input_ids": [7, 8], "advantages": [2, 0.5]}]
+    ranks = [raypack.pack(examples, dp_rank=rank, dp_size=3)[0]["advantages"] for rank in range(3)]
+    assert [values.dtype for values in ranks] == [torch.float32] * 3
+
+
+@pytest.mark.parametrize("key", ["loss_mask", "completion_mask", "assistant_masks", "response_mask", "action_mask"])
+def test_a_mask_is_read_under_its_usual_names(key):
+    (batch,) = raypack.pack([{"input_ids": [5, 6, 7, 8], key: [0, 0, 1, 1]}])
+    assert batch["labels"].tolist() == [[-100, -100, 7, 8]] and batch["num_trained_tokens"] == 2
+
+
+def test_a_token_is_trained_only_if_all_masks_keep_it():
+    ids = [5, 6, 7, 8]
+    (batch,) = raypack.pack(
+        [{"input_ids": ids, "labels": ids, "response_mask": [0, 0, 1, 1], "loss_mask": [1, 1, 0, 1]}]
+    )
+    assert batch["labels"].tolist() == [[-100, -100, -100, 8]] and batch["response_mask"].tolist() == [[0, 0, 1, 1]]
+
+
+@pytest.mark.parametrize("mask", [[0, 1, 1], [False, True, True], torch.tensor([0, 1, 1]), np.array([0, 1, 1], bool)])
+@pytest.mark.parametrize("rank", range(2))
+def test_zeros_and_ones_under_another_name_stop_every_rank(mask, rank):
+    examples = [{"input_ids": [5, 6], "generated": [1, 1]}, {"input_ids": [5, 6, 7], "generated": mask}]
+    with pytest.raises(InputError, match=r"name it loss_mask.*values=\['generated'\]"):
+        raypack.pack(examples, dp_rank=rank, dp_size=2)
+
+
+@pytest.mark.parametrize("key", ["turn", "action_mask"])
+def test_a_declared_value_is_no_mask(key):
+    (batch,) = raypack.pack([{"input_ids": [5, 6, 7], key: [0, 0, 1]}], values=[key])
+    assert batch["labels"].tolist() == [[-100, 6, 7]] and batch[key].tolist() == [[0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [{"turn": [0, 1, 2]}, {"turn": [1, 1, 1]}, {"turn": [0.0, 1.0, 1.0]}, {"turn": [0, 0, 1], "loss_mask": [1] * 3}],
+)
+def test_other_lists_need_no_declaration(lists):
+    assert raypack.pack([{"input_ids": [5, 6, 7]} | lists])[0]["turn"].tolist() == [lists["turn"]]
+
+
+def test_a_declared_value_must_exist():
+    with pytest.raises(ConfigError, match="'trun'"):
+        raypack.pack([{"input_ids": [5, 6], "turn": [0, 1]}], values=["trun"])

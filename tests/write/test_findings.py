@@ -1,6 +1,7 @@
 """Input that would be trained on wrongly stops the job, and the line that the error names settles it."""
 
 import json
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,7 +17,10 @@ from tests.tokenize.support import BERT, GPT2, SMOL, T5
 
 IDS = {"input_ids": {"kind": "tokens"}}
 ASK, ANSWER = {"role": "user", "content": "Ask."}, {"role": "assistant", "content": "Done."}
-PROSE = "The rain fell on the old roof of the house all night,\nwhile the wind came down from the hills and rattled\nthe doors.\n"
+PROSE = """The rain fell on the old roof of the house all night,
+while the wind came down from the hills and rattled
+the doors.
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +30,7 @@ def here(tmp_path, monkeypatch):
 
 def job(records, fields=None, source=None, **settings):
     if records is not None:
-        write_jsonl("in.jsonl", records)
+        write_jsonl(Path("in.jsonl"), records)
     base = {"input": {"paths": "in.jsonl"} | (source or {}), "fields": fields or {"text": {}}, "tokenizer": GPT2}
     return base | {"layout": {"mode": "pad", "length": 64}, "output": {"path": "out"}} | settings
 

@@ -85,12 +85,13 @@ def test_a_line_break_in_a_files_name_starts_no_line(tmp_path, cli, case):
         )
 
 
-def test_an_export_of_repeated_documents_warns_and_gives_blend_weights(tmp_path, cli):
+def test_an_export_of_repeated_documents_stops_and_gives_blend_weights(tmp_path, cli):
     source = ids_job(tmp_path, [[1, 2], [3, 4]])["input"]
     run(ids_job(tmp_path, [[1, 2], [3, 4]], input=[source | {"name": "web"}, source | {"name": "books", "repeat": 3}]))
     run({"input": {"dataset": tmp_path / "out"}, "output": {"path": tmp_path / "again"}})
     for name in ("out", "again"):
         status, _, said = cli("export", tmp_path / name, tmp_path / f"m-{name}")
-        assert status == 0 and "books holds copies" in said and "blend weights: 0.25 for web, 0.75 for books" in said
+        assert status and "books holds copies" in said and "blend weights: 0.25 for web, 0.75 for books" in said
+        assert not list(tmp_path.glob("m-*"))
     run(ids_job(tmp_path, id_lists(20), input=source | {"repeat": 0.5}), overwrite=True)
     assert cli("export", tmp_path / "out", tmp_path / "sample")[2] == ""

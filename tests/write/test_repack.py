@@ -125,7 +125,7 @@ def test_reading_shards_through_paths_stops(tmp_path):
 
 
 def test_megatron_gets_a_prefix_for_each_source(web, tmp_path, cli):
-    counts = run(web)["counts"]["sources"]
+    counts = run(web | {"input": [source | {"repeat": 1} for source in web["input"]]})["counts"]["sources"]
     assert (
         cli("export", tmp_path / "out", tmp_path / "m", "--by-source")[0]
         == cli("export", tmp_path / "out", tmp_path / "m")[0]

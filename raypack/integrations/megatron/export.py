@@ -1,7 +1,6 @@
 """Export to Megatron's `.bin` and `.idx`: whole documents, in input order."""
 
 import contextlib
-import logging
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -22,8 +21,6 @@ from raypack.shards.shard import Shard
 from raypack.store.examples import StoredExamples
 from raypack.store.manifest import StoredDataset
 from raypack.store.source import Source
-
-log = logging.getLogger(__name__)
 
 _DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 _MOST_FOR_UINT16 = 65_500
@@ -53,11 +50,11 @@ def export_megatron(
     if not overwrite and (existing := [path for path in paths if path.exists()]):
         raise DatasetError(f"{existing[0]} exists. Choose another PREFIX, or pass --overwrite.")
     dataset.require_shards()
-    _warn_of_copies(dataset)
+    _refuse_copies(dataset)
     return {own: _export(dataset, field, shards, own) for own, shards in parts.items()}
 
 
-def _warn_of_copies(dataset: StoredDataset) -> None:
+def _refuse_copies(dataset: StoredDataset) -> None:
     def repeats(source: InputSource) -> bool:
         return source.passes > 1 or bool(source.inherited and any(map(repeats, source.inherited.sources)))
 
@@ -65,12 +62,12 @@ def _warn_of_copies(dataset: StoredDataset) -> None:
     earlier = {source.name for source in inputs.sources if repeats(source)} if inputs else set()
     if names := [name for name, counts in accounts.items() if counts.records_repeated or name in earlier]:
         tokens = {name: counts.to_json()["tokens_written"] for name, counts in accounts.items()}
-        log.warning(
-            "Warning: with repeat, %s holds copies of its documents, and Megatron's own --split puts copies in both "
-            "training and validation. For the same mix without them, write the dataset with no repeat above 1, export "
-            "it with --by-source, and use these blend weights: %s.",
-            " and ".join(names),
-            ", ".join(f"{count / max(sum(tokens.values()), 1):.4g} for {name}" for name, count in tokens.items()),
+        total = max(sum(tokens.values()), 1)
+        weights = ", ".join(f"{count / total:.4g} for {name}" for name, count in tokens.items())
+        raise DatasetError(
+            f"With repeat, {' and '.join(names)} holds copies of its documents, and Megatron's own --split would put "
+            "copies in both training and validation. For the same mix without them, write the dataset with no repeat "
+            f"above 1, export it with --by-source, and use these blend weights: {weights}."
         )
 
 

@@ -17,9 +17,10 @@ from raypack.transform.runs import upload
 def megatron_inputs(batch: Mapping[str, Any], cp_rank: int = 0, cp_size: int = 1) -> dict[str, Any]:
     """Gives a causal batch as the arguments of a Megatron model, or one context-parallel rank's share of them.
 
-    `tokens`, `labels`, `loss_mask` and `position_ids` have the shape `[1, tokens]`. The labels are shifted, and are
-    -100 where the mask is 0. `packed_seq_params` is a dict of the arguments of Megatron's `PackedSeqParams`, and
-    describes the whole batch on every rank. Context parallelism needs a `layout.segment_multiple` of `2 * cp_size`.
+    `tokens`, `labels`, `loss_mask`, `position_ids` and `padding_mask` have the shape `[1, tokens]`. The labels are
+    shifted, and are -100 where the loss mask is 0. `padding_mask` is true on padding, which routers must leave out.
+    `packed_seq_params` is a dict of the arguments of Megatron's `PackedSeqParams`, and describes the whole batch on
+    every rank. Context parallelism needs a `layout.segment_multiple` of `2 * cp_size`.
     """
     if not (isinstance(cp_rank, Integral) and isinstance(cp_size, Integral) and 0 <= cp_rank < cp_size):
         raise ConfigError(f"cp_rank must be from 0 to cp_size - 1; got {cp_rank!r} of {cp_size!r}.")
@@ -28,7 +29,7 @@ def megatron_inputs(batch: Mapping[str, Any], cp_rank: int = 0, cp_size: int = 1
         raise ConfigError("megatron_inputs needs a batch with one causal field.")
     segments = columns["segment_ids"]
     device, parts = segments.device, 2 * cp_size if cp_size > 1 else 1
-    lengths, padded = _sequences(segments.cpu().numpy())
+    padded = _padded_lengths(segments.cpu().numpy())
     field = columns.field if not columns.has("attention_mask") else None
     # Lengths may suit the split by chance, so a dataset that does not promise it is refused at its first batch.
     if (padded % parts).any() or (field and field.segment_multiple % parts):
@@ -40,31 +41,29 @@ def megatron_inputs(batch: Mapping[str, Any], cp_rank: int = 0, cp_size: int = 1
     places = positions(padded)
     labels = columns["labels"].masked_fill(columns["position_ids"] == 0, IGNORE).flatten().roll(-1)
     cells = {"tokens": columns.fed_ids.flatten(), "labels": labels, "position_ids": upload(places, device)}
+    cells["padding_mask"] = segments.flatten() == 0
     if cp_size > 1:
         # Under causal attention a late part costs more than an early one, so each rank takes one from either end.
         part = places // (padded // parts).repeat(padded)
         own = upload(np.flatnonzero((part == cp_rank) | (part == parts - 1 - cp_rank)), device)
         cells = {name: values[own] for name, values in cells.items()}
     cells["loss_mask"] = (cells["labels"] != IGNORE).to(torch.float32)
-    bounds, padded_bounds = (upload(offsets_of(sizes).astype(np.int32), device) for sizes in (lengths, padded))
+    # Transformer Engine turns FlashAttention 2 off if the bounds with and without padding differ. So padding counts as
+    # the end of its sequence, where causal attention hides it from the tokens.
+    bounds = upload(offsets_of(padded).astype(np.int32), device)
     parameters: dict[str, Any] = {"qkv_format": "thd"}
     for side in ("q", "kv"):
-        parameters |= {f"cu_seqlens_{side}": bounds, f"cu_seqlens_{side}_padded": padded_bounds}
+        parameters |= {f"cu_seqlens_{side}": bounds, f"cu_seqlens_{side}_padded": bounds}
         parameters[f"max_seqlen_{side}"] = int(padded.max())
     return {name: values[None] for name, values in cells.items()} | {"packed_seq_params": parameters}
 
 
-def _sequences(segments: Int64Array) -> tuple[Int64Array, Int64Array]:
-    """Each sequence's tokens, and its cells with the padding after it. Padding that starts a row is a sequence.
+def _padded_lengths(segments: Int64Array) -> Int64Array:
+    """Each sequence's cells, with the padding after it. Padding that starts a row is a sequence.
 
-    >>> [part.tolist() for part in _sequences(np.array([[1, 0, 2, 2], [0, 0, 0, 0]]))]
-    [[1, 2, 4], [2, 2, 4]]
+    >>> _padded_lengths(np.array([[1, 0, 2, 2], [0, 0, 0, 0]])).tolist()
+    [2, 2, 4]
     """
     begins = np.ones(segments.shape, bool)
     begins[:, 1:] = (segments[:, 1:] != segments[:, :-1]) & (segments[:, 1:] > 0)
-    starts = np.flatnonzero(begins)
-    padded, lengths = (
-        np.diff(starts, append=segments.size),
-        np.add.reduceat(segments.ravel() > 0, starts, dtype=np.int64),
-    )
-    return np.where(lengths > 0, lengths, padded), padded
+    return np.diff(np.flatnonzero(begins), append=segments.size)
