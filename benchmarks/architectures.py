@@ -3,12 +3,15 @@
 python benchmarks/architectures.py [--autocast] [MODEL_TYPE ...]
 
 Each is exact, refused or wrong. The check runs other examples than raypack's own trial, each alone and unpadded.
+The settings that a short trial cannot reach, such as a sliding window, are shrunk so that the long rows pass them.
+A type that ends in :wrapper is the class for images and text that its checkpoints load as, run on text alone.
 With --autocast the trial runs under bf16 autocast. The check stays in float32, where rounding hides no wrong choice.
 """
 
 import argparse
 import contextlib
 import json
+import logging
 import sys
 import tempfile
 import warnings
@@ -43,6 +46,12 @@ SIZES = {
     1: "n_group topk_group n_groups bos_token_id first_k_dense_replace",
     0: "pad_token_id num_kv_shared_layers",
 }
+# Lengths from which a model may behave otherwise. They are set above the trial's rows, and below the long ones.
+REACH = 64
+REACHES = (
+    "sliding_window sliding_window_size window_size attention_window_size attention_chunk_size floor_scale "
+    "index_topk keep_window_size"
+)
 # What the sizes above cannot reach. Hybrids get a layer of each of their kinds.
 OWN: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
@@ -52,24 +61,57 @@ OWN: dict[str, dict[str, Any]] = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
+    "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": REACH}},
+    "minimax_m3_vl_text": {"index_block_size": 16, "index_topk_blocks": REACH // 16},
 }
+WRAPPERS = (
+    "gemma3 gemma4 glm4v llama4 llava lfm2_vl mistral3 qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe"
+)
+# The towers for images and audio never run.
+TOWER = {"depth": 1, "num_hidden_layers": 1, "num_heads": 4, "out_hidden_size": 64, "deepstack_visual_indexes": []}
+ROTARY_SECTIONS = {"qwen3_5": [1, 1, 0], "qwen3_5_moe": [1, 1, 0], "glm4v": [2, 3, 3]}
 
 
-def tiny(model_type: str, autocast: bool = False) -> Any:
+def shrunk(defaults: dict[str, Any]) -> dict[str, Any]:
+    sizes = {name: size for size, names in SIZES.items() for name in names.split() if name in defaults}
+    if "qk_rope_head_dim" in sizes:
+        sizes.pop("head_dim", None)
+    return sizes | {
+        name: REACH for name in REACHES.split() if isinstance(defaults.get(name), int) and defaults[name] > REACH
+    }
+
+
+def language_config(model_type: str) -> Any:
     kind: Any = transformers.CONFIG_MAPPING[model_type]
     defaults = kind().to_dict()
     if "text_config" in defaults:
         raise ValueError("its language model has a type of its own")
-    sizes = {name: size for size, names in SIZES.items() for name in names.split() if name in defaults}
-    if "qk_rope_head_dim" in sizes:
-        sizes.pop("head_dim", None)
     decoder = {"is_decoder": True} if "is_decoder" in defaults else {}
-    config = kind(**sizes | decoder | OWN.get(model_type, {}))
+    return kind(**shrunk(defaults) | decoder | OWN.get(model_type, {}))
+
+
+def wrapper_config(model_type: str) -> Any:
+    kind: Any = transformers.CONFIG_MAPPING[model_type]
+    whole = kind()
+    parts = {"text_config": language_config(whole.text_config.model_type)}
+    if model_type.startswith(("qwen", "glm")):
+        parts["text_config"].rope_parameters["mrope_section"] = ROTARY_SECTIONS.get(model_type, [2, 3, 3])
+    for name in whole.sub_configs.keys() - parts.keys():
+        if tower := getattr(whole, name):
+            defaults = tower.to_dict()
+            parts[name] = type(tower)(**shrunk(defaults) | {key: TOWER[key] for key in TOWER.keys() & defaults.keys()})
+    return kind(**parts)
+
+
+def tiny(model_type: str, autocast: bool = False) -> Any:
+    model_type, _, wrapper = model_type.partition(":")
+    config = wrapper_config(model_type) if wrapper else language_config(model_type)
+    loader: Any = transformers.AutoModelForImageTextToText if wrapper else transformers.AutoModelForCausalLM
     with torch.device("meta"):
-        if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > MOST_WEIGHTS:
+        if loader.from_config(config).num_parameters() > MOST_WEIGHTS:
             raise ValueError("it stays large")
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = loader.from_config(config, dtype=torch.float32).eval()
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         model(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)
     return model
@@ -78,10 +120,17 @@ def tiny(model_type: str, autocast: bool = False) -> Any:
 def batches(folder: Path) -> dict[str, Any]:
     generator = torch.Generator().manual_seed(1)
     lengths = [23, 5, 17, 2, 30, 9, 14, 3, 11]
-    records = [{"ids": torch.randint(4, VOCABULARY, (size,), generator=generator).tolist()} for size in lengths]
-    (folder / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
+    short = [{"ids": torch.randint(4, VOCABULARY, (size,), generator=generator).tolist()} for size in lengths]
+    # No id comes twice in these. Its scores would tie in sparse attention, and top-k breaks ties by the row's width.
+    long = [{"ids": (4 + torch.randperm(VOCABULARY - 4, generator=generator))[:size].tolist()} for size in (77, 70)]
     found = {}
-    for name, layout in {"packed": {}, "padded": {"mode": "pad"}, "left": {"mode": "pad", "pad_side": "left"}}.items():
+    for name, (records, layout) in {
+        "packed": (short, {}),
+        "packed, long": (long, {"length": 150}),
+        "padded": (short, {"mode": "pad"}),
+        "left": (short, {"mode": "pad", "pad_side": "left"}),
+    }.items():
+        (folder / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
         settings = {"fields": {"ids": {"kind": "tokens"}}, "layout": {"length": 48} | layout, "runner": "local"}
         rows = raypack.run(raypack.Config(input=folder / "in.jsonl", output={"path": folder / name}, **settings))
         found[name] = next(iter(raypack.Loader(folder / name, global_batch_size=rows["counts"]["rows"], device="cpu")))
@@ -101,12 +150,16 @@ def verdict(model: Any, batch: Any, autocast: bool = False) -> str:
         alone = [model(input_ids=ids[None], use_cache=False).logits[0] for ids in examples]
         output, expected = model(**inputs), torch.cat(alone)
         loss = cross_entropy(torch.cat([each[:-1] for each in alone]), torch.cat([ids[1:] for ids in examples]))
-        error = (output.logits.flatten(0, 1)[real.flatten()] - expected).abs().max() / expected.abs().max()
+        unpacked = "attention_mask" in inputs and "attention_mask" not in batch
+        cells = inputs["attention_mask"] > 0 if unpacked else real
+        error = (output.logits.flatten(0, 1)[cells.flatten()] - expected).abs().max() / expected.abs().max()
         losses = [output.loss, raypack.step_loss(model, batch)]
     if not error <= TOLERANCE:
         return "WRONG logits"
     if not all(abs(each - loss) <= TOLERANCE * loss for each in losses):
         return "WRONG loss"
+    if unpacked:
+        return "exact as padded rows"
     return "exact" + " with seq_idx" * ("seq_idx" in inputs) + " in one row" * (len(output.logits) < len(real))
 
 
@@ -124,12 +177,14 @@ def moved_weights(model: Any) -> Any:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model_types", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    wrappers = [f"{name}:wrapper" for name in WRAPPERS.split()]
+    parser.add_argument("model_types", nargs="*", default=[*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *wrappers])
     parser.add_argument("--autocast", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
+    logging.getLogger("raypack").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:
         data = batches(Path(folder))
     results = defaultdict(list)
@@ -140,7 +195,8 @@ def main() -> None:
             results["not built"].append(model_type)
             continue
         for name, batch in data.items():
-            results[f"{name}: {verdict(model, batch, options.autocast)}"].append(model_type)
+            group = f"wrappers, {name}" if ":" in model_type else name
+            results[f"{group}: {verdict(model, batch, options.autocast)}"].append(model_type)
     for result, names in sorted(results.items()):
         print(f"{result} ({len(names)}): {' '.join(names)}\n")
     sys.exit(any("WRONG" in result for result in results))

@@ -32,7 +32,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
 GROUPS = {
     "Writing a dataset": "run Config load_config Mixture load_mixture dataset connect shared_path RaypackError",
     "Loading batches": "Loader Rows collate TrainerCallback read_state locate in_input_order",
-    "Running a model": "step_loss model_inputs log_probabilities megatron_inputs audit",
+    "Running a model": "step_loss model_inputs log_probabilities token_logits megatron_inputs audit",
     "Packing in memory": "pack unpack plan_packing",
 }
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from raypack.integrations.transformers.audit.checks import audit
     from raypack.integrations.transformers.callback import TrainerCallback
     from raypack.integrations.transformers.collate import collate
-    from raypack.integrations.transformers.losses import log_probabilities, step_loss
+    from raypack.integrations.transformers.losses import log_probabilities, step_loss, token_logits
     from raypack.integrations.transformers.model_inputs import model_inputs
     from raypack.load.checkpoints import read_state
     from raypack.load.loader import Loader
@@ -49,6 +49,7 @@ __all__ = [
     "run",
     "shared_path",
     "step_loss",
+    "token_logits",
     "unpack",
 ]
 
@@ -75,6 +76,7 @@ _HOMES = {
     "run": "write.run",
     "shared_path": "runners.environment",
     "step_loss": "integrations.transformers.losses",
+    "token_logits": "integrations.transformers.losses",
     "unpack": "rollouts.pack",
 }
 

@@ -12,8 +12,6 @@ INT64 = pa.int64()
 # The usual names of a list that is 1 on the tokens to train on, and 0 on the others.
 MASK_NAMES = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask", "response_mask", "action_mask")
 
-# The usual names of a list that is 1 on the tokens to train on, and 0 on the others.
-MASK_NAMES = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask", "response_mask", "action_mask")
 StoredForm = Literal["compact", "tensors"]
 
 

@@ -1,6 +1,6 @@
 """Every place where raypack looks at the call stack, to see which framework is calling.
 
-Programs without `TrainerCallback` rely on these. Add no more: a wrapper around the dataset defeats them.
+Each stands in for something that its framework does not pass. Add no more: a wrapper in between can defeat them.
 """
 
 import sys
@@ -20,10 +20,10 @@ def _module_of(frame: FrameType) -> str:
     return frame.f_globals.get("__name__", "")
 
 
-def calling_trainer() -> Any:
-    """The transformers Trainer, or None."""
-    frames = (frame for frame in _callers() if _module_of(frame) == "transformers.trainer")
-    return next((frame.f_locals["self"] for frame in frames if "self" in frame.f_locals), None)
+def owner_of_callback(state: Any) -> Any:
+    """The Trainer that has called a callback with this state, if any. It passes callbacks its parts, but not itself."""
+    callers = (frame.f_locals.get("self") for frame in _callers())
+    return next((caller for caller in callers if hasattr(caller, "callback_handler") and caller.state is state), None)
 
 
 def calling_lightning_trainer() -> Any:

@@ -3,7 +3,9 @@
 import copy
 import logging
 import operator
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -14,9 +16,9 @@ from raypack.core.ragged import Int64Array, Ragged, offsets_of
 from raypack.core.units import ROWS, take_rows
 from raypack.core.wording import amount
 from raypack.errors import ConfigError
-from raypack.integrations.call_stack import calling_trainer
-from raypack.integrations.transformers.collate import Collation, Row
-from raypack.integrations.transformers.trainer_link import TrainerLink
+from raypack.integrations.transformers.collate import NO_EPOCH, Collation, Row
+from raypack.integrations.transformers.model_inputs import NotGiven
+from raypack.integrations.transformers.trainer_link import SPLIT_MIXTURE, TrainerLink
 from raypack.integrations.trl import PreparedForTrl
 from raypack.load.feed import Settings
 from raypack.load.mixture_feed import MixtureFeed
@@ -30,27 +32,30 @@ from raypack.read.fan_out import record_ids
 log = logging.getLogger(__name__)
 
 SORTED_AT_ONCE = 1024  # units whose example ids are read together
+# Samplers that keep the order go back only to fill up an epoch's last batch, or to begin again. A shuffle does so at
+# every second row.
+MOST_STEPS_BACK = 2
 
 
 class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
     """A map-style dataset over a written dataset or a mixture. Batch its rows with `raypack.collate`.
 
-    Under Trainer, `raypack.TrainerCallback` gives it the model and the epoch. Elsewhere give `model`, and call
-    `set_epoch` for fresh noise. `order="input"` puts padded rows in the order of their records. The other arguments
-    are the Loader's.
+    Under Trainer, `raypack.TrainerCallback` gives it the model and the epoch. Elsewhere packed rows need `model`, and
+    dropout, masks and mixtures need `set_epoch`. `order="input"` puts padded rows in the order of their records, which
+    is the default with `evaluate`. The other arguments are the Loader's.
     """
 
     def __init__(
         self,
         source: Written,
         *,
-        model: Any = None,
+        model: Any = NotGiven.MODEL,
         seed: int | None = None,
         evaluate: bool = False,
         transform: Mapping[str, Any] | None = None,
-        order: Literal["stored", "input"] = "stored",
+        order: Literal["stored", "input"] | None = None,
     ) -> None:
-        if order not in ("stored", "input"):
+        if order not in ("stored", "input", None):
             raise ConfigError(f'order must be "stored" or "input"; got {order!r}.')
         with in_job_directory():
             self._sources = sources = Sources(source, checked_overrides(transform), evaluate)
@@ -58,14 +63,25 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
         self._shape, self._seed = sources.shape, sources.seed if seed is None else int(seed)
         self._feed = MixtureFeed(sources, Settings(Schedule((0,), (1,)), "rows", self._seed, evaluate))
         self._plans: dict[int, tuple[Int64Array, ...]] = {}
-        # The batches of buckets differ in size, so another epoch of a mixture would have another len().
-        self._moves_on = sources.mixture is not None and not self._shape.bucketed
-        self._link = TrainerLink(self._shape, order == "input", rows_change=self._moves_on and not evaluate)
-        self._chosen = self._input_order(evaluate) if order == "input" else None  # each index's place in the epoch
-        if model is not None:
+        self._epoch_ends = [0]  # in rows, of a bucketed mixture's own epochs
+        mixed = sources.mixture is not None and not evaluate
+        staged = bool(mixed and sources.mixture and sources.mixture.stages)
+        noised = any(field.dropout or field.objective.drawn for field in self._shape.fields)
+        self._draws = mixed or (noised and not evaluate)
+        self._drawn = _DrawnOrder()
+        self._link = TrainerLink(self._shape, sources.tokenizers, mixed, staged)
+        self._chosen: Int64Array | None = None  # each index's place in the epoch
+        if order == "input" or (order is None and evaluate and self._shape.mode == "pad"):
+            self._chosen, self._link.order_warning = self._input_order(), self._unmatched_records()
+            if order == "input" and self._link.order_warning:
+                log.warning("%s", self._link.order_warning)
+        else:
+            self._link.order_warning = (
+                "The predictions are in the rows' stored order, which is not that of the input. To line them up with "
+                "its records, use raypack.Rows(path, evaluate=True) on padded rows."
+            )
+        if model is not NotGiven.MODEL:
             self._link.check_model(model)
-        if sources.mixture and sources.mixture.stages and not evaluate:
-            log.warning("A mixture's stages hold only if its rows are drawn in order. A shuffle blends them.")
 
     @property
     def classes(self) -> dict[str, list[str]]:
@@ -81,18 +97,13 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
         wanted = indices.tolist() if hasattr(indices, "tolist") else list(indices)
         if any(isinstance(index, bool) or not hasattr(index, "__index__") for index in wanted):
             raise ConfigError("select takes the rows' numbers, as in rows.select(range(100)), and not a mask.")
-        if self._link.rows_change:
-            log.warning(
-                "A mixture gives other rows at the same indices in each epoch, so select holds nothing out. For a "
-                "validation set, write the datasets with output.validation."
-            )
+        if self._link.mixed:
+            raise ConfigError(SPLIT_MIXTURE)
         selected = copy.copy(self)
         selected._chosen, selected._link = self._places(wanted), self._link.copy()
         return selected
 
     def __len__(self) -> int:
-        if trainer := calling_trainer():  # its sampler asks at the start of every epoch
-            self._link.follow(trainer)
         return self._size()
 
     def __repr__(self) -> str:
@@ -102,20 +113,33 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> Row:
-        return self.__getitems__([index])[0]
+        return self._rows([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Row]:
+        """A DataLoader's batch. Single rows can be looked at in any order, and with no epoch."""
+        if self._link.mixed and self._link.epoch is None:  # collate would say so too, but another collator would not
+            raise ConfigError(NO_EPOCH)
+        if self._link.staged:
+            self._drawn.check(self._link.epoch, indices)
+        return self._rows(indices)
+
+    def _rows(self, indices: Sequence[int]) -> list[Row]:
         link, epoch = self._link, self._link.epoch
-        *plan, offsets = self._plan(epoch)
+        *plan, offsets = self._plan(epoch or 0)
         wanted = self._places(indices)
         positions = np.searchsorted(offsets, wanted, side="right") - 1
         table, sizes = self._read(*(column[positions] for column in plan))
         table = take_rows(table, offsets_of(sizes)[:-1] + wanted - offsets[positions])
-        collation = Collation(self._shape, link.warnings, self._seed, epoch, link.forms)
+        collation = Collation(self._shape, link.warnings, self._seed, epoch if self._draws else epoch or 0, link.forms)
         return [Row(table.slice(number, 1), collation) for number in range(len(table))]
 
     def _size(self) -> int:
-        return int(self._plan(self._link.epoch)[-1][-1]) if self._chosen is None else len(self._chosen)
+        """It is the same in every epoch."""
+        return self._rows_in_epoch if self._chosen is None else len(self._chosen)
+
+    @cached_property
+    def _rows_in_epoch(self) -> int:
+        return int(self._units(0)[-1].sum())
 
     def _places(self, indices: Sequence[int]) -> Int64Array:
         """Where those indices lie among all the epoch's rows."""
@@ -132,40 +156,44 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
 
     def _plan(self, epoch: int) -> tuple[Int64Array, ...]:
         """For each position of an epoch: its source, unit and pass; and the offsets of their rows."""
-        epoch = epoch if self._moves_on else 0
-        if epoch not in self._plans:
-            cursor = self._feed.start(epoch, None)
-            count = self._feed.steps(cursor)[-1].stop
-            if self._sources.mixture:
-                sources, units, passes = self._feed.units(cursor, count)
-            else:
-                sources, units, passes = np.zeros(count, np.int64), np.arange(count), np.zeros(count, np.int64)
-            sizes = self._sources.measure(sources, units, [])[:, ROWS] if self._shape.bucketed else np.ones(count, int)
-            self._plans = {epoch: (sources, units, passes, offsets_of(sizes))}
+        epoch = epoch if self._link.mixed else 0
+        if epoch in self._plans:
+            return self._plans[epoch]
+        if epoch and self._shape.bucketed:
+            # Batches differ in size, so the mixture's epochs differ in rows, and a trainer needs one len(). So the
+            # mixture's epochs are joined, and each epoch here takes the next len() rows.
+            start, ends = epoch * self._rows_in_epoch, self._epoch_ends
+            while ends[-1] < start + self._rows_in_epoch:
+                ends.append(ends[-1] + int(self._units(len(ends) - 1)[-1].sum()))
+            first, stop = bisect_right(ends, start) - 1, bisect_left(ends, start + self._rows_in_epoch)
+            *plan, sizes = map(np.concatenate, zip(*map(self._units, range(first, stop)), strict=True))
+            offsets = offsets_of(sizes) - (start - ends[first])
+        else:
+            *plan, sizes = self._units(epoch)
+            offsets = offsets_of(sizes)
+        self._plans = {epoch: (*plan, offsets)}
         return self._plans[epoch]
 
-    def _input_order(self, evaluate: bool) -> Int64Array:
+    def _units(self, epoch: int) -> tuple[Int64Array, ...]:
+        """For each position of the Loader's epoch: its source, unit, pass and number of rows."""
+        cursor = self._feed.start(epoch, None)
+        count = self._feed.steps(cursor)[-1].stop
+        if self._sources.mixture:
+            sources, units, passes = self._feed.units(cursor, count)
+        else:
+            sources, units, passes = np.zeros(count, np.int64), np.arange(count), np.zeros(count, np.int64)
+        sizes = self._sources.measure(sources, units, [])[:, ROWS] if self._shape.bucketed else np.ones(count, int)
+        return sources, units, passes, sizes
+
+    def _input_order(self) -> Int64Array:
         """The rows' places, sorted by source, record, example id and piece. It reads all rows once."""
         if self._shape.mode == "pack":
             raise ConfigError(
                 'order="input" needs one example in each row, and these are packed. Write the dataset with '
                 "layout.mode: pad."
             )
-        if self._sources.mixture and not evaluate:
+        if self._link.mixed:
             raise ConfigError('order="input" needs evaluate=True for a mixture, which then gives each row once.')
-        counts = self._sources.counts
-        changed = {
-            "dropped": sum(counts.records_dropped.values()),
-            "held out": counts.records_held_out,
-            "split": counts.records_split,
-            "repeated": counts.records_repeated,
-        }
-        if words := [f"{number:,} {name}" for name, number in changed.items() if number]:
-            log.warning(
-                "The rows are in input order, but not one for each record (%s). To find a row's record, give its "
-                "example_ids to raypack.locate.",
-                ", ".join(words),
-            )
         *plan, _ = self._plan(0)
         keys, pieces = [], self._shape.fields[0].column("example_offsets")
         for start in range(0, len(plan[0]), SORTED_AT_ONCE):
@@ -175,3 +203,38 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
             offsets = Ragged.from_arrow(table[pieces]).values if pieces in table.column_names else np.zeros_like(ids)
             keys.append(np.stack([offsets, ids, record_ids(ids), sources.repeat(sizes)]))
         return np.lexsort(np.concatenate(keys, axis=1))
+
+    def _unmatched_records(self) -> str | None:
+        counts = self._sources.counts
+        changed = {
+            "dropped": sum(counts.records_dropped.values()),
+            "held out": counts.records_held_out,
+            "split": counts.records_split,
+            "repeated": counts.records_repeated,
+        }
+        if not (words := [f"{number:,} {name}" for name, number in changed.items() if number]):
+            return None
+        return (
+            f"The rows are in input order, but not one for each record ({', '.join(words)}). To find a row's record, "
+            "give its example_ids to raypack.locate."
+        )
+
+
+class _DrawnOrder:
+    """Follows the indices that a DataLoader draws from a mixture with stages, and raises if they are shuffled."""
+
+    def __init__(self) -> None:
+        self._epoch: int | None = None
+        self._last = self._steps_back = 0
+
+    def check(self, epoch: int | None, indices: Sequence[int]) -> None:
+        if epoch != self._epoch:
+            self._epoch, self._last, self._steps_back = epoch, 0, 0
+        for index in indices:
+            self._steps_back += 0 < index < self._last
+            self._last = index
+        if self._steps_back > MOST_STEPS_BACK:
+            raise ConfigError(
+                "A shuffle would blend the mixture's stages. Its rows are already shuffled within each stage, so give "
+                'the DataLoader or its sampler shuffle=False, or a Trainer train_sampling_strategy="sequential".'
+            )

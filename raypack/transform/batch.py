@@ -1,6 +1,6 @@
 """A batch, and the columns in it that have an entry for each segment or row instead of each token."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -18,36 +18,86 @@ from raypack.core.values import list_lengths, numbers_of
 from raypack.transform.padding import fill_around, pad_flat
 from raypack.transform.runs import tensor_dtype, upload
 
+INFO = "raypack:info"  # the key of a batch's BatchInfo
 
-class Batch(dict[str, Any]):
-    """A dict of columns that also knows what `model_inputs` needs of them."""
 
-    shape: Shape | None = None
+class BatchInfo(Tensor):
+    """The entry of a batch that holds what `model_inputs` needs to know of its columns.
+
+    Frameworks rebuild a batch from its items, and loops move each of its values to a device. So this is a tensor. It
+    has no elements, and every operation on it hands its attributes on, so reading them never waits for a device.
+
+    >>> info = BatchInfo()
+    >>> info.micro_batches = 4
+    >>> info.to("meta").micro_batches
+    4
+    """
+
+    rows_shape: Shape | None = None
     micro_batches: int | None = None  # in its step, on each rank
     rows_in_step: int | None = None  # on all ranks, without filler
-    _on_host: Mapping[str, tuple[Tensor, Any]] = {}
+    on_host: Mapping[str, tuple[Tensor, Any]] = {}  # see Batch.note
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, cls) and isinstance(args[0], cls):
+            vars(result).update(vars(args[0]))
+        return result
+
+    def __repr__(self, **_: Any) -> str:
+        return f"BatchInfo({self.rows_shape.describe() if self.rows_shape else ''})"
+
+
+def info_of(batch: Mapping[str, Any]) -> BatchInfo:
+    """It knows nothing for a dict that raypack did not make."""
+    info = batch.get(INFO)
+    return info if isinstance(info, BatchInfo) else BatchInfo()
+
+
+def noted(batch: Mapping[str, Any], name: str) -> Any:
+    """What `Batch.note` kept. None if there is no note, or if the column has been replaced since."""
+    column, value = info_of(batch).on_host.get(name, (None, None))
+    return value if column is batch.get(name) else None
+
+
+def _in_info(name: str) -> Any:
+    return property(
+        lambda batch: getattr(info_of(batch), name), lambda batch, value: setattr(batch._info(), name, value)
+    )
+
+
+class Batch(dict[str, Any]):
+    """A dict of columns. All else that it knows is in its `BatchInfo` entry, so a copy of its items loses nothing."""
+
+    __slots__ = ()
+
+    shape: Shape | None = _in_info("rows_shape")
+    micro_batches: int | None = _in_info("micro_batches")
+    rows_in_step: int | None = _in_info("rows_in_step")
+
+    def _info(self) -> BatchInfo:
+        if INFO not in self:
+            self[INFO] = BatchInfo()
+        return self[INFO]
 
     def note(self, name: str, value: Any) -> None:
-        """Keep what the host knows of a column on a device: a count, or the lengths of `position_ids`' runs."""
-        self._on_host = {**self._on_host, name: (self[name], value)}
-
-    def noted(self, name: str) -> Any:
-        """None if there is no note, or if the column has been replaced since."""
-        column, value = self._on_host.get(name, (None, None))
-        return value if column is self.get(name) else None
+        """Keeps what the host knows of a column on a device: a count, or the lengths of `position_ids`' runs."""
+        info = self._info()
+        info.on_host = {**info.on_host, name: (self[name], value)}
 
     def copy(self) -> "Batch":
-        batch = Batch(self)
-        vars(batch).update(vars(self))
-        return batch
+        return Batch(self | {INFO: info_of(self).clone()})
 
     def to(self, device: str | torch.device, non_blocking: bool = False) -> "Batch":
-        """Lightning and Accelerate call this, and would otherwise rebuild the dict without what it knows."""
+        """Moves the columns, and keeps the notes on them. Lightning and Accelerate call this."""
         batch = self.copy()
         for name, column in self.items():
-            if isinstance(column, Tensor) and name != "last_in_step":
+            if isinstance(column, Tensor) and name not in ("last_in_step", INFO):
                 batch[name] = column.to(device, non_blocking=non_blocking)
-                if (value := self.noted(name)) is not None:
+                if (value := noted(self, name)) is not None:
                     batch.note(name, value)
         return batch
 

@@ -29,8 +29,11 @@ RECIPES = dict(re.findall(r"^## (\w+)\n.*?```python\n(.*?)```", (ROOT / "docs/tr
 
 
 def words():
-    tokenizer = Tokenizer(models.WordLevel({str(number): number for number in range(VOCABULARY)}, unk_token="3"))
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="0", eos_token="2")
+    """The tokenizer of out/chat, with a few more tokens."""
+    tokens = [f"w{number}" for number in range(VOCABULARY)]
+    tokens[40:44] = ["<pad>", "<bos>", "<eos>", "<unk>"]
+    tokenizer = Tokenizer(models.WordLevel({token: number for number, token in enumerate(tokens)}, unk_token="w3"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="w0", eos_token="w2")
 
 
 @contextlib.contextmanager

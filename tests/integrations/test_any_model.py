@@ -35,30 +35,59 @@ def step_of(data, micro_batch_size=None, **options):
 
 @pytest.mark.parametrize(
     ("model_type", "packed"),
-    [("llama", "exact"), ("mixtral", "exact"), ("gpt2", "exact")]
-    + [(name, "refused") for name in ("lfm2", "mamba", "jamba", "rwkv", "bloom", "mpt", "bart", "roberta")],
+    [(name, "exact") for name in ("llama", "mixtral", "gpt2", "qwen2_5_vl:wrapper")]
+    + [(name, "exact as padded rows") for name in ("lfm2", "mamba", "rwkv", "bloom", "bart", "roberta")],
 )
 @torch.no_grad()
-def test_a_model_is_exact_or_refused_and_exact_when_padded(batches, model_type, packed):
+def test_a_model_is_exact_on_packed_and_padded_rows(batches, model_type, packed):
     model = architectures.tiny(model_type)
     assert architectures.verdict(model, batches["packed"]) == packed
     assert architectures.verdict(model, batches["padded"]) == "exact"
     assert architectures.verdict(model, batches["left"]) in ("exact", "refused")
-    if packed == "refused":
-        with pytest.raises(ConfigError, match=r"layout\.mode: pad"):
-            raypack.model_inputs(batches["packed"], model=model)
 
 
-@pytest.mark.parametrize(("model_type", "leaks"), [("llama", False), ("mixtral", False), ("jamba", True)])
+@torch.no_grad()
+def test_llama_4_gets_padded_rows_from_its_floor_scale_on(batches):
+    model = architectures.tiny("llama4_text")
+    assert architectures.verdict(model, batches["packed"]) == "exact"
+    assert architectures.verdict(model, batches["packed, long"]) == "exact as padded rows"
+
+
+def test_a_model_that_sees_its_padding_is_refused(batches):
+    model = architectures.tiny("llama")
+    model.model.embed_tokens.register_forward_hook(lambda _, __, cells: cells + cells.roll(-1, 1))
+    with pytest.raises(ConfigError, match="would see the padding"):
+        raypack.model_inputs(batches["packed"], model=model)
+
+
+def test_padding_is_logged_once_with_its_cost_and_the_missing_kernel(batches, caplog):
+    model = architectures.tiny("lfm2")
+    for _ in range(2):
+        raypack.model_inputs(batches["packed"], model=model)
+    (message,) = (message for message in caplog.messages if "padded row" in message)
+    assert "58% of the cells" in message and "270 cells in place of 144" in message and "causal_conv1d" in message
+
+
+def test_unpacked_rollouts_keep_their_shape_and_each_rank_makes_one_pass_even_on_filler():
+    model, calls = architectures.tiny("bloom"), []
+    examples = [{"input_ids": ids} for ids in ([5, 6, 7, 8], [9, 10], [11, 12, 13])]
+    alone = [model(torch.tensor([example["input_ids"]])).logits[0] for example in examples]
+    (batch,) = raypack.pack(examples)
+    found = raypack.unpack(raypack.token_logits(model, batch), batch)
+    torch.testing.assert_close([found[number] for number in range(3)], alone)
+
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+    losses = [raypack.step_loss(model, *raypack.pack(examples, dp_rank=rank, dp_size=4)) for rank in range(4)]
+    assert len(calls) == 4 and min(losses) == 0 and all(loss.requires_grad for loss in losses)
+    torch.testing.assert_close(sum(losses) / 4, raypack.step_loss(model, batch))
+
+
+@pytest.mark.parametrize(("model_type", "leaks"), [("llama", False), ("mixtral", False), ("lfm2", True)])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_half_precision_does_not_change_the_verdict(batches, model_type, leaks, autocast):
     model = architectures.tiny(model_type).to(torch.float32 if autocast else torch.bfloat16)
     with torch.autocast("cpu", enabled=autocast):
-        if leaks:
-            with pytest.raises(ConfigError):
-                raypack.model_inputs(batches["packed"], model=model)
-        else:
-            assert "cu_seq_lens_q" in raypack.model_inputs(batches["packed"], model=model)
+        assert ("attention_mask" in raypack.model_inputs(batches["packed"], model=model)) == leaks
 
 
 @torch.no_grad()
@@ -81,7 +110,7 @@ def test_models_that_no_list_knows_are_judged_by_what_they_do(batches):
         return cells + 0.1 * gated.gate * torch.nn.functional.pad(cells, (0, 0, 1, -1))
 
     gated.model.embed_tokens.register_forward_hook(mix_in_the_token_before)
-    assert architectures.verdict(gated, batches["packed"]) == "refused"
+    assert architectures.verdict(gated, batches["packed"]) == "exact as padded rows"
 
 
 def test_the_trial_runs_once_and_leaves_no_trace(batches):
@@ -158,10 +187,10 @@ def test_a_decoder_starts_from_its_models_token():
 
 def test_nothing_is_read_back_from_a_loaders_device(data, monkeypatch):
     # Tensors on torch's meta device have no values, so any read raises.
-    expected = [raypack.model_inputs(batch) for batch in step_of(data, 3)]
+    expected = [raypack.model_inputs(batch, model=None) for batch in step_of(data, 3)]
     monkeypatch.setattr(causal, "upload", lambda array, device: torch.from_numpy(array))
     for batch, inputs in zip(step_of(data, 3, device="meta"), expected, strict=True):
-        got = raypack.model_inputs(batch.to("meta"))
+        got = raypack.model_inputs(type(batch)(batch.to("meta").items()), model=None)
         assert got["labels"].is_meta and type(got["num_items_in_batch"]) is float
         for name in ("cu_seq_lens_q", "max_length_k", "num_items_in_batch"):
             torch.testing.assert_close(got[name], inputs[name])
@@ -180,17 +209,17 @@ def test_fsdp_in_float16_takes_a_step_of_131_000_tokens(tmp_path, monkeypatch):
 
     examples = torch.randint(50, (4100, 33), generator=torch.Generator().manual_seed(0))
     run(ids_job(tmp_path, examples.tolist(), layout={"length": 66}, chunk_mb=4))
-    batch = next(iter(raypack.Loader(tmp_path / "out", global_batch_size=2050)))
+    batch = next(iter(raypack.Loader(tmp_path / "out", global_batch_size=2050, micro_batch_size=205)))
     assert batch["num_trained_tokens"] == 131_200
-    model = tiny("llama")
-    expected = model(input_ids=examples, labels=examples).loss.item()
+    model, examples = tiny("llama"), batch["input_ids"].view(-1, 33)
+    expected = model(input_ids=examples, labels=examples).loss.item() / 10
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
     try:
         fully_shard(model, mp_policy=MixedPrecisionPolicy(param_dtype=torch.float16))
         loss = model(**raypack.model_inputs(batch, model=model)).loss
         assert loss.item() == pytest.approx(expected, rel=1e-3)
-        (1024 * loss).backward()
+        (10 * 1024 * loss).backward()
         assert model.lm_head.weight.grad.full_tensor().abs().max() > 1
     finally:
         torch.distributed.destroy_process_group()

@@ -1,5 +1,7 @@
 """Tiny encoders and T5 on objectives, tags and classes."""
 
+from itertools import islice
+
 import pytest
 import torch
 import transformers
@@ -64,7 +66,8 @@ def loss_alone(model, inputs, labels):
 
 
 @pytest.mark.parametrize(
-    ("kind", "attention"), [*((kind, None) for kind in OWN), ("bert", "eager"), ("modernbert", "eager")]
+    ("kind", "attention"),
+    [*((kind, None) for kind in OWN), ("bert", "eager"), ("modernbert", "eager"), ("deberta-v2", None)],
 )
 def test_the_loss_on_packed_rows_is_that_of_each_example_alone(packed, kind, attention):
     model, batch = sharpened(tiny(kind, attention=attention)), next(iter(raypack.Loader(packed, global_batch_size=3)))
@@ -93,10 +96,10 @@ def test_packed_rows_are_refused_without_a_model_and_where_they_would_leak(packe
 def test_a_tiny_model_learns_through_the_loader(packed, tmp_path, objective, cli):
     model = tiny("bert") if objective == "masked" else tiny_t5()
     data = packed if objective == "masked" else written(tmp_path, "spans", T5, length=32, mode="pad")
-    loader, optimizer = raypack.Loader(data, global_batch_size=4), torch.optim.Adam(model.parameters(), 3e-2)
+    loader, optimizer = raypack.Loader(data, global_batch_size=4), torch.optim.Adam(model.parameters(), 5e-2)
     losses = []
-    while len(losses) < 30:
-        for batch in loader:
+    while len(losses) < 20:
+        for batch in islice(loader, 20 - len(losses)):
             optimizer.zero_grad()
             (loss := model(**raypack.model_inputs(batch, model=model)).loss).backward()
             optimizer.step()
@@ -109,20 +112,23 @@ def test_a_tiny_model_learns_through_the_loader(packed, tmp_path, objective, cli
 
 def test_trainer_gets_packed_rows_in_the_models_form(packed, tmp_path):
     model, rows = sharpened(tiny("modernbert")), raypack.Rows(packed, evaluate=True)
-    arguments = transformers.TrainingArguments(tmp_path, per_device_eval_batch_size=64, report_to=[], use_cpu=True)
-    found = transformers.Trainer(model, arguments, eval_dataset=rows, data_collator=raypack.collate).evaluate()
+    arguments = transformers.TrainingArguments(tmp_path, per_device_eval_batch_size=4, report_to=[], use_cpu=True)
+    found = transformers.Trainer(model, arguments, raypack.collate, callbacks=[raypack.TrainerCallback()]).evaluate(
+        rows
+    )
     (batch,) = raypack.Loader(packed, global_batch_size=len(rows), evaluate=True)
     expected = loss_alone(model, by_segment(batch, "input_ids"), by_segment(batch, "labels"))
     assert found["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
 
 
-def test_packed_tags_give_the_loss_of_each_sentence_alone(tmp_path):
+@pytest.mark.parametrize("kind", ["bert", "deberta-v2"])
+def test_packed_tags_give_the_loss_of_each_sentence_alone(tmp_path, kind):
     records = [
         {"words": text.split(), "tags": [len(word) % 3 for word in text.split()]} for text in documents(9, longest=6)
     ]
     fields = {"words": {"kind": "words"}, "tags": {"kind": "words", "role": "tags"}}
     run(text_job(tmp_path, BERT, [], fields=fields, input=write_jsonl(tmp_path / "tags.jsonl", records)))
-    model = sharpened(tiny("bert", "TokenClassification", num_labels=3))
+    model = sharpened(tiny(kind, "TokenClassification", num_labels=3))
     (batch,) = raypack.Loader(tmp_path / "out", global_batch_size=4)
     inputs, labels = (by_segment(batch, name, "words_segment_ids") for name in ("words_input_ids", "tags_labels"))
     torch.testing.assert_close(

@@ -9,12 +9,11 @@ import transformers
 from torch.utils.data import DataLoader
 
 import raypack
-from benchmarks import architectures
 from raypack.errors import ConfigError, DatasetError
 from tests.integrations.recipes import ARGUMENTS, examples_by_row, mean_loss, words
 from tests.integrations.test_model_inputs import SOURCES, TARGETS, collated_loss
 from tests.samples import id_lists, ids_job, run, stored_rows, write_jsonl
-from tests.transform.models import tiny, with_convolution
+from tests.transform.models import tiny
 
 pytestmark = [pytest.mark.usefixtures("workplace"), pytest.mark.filterwarnings("ignore")]
 NOISE = {"dropout": 0.5, "dropout_token": 49}
@@ -23,6 +22,10 @@ NOISE = {"dropout": 0.5, "dropout_token": 49}
 def trainer(data, model=None, settings=None, **options):
     args = transformers.TrainingArguments("runs", **ARGUMENTS | {"save_strategy": "no"} | (settings or {}))
     return transformers.Trainer(model or tiny("llama"), args, train_dataset=data, **options)
+
+
+def with_raypack():
+    return {"data_collator": raypack.collate, "callbacks": [raypack.TrainerCallback()]}
 
 
 def loaded(folder):
@@ -50,35 +53,36 @@ def test_a_mixtures_rows_are_its_loaders(tmp_path):
     for name, count in {"a": 30, "b": 200}.items():
         run(ids_job(tmp_path, id_lists(count, seed=count), output={"path": name}))
     mixture = raypack.Mixture(sources={"a": "a", "b": "b"}, weights={"a": 1, "b": 1})
-    rows, loader = raypack.Rows(mixture, transform=NOISE), raypack.Loader(mixture, global_batch_size=1, transform=NOISE)
+    rows = raypack.Rows(mixture, model=None, transform=NOISE)
+    loader = raypack.Loader(mixture, global_batch_size=1, transform=NOISE)
     for epoch in range(2):
         rows.set_epoch(epoch)
         expected = torch.cat([batch["noised_input_ids"] for batch in loader])
         assert torch.equal(raypack.collate(list(rows))["input_ids"], expected)
 
 
-def test_workers_follow_the_trainers_model_and_epoch():
-    model, seen = with_convolution(tiny("llama")), []
-
-    def note(module, arguments, options):
-        if module.training:
-            seen.append((options["input_ids"], "seq_idx" in options))
-
-    model.register_forward_pre_hook(note, with_kwargs=True)
-    settings = {"num_train_epochs": 2, "per_device_train_batch_size": 16, "train_sampling_strategy": "sequential"}
-    settings |= {"dataloader_num_workers": 2, "dataloader_persistent_workers": True}
-    trainer(raypack.Rows("out/chat", transform=NOISE), model, settings, data_collator=raypack.collate).train()
-    rows = raypack.Rows("out/chat", transform=NOISE)
-    assert len(seen) == 2 and not torch.equal(seen[0][0], seen[1][0])
-    for epoch, (ids, has_seq_idx) in enumerate(seen):
+def test_a_bucketed_mixture_goes_on_in_each_epoch(tmp_path):
+    settings = {"layout": {"mode": "pad"}, "bucket": {"max_tokens": 256}, "output": {"path": "b"}}
+    run(ids_job(tmp_path, id_lists(60), **settings))
+    mixture, seen = raypack.Mixture(sources={"b": "b"}, tokens=300), []
+    rows, loader = raypack.Rows(mixture), raypack.Loader(mixture)
+    for epoch in range(4):
         rows.set_epoch(epoch)
-        assert has_seq_idx and torch.equal(ids, raypack.collate(list(rows))["input_ids"])
+        seen += [row["example_ids"][0] for row in rows]
+    epochs = [[ids[0] for batch in loader for ids in batch["example_ids"].tolist() if ids[0] >= 0] for _ in range(12)]
+    assert len(set(map(len, epochs[:4]))) > 1
+    assert seen == [number for epoch in epochs for number in epoch][: 4 * len(rows)]
 
 
-def test_a_trainer_evaluates():
-    evaluating = trainer(None, settings={"per_device_eval_batch_size": 16}, data_collator=raypack.collate)
-    loss = evaluating.evaluate(raypack.Rows("out/chat", evaluate=True))["eval_loss"]
-    assert loss == pytest.approx(expected_loss(tiny("llama")).item(), abs=1e-4)
+@pytest.mark.parametrize("drawn", ["dropout", "mixture"])
+def test_rows_that_draw_need_an_epoch(drawn):
+    data, transform = ("out/chat", NOISE) if drawn == "dropout" else (raypack.Mixture(sources={"a": "out/chat"}), None)
+    rows = raypack.Rows(data, model=None, transform=transform)
+    with pytest.raises(ConfigError, match="set_epoch"):
+        next(iter(DataLoader(rows, 2, collate_fn=raypack.collate)))
+    with pytest.raises(ConfigError, match="TrainerCallback"):
+        trainer(torch.utils.data.Subset(rows, range(4)), data_collator=raypack.collate).train()
+    assert len(raypack.collate([raypack.Rows(data, model=None, transform=transform, evaluate=True)[0]])["labels"]) == 1
 
 
 def test_encoder_decoder_rows_have_the_loss_of_the_seq2seq_collator(tmp_path):
@@ -96,7 +100,9 @@ def test_encoder_decoder_rows_have_the_loss_of_the_seq2seq_collator(tmp_path):
 
 def test_rows_from_load_dataset_need_their_boundaries():
     rows, model = loaded("out/chat"), tiny("llama")
-    torch.testing.assert_close(model(**raypack.collate(list(rows))).loss, expected_loss(model))
+    torch.testing.assert_close(model(**raypack.collate(list(rows), model=model)).loss, expected_loss(model))
+    with pytest.raises(ConfigError, match="model=model"):
+        raypack.collate(list(rows))
     with pytest.raises(DatasetError, match="remove_unused_columns=False"):
         trainer(rows, data_collator=raypack.collate).train()
     with pytest.raises(DatasetError, match="max_length"):
@@ -110,7 +116,7 @@ def test_stored_tensors_collate_as_compact_rows_do(tmp_path):
                 tmp_path, id_lists(20), layout={"length": 40, "pad_side": "left"}, output={"path": form, "form": form}
             )
         )
-    torch.testing.assert_close(raypack.collate(list(loaded("tensors"))), raypack.collate(list(loaded("compact"))))
+    torch.testing.assert_close(*(raypack.collate(list(loaded(form)), model=None) for form in ("tensors", "compact")))
 
 
 @pytest.mark.parametrize("route", ["default", "processing_class", "language modeling", "flattening", "seq2seq"])
@@ -126,11 +132,9 @@ def test_stock_collators_are_refused(route):
         trainer(raypack.Rows("out/chat"), **options[route]).train()
 
 
-def test_a_trainer_refuses_a_loader_and_a_model_that_would_leak():
+def test_a_trainer_refuses_a_loader():
     with pytest.raises(ConfigError, match=r"raypack\.Rows"):
         trainer(raypack.Loader("out/chat", global_batch_size=2)).train()
-    with pytest.raises(ConfigError, match=r"layout\.mode: pad"):
-        trainer(raypack.Rows("out/chat"), architectures.tiny("bloom"), data_collator=raypack.collate).train()
 
 
 def test_trl_neither_cuts_nor_packs_the_rows(caplog):
@@ -139,9 +143,11 @@ def test_trl_neither_cuts_nor_packs_the_rows(caplog):
     def sft(collator, **settings):
         args = trl.SFTConfig("runs", **ARGUMENTS | settings)
         rows = raypack.Rows("out/chat")
-        return trl.SFTTrainer(tiny("llama"), args, collator, rows, rows, processing_class=words())
+        return trl.SFTTrainer(
+            tiny("llama"), args, collator, rows, rows, processing_class=words(), callbacks=[raypack.TrainerCallback()]
+        )
 
-    loss = sft(raypack.collate, max_length=8, per_device_eval_batch_size=16).evaluate()["eval_loss"]
+    loss = sft(raypack.collate, max_length=8, per_device_eval_batch_size=4).evaluate()["eval_loss"]
     assert loss == pytest.approx(expected_loss(tiny("llama")).item(), abs=1e-4)
     assert "max_length is not applied" in caplog.text
     with pytest.raises(ConfigError, match="packing=False"):
@@ -182,8 +188,12 @@ def test_lightning_cannot_divide_twice_or_step_too_early(steps, message):
 
     with pytest.raises(ConfigError, match=message):
         fit(raypack.step_loss, loader(), accumulate_grad_batches=steps)
-    with pytest.warns(UserWarning, match=message):
-        fit(lambda model, batch: model(**raypack.model_inputs(batch)).loss, loader(), accumulate_grad_batches=steps)
+    with pytest.raises(ConfigError, match=message):
+        fit(
+            lambda model, batch: model(**raypack.model_inputs(batch, model=None)).loss,
+            loader(),
+            accumulate_grad_batches=steps,
+        )
 
 
 @pytest.mark.long
@@ -209,10 +219,11 @@ def test_lightnings_prefetch_loses_no_step_of_raw_text(cluster, tmp_path):
 def test_accelerate_cannot_divide_twice():
     import accelerate
 
-    model = accelerate.Accelerator(gradient_accumulation_steps=2).prepare(tiny("llama"))
+    model = accelerate.Accelerator(gradient_accumulation_steps=2).prepare_model(tiny("llama"))
     for batch in islice(raypack.Loader("out/chat", global_batch_size=4, micro_batch_size=2), 2):
-        with pytest.raises(ConfigError, match="accumulation=2"):
-            raypack.model_inputs(batch, model=model)
+        for given in (model, tiny("llama"), None):
+            with pytest.raises(ConfigError, match="accumulation=2"):
+                raypack.model_inputs(dict(batch), model=given)
         with pytest.raises(ConfigError, match="has 2 micro-batches"):
             raypack.step_loss(model, batch, accumulation=4)
         own = model(**raypack.model_inputs(batch, model=model, accumulation=2)).loss

@@ -1,5 +1,6 @@
 import copy
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -7,13 +8,15 @@ import transformers
 from tokenizers import Tokenizer, models
 from torch.nn.functional import cross_entropy, logsigmoid
 
+import raypack
 from raypack.core.field import Field, Shape
 from raypack.errors import ConfigError
-from raypack.integrations.transformers.model_inputs import model_inputs
+from raypack.transform.batch import INFO
 from raypack.transform.tensors import Transform
 from tests.transform.models import VOCABULARY, tiny
 from tests.transform.rows import compact_table, joined, one_field, random_rows
 
+model_inputs = partial(raypack.model_inputs, model=None)
 SOURCES = [[5, 6, 7, 8, 2], [9, 2], [10, 11, 2]]
 TARGETS = [[12, 2], [13, 14, 15, 2], [16, 17, 2]]
 TAGS = [[0, 1, 2, 3, 4], [1, 0], [4, 4, 0]]
@@ -33,7 +36,7 @@ def alone(examples):
 
 
 def from_ray(batch):
-    return {name: cells.int() for name, cells in batch.items()}
+    return {name: cells.int() for name, cells in batch.items() if name != INFO}
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
@@ -182,11 +185,15 @@ def test_a_decoder_is_fed_its_prompt():
 
 def test_tags_stay_beside_their_tokens():
     batch = batch_of(pair("tags", start_marker=(1,)), [[[1, 7, 8]]], [[[1, 0, 4]]])
-    for inputs in (model_inputs(batch.copy()), model_inputs(batch, "target"), model_inputs(dict(batch), role="tags")):
+    for inputs in (
+        model_inputs(batch.copy()),
+        model_inputs(batch, "target"),
+        model_inputs(from_ray(batch), role="tags"),
+    ):
         assert (inputs["input_ids"].tolist(), inputs["labels"].tolist()) == ([[1, 7, 8]], [[-100, 0, 4]])
     with pytest.raises(ConfigError, match='role="tags"'):
-        model_inputs(dict(batch))
-    assert model_inputs(dict(batch_of(pair("tags"), alone(SOURCES), alone(TAGS))))["labels"][0].tolist() == TAGS[0]
+        model_inputs(from_ray(batch))
+    assert model_inputs(from_ray(batch_of(pair("tags"), alone(SOURCES), alone(TAGS))))["labels"][0].tolist() == TAGS[0]
 
 
 def test_tags_of_another_length_are_refused():
@@ -248,6 +255,12 @@ def test_a_named_field_is_weighted_by_its_own_tokens():
 def test_an_unclear_or_unknown_field_is_refused(field, message):
     with pytest.raises(ConfigError, match=message):
         model_inputs(preference_batch(), field)
+
+
+def test_packed_rows_need_a_model_or_an_explicit_none():
+    with pytest.raises(ConfigError, match="model=model"):
+        raypack.model_inputs(batch_of(one_field(), [[[5, 6], [7]]]))
+    assert raypack.model_inputs(batch_of(one_field("pad"), [[[5, 6]]]))["input_ids"][0, :2].tolist() == [5, 6]
 
 
 def test_compact_rows_are_refused():

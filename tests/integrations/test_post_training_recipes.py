@@ -59,9 +59,14 @@ def fresh(heading):
 def run_recipe(heading, ranks=1):
     """The weights after it, and the first example id of each row of each batch that `collate` made."""
     model, drawn, collate = fresh(heading), [], raypack.collate
+    if heading == "DPO":  # the recipe must turn this off
+        model.model.layers[0].self_attn.attention_dropout = 0.5
+        model.model.layers[0].mlp.act_fn = torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Dropout(0.5))
+        model.accepts_loss_kwargs = False  # as Gemma 4's class says
 
     def recording(rows, **options):
-        drawn.append([row["example_ids"][0] for row in rows])
+        if names["trainer"].is_in_train:
+            drawn.append([row["example_ids"][0] for row in rows])
         return collate(rows, **options)
 
     wrapped = torch.nn.parallel.DistributedDataParallel(model) if ranks > 1 and heading != "DPO" else model
@@ -69,6 +74,9 @@ def run_recipe(heading, ranks=1):
     names |= {"model": wrapped, "reference": tiny("llama"), "optimizer": torch.optim.SGD(model.parameters(), lr=RATE)}
     with recipes.small_settings("Trainer", ranks), mock.patch.object(raypack, "collate", recording, create=True):
         exec(RECIPES[heading], names)
+    if heading == "DPO":
+        expected = dpo_loss(model, examples_by_row("out/preference", "chosen_")).item()
+        assert names["trainer"].state.log_history[-1]["eval_loss"] == pytest.approx(expected, abs=1e-5)
     return model.state_dict(), drawn
 
 
@@ -164,4 +172,7 @@ def test_two_ranks_equal_a_plain_loop():
 
 
 if __name__ == "__main__":
+    from tests.integrations.test_trainer_losses import check_predictions_of_unpacked_rows
+
     torch.save({heading: run_recipe(heading, ranks=2) for heading in RECIPES}, f"rank-{os.environ['RANK']}.pt")
+    check_predictions_of_unpacked_rows()  # here, since starting two ranks takes long

@@ -43,7 +43,9 @@ def test_packed_and_unpacked_losses_agree(name, monkeypatch):
     ids=["one mask over the row", "a cache", "labels across segments"],
 )
 def test_a_broken_mask_is_caught(monkeypatch, broken):
-    monkeypatch.setattr(proof, "model_inputs", lambda *args, model: (inputs := model_inputs(*args)) | broken(inputs))
+    monkeypatch.setattr(
+        proof, "model_inputs", lambda *args, model: (inputs := model_inputs(*args, model=None)) | broken(inputs)
+    )
     losses = compare_losses(tiny("llama"), compact_table(PACKED, ROWS), PACKED)
     assert not losses.agree
     assert losses.worst_token > 0.1

@@ -1,4 +1,4 @@
-"""The trial and a distributed checkpoint under FSDP. All the checks share one start of two ranks."""
+"""The trial and a distributed checkpoint under FSDP, and tensor parallelism. They share one start of two ranks."""
 
 import os
 from itertools import islice
@@ -8,6 +8,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import raypack
 from raypack.errors import ConfigError
@@ -33,7 +34,7 @@ def gated():
     model = tiny("llama")
     mlp = model.model.layers[1].mlp
     mlp.gate = torch.nn.Parameter(torch.zeros(16))
-    mlp.register_forward_hook(lambda own, _, cells: cells + own.gate * cells.roll(1, 1))
+    mlp.register_forward_hook(lambda own, _, cells: cells + own.gate * torch.nn.functional.pad(cells, (0, 0, 1, -1)))
     return model
 
 
@@ -42,7 +43,7 @@ def losses(model, tried):
         raypack.Rows("out/chat", model=model)
     optimizer, found = torch.optim.SGD(model.parameters(), 0.5), []
     for batch in raypack.Loader("out/chat", global_batch_size=4, device="cpu"):
-        (loss := model(**raypack.model_inputs(batch)).loss).backward()
+        (loss := model(**raypack.model_inputs(batch, model=None)).loss).backward()
         optimizer.step()
         optimizer.zero_grad()
         found.append(loss.item())
@@ -55,8 +56,16 @@ def one_rank(rank, folder):
     for shard in (fsdp2, fsdp1):
         for adapt in (lora, lambda model: model):
             assert losses(shard(adapt(tiny("llama"))), True) == losses(shard(adapt(tiny("llama"))), False)
-        with pytest.raises(ConfigError, match="see each other"):
-            raypack.Rows("out/chat", model=shard(gated()))
+        batch = next(iter(raypack.Loader("out/chat", global_batch_size=4, device="cpu")))
+        assert "attention_mask" in raypack.model_inputs(batch, model=shard(gated()))
+
+    split = tiny("llama")
+    plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+    parallelize_module(split.model.layers[0].mlp, init_device_mesh("cpu", (2,)), plan)
+    with pytest.raises(ConfigError, match="dp_rank and dp_size=1"):
+        raypack.step_loss(split, batch)
+    batch = next(iter(raypack.Loader("out/chat", global_batch_size=4, device="cpu", dp_rank=0, dp_size=1)))
+    torch.testing.assert_close(raypack.step_loss(split, batch), raypack.step_loss(tiny("llama"), batch))
 
     loader = raypack.Loader("out/chat", global_batch_size=4, device="cpu")
     list(islice(loader, 1))

@@ -13,7 +13,7 @@ import raypack
 from benchmarks import architectures
 from raypack.errors import ConfigError
 from raypack.integrations.transformers.trial import encoder_form_of
-from tests.integrations.test_frameworks import expected_loss, trainer
+from tests.integrations.test_frameworks import expected_loss, trainer, with_raypack
 from tests.samples import id_lists, run, write_jsonl
 from tests.transform.models import tiny
 
@@ -81,30 +81,30 @@ def test_weights_stay_0_even_while_the_trial_runs_and_when_it_is_interrupted():
     assert not model._forward_hooks and not model._forward_pre_hooks
 
 
-@pytest.mark.parametrize("route", ["callback", "call stack", "model argument"])
+@pytest.mark.parametrize("route", ["callback", "model argument"])
 def test_float32_weights_with_flash_attention_train_under_bf16(route):
     model, rows = with_flash(), raypack.Rows("out/chat", model=with_flash() if route == "model argument" else None)
-    data = rows if route == "call stack" else torch.utils.data.Subset(rows, range(len(rows)))
+    data = torch.utils.data.Subset(rows, range(len(rows)))
     settings = {"bf16": True, "max_steps": 1, "per_device_train_batch_size": 16}
     callbacks = [raypack.TrainerCallback()] if route == "callback" else []
     loss = trainer(data, model, settings, data_collator=raypack.collate, callbacks=callbacks).train().training_loss
     assert loss == pytest.approx(expected_loss(tiny("llama")).item(), rel=0.01)
 
 
-def test_data_parallel_gets_no_cu_seq_lens_and_is_refused_where_they_are_needed():
+def test_data_parallel_gets_no_cu_seq_lens_and_padded_rows_where_they_are_needed(caplog):
     inputs = raypack.model_inputs(whole(), model=torch.nn.DataParallel(tiny("llama")))
     assert "cu_seq_lens_q" not in inputs
     torch.testing.assert_close(tiny("llama")(**inputs).loss, expected_loss(tiny("llama")))
     for name in ("flash_stand_in", "a_kernel_of_another_name"):
         model = with_flash(name).bfloat16()
         assert "cu_seq_lens_q" in raypack.model_inputs(whole(), model=model)
-        with pytest.raises(ConfigError, match="torchrun"):
-            raypack.model_inputs(whole(), model=torch.nn.DataParallel(model))
-    loader = torch.utils.data.DataLoader(raypack.Rows("out/chat"))
-    with pytest.raises(ConfigError, match="torchrun"):
-        raypack.TrainerCallback().on_train_begin(
-            SimpleNamespace(n_gpu=2), None, None, model=with_flash(), train_dataloader=loader
-        )
+        assert "attention_mask" in raypack.model_inputs(whole(), model=torch.nn.DataParallel(model))
+    assert "torchrun" in caplog.text
+    loader = torch.utils.data.DataLoader(raypack.Rows("out/chat"), collate_fn=raypack.collate)
+    raypack.TrainerCallback().on_train_begin(
+        SimpleNamespace(n_gpu=2), None, None, model=with_flash(), train_dataloader=loader
+    )
+    assert "attention_mask" in next(iter(loader))
 
 
 @pytest.mark.parametrize(("kind", "first"), [("xlm-roberta", 2), ("bert", 0)])
@@ -165,7 +165,7 @@ def test_the_trial_compiles_nothing():
     assert len(graphs) == 1 and all(isinstance(given, torch.Tensor) for given in graphs[0])  # no symbolic size
 
 
-def test_prompt_tuning_is_exact_on_padded_rows_and_refused_on_packed(batches):
+def test_prompt_tuning_is_exact_on_padded_and_packed_rows(batches):
     model = peft.get_peft_model(
         architectures.tiny("llama"), peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
     )
@@ -176,8 +176,8 @@ def test_prompt_tuning_is_exact_on_padded_rows_and_refused_on_packed(batches):
     expected = sum(sums) / sum(len(ids) - 1 for ids in examples)
     torch.testing.assert_close(model(**raypack.model_inputs(batch, model=model)).loss, expected)
     torch.testing.assert_close(raypack.log_probabilities(model, batch), -torch.stack(sums))
-    with pytest.raises(ConfigError, match=r"layout\.mode: pad"):
-        raypack.model_inputs(batches["packed"], model=model)
+    torch.testing.assert_close(raypack.step_loss(model, batches["packed"], average="token"), expected)
+    torch.testing.assert_close(raypack.log_probabilities(model, batches["packed"]).sum(), -sum(sums))
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -196,7 +196,7 @@ def test_a_llama_classifier_trains_on_padded_causal_rows(tmp_path, side):
     parts = list(raypack.Loader("classes", global_batch_size=8, micro_batch_size=2))  # the last is all filler
     torch.testing.assert_close(sum(raypack.step_loss(model, batch) for batch in parts), expected)
     torch.testing.assert_close(sum(model(**raypack.model_inputs(own, model=model)).loss for own in parts), expected)
-    training = trainer(raypack.Rows("classes"), copy.deepcopy(model), {"max_steps": 1}, data_collator=raypack.collate)
+    training = trainer(raypack.Rows("classes"), copy.deepcopy(model), {"max_steps": 1}, **with_raypack())
     assert training.train().training_loss == pytest.approx(expected.item(), abs=1e-5)
 
     with pytest.raises(ConfigError, match="role: tags"):

@@ -145,8 +145,7 @@ def test_a_row_as_one_sequence(tmp_path, where):
     if where == "job":
         isolated = next(iter(raypack.Loader(data, global_batch_size=4, transform={"isolate": True})))
         assert isolated["num_trained_tokens"] == (isolated["labels"] != -100).sum()
-        with pytest.raises(ConfigError, match=r"transform\.isolate: false"):
-            raypack.model_inputs(isolated, model=model)
+        assert len(raypack.model_inputs(isolated, model=model)["input_ids"]) == counts["segments"]
 
 
 def test_one_sequence_keeps_a_loss_mask(tmp_path):

@@ -128,11 +128,10 @@ def test_advice_for_a_forgotten_role_and_a_long_molecule(tmp_path):
         run(settings | {"output": {"path": tmp_path / "molecules"}}, records=[{"text": "CCCCCO"}])
 
 
-@pytest.mark.parametrize(
-    ("other", "warns"), [("Caf\u00e9", True), ("cafe\u0301", True), ("caf\u00e9.", True), ("cafe", False)]
-)
-def test_classes_that_look_alike_get_a_warning(tmp_path, caplog, other, warns):
+@pytest.mark.parametrize("other", ["Caf\u00e9", "cafe\u0301", "caf\u00e9."])
+def test_classes_that_look_alike_stop_the_job(tmp_path, other):
     fields = {"ids": {"kind": "tokens"}, "label": {"kind": "value", "classes": "auto"}}
     config = raypack.Config(fields=fields, output={"path": tmp_path / "out"}, runner="local")
-    raypack.run(config, records=[{"ids": [1], "label": label} for label in ("caf\u00e9", other)])
-    assert ("are two classes" in caplog.text) == warns
+    with pytest.raises(raypack.RaypackError, match="look like one"):
+        raypack.run(config, records=[{"ids": [1], "label": label} for label in ("caf\u00e9", other)])
+    assert raypack.run(config, records=[{"ids": [1], "label": label} for label in ("caf\u00e9", "cafe")])

@@ -1,7 +1,6 @@
 """Checks that a step's micro-batches add up to its mean loss, whoever accumulates them."""
 
 import sys
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +9,12 @@ import torch
 from raypack.errors import ConfigError
 from raypack.integrations.call_stack import calling_lightning_trainer
 from raypack.integrations.transformers.trial import ModelRequirements
+from raypack.transform.batch import info_of
 
 
 def accumulates(batch: Mapping[str, Any]) -> bool:
-    """Whether the step has other micro-batches. A copy in a plain dict shows that in all but the last."""
-    count = getattr(batch, "micro_batches", None)
+    """Whether the step has other micro-batches. Without its info, a batch shows that unless it is the last."""
+    count = info_of(batch).micro_batches
     return count > 1 if count else not batch.get("last_in_step", True)
 
 
@@ -22,7 +22,7 @@ def framework_accumulation(model: Any) -> tuple[str, int] | None:
     """The setting by which a framework divides each batch's loss, and its value."""
     if trainer := calling_lightning_trainer():
         return "Lightning's accumulate_grad_batches", trainer.accumulate_grad_batches
-    if "accelerate.state" in sys.modules and (model is None or getattr(model, "_is_accelerate_prepared", False)):
+    if "accelerate.state" in sys.modules:  # it divides the loss of any model, prepared or not
         state = sys.modules["accelerate.state"].GradientState
         if state._shared_state and (steps := state().num_steps) > 1:
             return "Accelerate's gradient_accumulation_steps", steps
@@ -33,7 +33,7 @@ def framework_accumulation(model: Any) -> tuple[str, int] | None:
 
 def checked_accumulation(batch: Mapping[str, Any], model: Any, accumulation: int | None) -> int:
     """What the loss is multiplied by, since a framework will divide it by as much."""
-    count = getattr(batch, "micro_batches", None)
+    count = info_of(batch).micro_batches
     if accumulation is not None and (not isinstance(accumulation, int) or accumulation < 1):
         raise ConfigError(f"accumulation must be a whole number above 0; got {accumulation!r}.")
     if count and accumulation not in (None, 1, count):
@@ -45,20 +45,15 @@ def checked_accumulation(batch: Mapping[str, Any], model: Any, accumulation: int
         return accumulation or 1
     setting, steps = found
     if count and steps != count:
-        problem = (
+        raise ConfigError(
             f"{setting} is {steps}, and a step has {count} micro-batches. Set it to loader.micro_batches_per_step."
         )
-    elif accumulation is None:
-        problem = (
+    if accumulation is None:
+        raise ConfigError(
             f"The loss is already the micro-batch's share of its step, and {setting} would divide it by {steps} "
             f"again. Call raypack.step_loss(model, batch, accumulation={steps})."
         )
-    else:
-        return accumulation
-    if model is not None or accumulation is not None:
-        raise ConfigError(problem)
-    warnings.warn(problem, stacklevel=3)  # a program from before these arguments may make up for it by itself
-    return 1
+    return accumulation
 
 
 def check_own_loss(

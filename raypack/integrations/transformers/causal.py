@@ -1,6 +1,6 @@
 """Turns causal rows into a model's arguments, in each of the formats that models take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from raypack.core.field import IGNORE, Shape
 from raypack.core.ragged import Int64Array, offsets_of
+from raypack.integrations.transformers.unpacking import Unpacking
 from raypack.transform.runs import upload
 
 Arrangement = Literal["packed", "right", "left"]  # packed, or padded on that side
@@ -26,9 +27,16 @@ class InputFormat:
     cu_seq_lens: bool = True  # for flash and linear attention
     seq_idx: bool = False  # for convolutions and state-space layers
     flat: bool = False  # all rows as one
+    position_axes: int | None = None  # as in Qwen2.5-VL: the text's positions, and three for rotating
     shifted_labels: bool = False  # the model does not shift them itself
     virtual_tokens: bool = False  # the model puts tokens of its own before a row's, as in prompt tuning
     classifier: bool = False  # the model gives one result for a row, so its label is the row's class
+    few_outputs: bool = False  # it gives scores for each token, but not one for each id of the vocabulary
+    unpacking: Unpacking | None = None  # if it needs a padded row for each segment
+
+    def for_padded_rows(self) -> "InputFormat":
+        """The same model's form for rows that are padded on the right."""
+        return replace(self, position_ids=False, position_axes=None, flat=False)
 
 
 # Groups of forms, in the order in which they are tried. Those in one group differ only in their positions.
@@ -38,6 +46,7 @@ FORMS: dict[Arrangement, list[list[InputFormat]]] = {
         [InputFormat(seq_idx=True)],
         [InputFormat(seq_idx=True, flat=True)],
         [InputFormat(flat=True)],
+        [InputFormat(position_axes=4)],
         [InputFormat(cu_seq_lens=False)],
         [InputFormat(cu_seq_lens=False, seq_idx=True)],
     ],
@@ -69,6 +78,8 @@ def causal_arguments(
     # With a cache or an attention_mask, transformers ignores restarting positions and lets segments leak.
     inputs: dict[str, Any] = {name: rows.reshape(1, -1) if form.flat else rows for name, rows in cells.items()}
     inputs["use_cache"] = False
+    if form.position_axes:
+        inputs["position_ids"] = position_ids.repeat(form.position_axes, 1, 1)
     if attention_mask is None and form.cu_seq_lens:
         inputs |= flash_arguments(position_ids, run_lengths)
     return inputs

@@ -7,17 +7,24 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from torch import Tensor
 
 from raypack.core.field import Field, Shape
 from raypack.errors import ConfigError, DatasetError
 from raypack.integrations.call_stack import called_by_stock_collator
-from raypack.integrations.transformers.model_inputs import ModelTask, Names, class_field
+from raypack.integrations.transformers.model_inputs import ModelTask, Names, NotGiven, class_field
+from raypack.integrations.transformers.step_labels import PartlyLabelled, is_unlabelled
 from raypack.integrations.transformers.trainer_link import ModelForms, Warnings
 from raypack.transform.tensors import Transform
 
 LABEL = "label"  # Trainer's name for a column of classes or scores
 _REMEDY = "Pass raypack.Rows(path) as the dataset."
 _OTHER_ROWS = Warnings()  # those about rows that another library read
+NO_EPOCH = (
+    "These Rows draw dropout, masks or a mixture's rows for each epoch, and nothing has given them one, so every epoch "
+    "would repeat the first. Give the Trainer callbacks=[raypack.TrainerCallback()], or call rows.set_epoch(epoch) "
+    "before each epoch. For an evaluation, use raypack.Rows(path, evaluate=True)."
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,7 @@ class Collation:
     shape: Shape
     warnings: Warnings
     seed: int = 0
-    epoch: int = 0
+    epoch: int | None = 0  # None if the rows draw, and nothing has given them an epoch
     forms: ModelForms | None = None  # None if no model has been checked
 
 
@@ -62,11 +69,14 @@ def _refuse_stock_collators() -> None:
         )
 
 
-def collate(rows: Sequence[Mapping[str, Any]], field: Names = None, *, whole_batch: bool = False) -> dict[str, Any]:
+def collate(
+    rows: Sequence[Mapping[str, Any]], field: Names = None, *, whole_batch: bool = False, model: Any = NotGiven.MODEL
+) -> dict[str, Any]:
     """Turns rows of `raypack.Rows`, or of `datasets.load_dataset`, into the arguments for `model(**inputs)`.
 
     The loss is the batch's own mean, unless the trainer adds `num_items_in_batch`. `field` is as in `model_inputs`.
     With `whole_batch`, the result is instead every column of every field, to be given to `model_inputs`.
+    Packed rows need a checked model. `Rows` bring theirs. For other rows give `model`, as in `model_inputs`.
     """
     if not rows:
         raise ConfigError("collate needs at least one row.")
@@ -74,31 +84,40 @@ def collate(rows: Sequence[Mapping[str, Any]], field: Names = None, *, whole_bat
     if whole_batch and len(own) < len(rows):
         raise ConfigError(f"whole_batch needs to know the rows' fields. {_REMEDY}")
     table, collation = _joined(own) if len(own) == len(rows) else _from_columns(rows, field)
+    if collation.epoch is None:
+        raise ConfigError(NO_EPOCH)
     batch = _transform(collation.shape, collation.seed).batch(table, collation.epoch)
-    return batch if whole_batch else _arguments(batch, field, collation)
+    return batch if whole_batch else _arguments(batch, field, collation, model)
 
 
-def _arguments(batch: dict[str, Any], field: Names, collation: Collation) -> dict[str, Any]:
+def _arguments(batch: dict[str, Any], field: Names, collation: Collation, model: Any) -> dict[str, Any]:
     shape, forms, task = collation.shape, collation.forms or ModelForms(), ModelTask(batch, field)
-    inputs = task.arguments(form=forms.form, own_start=forms.decoder.start_id)
+    if model is None or model is NotGiven.MODEL:
+        inputs = task.arguments(form=forms.form, own_start=forms.decoder.start_id)
+        if message := task.describe_padding():
+            collation.warnings.once("padding", message)
+    else:
+        inputs = task.arguments(model)
+        task.check_classes(model)
+    if task.is_packed and collation.forms is None and model is NotGiven.MODEL:
+        raise ConfigError(
+            "These rows are packed and no model has been checked, so their examples may see each other. Use "
+            "raypack.Rows, and build the Trainer with callbacks=[raypack.TrainerCallback()]. In your own DataLoader, "
+            "use raypack.Rows(path, model=model), or functools.partial(raypack.collate, model=model) for other rows."
+        )
     used = class_field(shape) if task.source and task.source.classified else shape.label
     if task.labelled is None and LABEL in shape.values:
         if shape.mode == "pack":
             raise ConfigError("A packed row has several labels. Write the dataset with layout.mode: pad.")
         inputs["labels"], used = batch[LABEL], LABEL
+        if isinstance(labels := inputs["labels"], Tensor) and is_unlabelled(labels).any():
+            inputs["labels"] = labels.as_subclass(PartlyLabelled)
     if task.has_decoder:
         # As from DataCollatorForSeq2Seq: Seq2SeqTrainer hands all of these to generate, and under label smoothing it
         # takes away the labels, from which the model would have made its decoder's input.
         del inputs["use_cache"]
         if forms.decoder.first and "decoder_input_ids" not in inputs:
             inputs["decoder_input_ids"] = forms.decoder.input_ids(inputs["labels"])
-    if shape.isolates and collation.forms is None:
-        collation.warnings.once(
-            "unchecked",
-            "These rows are packed and no model has been checked, so their examples may see each other. Use "
-            "raypack.Rows, and give the Trainer callbacks=[raypack.TrainerCallback()]. In your own DataLoader, or for "
-            "a wrapped evaluation set, use raypack.Rows(path, model=model).",
-        )
     if left_out := [name for name in shape.values if name != used]:
         collation.warnings.once(
             "values",
@@ -122,9 +141,8 @@ def _joined(rows: Sequence[Row]) -> tuple[pa.Table, Collation]:
         raise DatasetError("The rows are from datasets that differ. Give raypack.Rows a Mixture of them.")
     if any(row.table.schema != first.table.schema for row in rows):
         raise DatasetError("The rows are from datasets with other columns. Give raypack.Rows a Mixture of them.")
-    collation = replace(
-        next((row.collation for row in rows if row.collation.forms is None), first.collation), shape=shape
-    )
+    unready = (row.collation for row in rows if row.collation.forms is None or row.collation.epoch is None)
+    collation = replace(next(unready, first.collation), shape=shape)
     return pa.concat_tables(row.table for row in rows).combine_chunks(), collation
 
 

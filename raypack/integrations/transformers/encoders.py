@@ -8,6 +8,7 @@ from torch import Tensor
 
 from raypack.core.ragged import Int64Array
 from raypack.integrations.transformers.causal import flash_arguments
+from raypack.integrations.transformers.unpacking import Unpacking
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class EncoderForm:
     first_position: int = 0  # RoBERTa counts on from its pad id
     mask: torch.dtype | None = None  # of a block mask: bool, or a float type to be added to the scores
     window: int | None = None  # how far a token sees in the model's sliding layers
+    unpacking: Unpacking | None = None  # if it needs a padded row for each segment
     flat: ClassVar[bool] = False
 
     @property

@@ -1,6 +1,8 @@
-"""Runs a transformers model on a batch, for its share of a step's loss or for its log-probabilities."""
+"""Runs a transformers model on a batch, for its share of a step's loss or for its results on each token."""
 
+import math
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any, Literal
 
 import torch
@@ -11,8 +13,11 @@ from torch.nn.functional import cross_entropy, pad
 from raypack.core.field import IGNORE
 from raypack.errors import ConfigError
 from raypack.integrations.transformers.accumulation import checked_accumulation
+from raypack.integrations.transformers.model_fit import check_classes
 from raypack.integrations.transformers.model_inputs import ModelTask, Names, RoleBeside
-from raypack.integrations.transformers.trial import unwrapped
+from raypack.integrations.transformers.step_labels import is_unlabelled
+from raypack.integrations.transformers.trial import text_config_of, unwrapped
+from raypack.transform.batch import info_of
 
 
 def step_loss(
@@ -33,7 +38,8 @@ def step_loss(
     is taken first, and the sum is divided by the step's examples. The other arguments are those of `model_inputs`.
 
     For a sequence classifier, `target` names the value field to predict: classes, a number or a vector. The model's
-    `num_labels` and `problem_type` choose the loss, as in transformers, and a missing number adds nothing to it.
+    `num_labels` and `problem_type` choose the loss, as in transformers. A missing number adds nothing to it, and nor
+    does a class or label of -1 or -100.
     """
     if average not in ("token", "example"):
         raise ConfigError(f'average must be "token" or "example"; got {average!r}.')
@@ -43,13 +49,15 @@ def step_loss(
     if (labelled := task.labelled) is None or target is not None:
         if task.source is None or task.target is not None or task.source.has("labels"):
             raise ConfigError("target is for a sequence classifier, and this batch has labels for its tokens.")
-        wanted, real = target_of(batch, target), torch.as_tensor(batch["example_ids"]).flatten(end_dim=-2)[:, :1] >= 0
+        target, real = target_of(batch, target), torch.as_tensor(batch["example_ids"]).flatten(end_dim=-2)[:, :1] >= 0
         task.source.require_padding()
+        check_classes(model, task.source.shape, [target])
         inputs.pop("labels", None)
-        losses = row_losses(model, model(**inputs).logits, wanted, real[:, 0])
+        losses = row_losses(model, model(**inputs).logits, batch[target], real[:, 0])
         if weights is not None:
             losses = losses * _weights_by_cell(batch, weights, real.long())[:, 0].to(losses)
         return losses.sum() / task.source.example_divisor(real.sum().to(losses.device), scale)
+    task.check_classes(model)
     divisor, own = labelled.divisor(inputs["labels"], scale), (inputs["labels"] != IGNORE).sum()
     if weights is None and average == "token":  # the model's own mean suits every model, and every fused kernel
         loss = model(**inputs).loss.float()
@@ -66,55 +74,86 @@ def step_loss(
         means = _by_segment(losses, segments, segments.shape[1]) / counts.clamp(min=1)
         loss = means.sum() / labelled.example_divisor((counts > 0).sum(), scale)
     if isinstance(router_loss := getattr(output, "aux_loss", None), Tensor):
-        share = getattr(unwrapped(model).config, "router_aux_loss_coef", 0.0) * (own / divisor).to(loss.device)
+        coefficient = getattr(text_config_of(unwrapped(model)), "router_aux_loss_coef", 0.0)
+        share = coefficient * (own / divisor).to(loss.device)
         loss = loss + router_loss.to(loss.device) * share
     return loss
 
 
 def log_probabilities(
-    model: Any, batch: Mapping[str, Any], field: str | None = None, *, per_token: bool = False
+    model: Any, batch: Mapping[str, Any], field: str | None = None, *, per_token: bool = False, temperature: float = 1.0
 ) -> Tensor:
     """Runs a language model on one causal field, and gives the log-probabilities of its trained tokens.
 
     The result has each example's sum, in the order of `example_ids` and without filler. With `per_token` it is
     `[rows, width]`: entry `i` is that of token `i`, given those before it, and 0 if that token is not trained on.
+    The logits are divided by `temperature`, which in RL must be the sampler's.
     """
+    if not isinstance(temperature, Real) or isinstance(temperature, bool) or not 0 < temperature < math.inf:
+        raise ConfigError(f"temperature must be a number above 0; got {temperature!r}.")
     task = ModelTask(batch, field)
     if task.source or not task.target:
         raise ConfigError("log_probabilities needs one causal field. Name it.")
     inputs = task.arguments(model)
     if task.source:
         raise ConfigError("log_probabilities needs a language model, and this one is a classifier.")
-    losses, _, segments, _ = _token_losses(model, task, inputs)
+    losses, _, segments, _ = _token_losses(model, task, inputs, temperature)
     if per_token:
         return 0 - losses
     real = torch.as_tensor(batch["example_ids"]).flatten(end_dim=-2).to(losses.device) >= 0
     return -_by_segment(losses, segments, real.shape[1])[real]
 
 
-def _token_losses(model: Any, task: ModelTask, inputs: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor, Any]:
+def token_logits(model: Any, batch: Mapping[str, Any], field: str | None = None) -> Tensor:
+    """Runs a language model or a token classifier on one field, and gives its logits as `[rows, width, outputs]`.
+
+    They line up with the batch's `input_ids`, also where the model needs other rows than the batch's. Those of padding
+    mean nothing.
+    """
+    task = ModelTask(batch, field)
+    if task.has_decoder:
+        raise ConfigError("token_logits is for models without a separate decoder. Use model_inputs.")
+    logits, _ = _run(model, task, task.unchecked_arguments(model))
+    if logits.ndim == 2:
+        raise ConfigError("token_logits needs a result for each token, and this model gives one for a row.")
+    return task.to_batch(logits)
+
+
+def _run(model: Any, task: ModelTask, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
+    """The logits for the cells that the model was given, and its whole output."""
+    if task.has_decoder:  # it makes its input from its labels; any other model would compute its loss for nothing
+        output = model(**inputs)
+        return output.logits, output
+    output = model(**{name: value for name, value in inputs.items() if not name.endswith("labels")})
+    if output.logits.ndim == 2:
+        return output.logits, output
+    return output.logits[:, -inputs["input_ids"].shape[1] :], output  # prompt tuning puts its own tokens first
+
+
+def _token_losses(
+    model: Any, task: ModelTask, inputs: dict[str, Any], temperature: float = 1.0
+) -> tuple[Tensor, Tensor, Tensor, Any]:
     """In the shape of the batch's own labels: each cell's loss, whether it is trained on, and its segment.
 
     The last result is the model's output.
     """
     columns, labels = task.labelled, inputs["labels"]
     assert columns is not None
-    # Only a decoder needs its labels, to make its input from. Any other model would compute its loss for nothing.
-    output = model(**{name: own for name, own in inputs.items() if task.has_decoder or not name.endswith("labels")})
-    logits = output.logits
+    logits, output = _run(model, task, inputs)
     if labels.is_floating_point() or logits.ndim == 2:
         raise ConfigError(
             "weights and average need a loss for each token, and this model gives one result for a row. "
             "Weigh the rows of model(**raypack.model_inputs(batch)).logits yourself."
         )
     cells, segments, labels = (own.to(logits.device) for own in (columns["labels"], columns.examples, labels))
+    scores = logits.flatten(0, 1).float()
     if task.source is None:
         cells = cells.masked_fill(columns["position_ids"].to(logits.device) == 0, IGNORE)
-        logits = logits[:, -labels.shape[1] :]  # prompt tuning gives logits for its own tokens first
-        losses = cross_entropy(logits.flatten(0, 1).float(), cells.roll(-1, 1).flatten(), reduction="none")
-        return losses.view_as(cells).roll(1, 1), cells != IGNORE, segments, output
-    # A decoder's labels have been moved, but their order is the same.
-    losses = cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none")[labels.flatten() != IGNORE]
+        next_tokens = task.to_model(cells.roll(-1, 1), IGNORE).flatten()
+        losses = cross_entropy(scores if temperature == 1 else scores / temperature, next_tokens, reduction="none")
+        return task.to_batch(losses.view(logits.shape[:2])).roll(1, 1), cells != IGNORE, segments, output
+    # The labels of a decoder, or of unpacked rows, have been moved, but their order is the same.
+    losses = cross_entropy(scores, labels.flatten(), reduction="none")[labels.flatten() != IGNORE]
     return losses.new_zeros(cells.shape).masked_scatter(cells != IGNORE, losses), cells != IGNORE, segments, output
 
 
@@ -133,7 +172,7 @@ def _weights_by_cell(batch: Mapping[str, Any], weights: str | Tensor, segments: 
         )
         raise ConfigError(f"weights must be a tensor or the name of a value field of numbers, and {found}.")
     given, examples = given.to(segments.device), torch.as_tensor(batch["example_ids"]).flatten(end_dim=-2).shape
-    by_example = isinstance(weights, str) and weights in getattr(getattr(batch, "shape", None), "values", ())
+    by_example = isinstance(weights, str) and weights in _value_fields(batch)
     if given.shape[-2:] == segments.shape and given.numel() == segments.numel() and not by_example:
         return given.reshape(segments.shape)
     if given.shape in (examples, examples[:1] if examples[1] == 1 else None):
@@ -145,9 +184,14 @@ def _weights_by_cell(batch: Mapping[str, Any], weights: str | Tensor, segments: 
     )
 
 
-def target_of(batch: Mapping[str, Any], name: str | None) -> Tensor:
-    """The named value field. By default it is the one called `label`, or else the only one."""
-    values: tuple[str, ...] = getattr(getattr(batch, "shape", None), "values", ())
+def _value_fields(batch: Mapping[str, Any]) -> tuple[str, ...]:
+    shape = info_of(batch).rows_shape
+    return shape.values if shape else ()
+
+
+def target_of(batch: Mapping[str, Any], name: str | None) -> str:
+    """The name of the value field to predict. By default it is the one called `label`, or else the only one."""
+    values = _value_fields(batch)
     name = name or ("label" if "label" in batch else values[0] if len(values) == 1 else None)
     if name is None or name not in batch:
         known = f"Give target= one of the value fields, {', '.join(values)}" if values else "Add a value field"
@@ -157,18 +201,20 @@ def target_of(batch: Mapping[str, Any], name: str | None) -> Tensor:
             f"The value field {name} holds text or missing values. Give it `classes` if it holds names, or else "
             "dtype: float32."
         )
-    return batch[name]
+    return name
 
 
 def row_losses(model: Any, logits: Tensor, target: Tensor, real: Tensor) -> Tensor:
-    """Each row's mean loss over the model's outputs. Filler and missing numbers, which are NaN, add nothing."""
+    """Each row's mean loss over the model's outputs. Filler, NaN, and a class of -1 or -100 add nothing."""
     config, name = unwrapped(model).config, type(unwrapped(model)).__name__
     if logits.ndim != 2:
         raise ConfigError(f"{name} gives a result for each token. A value field's target needs a sequence classifier.")
     logits, target, real = logits.float(), target.to(logits.device), real.to(logits.device)
     problem = getattr(config, "problem_type", None) or ("regression" if logits.shape[1] == 1 else None)
     if problem in (None, "single_label_classification") and target.ndim == 1 and not target.is_floating_point():
-        return functional.cross_entropy(logits, target.long(), reduction="none") * real
+        return (
+            functional.cross_entropy(logits, target.long().masked_fill(target == -1, IGNORE), reduction="none") * real
+        )
     target = target.float().reshape(len(target), -1)
     if target.shape != logits.shape:
         raise ConfigError(
@@ -180,5 +226,5 @@ def row_losses(model: Any, logits: Tensor, target: Tensor, real: Tensor) -> Tens
             'or "regression".'
         )
     loss = functional.mse_loss if problem == "regression" else functional.binary_cross_entropy_with_logits
-    known = ~target.isnan() & real[:, None]
+    known = ~(target.isnan() if problem == "regression" else is_unlabelled(target)) & real[:, None]
     return torch.where(known, loss(logits, target.masked_fill(~known, 0), reduction="none"), 0).mean(dim=1)

@@ -1,9 +1,12 @@
 """A batch as the arguments of a transformers model."""
 
+import enum
 import inspect
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -15,35 +18,61 @@ from raypack.errors import ConfigError
 from raypack.integrations.transformers.accumulation import check_own_loss, checked_accumulation
 from raypack.integrations.transformers.causal import Arrangement, InputFormat, causal_arguments
 from raypack.integrations.transformers.encoders import EncoderForm
+from raypack.integrations.transformers.model_fit import check_classes, check_data_ranks
 from raypack.integrations.transformers.step_labels import StepLabels
 from raypack.integrations.transformers.trial import ModelRequirements, encoder_form_of, requirements_of, unwrapped
-from raypack.transform.batch import Batch
+from raypack.integrations.transformers.unpacking import PaddedRows, Unpacking
+from raypack.transform.batch import info_of, noted
+
+log = logging.getLogger(__name__)
 
 Names = str | Sequence[str] | None
 RoleBeside = Literal["decoder", "tags"] | None
+
+
+class NotGiven(enum.Enum):
+    """The default of `model`, since an explicit None says that the caller keeps packed examples apart."""
+
+    MODEL = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<not given>"
+
+
+_told_of_padding: WeakSet[Any] = WeakSet()  # the models whose unpacking has been logged
 
 
 def model_inputs(
     batch: Mapping[str, Any],
     field: Names = None,
     *,
-    model: Any = None,
+    model: Any = NotGiven.MODEL,
     accumulation: int | None = None,
     role: RoleBeside = None,
     decoder_start_id: int | None = None,
 ) -> dict[str, Any]:
     """Turns a batch into the arguments for `model(**inputs)`. Of several fields, `field` names the one or two to use.
 
-    Given the `model`, they are in the form that it needs, and one that would let examples leak is refused.
+    Given the `model`, they are in the form that it needs: a padded row for each example, if it cannot keep packed ones
+    apart. Packed rows need `model`, or `model=None` to say that you keep their examples apart yourself.
     The loss, summed over micro-batches and averaged over ranks, is the mean over the step's trained tokens. Where a
     framework divides each loss by its accumulation steps, give that number as `accumulation`.
     `role` says what stands beside an encoder where a plain dict's columns cannot. `decoder_start_id` is the token
     that the model's decoder starts from, for the cases in docs/transform.md.
     """
     task = ModelTask(batch, field, role)
+    given = model is not NotGiven.MODEL
+    model = model if given else None
     inputs = task.arguments(model, decoder_start_id)
+    if task.is_packed and not given:
+        raise ConfigError(
+            "These rows are packed, and some models would let their examples see each other. Give the model, as in "
+            "model_inputs(batch, model=model), or pass model=None if you keep the examples apart yourself."
+        )
     if task.labelled is None:
         return inputs
+    if model is not None:
+        task.check_classes(model)
     scale = checked_accumulation(batch, model, accumulation)
     divisor = task.labelled.divisor(inputs["labels"], scale)
     if task.source is not None:
@@ -57,13 +86,23 @@ def model_inputs(
 
 
 class ModelTask:
-    """The fields that one call of a model takes: an encoder's, one with labels, or both."""
+    """The fields that one call of a model takes: an encoder's, one with labels, or both.
+
+    The model's rows need not be the batch's. Once `arguments` has chosen them, `to_model` and `to_batch` move values
+    for each token between the two.
+    """
 
     def __init__(self, batch: Mapping[str, Any], field: Names = None, role: RoleBeside = None) -> None:
         chosen = _choose(_fields(batch), field)
         self.source = next((columns for columns in chosen if columns.is_encoder), None)
         self.target = next((columns for columns in chosen if not columns.is_encoder), None)
-        self._role = role
+        self._batch, self._role = batch, role
+        self._fed = self.source or chosen[0]
+        self._unpacked: tuple[PaddedRows, Unpacking] | None = None
+
+    @property
+    def is_packed(self) -> bool:
+        return not self._fed.has("attention_mask")
 
     @property
     def labelled(self) -> "FieldColumns | None":
@@ -81,12 +120,27 @@ class ModelTask:
         self, model: Any = None, start_id: int | None = None, form: Any = None, own_start: int | None = None
     ) -> dict[str, Any]:
         """With plain labels, and nothing that weighs the loss. `form` and `own_start` stand for an absent model."""
+        inputs = self.unchecked_arguments(model, start_id, form, own_start)
+        if self.source is None and (form or self._causal_form(model)).few_outputs:
+            raise ConfigError(
+                "The model has fewer outputs than ids, and a causal field's labels are token ids. For a token "
+                "classifier, give that field role: encoder, beside one with role: tags; or call raypack.token_logits."
+            )
+        return inputs
+
+    def unchecked_arguments(
+        self, model: Any = None, start_id: int | None = None, form: Any = None, own_start: int | None = None
+    ) -> dict[str, Any]:
+        """The same, also where the labels do not suit the model's head."""
+        if model is not None:
+            check_data_ranks(model, _number(self._batch, "dp_size") or 1)
         source, target = self.source, self.target
         if source is None:
             assert target is not None
-            form = form or (InputFormat() if model is None else target.requirements_of(model).form)
+            form = form or self._causal_form(model)
             if not form.classifier:
-                return _causal(target, form)
+                columns = self._laid_out(target, form, model)
+                return _causal(columns, form.for_padded_rows() if self._unpacked else form)
             if target.field and not target.field.isolate:
                 raise ConfigError("A classifier gives one result for a row. Write the dataset with layout.mode: pad.")
             self.source, self.target = replace(target, classified=True), None  # to this model, it is an encoder's field
@@ -97,11 +151,51 @@ class ModelTask:
             labels = source.own_labels
             if labels is not None and not source.has("labels"):
                 return _padded_encoder(source) | _token_types(source, model) | {"labels": labels}
-            return _encoder(source, model, form) | ({} if labels is None else {"labels": labels})
-        if not self.has_decoder:
-            return _encoder(source, model, form) | _tags(source, target)
-        own_start = own_start if model is None else _decoder_start_of(model)
-        return _padded_encoder(source) | _decoder(target, start_id, own_start)
+        elif self.has_decoder:
+            own_start = own_start if model is None else _decoder_start_of(model)
+            return _padded_encoder(source) | _decoder(target, start_id, own_start)
+        else:
+            labels = _tags(source, target)
+        if self.is_packed:
+            form = form or (EncoderForm() if model is None else encoder_form_of(model))
+            source = self._laid_out(source, form, model)
+        inputs = _encoder(source, model, form)
+        return inputs if labels is None else inputs | {"labels": self.to_model(labels, IGNORE)}
+
+    def to_model(self, cells: Tensor, fill: int) -> Tensor:
+        """The batch's `[rows, width]`, in the order of the model's cells. `fill` stands in any padding that it adds."""
+        return self._unpacked[0].to_model(cells, fill) if self._unpacked else cells
+
+    def to_batch(self, values: Tensor) -> Tensor:
+        """The model's `[rows, width, ...]`, as the batch's."""
+        if self._unpacked:
+            return self._unpacked[0].to_batch(values)
+        return values.reshape(self._fed["input_ids"].shape + values.shape[2:])
+
+    def describe_padding(self) -> str | None:
+        """Why each segment got a padded row, and at what cost. None if it did not."""
+        return self._unpacked[0].describe(self._unpacked[1]) if self._unpacked else None
+
+    def check_classes(self, model: Any) -> None:
+        """Raises if the labels index other classes than the model's."""
+        if (labelled := self.labelled) and (shape := labelled.shape):
+            check_classes(model, shape, [class_field(shape) if labelled.classified else shape.label, labelled.name])
+
+    def _causal_form(self, model: Any) -> InputFormat:
+        return InputFormat() if model is None else self._fed.requirements_of(model).form
+
+    def _laid_out(self, columns: "FieldColumns", form: InputFormat | EncoderForm, model: Any) -> "FieldColumns":
+        """The columns as they are, or with a padded row for each segment if the form asks for that."""
+        if not (unpacking := form.unpacking):
+            return columns
+        segments = columns["segment_ids"]
+        if (segments.numel() if form.flat else segments.shape[1]) < unpacking.from_width:
+            return columns
+        self._unpacked = PaddedRows(segments), unpacking
+        if model is not None and unwrapped(model) not in _told_of_padding and (message := self.describe_padding()):
+            _told_of_padding.add(unwrapped(model))
+            log.warning("%s", message)
+        return replace(columns, padded_rows=self._unpacked[0])
 
 
 def _decoder_start_of(model: Any) -> int | None:
@@ -115,8 +209,8 @@ def class_field(shape: Shape) -> str | None:
 
 
 def _number(batch: Mapping[str, Any], name: str) -> Any:
-    noted = batch.noted(name) if isinstance(batch, Batch) else None
-    return torch.as_tensor(batch[name]).item() if noted is None and name in batch else noted
+    on_host = noted(batch, name)
+    return torch.as_tensor(batch[name]).item() if on_host is None and name in batch else on_host
 
 
 @dataclass(frozen=True)
@@ -128,16 +222,27 @@ class FieldColumns:
     prefix: str
     field: Field | None  # unknown for a plain dict
     classified: bool = False  # it is causal, but goes to a sequence classifier
+    padded_rows: PaddedRows | None = None  # if given, the columns come with a padded row for each segment
+
+    @property
+    def shape(self) -> Shape | None:
+        return info_of(self.batch).rows_shape
 
     def requirements_of(self, model: Any) -> ModelRequirements:
         return requirements_of(model, self.arrangement, self.field.pad_id if self.field else None)
 
     def has(self, column: str) -> bool:
-        return self.prefix + column in self.batch
+        return self.prefix + column in self.batch or (column == "attention_mask" and self.padded_rows is not None)
 
     def __getitem__(self, column: str) -> Tensor:
+        if self.padded_rows and column == "attention_mask":
+            return self.padded_rows.mask.long()
         # Ray gives int32, and a bucketed batch as [1, rows, width].
-        return torch.as_tensor(self.batch[self.prefix + column]).long().flatten(end_dim=-2)
+        cells = torch.as_tensor(self.batch[self.prefix + column]).long().flatten(end_dim=-2)
+        if not self.padded_rows:
+            return cells
+        pad_id = self.field.pad_id if self.field and column.endswith("input_ids") else 0
+        return self.padded_rows.to_model(cells, IGNORE if column.endswith("labels") else pad_id)
 
     @property
     def is_encoder(self) -> bool:
@@ -146,7 +251,7 @@ class FieldColumns:
     @property
     def own_labels(self) -> Tensor | None:
         """An encoder's: those of its objective, or each row's class."""
-        shape = getattr(self.batch, "shape", None)
+        shape = self.shape
         if self.classified:
             name = shape and class_field(shape)
             return self.batch[name].masked_fill(self.batch["example_ids"][:, 0] < 0, IGNORE) if name else None
@@ -198,19 +303,19 @@ class FieldColumns:
     @property
     def run_lengths(self) -> Int64Array | None:
         """Of the positions, if the host knows them."""
-        return self.batch.noted(self.prefix + "position_ids") if isinstance(self.batch, Batch) else None
+        return noted(self.batch, self.prefix + "position_ids")
 
     @property
     def arrangement(self) -> Arrangement:
         if not self.has("attention_mask"):
             return "packed"
-        if self.field:
-            return self.batch.shape.pad_side  # type: ignore[attr-defined]
+        if shape := self.shape:
+            return shape.pad_side
         return "left" if (self.mask.diff(dim=1) > 0).any() else "right"
 
     def example_divisor(self, own: Tensor, scale: int) -> Tensor | float:
         """As `divisor`, for a mean over examples. `own` is this batch's number of them."""
-        count = getattr(self.batch, "rows_in_step", None) if self.classified else _number(self.batch, "num_examples")
+        count = info_of(self.batch).rows_in_step if self.classified else _number(self.batch, "num_examples")
         return own.clamp(min=1) if count is None else max(count, 1) / (_number(self.batch, "dp_size") or 1) / scale
 
     def divisor(self, labels: Tensor, scale: int) -> Tensor | float:
@@ -221,15 +326,15 @@ class FieldColumns:
         name = self.prefix * self.has("labels") + "num_trained_tokens"
         count = _number(self.batch, name if name in self.batch else "num_trained_tokens")
         if self.classified:
-            count = getattr(self.batch, "rows_in_step", None)
+            count = info_of(self.batch).rows_in_step
         if count is None:  # its own mean, which a framework is right to divide
             return (labels != IGNORE).sum().clamp(min=1)
         return max(count, 1) / (_number(self.batch, "dp_size") or 1) / scale
 
 
 def _fields(batch: Mapping[str, Any]) -> list[FieldColumns]:
-    shape = getattr(batch, "shape", None)
-    if isinstance(shape, Shape):
+    shape = info_of(batch).rows_shape
+    if shape and all(field.column("input_ids") in batch for field in shape.fields):  # the user may have renamed them
         return [FieldColumns(batch, field.name, field.prefix, field) for field in shape.fields]
     prefixes = [name.removesuffix("position_ids") for name in batch if name.endswith("position_ids")]
     fields = [FieldColumns(batch, prefix[:-1], prefix, None) for prefix in prefixes if prefix + "input_ids" in batch]
@@ -287,12 +392,8 @@ def _classifier(columns: FieldColumns, form: InputFormat) -> dict[str, Any]:
 def _encoder(columns: FieldColumns, model: Any, form: EncoderForm | None) -> dict[str, Any]:
     if columns.has("attention_mask"):
         return _padded_encoder(columns) | _token_types(columns, model)
-    if model is None and form is None:
-        raise ConfigError(
-            f"Field {columns.name or 'input_ids'} is packed, and some encoders cannot keep a row's examples apart. "
-            "Give the model to model_inputs or Rows, which try it, or set layout.mode: pad with a bucket section."
-        )
-    inputs = (form or encoder_form_of(model)).arguments(columns.fed_ids, columns["position_ids"], columns.run_lengths)
+    assert form is not None
+    inputs = form.arguments(columns.fed_ids, columns["position_ids"], columns.run_lengths)
     return inputs | _token_types(columns, model)
 
 
@@ -312,14 +413,14 @@ def _padded_encoder(columns: FieldColumns) -> dict[str, Any]:
     return {"input_ids": columns.fed_ids, "attention_mask": columns.safe_mask}
 
 
-def _tags(source: FieldColumns, tags: FieldColumns) -> dict[str, Any]:
+def _tags(source: FieldColumns, tags: FieldColumns) -> Tensor:
     own, theirs = source.run_lengths, tags.run_lengths
     if not (torch.equal(source.cells, tags.cells) if own is None or theirs is None else np.array_equal(own, theirs)):
         raise ConfigError(
             f"Field {tags.name} needs one tag for each token of {source.name}, markers included. "
             "Give both the same length, bos and eos."
         )
-    return {"labels": tags["labels"]}
+    return tags["labels"]
 
 
 def _role_beside(source: FieldColumns, target: FieldColumns) -> str:

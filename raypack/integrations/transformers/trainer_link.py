@@ -1,9 +1,11 @@
 """What a `Rows` learns from its trainer, the model and the epoch, and hands on to `collate`."""
 
+import copy
 import logging
 import operator
 import pickle
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import torch
@@ -12,11 +14,17 @@ from torch import Tensor
 from raypack.core.field import IGNORE, Shape
 from raypack.integrations.transformers.causal import InputFormat, arrangement_of
 from raypack.integrations.transformers.encoders import EncoderForm
+from raypack.integrations.transformers.model_fit import check_classes
+from raypack.integrations.transformers.model_inputs import class_field
 from raypack.integrations.transformers.trial import encoder_form_of, requirements_of, unwrapped
 
 log = logging.getLogger(__name__)
 
-FORM_BYTES = 1024
+FORM_BYTES = 4096
+SPLIT_MIXTURE = (
+    "A mixture gives other rows at the same indices in each epoch, so picking indices holds nothing out. For a "
+    "validation set, write the datasets with output.validation. For a shorter epoch, set the mixture's tokens."
+)
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,9 @@ class ModelForms:
 
     form: InputFormat | EncoderForm | None = None
     decoder: DecoderForm = DecoderForm()
-    extra_loss: bool = False  # as in ModelRequirements
+    labels_tokens: bool = False  # its loss is a mean over tokens, and not over rows
+    takes_count: bool = False  # this and the next are as in ModelRequirements
+    extra_loss: bool = False
 
 
 class SharedValue:
@@ -100,15 +110,17 @@ class Warnings:
 class TrainerLink:
     """The part of a `Rows` that `TrainerCallback` looks for and talks to."""
 
-    def __init__(self, shape: Shape, in_input_order: bool, rows_change: bool) -> None:
-        self.shape, self.in_input_order = shape, in_input_order
-        self.rows_change = rows_change  # an index gives another row in each epoch
-        self.has_callback = False  # which then sets the epoch
+    def __init__(self, shape: Shape, tokenizers: Callable[[], Mapping[str, Any]], mixed: bool, staged: bool) -> None:
+        self.shape, self.tokenizers = shape, tokenizers
+        self.mixed = mixed  # the rows are a mixture's for training, so an index gives another row in each epoch
+        self.staged = staged  # that mixture has stages
+        self.order_warning: str | None = None  # why predictions would not line up with the input's records
         self.warnings = Warnings()
-        self._epoch, self._forms = SharedValue(0), SharedValue()
+        self._epoch, self._forms = SharedValue(), SharedValue()
 
     @property
-    def epoch(self) -> int:
+    def epoch(self) -> int | None:
+        """None until something has given one."""
         return self._epoch.get()
 
     @property
@@ -117,53 +129,38 @@ class TrainerLink:
         return self._forms.get()
 
     def copy(self) -> "TrainerLink":
-        link = TrainerLink(self.shape, self.in_input_order, self.rows_change)
-        link._epoch.set(self.epoch)
-        link._forms.set(self.forms)
+        link = copy.copy(self)
+        link._epoch, link._forms, link.warnings = SharedValue(self.epoch), SharedValue(self.forms), Warnings()
         return link
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.set(operator.index(epoch))
 
     def check_model(self, model: Any, args: Any = None) -> ModelForms:
-        """Runs the trial, which raises for a model that cannot take these rows. `args` are a Trainer's."""
-        quantized = getattr(model, "is_loaded_in_8bit", False) or getattr(model, "is_loaded_in_4bit", False)
-        data_parallel = args is not None and args.n_gpu > 1 and not quantized  # Trainer's rule for nn.DataParallel
-        roles = {field.role for field in self.shape.sequences}
-        if "encoder" not in roles:
-            needs = requirements_of(model, arrangement_of(self.shape), self.shape.fields[0].pad_id, data_parallel)
-            forms = ModelForms(needs.form, extra_loss=needs.extra_loss)
-        elif self.shape.mode == "pack" and roles <= {"encoder", "tags"}:
-            forms = ModelForms(encoder_form_of(model, data_parallel))
-        else:
-            forms = ModelForms(decoder=DecoderForm.of(unwrapped(model)))
+        """Runs the trial, which raises for a model that cannot take these rows. `args` are a Trainer's.
+
+        A model of None is one whose examples the user keeps apart.
+        """
+        forms = ModelForms() if model is None else self._forms_of(model, args)
         if forms != self.forms:  # workers may be reading it
             self._forms.set(forms)
-        steps = args.gradient_accumulation_steps if args is not None else 1
-        if forms.extra_loss and steps > 1 and not hasattr(args, "router_aux_loss_coef"):  # TRL divides it
-            self.warnings.once(
-                "router", f"Trainer adds the router's loss in full for each batch: divide its coefficient by {steps}."
-            )
         return forms
 
-    def suits(self, made_for: ModelForms | None) -> bool:
-        """Whether batches that were made for those forms, or for no model, are right for the one checked last."""
-        forms = self.forms or ModelForms()
-        if made_for is not None:
-            return (made_for.form, made_for.decoder.start_id) == (forms.form, forms.decoder.start_id)
-        if isinstance(forms.form, InputFormat):
-            return InputFormat() == (
-                replace(forms.form, position_ids=True) if arrangement_of(self.shape) == "right" else forms.form
+    def _forms_of(self, model: Any, args: Any) -> ModelForms:
+        quantized = getattr(model, "is_loaded_in_8bit", False) or getattr(model, "is_loaded_in_4bit", False)
+        data_parallel = args is not None and args.n_gpu > 1 and not quantized  # Trainer's rule for nn.DataParallel
+        shape, roles = self.shape, {field.role for field in self.shape.sequences}
+        predicted = [shape.label, *(field.name for field in shape.fields if field.role == "tags")]
+        labels_tokens = any(field.labelled for field in shape.fields)
+        if "encoder" not in roles:
+            needs = requirements_of(model, arrangement_of(shape), shape.fields[0].pad_id, data_parallel)
+            predicted = [class_field(shape)] if needs.form.classifier else []
+            forms = ModelForms(
+                needs.form, DecoderForm(), not needs.form.classifier, needs.takes_count, needs.extra_loss
             )
-        decoders = [field for field in self.shape.fields if field.role == "decoder"]
-        return not any(field.start_marker or field.masked or field.dropout for field in decoders)
-
-    def follow(self, trainer: Any) -> None:
-        """Takes the model and the epoch from a Trainer that was found on the call stack."""
-        if not self.has_callback and (epoch := getattr(getattr(trainer, "state", None), "epoch", None)) is not None:
-            self.set_epoch(int(epoch))
-        sharded = getattr(trainer, "is_deepspeed_enabled", False) or getattr(trainer, "is_fsdp_enabled", False)
-        if not hasattr(trainer, "model") or (sharded and not trainer.accelerator._models):
-            return  # the model cannot run yet
-        with trainer.accelerator.autocast():  # which the trainer may not have put around the model yet
-            self.check_model(trainer.model_wrapped if sharded else trainer.model, trainer.args)
+        elif shape.mode == "pack" and roles <= {"encoder", "tags"}:
+            forms = ModelForms(encoder_form_of(model, data_parallel), labels_tokens=labels_tokens)
+        else:
+            forms = ModelForms(decoder=DecoderForm.of(unwrapped(model)), labels_tokens=labels_tokens)
+        check_classes(model, shape, predicted)
+        return forms

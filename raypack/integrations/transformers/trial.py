@@ -4,6 +4,7 @@ The trial is on the model itself, since its kernels and attention implementation
 """
 
 import contextlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from raypack.errors import ConfigError
 from raypack.integrations.transformers.causal import FORMS, Arrangement, InputFormat, causal_arguments
 from raypack.integrations.transformers.encoders import EncoderForm, encoder_forms
 from raypack.integrations.transformers.undisturbed import undisturbed
+from raypack.integrations.transformers.unpacking import Unpacking
 
 NEIGHBOUR, WATCHED = 11, 9  # tokens in an example; odd, so that no block of a kernel ends with one
 CLASSIFIED = 8  # examples for a sequence classifier, which may give only one number for each
@@ -28,10 +30,7 @@ DRIFT, HALF_PRECISION_DRIFT = 1e-3, 0.1
 # tiny model, and 0.16 for GPT-2.
 ROUNDINGS, MOST_DRIFT = 3, 0.5
 
-_DATA_PARALLEL = (
-    "nn.DataParallel, which Trainer uses for several GPUs in one process, would cut cu_seq_lens into parts. "
-    "Start a process for each GPU, with torchrun or accelerate launch."
-)
+_MISSING_KERNEL = re.compile(r"apart without `([\w.-]+)`")  # in the errors of transformers' fallbacks
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ def unwrapped(model: Any) -> Any:
 def requirements_of(
     model: Any, arrangement: Arrangement, pad_id: int | None = None, data_parallel: bool = False
 ) -> ModelRequirements:
-    """Of a model for causal rows. Raises if no form keeps the examples of such rows apart.
+    """Of a model for causal rows. Raises if no form keeps their examples apart, not even a padded row for each.
 
     `data_parallel` says that the model will be wrapped in `nn.DataParallel`, if it is not yet.
     """
@@ -67,7 +66,7 @@ def requirements_of(
 
 
 def encoder_form_of(model: Any, data_parallel: bool = False) -> EncoderForm:
-    """For packed rows. Raises if no form keeps their examples apart."""
+    """For packed rows. Raises if no form keeps their examples apart, not even a padded row for each."""
     return _tried(model, _EncoderTrial, "packed", None, data_parallel)
 
 
@@ -82,9 +81,9 @@ def _tried(model: Any, kind: type["_Trial"], arrangement: Arrangement, pad_id: i
             f"{type(model).__name__} is an encoder-decoder model, and the rows have nothing for a decoder. Give the "
             "job a field with role: encoder and one with role: decoder, under layout.mode: pad."
         )
-    if split and "flash" in str(getattr(config, "_attn_implementation", None)):
-        raise ConfigError(f"Flash attention needs cu_seq_lens for packed rows. {_DATA_PARALLEL}")
-    settings = [getattr(config, name, None) for name in ("_attn_implementation", "output_router_logits")]
+    text_config = text_config_of(model)
+    settings = [getattr(text_config, name, None) for name in ("_attn_implementation", "output_router_logits")]
+    settings += [getattr(config, "_attn_implementation", None), _width_limit(model)]
     key = kind, arrangement, split, *settings, getattr(model, "dtype", None) if kind is _EncoderTrial else None
     if arrangement != "packed":
         key += pad_id, getattr(config, "pad_token_id", None)
@@ -93,6 +92,23 @@ def _tried(model: Any, kind: type["_Trial"], arrangement: Arrangement, pad_id: i
         # The caller itself may be compiled, and the trial must not be.
         known[key] = torch.compiler.disable(lambda: kind(model, arrangement, pad_id, split).run())()
     return known[key]
+
+
+def text_config_of(model: Any) -> Any:
+    """The config of the language model, also where a class for images and text wraps it."""
+    config: Any = getattr(model, "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
+
+
+def _width_limit(model: Any) -> tuple[str, int] | None:
+    """The setting from whose width on a token's place in its row matters, whatever its position id; and that width.
+
+    The trial's rows are too short to show it. benchmarks/architectures.py shrinks such settings to find them.
+    """
+    config = text_config_of(model)
+    if getattr(config, "attn_temperature_tuning", False) and getattr(config, "floor_scale", None):
+        return "floor_scale", config.floor_scale
+    return None
 
 
 def _is_data_parallel(model: Any) -> bool:
@@ -108,6 +124,7 @@ class _Trial(ABC):
     """Compares two watched examples, each run alone, with the same between neighbours or padding."""
 
     _other_remedy = ""  # for a model that cannot keep packed examples apart
+    _padded_form: Any  # the form for rows that are padded on the right
 
     def __init__(self, model: Any, arrangement: Arrangement, pad_id: int | None, split: bool) -> None:
         self._model, self._arrangement, self._pad_id = model, arrangement, pad_id
@@ -158,36 +175,64 @@ class _Trial(ABC):
     def _alone(self) -> Tensor:
         return torch.cat([self._output({"input_ids": ids[None]}) for ids in self._watched])
 
-    def _first_exact(self, groups: Sequence[Sequence[Any]], alone: Tensor) -> Any:
-        """In half precision, wrong positions may pass as rounding, so a group's form with the least drift is taken."""
-        alone, failure, ran = alone.flatten(0, 1), None, False
+    def _form(self, groups: Sequence[Sequence[Any]], alone: Tensor) -> Any:
+        """The first exact form. If packed rows have none, the trial goes on with rows that are padded on the right."""
+        alone = alone.flatten(0, 1)
         spread = alone.std(dim=-1 if alone.shape[-1] > 1 else 0).mean()
-        allowed = self._allowed_drift(alone, spread)
+        allowed, errors = self._allowed_drift(alone, spread), list[Exception]()
+        if self._split:
+            flash = "flash" in str(getattr(self._model.config, "_attn_implementation", None))
+            groups = [[form for form in group if not (flash or form.cu_seq_lens or form.flat)] for group in groups]
+        if form := self._first_exact(groups, alone, spread, allowed, errors):
+            return form
+        if self._arrangement != "packed":
+            raise self._refusal(errors[0] if len(errors) == sum(map(len, groups)) else None)
+        self._arrangement = "right"
+        if form := self._first_exact([[self._padded_form]], alone, spread, allowed, errors):
+            return replace(form, unpacking=self._unpacking(errors))
+        raise ConfigError(
+            f"{self._name} would let a row's examples see each other, or give them wrong positions. With a padded row "
+            "for each, it would see the padding. " + self._other_remedy
+        ) from (errors[-1] if errors else None)
+
+    def _first_exact(
+        self, groups: Sequence[Sequence[Any]], alone: Tensor, spread: Tensor, allowed: Tensor, errors: list[Exception]
+    ) -> Any:
+        """In half precision, wrong positions may pass as rounding, so a group's form with the least drift is taken.
+
+        It gives None if no form is exact, and adds to `errors` what the model raised.
+        """
         for group in groups:
             exact = {}
-            for form in (form for form in group if not (self._split and (form.cu_seq_lens or form.flat))):
+            for form in group:
                 try:
                     logits = self._logits(form, self._neighbours, self._watched)
-                    drift, ran = _drift(logits, alone), True
+                    drift = _drift(logits, alone)
                     if drift <= allowed and not self._leaks(form, logits, spread):
                         exact[form] = float(drift)
                 except torch.OutOfMemoryError:
                     raise
                 except Exception as error:  # each model refuses an argument in its own way
-                    failure = failure or error
+                    errors.append(error)
             if exact:
                 return min(exact, key=exact.__getitem__)
-        raise self._refusal(None if ran else failure) from failure
+        return None
+
+    def _unpacking(self, errors: list[Exception]) -> Unpacking:
+        unpacking = Unpacking(f"{self._name} cannot keep the examples of a packed row apart")
+        if kernels := sorted({name for error in errors for name in _MISSING_KERNEL.findall(str(error))}):
+            faster = f"With {' and '.join(kernels)} installed, and on a GPU, transformers may keep them apart."
+        elif self._split:
+            faster = (
+                "nn.DataParallel, which Trainer uses for several GPUs in one process, would cut cu_seq_lens into "
+                "parts. A process for each GPU, as from torchrun or accelerate launch, may keep them apart."
+            )
+        else:
+            return unpacking
+        return replace(unpacking, remedy=f"{faster} {unpacking.remedy.replace('Write', 'Or write')}")
 
     def _refusal(self, error: Exception | None) -> ConfigError:
-        """`error` is the model's own, if it ran in no form."""
-        if self._arrangement == "packed":
-            return ConfigError(
-                f"{self._name} would let a row's examples see each other, or give them wrong positions. Write the "
-                "dataset with layout.mode: pad, and a bucket section to keep the padding small."
-                + self._other_remedy
-                + (f" It was tried without cu_seq_lens. {_DATA_PARALLEL}" if self._split else "")
-            )
+        """For padded rows. `error` is the model's own, if it ran in no form."""
         if error is not None:
             return ConfigError(f"{self._name} cannot be run on padded rows: {error}")
         if self._arrangement == "left":
@@ -271,19 +316,28 @@ class _CausalTrial(_Trial):
     """The trial of a language model, or of a sequence classifier, on causal rows."""
 
     _virtual_tokens = False
-    _other_remedy = " Or, to pre-train on each row as one sequence, set transform.isolate: false."
+    _other_remedy = (
+        "If it is an encoder, give the field role: encoder or an objective. Otherwise write the dataset with "
+        "layout.mode: pad and layout.pad_to: longest, take batches of one row from a Loader, and leave out model=."
+    )
+    _padded_form = FORMS["right"][0][0]
 
     def _judge(self, alone: Tensor) -> ModelRequirements:
         if alone.ndim == 2:
             return ModelRequirements(
                 replace(self._classifier_form(), classifier=True), takes_count=False, extra_loss=False
             )
-        if alone.shape[-1] <= self._ids.max():
-            raise ConfigError(
-                f"{self._name} has only {alone.shape[-1]} outputs, and a causal field's labels are token ids. For a "
-                "token classifier, give that field role: encoder, beside one with role: tags."
+        form = self._form(FORMS[self._arrangement], alone)
+        if self._arrangement != "right" and (limit := _width_limit(self._model)):
+            setting, width = limit
+            reason = f"In rows of {width:,} tokens or more ({setting}), {self._name} treats a token by its place"
+            remedy = (
+                f"Write the dataset with layout.length below {width:,}, or with layout.mode: pad and a bucket section."
             )
-        form = self._first_exact(FORMS[self._arrangement], alone)
+            form = replace(form, unpacking=Unpacking(reason, remedy, width))
+        if alone.shape[-1] <= self._ids.max():
+            form = replace(form, few_outputs=True, virtual_tokens=self._virtual_tokens)
+            return ModelRequirements(form, takes_count=False, extra_loss=False)
         inputs, watched = self._inputs(form, self._neighbours, self._watched)
         shifts = self._shifts_labels(inputs, int(watched[0].nonzero()[-1]))
         try:
@@ -347,15 +401,20 @@ class _CausalTrial(_Trial):
 class _EncoderTrial(_Trial):
     """The trial of an encoder on packed rows."""
 
+    _other_remedy = "To accept that, write the dataset with layout.mode: pad and a bucket section."
+    _padded_form = EncoderForm()
+
     def _judge(self, alone: Tensor) -> EncoderForm:
         if alone.ndim != 3:
             raise self._one_result_a_row()
         dtype = self._model.get_input_embeddings().weight.dtype
         dtype = dtype if dtype.itemsize > 1 else torch.bfloat16  # float8 is only for storage
-        return self._first_exact(encoder_forms(getattr(self._model, "config", None), dtype, NEIGHBOUR), alone)
+        return self._form(encoder_forms(getattr(self._model, "config", None), dtype, NEIGHBOUR), alone)
 
     def _output(self, inputs: dict[str, Any]) -> Tensor:
         return self._model(**inputs)[0]  # the logits, or a bare encoder's hidden states
 
     def _arguments(self, form: Any, ids: Tensor, positions: Tensor, watched: Tensor) -> dict[str, Any]:
-        return form.arguments(ids, positions)
+        if self._arrangement == "packed":
+            return form.arguments(ids, positions)
+        return {"input_ids": ids, "attention_mask": watched.long()}

@@ -110,7 +110,8 @@ def _is_prose(text: str) -> bool:
     if len(words) > 1 and words[-1].endswith(("!", "?", ".")) and not words[-1].endswith(".m."):
         return True
     is_timestamp = len(text) <= _LONGEST_TIMESTAMP and _TIME.search(text)
-    return bool(len(words) > 3 and not text.istitle() and not is_timestamp) or bool(_WITHOUT_SPACES.search(text))
+    is_name = 2 * sum(word[0].islower() for word in words) < len(words) and words[0][0].isupper()
+    return bool(len(words) > 3 and not is_name and not is_timestamp) or bool(_WITHOUT_SPACES.search(text))
 
 
 def _texts(value: Any, numbers: bool) -> Iterator[str]:
