@@ -124,13 +124,14 @@ def run(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the folder's dataset, once the new one is whole.")
     ] = False,
+    append: Annotated[bool, typer.Option("--append", help="Add the input's new files to the dataset.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan and an estimate. Write nothing.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print only the result or the error, as JSON.")] = False,
 ) -> None:
     """Write the dataset. A rerun finishes or repairs it."""
     try:
         with _stdout_to_stderr() if as_json else contextlib.nullcontext():
-            result = _run(config, overrides or [], overwrite, dry_run)
+            result = _run(config, overrides or [], overwrite, append, dry_run)
     except Exception as error:
         kind, status = _kind_and_status(error)
         if as_json:
@@ -143,7 +144,7 @@ def run(
         _print_lines([result])
 
 
-def _run(config: str, overrides: list[str], overwrite: bool, dry_run: bool) -> dict[str, Any]:
+def _run(config: str, overrides: list[str], overwrite: bool, append: bool, dry_run: bool) -> dict[str, Any]:
     from raypack.config import load_config
 
     started, job = time.monotonic(), load_config(config, overrides)
@@ -152,13 +153,13 @@ def _run(config: str, overrides: list[str], overwrite: bool, dry_run: bool) -> d
     if dry_run:
         from raypack.write.dry_run import dry_run as plan_job
 
-        terminal.show_dry_run(plan := plan_job(job, overwrite))
+        terminal.show_dry_run(plan := plan_job(job, overwrite, append))
         return plan
     from raypack.files import redact
     from raypack.store.manifest import StoredDataset
     from raypack.write.run import run as write
 
-    manifest = write(job, overwrite=overwrite)
+    manifest = write(job, overwrite=overwrite, append=append)
     terminal.show_summary(dataset := StoredDataset(str(job.output.path)))
     terminal.say(f"Done in {time.monotonic() - started:.1f} s.")
     return {"path": redact(dataset.folder.location), "commit": manifest.get("commit", 1), "counts": manifest["counts"]}

@@ -56,6 +56,8 @@ DESCRIPTIONS: dict[type[BaseModel], dict[str, str]] = {
             "A version for `map`. While it stays the same, [a rerun](selection.md#reruns) trusts the map and does"
             " not run it again."
         ),
+        "ray": "In place of `paths`: `module:function`, which [returns a Ray Dataset](clusters.md#from-ray-data).",
+        "id_column": "For a Ray Dataset: the column by which `locate` and `find` name a record.",
         "separator_at": "For `ids`: whether the separator is at the `start` or at the `end` of each document.",
         "decimal_mark": "For numbers that are written as text: `.` or `,`. The other may then group thousands.",
         "date_format": 'For `where`: the pattern of dates that are not in ISO 8601, such as `"%m/%d/%Y"`.',
@@ -216,7 +218,7 @@ DESCRIPTIONS: dict[type[BaseModel], dict[str, str]] = {
         ),
     },
     mixture.Mixture: {
-        "sources": "The datasets by name. Each is a folder or URI, or a section with `path` and `source`.",
+        "sources": "The datasets by name. Each is a folder or URI, or a section with `path`, `source` and `commit`.",
         "weights": (
             "A number for every source, and 0 to leave one out. By default each source weighs as much as it holds."
         ),
@@ -230,6 +232,7 @@ DESCRIPTIONS: dict[type[BaseModel], dict[str, str]] = {
     mixture.MixtureSource: {
         "path": "The dataset's folder or URI.",
         "source": "The one input source of that dataset to draw from.",
+        "commit": "The commit to read, of a dataset that has been appended to. By default it is the latest.",
     },
     mixture.MixtureStage: {
         "from_tokens": "The tokens of the epoch after which this stage begins.",

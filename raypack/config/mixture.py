@@ -4,7 +4,7 @@ import os
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from raypack.config.schema import Location, Section, TopLevel
 
@@ -16,6 +16,7 @@ class MixtureSource(Section):
 
     path: Location
     source: str | None = None
+    commit: PositiveInt | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -105,6 +105,8 @@ class SourceConfig(Section):
     paths: Locations | None = None
     aligned: Annotated[dict[str, Locations], Field(min_length=1)] | None = None
     dataset: Location | None = None
+    ray: str | Callable[[], Any] | None = None
+    id_column: str | None = None
     source: str | None = None
     format: str = Field(
         default="auto", json_schema_extra=lambda schema: schema.update(enum=["auto", *public_formats()])
@@ -161,7 +163,7 @@ class SourceConfig(Section):
                 raise ValueError("null goes only with == and !=")
         return [(*own[:2], _as_written(own[2])) for own in conditions]
 
-    @field_serializer("map", when_used="json")
+    @field_serializer("map", "ray", when_used="json")
     def _name_of_map(self, function: Any) -> str | None:
         if function is None or isinstance(function, str):
             return function
@@ -178,8 +180,8 @@ class SourceConfig(Section):
             raise ValueError("separator is a token id under format: ids, and otherwise a line of text in quotes")
         if self.separator_at and not isinstance(self.separator, int):
             raise ValueError("separator_at needs format: ids and a separator")
-        if sum(way is not None for way in (self.paths, self.aligned, self.dataset)) > 1:
-            raise ValueError("give either paths or aligned or dataset")
+        if sum(way is not None for way in (self.paths, self.aligned, self.dataset, self.ray)) > 1:
+            raise ValueError("give either paths or aligned or dataset or ray")
         if self.source is not None and self.dataset is None:
             raise ValueError("source names one source of a dataset, so it needs dataset")
         if self.map_version is not None and self.map is None:

@@ -116,6 +116,7 @@ class Origin:
     last: bool = True  # of its work item
     stored_bytes: int = 0  # its share of the input, for the progress bar
     checksum: str | None = None  # of the input that it was read from, and of what a map made of that
+    file_checksums: dict[int, int] = field(default_factory=dict)  # by a file's number: a sum over its fragments here
     duplicates_checksum: str | None = None  # of the records that dedup dropped
     can_fan_out: bool = True  # false in a file so large that no ids are left for a record's further examples
     untyped: bool = False  # its first record is from a format that writes every value as text, as CSV does

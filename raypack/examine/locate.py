@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,13 @@ import pyarrow as pa
 from raypack.config import Config, Mixture
 from raypack.core.ragged import Int64Array, Ragged
 from raypack.core.units import ROWS, groups_of
-from raypack.core.wording import amount
-from raypack.errors import ConfigError, DatasetError
+from raypack.errors import ConfigError
+from raypack.examine.past_run import PastRun
 from raypack.examine.views.decode import segments
 from raypack.job.prepare import inputs_of
 from raypack.job.stored import read_inputs, tokenizers_of
-from raypack.load.feed import WRITTEN, Cursor, Settings, position_of, require_same, restored, schedule_of
 from raypack.load.sources import Sources
-from raypack.load.state import expanded_form
-from raypack.load.written import WrittenFeed, written_feed
 from raypack.order.dealing import Dealing
-from raypack.order.steps import step_count, steps_given
 from raypack.read import Inputs
 from raypack.read import locate as locate_in
 
@@ -53,30 +50,11 @@ def step_records(
     """The epoch, the step in it, and that step's records on all ranks, with each field's `text` on request.
 
     `step` counts within the state's epoch, or through the `whole_run`. By default it is the one that comes next.
+    Examples that were excluded then are left out.
     """
-    state = expanded_form(state)
-    if state.get("source") != WRITTEN:
-        raise DatasetError(
-            "The state is over raw text, whose steps are not known ahead. Call raypack.locate on a batch."
-        )
-    sources = Sources.without_transform(data)
-    key = "batches_per_step" if sources.shape.bucketed else "global_batch_size"
-    if key not in state:
-        require_same(state, {"data": "this"})
-    drop_last = state.get("drop_last", False)
-    settings = Settings(schedule_of(key, state[key]), key, state["seed"], state["evaluate"], drop_last)
-    feed = written_feed(sources, settings)
-    cursor = restored(feed, state)
-    if step is None:
-        step = cursor.step
-    elif whole_run:
-        cursor, step = _in_its_epoch(feed, cursor, state, step, drop_last)
-    steps = feed.steps(cursor)
-    if not 0 <= step < (count := step_count(steps)):
-        raise DatasetError(
-            f"There is no step {step:,}: epoch {cursor.epoch} has {amount(count, 'step')}, numbered from 0."
-        )
-    numbers, units, _ = feed.units(feed.seek(cursor, step), position_of(steps, step + 1) - position_of(steps, step))
+    run = PastRun(data, state)
+    sources = run.sources
+    epoch, step, run_step, numbers, units = run.units_of(run.step if step is None else step, whole_run)
     table, measures = sources.deal(
         Dealing(), len(units), numbers, units, units * 0, sources.measure(numbers, units, [])
     )
@@ -85,37 +63,10 @@ def step_records(
     if text:
         for record, texts in zip(records, _texts(sources, table, numbers), strict=True):
             record["text"] = texts
-    return cursor.epoch, step, records
-
-
-def _in_its_epoch(
-    feed: WrittenFeed, saved: Cursor, state: Mapping[str, Any], run_step: int, drop_last: bool
-) -> tuple[Cursor, int]:
-    """For a step that is counted through the whole run: a cursor in its epoch, and its number there."""
-
-    def length(cursor: Cursor) -> int:
-        return steps_given(feed.steps(cursor), drop_last)
-
-    first, cursor = saved.run_step - saved.step, saved
-    if run_step < first:
-        cursor = feed.start(0, None)
-        if feed.start(saved.epoch, cursor).run_step != first or state.get("resized") or feed.has_changed(saved):
-            raise DatasetError(
-                f"Step {run_step:,} lies before the state's epoch, and the run has changed its batch size or mixture. "
-                "Give a state that was saved in that step's epoch."
-            )
-        first = 0
-    while run_step >= first + length(cursor):
-        last = (feed.steps(cursor))[-1]
-        if "drop_last" not in state and not saved.epoch and last.full_steps < last.steps:
-            raise DatasetError(
-                f"Step {run_step:,} lies in a later epoch, and this state does not say whether the run has "
-                "drop_last. Give a state that was saved after the first epoch."
-            )
-        if not length(cursor):
-            raise DatasetError(f"There is no step {run_step:,}: drop_last leaves epoch {cursor.epoch} empty.")
-        first, cursor = first + length(cursor), feed.start(cursor.epoch + 1, cursor)
-    return cursor, run_step - first
+    excluded = run.exclusions.at(run_step)
+    owners = (sources.all[numbers[record["row"]]].identity for record in records)
+    kept = [record["example_id"] not in excluded.get(owner, ()) for record, owner in zip(records, owners, strict=True)]
+    return epoch, step, list(compress(records, kept))
 
 
 def _texts(sources: Sources, table: pa.Table, numbers: Int64Array) -> Iterator[dict[str, str]]:

@@ -23,7 +23,8 @@ def _module_of(frame: FrameType) -> str:
 def owner_of_callback(state: Any) -> Any:
     """The Trainer that has called a callback with this state, if any. It passes callbacks its parts, but not itself."""
     callers = (frame.f_locals.get("self") for frame in _callers())
-    return next((caller for caller in callers if hasattr(caller, "callback_handler") and caller.state is state), None)
+    trainers: Iterator[Any] = (caller for caller in callers if hasattr(caller, "callback_handler"))
+    return next((trainer for trainer in trainers if trainer.state is state), None)
 
 
 def calling_lightning_trainer() -> Any:

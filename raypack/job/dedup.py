@@ -27,10 +27,7 @@ GROUP_BITS = 12
 
 @dataclass(frozen=True)
 class Scratch:
-    """Temporary files for the search for duplicates.
-
-    Files of rows of int64 in numbered groups, of which any stretch can be read alone.
-    """
+    """Files of rows of int64 in numbered groups, of which any stretch can be read alone."""
 
     folder: Folder
     prefix: str
@@ -58,9 +55,12 @@ def _name(key: Key) -> str:
 
 
 def write_hashes(records: Records, hashes: Hashes, scratch: Scratch) -> None:
-    groups = (hashes[:, 0] >> np.uint64(64 - GROUP_BITS)).astype(np.int64)
     rows = np.c_[hashes.view(np.int64), stable_ids(records.ids)]
-    scratch.write(_name(records.origin.key), rows, groups, 2**GROUP_BITS)
+    scratch.write(_name(records.origin.key), rows, _groups(hashes), 2**GROUP_BITS)
+
+
+def _groups(hashes: Hashes) -> Int64Array:
+    return (hashes[:, 0] >> np.uint64(64 - GROUP_BITS)).astype(np.int64)
 
 
 class SearchCounts(NamedTuple):
@@ -71,11 +71,18 @@ class SearchCounts(NamedTuple):
     near_copies: int
 
 
-def search_part(groups: range, scratch: Scratch, chunks: Sequence[Key]) -> list[SearchCounts]:
-    """Writes the ids of the part's copies, and the complements of its near copies' ids."""
+def search_part(groups: range, scratch: Scratch, chunks: Sequence[Key], earlier: Sequence[str]) -> list[SearchCounts]:
+    """Writes the ids of the part's copies, and the complements of its near copies' ids.
+
+    It also writes the hashes of the records that stay, which the dataset keeps. `earlier` names those of its commits.
+    """
     parts = [part.reshape(-1, 3) for part in scratch.read(list(map(_name, chunks)), groups)]
     rows, owners = np.concatenate(parts), np.arange(len(chunks)).repeat(list(map(len, parts)))
-    later, near = copies(rows[:, :2].view(np.uint64))  # equal hashes are in input order
+    old = [part.reshape(-1, 2) for part in Scratch(scratch.folder, "").read(earlier, groups)]
+    hashes = np.concatenate([*old, rows[:, :2]]).view(np.uint64)  # equal hashes are in input order
+    later, near = (marks[len(hashes) - len(rows) :] for marks in copies(hashes))
+    kept = rows[~later, :2]
+    scratch.write(f"kept-{groups.start}", kept, _groups(kept.view(np.uint64)), 2**GROUP_BITS)
     ids = np.where(near, ~rows[:, 2], rows[:, 2])[later | near]
     scratch.write(f"part-{groups.start}", ids[:, None], owners[later | near], len(chunks))
     return [SearchCounts(groups.start, int(later.sum()), int(near.sum()))]
@@ -101,6 +108,7 @@ class Duplicates:
     first_chunks: list[int]  # for each work item: the number, among all that were searched, of its first pass's chunk 0
     moves: list[int]  # and how many slots on from that pass it is
     checksums: Sequence[str]  # of the chunks as they were read for the search
+    all_parts: Sequence[int] = ()
 
     def found_in(self, key: Key) -> Copies:
         number, move = self.first_chunks[key[0]] + key[1], self.moves[key[0]] << PLACE_BITS

@@ -1,5 +1,6 @@
 """Computes the fingerprint that tells one job from another. It stays the same from release to release."""
 
+import re
 from typing import Any
 
 from pydantic import BaseModel
@@ -45,6 +46,11 @@ def fingerprint_parts(job: Job, plan: InputPlan) -> dict[str, Any]:
         "tokenizers": digest({key: tokenizer.fingerprint for key, tokenizer in job.tokenizing.tokenizers.items()}),
         "settings": digest([sections, plan.chunk_bytes, value_types, *job.shape.classes]),
     }
+
+
+def is_operational(key: str) -> bool:
+    """Whether a key of the config says only where things are, or how the job runs."""
+    return re.sub(r"^input\.\d+", "input", key) in OPERATIONAL | {"input.paths", "input.aligned", "input.dataset"}
 
 
 def _auto_as_off(field: FieldConfig) -> FieldConfig:

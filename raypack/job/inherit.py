@@ -267,6 +267,8 @@ def _listed(name: str, source: Source, section: SourceConfig) -> Inputs:
             break
         first += before.slots(own) * own.passes
     inherited = Inputs([file for file in before.files if file.source == own.name], [own])
+    if saved.later:  # the source's slots lie between the others', so it takes them all over
+        inherited, first = saved, 0
     found = parquet_files(name, source.folder.location)
     shards = [found[shard.path]._replace(format=SHARD) for shard in source.shards]
     return Inputs(shards, [InputSource(name, section.repeat, inherited=inherited, first_slot=first)])

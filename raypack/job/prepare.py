@@ -1,15 +1,18 @@
 """Resolves a config once on the driver: the input's chunks, the tokenizers and the rows' shape."""
 
-from collections.abc import Callable, Iterable, Mapping
+from base64 import b64decode
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from typing import Any
 
 import pyarrow as pa
 
 from raypack.config import Config, SourceConfig
-from raypack.config.columns import grouping_columns, number_columns, wanted_columns
+from raypack.config.columns import grouping_columns, number_columns, usual_token_columns, wanted_columns
+from raypack.config.schema import TOKEN_KEYS
 from raypack.core.chunk import Key, Records
-from raypack.core.field import Shape
+from raypack.core.field import PerToken, Shape
 from raypack.core.findings import refuse_losses
 from raypack.errors import ConfigError, InputError
 from raypack.job.classes import resolve_classes
@@ -22,6 +25,7 @@ from raypack.read.chunks.plan import check_chunk_bytes
 from raypack.read.formats.plain_text import is_running_text
 from raypack.select.conditions import Comparison
 from raypack.select.mapping import Mapper
+from raypack.store.manifest import StoredDataset
 from raypack.tokenize import Tokenizing, resolve_fields
 from raypack.tokenize.fields.usual_columns import with_usual_columns
 
@@ -52,6 +56,7 @@ class InputPlan:
     chunk_bytes: int
     work: list[WorkItem]
     read_ahead: dict[Key, str] = field(default_factory=dict)  # checksums of the mapped chunks that the driver has read
+    earlier_hashes: Sequence[str] = ()  # the dataset's files with the hashes of earlier commits' records, for dedup
 
     def first_records(self, selections: Selections) -> Iterable[Records]:
         """The first chunk of each source of files that has a record after its selection."""
@@ -73,13 +78,38 @@ class InputPlan:
         return records
 
 
-def plan_input(config: Config, inputs: Inputs | None = None) -> InputPlan:
+@dataclass(frozen=True)
+class FirstCommit:
+    """What a dataset's first commit made of each `auto`, which holds for all that is appended."""
+
+    chunk_bytes: int
+    shape: Shape
+    value_types: dict[str, pa.DataType]
+    fields: dict[str, dict[str, Any]]  # of the stored config
+
+    @classmethod
+    def of(cls, dataset: StoredDataset) -> "FirstCommit":
+        header = dataset.header
+        schema = pa.ipc.read_schema(pa.py_buffer(b64decode(header["value_types"])))
+        value_types = dict(zip(schema.names, schema.types, strict=True))
+        return cls(header["chunk_bytes"], dataset.shape, value_types, header["config"]["fields"])
+
+    def applied_to(self, config: Config) -> Config:
+        fields = dict(config.fields)
+        for name in fields.keys() & self.fields.keys():
+            usual = usual_token_columns(config, name)
+            found = {key: column for key in TOKEN_KEYS if usual.get(column := self.fields[name].get(key, "")) == key}
+            fields[name] = fields[name].with_found(found) if found else fields[name]
+        return config.model_copy(update={"fields": fields})
+
+
+def plan_input(config: Config, inputs: Inputs | None = None, auto_bytes: int | None = None) -> InputPlan:
     if not config.sources:
         raise ConfigError("input: the job has none. Give input.paths a file, folder, glob or URI.")
     inputs = inputs or list_inputs(config)
     refuse_losses(inputs.findings, config.allow)
     _refuse_wrapped_lines(config, inputs)
-    size = chunk_bytes(config, inputs)
+    size = auto_bytes if auto_bytes and config.chunk_mb == "auto" else chunk_bytes(config, inputs)
     check_chunk_bytes(config, inputs, size)
     return InputPlan(inputs, size, plan_work(config, inputs, size))
 
@@ -134,7 +164,10 @@ def _provisional(selections: Selections) -> Selections:
 
 
 def prepare(
-    config: Config, inputs: Inputs | None = None, commits: Mapping[str, str] | None = None
+    config: Config,
+    inputs: Inputs | None = None,
+    commits: Mapping[str, str] | None = None,
+    first: FirstCommit | None = None,
 ) -> tuple[Job, InputPlan]:
     """Resolves a config. The job's own config has what it takes over from written datasets.
 
@@ -142,6 +175,8 @@ def prepare(
     """
     if not isinstance(config, Config):
         raise ConfigError(f"Expected a Config, from raypack.load_config(path); got {type(config).__name__}.")
+    if first:
+        return _prepare_later_commit(first.applied_to(config), inputs, commits, first)
     if inheritance := inherit(config):
         return _prepare_from_datasets(config, inheritance, commits)
     plan = plan_input(config, inputs)
@@ -151,6 +186,20 @@ def prepare(
 def inputs_of(config: Config) -> Inputs:
     inheritance = inherit(config)
     return list_inputs(inheritance.config, inheritance.inputs()) if inheritance else list_inputs(config)
+
+
+def _prepare_later_commit(
+    config: Config, inputs: Inputs | None, commits: Mapping[str, str] | None, first: FirstCommit
+) -> tuple[Job, InputPlan]:
+    """It reads no record. A field that the first commit lacks gets any type, since its job is refused anyway."""
+    values = {name: field for name, field in config.fields.items() if field.kind == "value"}
+    types = {name: first.value_types.get(name, pa.null()) for name, field in values.items() if not field.per_token}
+    per_token = {name: PerToken(name, "float32", None) for name in values}
+    per_token |= {entry.name: entry for field in first.shape.fields for entry in field.per_token}
+    tokenizing = resolve_fields(config, list, None, types, per_token, commits)
+    classes = {name: dict(first.shape.classes).get(name, ()) for name, field in config.fields.items() if field.classes}
+    job = _job(config, selections_of(config), replace(tokenizing, classes=classes))
+    return job, plan_input(config, inputs, first.chunk_bytes)
 
 
 def _prepare_from_datasets(

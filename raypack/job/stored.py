@@ -17,6 +17,7 @@ _INPUTS_TYPE = json_object(
     sources=list[json_type(InputSource, "name", inherited=NotRequired[dict[str, Any] | None])],
     files=list[json_type(InputFile, "source", "location", "size", "mtime", "format")],
     passed_over=list[str],
+    appended=NotRequired[list[dict[str, Any]]],
 )
 _TOKENIZERS_TYPE = json_object(
     tokenizers=dict[str, json_type(Tokenizer, engine=Literal[*DEFINITIONS], files=list[str])]
@@ -44,13 +45,16 @@ def parse_inputs(folder: Folder, saved: Any) -> Inputs | None:
         for source in data["sources"]:
             if source.get("inherited") is not None:
                 checked(source["inherited"])
+        if not {file["source"] for file in data["files"]} <= {source["name"] for source in data["sources"]}:
+            raise damaged_json(folder, INPUTS, "a file has no source")
+        for commit in data.get("appended", ()):
+            checked(commit)
 
     try:
         checked(saved)
     except DamagedJsonError:
         return None
-    inputs = Inputs.from_json(saved)
-    return inputs if {file.source for file in inputs.files} <= {source.name for source in inputs.sources} else None
+    return Inputs.from_json(saved)
 
 
 def tokenizers_of(dataset: StoredDataset) -> dict[str, Tokenizer]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from raypack.core import randomness
-from raypack.core.ragged import Int64Array, offsets_of
+from raypack.core.ragged import Int64Array, Ragged, offsets_of
 from raypack.core.units import EXAMPLES, ROWS, TRAINED
 from raypack.core.values import VectorShapes
 from raypack.load.feed import Block, Cursor
@@ -28,6 +28,7 @@ class StepInfo(NamedTuple):
     full: bool
     rows: int  # on all ranks
     cursor: Cursor | None  # where the next step starts, if this batch ends one
+    tokens: int  # in this batch alone
 
 
 class Batcher:
@@ -48,8 +49,11 @@ class Batcher:
         totals = np.add.reduceat(block.measures, starts, dtype=np.int64)
         if block.losses is not None:
             totals -= np.add.reduceat(block.losses, starts)
+        cut, fields = self._cut(block, units), self._transform.shape.fields
+        lengths = np.sum([Ragged.from_arrow(block.table[field.column("seq_lengths")]).sums() for field in fields], 0)
+        tokens = iter(np.diff(offsets_of(lengths)[cut.edges]).tolist())
         infos = [
-            StepInfo(filled == block.slots, rows, end)
+            StepInfo(filled == block.slots, rows, end, next(tokens))
             for filled, rows, cursor in zip(units.tolist(), totals[:, ROWS].tolist(), block.cursors, strict=True)
             for end in chain(repeat(None, micro_batches - 1), [cursor])
         ]
@@ -73,13 +77,13 @@ class Batcher:
                 yield batch, infos[number]
 
         by_batch = zip(*scalars.values(), strict=True)
-        yield from map(completed, self._transform.batches(block.table, self._cut(block, units), block.cursors[0].epoch))
+        yield from map(completed, self._transform.batches(block.table, cut, block.cursors[0].epoch))
 
     def _follow_values(self, vectors: VectorShapes, block: Block) -> None:
         shape, tensors = self._transform.shape, vectors.keys() - vectors.list_values
         vectors.add(VectorShapes.of(block.table, shape))
         for name in sorted(tensors.intersection(vectors.list_values)):
-            log.warning(
+            log.info(
                 "Field %s has a missing value, or vectors of another size, so it comes as a list from here on. For a "
                 "tensor with NaN where a number is missing, set fields.%s.dtype: float32.",
                 name,

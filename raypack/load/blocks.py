@@ -10,6 +10,7 @@ from raypack.core.units import ROWS, TOKENS
 from raypack.load.feed import Cursor
 from raypack.load.sources import Sources
 from raypack.order.dealing import Dealing
+from raypack.order.growth import GrowingOrder
 from raypack.order.shuffle import Shuffle
 from raypack.order.steps import EqualSteps
 from raypack.store.source import Source
@@ -47,9 +48,15 @@ def counted(cursor: Cursor, places: list[Any], slots: int, inputs: Int64Array, m
     ]
 
 
-def tally(source: Source, shuffle: Shuffle, start: int, stop: int) -> Int64Array:
-    """`[input sources, 2]`: the rows and tokens between two of a source's cursors. Whole windows need no index."""
-    passes = max(0, stop // len(source) + -start // len(source))
+def tally(source: Source, order: GrowingOrder, start: int, stop: int) -> Int64Array:
+    """`[input sources, 2]`: the rows and tokens between two of a source's cursors."""
+    parts = (_tally_shuffle(source, *part[:3]) for part in order.parts(start, stop))
+    return sum(parts, np.zeros((len(source.accounts), 2), np.int64))
+
+
+def _tally_shuffle(source: Source, shuffle: Shuffle, start: int, stop: int) -> Int64Array:
+    """Whole passes and windows need no index."""
+    passes = max(0, stop // len(source) + -start // len(source)) if shuffle.size == len(source) else 0
     total = passes * source.input_totals()
     first = -(-start // len(source)) * len(source) if passes else stop
     for stretch in (*shuffle.stretches(start, first), *shuffle.stretches(first + passes * len(source), stop)):

@@ -1,9 +1,11 @@
 """`Loader(exclude=...)`: examples that become padding, while every other token stays in its step."""
 
-import logging
+import math
+import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -14,13 +16,20 @@ from raypack.core.field import Shape
 from raypack.core.ragged import BoolArray, Int64Array, Ragged, as_arrow, list_array, offsets_of, stretches_of
 from raypack.core.units import ROWS, TRAINED, groups_of, measure_units, take_rows, unit_offsets
 from raypack.errors import ConfigError
+from raypack.job.stored import read_inputs
+from raypack.load.exclusion_file import ExcludedExample, read_exclusions
+from raypack.load.state import packed, unpacked
 from raypack.read.fan_out import record_ids
+from raypack.read.limits import PLACE_BITS, PLACE_MASK
+from raypack.store.examples import StoredExamples
 from raypack.store.source import Source
 from raypack.transform.columns import SOURCE_ID
 
-log = logging.getLogger(__name__)
+REBUILT = "The dataset has been written again since. Make the list again with `raypack find`."
+_NONE = np.zeros(0, np.int64)
 
-Excluded = Mapping[str, Iterable[int]] | Iterable[int]
+Excluded = Mapping[str, Iterable[int]] | Iterable[int] | str | os.PathLike[str]
+IdsByData = dict[str, Int64Array]  # sorted example ids, by their source's identity
 
 
 class Exclusion:
@@ -30,26 +39,18 @@ class Exclusion:
     the small columns of the shards that hold the ids.
     """
 
-    def __init__(self, source: Source, shape: Shape, ids: Int64Array, name: str) -> None:
-        self._source, self._shape, self.ids = source, shape, ids
-        self._units, self._losses = [np.zeros(0, np.int64)], [np.zeros((0, TRAINED + len(shape.fields)), np.int64)]
-        self.inputs = np.full(len(ids), -1)  # each id's input source
+    def __init__(self, source: Source, ids: Int64Array) -> None:
+        self._source, self._shape, self.ids = source, source.counted_as, ids
+        self._units = [np.zeros(0, np.int64)]
+        self._losses = [np.zeros((0, TRAINED + len(self._shape.fields)), np.int64)]
+        self.shards = np.full(len(ids), -1)  # the one that holds each id, if any does
         last_ids = cache(self._read)
         # Ids rise from shard to shard, so a few ids need only a few shards. Where an earlier release gave new ids to
         # only some chunks of a map, it is their records' ids that rise.
         self._search(ids, lambda number: last_ids(number)[0])
-        self._search(np.sort(record_ids(ids[self.inputs < 0])), lambda number: last_ids(number)[1])
-        if len(missing := ids[self.inputs < 0]):
-            raise ConfigError(
-                f"exclude: the source {name} has no example with the id {missing[0]}. Take ids from a batch's "
-                "example_ids, or from `raypack inspect --state`."
-            )
+        self._search(np.sort(record_ids(ids[self.shards < 0])), lambda number: last_ids(number)[1])
         order = np.argsort(units := np.concatenate(self._units))
         self.units, self.losses = units[order], np.concatenate(self._losses)[order]
-        if any(counts.records_repeated for counts in source.accounts.values()):
-            log.warning(
-                "exclude: the source %s was written with input.repeat, whose copies have ids of their own.", name
-            )
 
     def _search(self, rising: Int64Array, last_of: Callable[[int], int]) -> None:
         """Calls `last_of`, which gives a shard's largest id, on at least the shards that hold these ids."""
@@ -66,7 +67,7 @@ class Exclusion:
         gone = is_among(ids.values, self.ids)
         if gone.any():
             first, edges = source.unit_offsets[number], unit_offsets(table)
-            self.inputs[np.searchsorted(self.ids, ids.values[gone])] = source.inputs_of(first)
+            self.shards[np.searchsorted(self.ids, ids.values[gone])] = number
             after = without_segments(table, self._shape, gone)
             losses = measure_units(table, self._shape) - measure_units(after, self._shape)
             losses[:, ROWS] = Ragged(Ragged.from_arrow(after["example_ids"]).lengths == 0, edges).sums()
@@ -79,26 +80,57 @@ class Exclusion:
 class Exclusions:
     """All that a Loader excludes. `names` are the sources that users see: a mixture's, or one dataset's inputs."""
 
-    def __init__(self, given: Excluded, sources: list[Source], names: list[str], mixed: bool) -> None:
-        if not isinstance(given, Mapping) and len(sources) > 1:
+    def __init__(self, sources: list[Source], names: list[str], mixed: bool) -> None:
+        self._sources, self._names, self._mixed = sources, names, mixed
+        self._by_source: dict[int, Exclusion] = {}
+        self._checked: dict[int, Exclusion] = {}  # the latest of each source, which `apply` need not work out again
+
+    def checked(self, given: Excluded) -> IdsByData:
+        """The ids that a user gave, and those of the copies that `repeat` made. It refuses any that is not there."""
+        hashes: dict[tuple[str, int], str] = {}
+        if isinstance(given, str | os.PathLike):
+            hashes = {(self._name_of(entry), entry.example_id): entry.hash for entry in read_exclusions(given)}
+            given = {name: [key[1] for key in hashes if key[0] == name] for name in {name for name, _ in hashes}}
+        if not isinstance(given, Mapping) and len(self._sources) > 1:
             raise ConfigError(
-                f"exclude: a mixture's sources share ids, so give them by source: {{{names[0]!r}: [17]}}."
+                f"exclude: a mixture's sources share ids, so give them by source: {{{self._names[0]!r}: [17]}}."
             )
-        lists = given if isinstance(given, Mapping) else {names[0]: given}
-        if unknown := [name for name in lists if name not in names]:
-            raise ConfigError(f"exclude: there is no source {unknown[0]!r}. The sources are {', '.join(names)}.")
-        by_name = {name: ids for name, listed in lists.items() if len(ids := _as_ids(listed))}
-        self._mixed, self._by_source = mixed, {}
-        if mixed:
-            for name, ids in by_name.items():
-                source = sources[names.index(name)]
-                self._by_source[names.index(name)] = Exclusion(source, source.counted_as, ids, name)
-        elif by_name:
-            every = np.unique(np.concatenate(list(by_name.values())))
-            own = self._by_source[0] = Exclusion(sources[0], sources[0].counted_as, every, " or ".join(by_name))
-            for name, ids in by_name.items() if isinstance(given, Mapping) else ():
-                if len(others := ids[own.inputs[np.searchsorted(every, ids)] != names.index(name)]):
-                    raise ConfigError(f"exclude: the example {others[0]} is from another source than {name}.")
+        lists = given if isinstance(given, Mapping) else {self._names[0]: given}
+        if unknown := [name for name in lists if name not in self._names]:
+            raise ConfigError(f"exclude: there is no source {unknown[0]!r}. The sources are {', '.join(self._names)}.")
+        found: IdsByData = {}
+        for name, listed in lists.items():
+            if not len(ids := _as_ids(listed)):
+                continue
+            number = self._names.index(name) if self._mixed else 0
+            source = self._sources[number]
+            exclusion = self._checked[number] = Exclusion(source, _with_copies(source, ids))
+            shards = exclusion.shards[np.searchsorted(exclusion.ids, ids)]
+            if len(missing := ids[shards < 0]):
+                remedy = REBUILT if hashes else "Take ids from a batch's example_ids, or from `raypack find`."
+                raise ConfigError(f"exclude: the source {name} has no example with the id {missing[0]}. {remedy}")
+            others = ids[source.inputs_of(source.unit_offsets[shards]) != self._names.index(name)]
+            if len(others) and isinstance(given, Mapping) and not self._mixed:
+                raise ConfigError(f"exclude: the example {others[0]} is from another source than {name}.")
+            for shard, places in groups_of(shards) if hashes else ():
+                _require_content(source, shard, {key: hashes[name, key] for key in ids[places].tolist()}, name)
+            found[source.identity] = np.union1d(found.get(source.identity, ids), exclusion.ids)
+        return found
+
+    def _name_of(self, entry: ExcludedExample) -> str:
+        """A list also serves where its data has another name, as in a mixture."""
+        for name, source in zip(self._names, self._sources, strict=False):
+            if source.identity == entry.data and (self._mixed or len(self._names) == 1):
+                return name
+        return entry.source
+
+    def apply(self, ids: IdsByData) -> None:
+        """From now on, exactly these are excluded."""
+        wanted = {number: ids.get(source.identity, _NONE) for number, source in enumerate(self._sources)}
+        for number, listed in wanted.items():
+            if len(listed) and not (number in self._checked and np.array_equal(self._checked[number].ids, listed)):
+                self._checked[number] = Exclusion(self._sources[number], listed)
+        self._by_source = {number: self._checked[number] for number, listed in wanted.items() if len(listed)}
 
     def __bool__(self) -> bool:
         return bool(self._by_source)
@@ -123,6 +155,55 @@ class Exclusions:
         if gone.any():
             table = without_segments(table, shape, gone)
         return table if kept.all() else take_rows(table, np.flatnonzero(kept)), kept
+
+
+class ExclusionLog:
+    """A run's exclusions: at each step at which they changed, the ids that were added and those that were lifted."""
+
+    def __init__(self, saved: str | None = None) -> None:
+        self._entries: list[tuple[int, dict[str, list[int]], dict[str, list[int]]]] = unpacked(saved) if saved else []
+        self.saved = saved
+
+    def at(self, run_step: float = math.inf) -> IdsByData:
+        ids: IdsByData = {}
+        for _, added, lifted in takewhile(lambda entry: entry[0] <= run_step, self._entries):
+            for identity in {*added, *lifted}:
+                kept = np.union1d(ids.get(identity, _NONE), np.array(added.get(identity, ()), np.int64))
+                ids[identity] = np.setdiff1d(kept, np.array(lifted.get(identity, ()), np.int64))
+        return ids
+
+    @property
+    def steps(self) -> list[int]:
+        return [step for step, *_ in self._entries]
+
+    def change(self, run_step: int, add: IdsByData | None = None, lift: IdsByData | None = None) -> None:
+        now = self.at()
+        added = {key: np.setdiff1d(ids, now.get(key, _NONE)).tolist() for key, ids in sorted((add or {}).items())}
+        lifted = {key: np.intersect1d(ids, now.get(key, _NONE)).tolist() for key, ids in sorted((lift or {}).items())}
+        if any(added.values()) or any(lifted.values()):
+            self._entries.append((max([run_step, *self.steps[-1:]]), added, lifted))
+            self.saved = packed(self._entries)
+
+
+def _with_copies(source: Source, ids: Int64Array) -> Int64Array:
+    """A pass that is a sample may lack a copy, so not all of these ids exist."""
+    if not (inputs := read_inputs(source.dataset)):
+        return ids
+    slots, owners = np.unique(ids >> PLACE_BITS, return_inverse=True)
+    copies = [
+        ids[places] & PLACE_MASK | copy << PLACE_BITS
+        for owner, places in groups_of(owners)
+        for copy in inputs.slots_of_copies(int(slots[owner]))
+    ]
+    return np.unique(np.concatenate(copies))
+
+
+def _require_content(source: Source, shard: int, hashes: dict[int, str], name: str) -> None:
+    examples = StoredExamples(source.dataset.compact_rows(source.shards[shard]), source.shape)
+    found = examples.hashes(np.searchsorted(examples.ids, list(hashes)))
+    for (example_id, expected), actual in zip(hashes.items(), found, strict=True):
+        if actual != expected:
+            raise ConfigError(f"exclude: the example {example_id} of {name} has other content than listed. {REBUILT}")
 
 
 def is_among(values: Int64Array, rising: Int64Array) -> BoolArray:

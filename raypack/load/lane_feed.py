@@ -50,9 +50,6 @@ class LaneFeed:
     def _at(self, epoch: int, step: int) -> Cursor:
         return Cursor(epoch, step, epoch * steps_given(self._steps, self._settings.drop_last) + step, None)
 
-    def has_changed(self, cursor: Cursor) -> bool:
-        return False
-
     def steps(self, cursor: Cursor) -> list[EqualSteps]:
         return self._steps
 
@@ -73,7 +70,7 @@ class LaneFeed:
             units, zeros = next_units(lanes, count), np.zeros(count, np.int64)
             measures = self._sources.measure(zeros, units, [EXAMPLES] + [COST] * dealing.balance)
             cursors = [self._at(cursor.epoch, at) for at in range(step + 1, step + 1 - (-count // slots))]
-            yield self._sources.block(dealing, slots, (zeros, units, zeros), measures, cursors)
+            yield self._sources.block(dealing, slots, (zeros, units, zeros), measures, cursors, not cursor.epoch)
             step += len(cursors)
 
     def seen(self, cursor: Cursor) -> dict[str, dict[str, Any]]:

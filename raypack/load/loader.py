@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
 from functools import cached_property
+from time import perf_counter
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -14,19 +16,22 @@ from raypack.core.field import IGNORE
 from raypack.errors import ConfigError
 from raypack.load.batches import Batcher, StepInfo
 from raypack.load.cuda_sync import CudaStreamSync
-from raypack.load.exclusion import Excluded
+from raypack.load.exclusion import Excluded, ExclusionLog
 from raypack.load.feed import Cursor, Feed, Settings, restored, schedule_of
+from raypack.load.lane_feed import LaneFeed
+from raypack.load.mixture_feed import MixtureFeed
 from raypack.load.overrides import checked_overrides
 from raypack.load.prefetch import prefetched
 from raypack.load.ranks import Placement, default_device, in_job_directory
 from raypack.load.sources import Sources
 from raypack.load.state import expanded_form
-from raypack.load.written import written_feed
+from raypack.load.stats import LoaderStats
 from raypack.order.dealing import Dealing
 from raypack.order.steps import steps_given
 from raypack.tokenize import Tokenizer
 from raypack.transform.batch import Batch
 from raypack.transform.tensors import Transform
+from raypack.upgrade.readers import has_lanes
 
 PREFETCH = 2  # batches, or groups of small ones
 
@@ -47,7 +52,9 @@ class Loader:
     - `balance` deals a step's rows so that the ranks have about the same attention cost.
     - `device` is where the tensors are made. It defaults to this process's GPU, if it has one.
     - `transform` is a dict that overrides the job's `shift`, `isolate`, `dropout`, `dropout_unit` or `dropout_token`.
-    - `exclude` lists example ids by source, as in `{"web": [17]}`. Those examples become padding.
+    - `exclude` is a file from `raypack find`, or lists example ids by source, as in `{"web": [17]}`. Those examples
+      become padding, and the state remembers them.
+    - `commit` names the commit of a dataset that has been appended to. It defaults to the latest.
     """
 
     def __init__(
@@ -68,16 +75,21 @@ class Loader:
         transform: Mapping[str, Any] | None = None,
         exclude: Excluded | None = None,
         same_shape: bool = False,
+        commit: int | None = None,
     ) -> None:
         self._placement = Placement(dp_rank, dp_size)
         self.dp_rank, self.dp_size = self._placement.world
         if restart and not evaluate:
             raise ConfigError("restart is for evaluate=True. To train on an epoch again, call seek(0).")
         overrides = checked_overrides(transform)
-        if isinstance(source, Config) and exclude is not None:
-            raise ConfigError("exclude needs a written dataset, since raw text cannot show that an id exists.")
+        if isinstance(source, Config) and (exclude is not None or commit is not None):
+            raise ConfigError("exclude needs a written dataset, as does commit. Raw text cannot show what ids exist.")
         with in_job_directory():
-            data = source if isinstance(source, Config) else Sources(source, overrides, evaluate, exclude)
+            data = source if isinstance(source, Config) else Sources(source, overrides, evaluate, commit)
+            self._sources = sources = None if isinstance(data, Config) else data
+            self._given_exclusions = sources.excluded.checked(exclude) if sources and exclude is not None else {}
+        self._datasets = {source.dataset.identity: source.dataset for source in (sources.all if sources else ())}
+        self._placement.require_same_commits(self._datasets)
         bucketed = data.bucket is not None if isinstance(data, Config) else data.shape.bucketed
         size_key, size = _step_size(bucketed, global_batch_size, batches_per_step, micro_batch_size, self.dp_size)
         dealing = Dealing(
@@ -92,20 +104,25 @@ class Loader:
 
             self._feed = StreamFeed(data, self._settings, overrides, alone=dp_size == 1)
         else:
-            self._feed = written_feed(data, self._settings)
+            self._feed = _written_feed(data, self._settings)
             data.require_shards()
         if same_shape and (bucketed or self._feed.shape.pad_to != "length"):
             raise ConfigError("same_shape needs rows of one width, so neither a bucket section nor pad_to: longest.")
         self.device = default_device() if device is None else torch.device(device)
         if self.device.type == "cuda" and self.device.index is None and torch.cuda.is_available():
             self.device = torch.device("cuda", torch.cuda.current_device())  # the prefetch thread has its own default
-        self._batcher = Batcher(Transform(self._feed.shape, seed, self.device), dealing)
+        # Only CUDA lets a second thread use the device safely. For any other, the loop's own thread moves each batch.
+        self._made_on = self.device if self.device.type == "cuda" else torch.device("cpu")
+        self._batcher = Batcher(Transform(self._feed.shape, seed, self._made_on), dealing)
+        self._stats = LoaderStats([dataset.folder for dataset in self._datasets.values()], self.dp_rank)
 
         # The most examples, or pieces of them, that a model must keep apart in a row. None where a job sets no limit.
         self.max_segments = _max_segments(data) if self._feed.shape.isolates else 1
         self.rows_dropped = 0  # by drop_last, on all ranks and in all epochs so far
         self._cursor = self._feed.start(0, None)
-        self._resized = False  # earlier steps of the run had another size, so the settings do not say what they held
+        self._exclude(ExclusionLog())
+        self._is_replanned = False  # the running loop must drop what it has prefetched
+        self._is_in_step = False  # the latest batch did not end its step
         self._generation = 0
         self._restart = restart
         self._cuda_sync = CudaStreamSync(self.device)
@@ -153,6 +170,11 @@ class Loader:
     def seen(self) -> dict[str, dict[str, Any]]:
         """Each source's rows, tokens and passes in the run's finished steps, on all ranks."""
         return self._feed.seen(self._cursor)
+
+    @property
+    def stats(self) -> dict[str, float]:
+        """This rank's `batches` and `tokens` so far, its `wait_seconds`, and the `bytes` and `requests` it has read."""
+        return self._stats.totals()
 
     @property
     def counts(self) -> dict[str, Any]:
@@ -253,32 +275,60 @@ class Loader:
             self.set_epoch(self._ended[0].epoch)
         self._move(self._feed.seek(self._cursor, step))
 
+    def set_weights(self, weights: Mapping[str, float]) -> None:
+        """Changes a mixture's weights until its next stage. Call it between steps, with the same on every rank."""
+        if not isinstance(self._feed, MixtureFeed) or not isinstance(weights, Mapping):
+            raise ConfigError('set_weights takes a dict such as {"web": 9}, and needs a Loader over a Mixture.')
+        self._require_step_end("set_weights")
+        self._cursor = self._feed.with_weights(self._cursor, weights)
+        self._replan()
+
+    def lift_exclusions(self, examples: Excluded | None = None) -> None:
+        """Trains on excluded examples again: on those given, in any form that `exclude` takes, or on all of them."""
+        self._require_step_end("lift_exclusions")
+        if self._sources:
+            lifted = self._exclusions.at() if examples is None else self._sources.excluded.checked(examples)
+            self._exclusions.change(self._cursor.run_step, lift=lifted)
+            self._given_exclusions = {
+                identity: np.setdiff1d(ids, lifted.get(identity, ids[:0]))
+                for identity, ids in self._given_exclusions.items()
+            }
+            self._exclude(self._exclusions)
+            self._replan()
+
+    def _require_step_end(self, method: str) -> None:
+        if self._is_in_step:
+            raise ConfigError(f'Call {method} between steps, after a batch whose "last_in_step" is true.')
+
+    def _replan(self) -> None:
+        """After an epoch's last batch, new weights may give it further steps."""
+        self._is_replanned, self._ended = True, None
+        if self._cursor.step != self._last_step():
+            self._rest = None
+
+    def _exclude(self, log: ExclusionLog) -> None:
+        """Those of the log, and those that the Loader was given."""
+        self._exclusions = log
+        if self._sources:
+            log.change(self._cursor.run_step, add=self._given_exclusions)
+            self._sources.excluded.apply(log.at())
+
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self._placement.check()
+        self._placement.require_same_commits(self._datasets)
+        self._placement.mention_commits(self._datasets)
         self._ended = None
         # A state loaded at an epoch's last step is not moved on here: its empty loop ends that epoch.
         if self._rest is not None:
             self._finish_epoch()
         elif self._restart:
             self._start_afresh()
-        last = self._last_step()
         self._generation += 1
         generation = self._generation
-        groups = prefetched(self._batches(self._cursor), PREFETCH)
-        batches = ((batch, info, made) for group, made in groups for batch, info in group)
         try:
-            for batch, info, made in batches:
-                if self._settings.drop_last and not info.full:
-                    self._rest = info.rows
-                    break
-                self._cuda_sync.receive(batch, made)
-                batch.rows_in_step = info.rows
-                self._before, self._cursor = self._cursor, info.cursor or self._cursor
-                if self._cursor.step == last:
-                    self._rest = sum(left.rows for _, left, _ in batches if left.cursor)
-                yield batch
-                if generation != self._generation:
-                    raise RuntimeError("The loader was moved, or looped over again, in the middle of this loop.")
+            yield from self._rest_of_plan(generation)
+            while self._is_replanned:
+                yield from self._rest_of_plan(generation)
         except GeneratorExit:
             if self._rest is not None and generation == self._generation:  # the loop took exactly the epoch's batches
                 ended = self._cursor, self.rows_dropped
@@ -286,23 +336,46 @@ class Loader:
                 self._ended = ended
             raise
         finally:
-            groups.close()
+            self._is_in_step = False
+        self._stats.export()
         self._finish_epoch()
+
+    def _rest_of_plan(self, generation: int) -> Iterator[dict[str, Any]]:
+        """The batches up to the epoch's end, or until the plan changes."""
+        last, stats, moves = self._last_step(), self._stats, self._made_on != self.device
+        self._is_replanned, asked = False, perf_counter()
+        with closing(prefetched(self._batches(self._cursor), PREFETCH)) as groups:
+            batches = ((batch, info, made) for group, made in groups for batch, info in group)
+            for batch, info, made in batches:
+                if self._settings.drop_last and not info.full:
+                    self._rest = info.rows
+                    break
+                self._cuda_sync.receive(batch, made)
+                batch.rows_in_step, self._is_in_step = info.rows, not info.cursor
+                self._before, self._cursor = self._cursor, info.cursor or self._cursor
+                if self._cursor.step == last:
+                    self._rest = sum(left.rows for _, left, _ in batches if left.cursor)
+                batch = batch.to(self.device) if moves else batch
+                stats.add_batch(info.tokens, asked, perf_counter())
+                yield batch
+                asked = perf_counter()
+                if generation != self._generation:
+                    raise RuntimeError("The loader was moved, or looped over again, in the middle of this loop.")
+                if self._is_replanned:
+                    return
 
     def state_dict(self) -> dict[str, Any]:
         """Gives the Loader's place as a few plain values, the same on every rank. Save it between steps."""
         cursor = self._before if self._read_ahead and self._before else self._cursor
         cursor, dropped = self._ended or (cursor, self.rows_dropped)
-        entries = {"rows_dropped": dropped, "drop_last": bool(self._settings.drop_last), "resized": self._resized}
-        return self._feed.state(cursor, entries)
+        entries: dict[str, Any] = {"rows_dropped": dropped, "drop_last": bool(self._settings.drop_last)}
+        return self._feed.state(cursor, entries | ({"excluded": saved} if (saved := self._exclusions.saved) else {}))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes to where a state of any release was saved."""
-        state, settings = expanded_form(state), self._settings
+        """Goes to where a state of any release was saved. What `exclude` gave is added to the state's exclusions."""
+        state = expanded_form(state)
         self._move(restored(self._feed, state))
-        same_size = state.get(settings.size_key) == settings.schedule.to_json()
-        same_end = state.get("drop_last", settings.drop_last) == settings.drop_last
-        self._resized = state.get("resized", False) or not (same_size and same_end)
+        self._exclude(ExclusionLog(state.get("excluded")))
         self.rows_dropped = state.get("rows_dropped", 0)
 
     def _last_step(self) -> int | None:
@@ -321,6 +394,7 @@ class Loader:
     def _move(self, cursor: Cursor) -> None:
         self._cursor = cursor
         self._rest = self._ended = self._before = None
+        self._is_in_step = False
         self._generation += 1
 
     def _batches(self, cursor: Cursor) -> Generator[tuple[Iterator[tuple[Batch, StepInfo]], Any]]:
@@ -360,3 +434,8 @@ def _step_size(bucketed: bool, rows: Any, batches: Any, micro: Any, ranks: int) 
     if batches is not None or rows is None:
         raise ConfigError("Give global_batch_size: the rows in a step, on all ranks. This data is not bucketed.")
     return "global_batch_size", rows
+
+
+def _written_feed(sources: Sources, settings: Settings) -> Feed:
+    in_lanes = sources.mixture is None and has_lanes(sources.all[0].shards[0])
+    return LaneFeed(sources, settings) if in_lanes else MixtureFeed(sources, settings)

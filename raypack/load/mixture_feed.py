@@ -1,45 +1,55 @@
 """The Loader's feed for written data: a mixture, or one dataset as a mixture of one."""
 
 import logging
-from collections.abc import Generator, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from raypack.config import Mixture
 from raypack.core import randomness
 from raypack.core.account import Counts
-from raypack.core.checksums import digest
 from raypack.core.ragged import Int64Array
 from raypack.core.units import COST, EXAMPLES, TOKENS, groups_of
-from raypack.errors import DatasetError
+from raypack.errors import ConfigError, DatasetError
 from raypack.load.blocks import block_steps, counted, tally
+from raypack.load.changes import Change, Course, PlannedEpoch, RunPosition, SourceAtChange, with_change
 from raypack.load.feed import WRITTEN, Block, Cursor, Settings, position_of, require_same, seen_entries
 from raypack.load.prefetch import prefetched
-from raypack.load.recipe import check_passes, recipe_of, whole_epoch
+from raypack.load.recipe import check_passes, first_change, whole_epoch
 from raypack.load.sources import Sources
-from raypack.load.state import STATE_VERSION, saved_form
-from raypack.order.epoch import Anchor, EpochPlan
-from raypack.order.shuffle import Shuffle
-from raypack.order.steps import EqualSteps, cut_steps, step_count, steps_given
-from raypack.upgrade.states import is_in_lanes
+from raypack.load.state import STATE_VERSION, packed, saved_form, unpacked
+from raypack.order.epoch import EpochPlan
+from raypack.order.growth import GrowingOrder, Growth
+from raypack.order.steps import EqualSteps
+from raypack.store.source import Source
+from raypack.upgrade.states import is_in_lanes, last_change
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Epoch:
-    """One epoch's plan and steps.
+class RunHistory:
+    """What a run has been through."""
 
-    What all the cursors of an epoch share. A cursor's `place` is this and a position.
-    """
-
-    plan: EpochPlan
-    steps: list[EqualSteps]
-    first_step: int = 0  # the steps before it had another size or recipe, so their positions are not known
-    change: tuple[int, Anchor] | None = None  # the epoch and the point of the last resume with another recipe
+    changes: tuple[Change, ...]
+    course: Course  # of the last change
+    orders: list[GrowingOrder]  # of each source
     removed: dict[str, Any] = field(default_factory=dict)  # the state's entries of sources that may come back
+
+    @cached_property
+    def packed_changes(self) -> str:
+        return packed(self.changes)
+
+
+class MixturePlace(NamedTuple):
+    """A cursor's `place`."""
+
+    history: RunHistory
+    epoch: PlannedEpoch
+    position: int
 
 
 class MixtureFeed:
@@ -49,18 +59,14 @@ class MixtureFeed:
         self._sources, self._settings = sources, settings
         self.shape, self.names, self.vocab_size = sources.shape, sources.names, sources.vocab_size
         self.tokenizers = sources.tokenizers
-        self._recipe = recipe_of(sources, settings.evaluate)
-        whole = whole_epoch(self._recipe, sources)
-        self._per_epoch = whole.cursors_at(whole.stop)
-        self._shuffles = [
-            Shuffle(
-                source.shard_units,
-                None if settings.evaluate else randomness.key("shuffle", settings.seed, source.identity),
-            )
-            for source in sources.all
-        ]
-        for source, shuffle in zip(sources.all, self._shuffles, strict=True):
-            source.indexes.budget, source.keeps_cost = shuffle.window_shards + 64, settings.dealing.balance
+        self._first = first_change(sources, settings.schedule.to_json(), bool(settings.drop_last))
+        course = Course(self._first, settings.evaluate)
+        whole_epoch(course.recipe, sources)
+        orders = [order_of(source, settings, [Growth(0, len(source.shards))]) for source in sources.all]
+        self._new_run = RunHistory((self._first,), course, orders)
+        for source, order in zip(sources.all, orders, strict=True):
+            appended = min(len(source.shards) - source.first_shards, order.window_shards)
+            source.indexes.budget, source.keeps_cost = order.window_shards + appended + 64, settings.dealing.balance
 
     @property
     def counts(self) -> Counts:
@@ -69,108 +75,99 @@ class MixtureFeed:
     def start(self, epoch: int, cursor: Cursor | None, finished: bool = False) -> Cursor:
         inputs = sum(len(source.accounts) for source in self._sources.all)
         if cursor is None or epoch <= cursor.epoch:  # from the run's start, as these settings would have had it
-            removed = cursor.place[0].removed if cursor else {}
-            first = self._epoch(EpochPlan(self._recipe, self._anchor(0, None)), 0, removed=removed)
-            cursor = Cursor(0, 0, 0, (first, 0), np.zeros((inputs, 2), np.int64))
+            history = replace(self._new_run, removed=cursor.place.history.removed if cursor else {})
+            place = MixturePlace(history, history.course.epoch(0, 0), 0)
+            cursor = Cursor(0, 0, 0, place, np.zeros((inputs, 2), np.int64))
             if not epoch:
                 return cursor
-        before, drop_last = cursor.place[0], self._settings.drop_last
-        run_step = cursor.run_step if finished else cursor.run_step - cursor.step + steps_given(before.steps, drop_last)
-        plan = EpochPlan(self._recipe, self._anchor(epoch, before.change))
-        for skipped in range(epoch - cursor.epoch - 1, 0, -1):
-            steps = steps_given(self._epoch(plan, run_step).steps, drop_last)
-            if self._settings.schedule.steps_until_change(run_step) is None:
-                run_step += skipped * steps
+        history, before, _ = cursor.place
+        course = history.course
+        run_step = cursor.run_step if finished else before.steps_before + course.length(before)
+        for number in range(cursor.epoch + 1, epoch):
+            steps = course.length(course.epoch(number, run_step))
+            if course.schedule.steps_until_change(run_step) is None:
+                run_step += (epoch - number) * steps
                 break
             run_step += steps
-        place = self._epoch(plan, run_step, before.change, before.removed), 0
-        return Cursor(
-            epoch, 0, run_step, place, cursor.seen if finished else self._seen_at(cursor, plan.anchor.cursors)
-        )
-
-    def _anchor(self, epoch: int, change: tuple[int, Anchor] | None) -> Anchor:
-        """At an epoch's start. Each source goes on where the epoch before left it."""
-        known, cursors = 0, (0,) * len(self._per_epoch)
-        if change:
-            changed = EpochPlan(self._recipe, change[1])
-            known, cursors = change[0] + 1, changed.cursors_at(changed.stop)
-        return Anchor.at_start(
-            [at + (epoch - known) * units for at, units in zip(cursors, self._per_epoch, strict=True)]
-        )
-
-    def _epoch(
-        self,
-        plan: EpochPlan,
-        steps_before: int,
-        change: tuple[int, Anchor] | None = None,
-        removed: dict[str, Any] | None = None,
-        at: tuple[int, int] = (0, 0),
-    ) -> Epoch:
-        """`at` is a step and its position, which the schedule need not have led to."""
-        settings, (step, position) = self._settings, at
-        # An evaluation's steps hold one source each, unless only full ones count.
-        ends = [phase.stop for phase in plan.phases] if self._recipe.in_turn and not settings.drop_last else [plan.stop]
-        steps = cut_steps(settings.schedule, steps_before, 0, 0, ends)
-        as_scheduled = steps and step <= step_count(steps) and position_of(steps, step) == position
-        if as_scheduled and not plan.anchor.position:
-            return Epoch(plan, steps, 0, change, removed or {})
-        size = settings.schedule.size_at(steps_before + step)
-        earlier = EqualSteps(0, position - step * size, position, size)  # only to be counted
-        steps = [earlier, *cut_steps(settings.schedule, steps_before, step, position, ends)]
-        return Epoch(plan, steps, step, change, removed or {})
+        planned = course.epoch(epoch, run_step)
+        seen = cursor.seen if finished else self._seen_at(cursor, planned.plan.anchor.cursors)
+        return Cursor(epoch, 0, run_step, MixturePlace(history, planned, 0), seen)
 
     def steps(self, cursor: Cursor) -> list[EqualSteps]:
-        return cursor.place[0].steps
-
-    def has_changed(self, cursor: Cursor) -> bool:
-        """Whether the run has had another mixture."""
-        return cursor.place[0].change is not None
+        return cursor.place.epoch.steps
 
     def seek(self, cursor: Cursor, step: int) -> Cursor:
-        epoch, _ = cursor.place
+        epoch = cursor.place.epoch
         position = position_of(epoch.steps, step)
         if step < epoch.first_step:
             raise DatasetError(
-                f"Cannot seek to step {step:,}: this run was resumed at step {epoch.first_step:,}, and had another "
-                "batch size or mixture before. Load a state from before the change."
+                f"Cannot seek to step {step:,}: this run had another batch size or mixture, or less data, before step "
+                f"{epoch.first_step:,}. Load a state from before the change."
             )
         seen = self._seen_at(cursor, epoch.plan.cursors_at(position))
-        return Cursor(cursor.epoch, step, cursor.run_step - cursor.step + step, (epoch, position), seen)
+        return Cursor(cursor.epoch, step, epoch.steps_before + step, cursor.place._replace(position=position), seen)
+
+    def with_weights(self, cursor: Cursor, weights: Mapping[str, float]) -> Cursor:
+        """The same place, from which on the mixture has these weights until its next stage."""
+        if (mixture := self._sources.mixture) is None or self._settings.evaluate:
+            raise ConfigError("set_weights needs a Loader that trains on a Mixture.")
+        given = {name: float(weight) if hasattr(weight, "__float__") else weight for name, weight in weights.items()}
+        checked = Mixture(sources=mixture.sources, weights=given).weights or {}
+        history, epoch, position = cursor.place
+        plan = epoch.plan
+        stands = zip(self._first.sources, plan.cursors_at(position), plan.anchor.epoch_cursors, strict=True)
+        change = self._first._replace(
+            start=RunPosition(cursor.run_step, cursor.epoch, cursor.step, position),
+            sources=tuple(
+                source._replace(cursor=at, epoch_cursor=first, weight=checked[source.name])
+                for source, at, first in stands
+            ),
+            anchor=(cursor.epoch, position, plan.tokens_at(position)),
+            stage=plan.stage_at(position),
+        )
+        return self._under(cursor, replace(history, changes=with_change(history.changes, change)), position)
+
+    def _under(self, cursor: Cursor, history: RunHistory, position: int) -> Cursor:
+        """The cursor under the history's last change."""
+        course = Course(history.changes[-1], self._settings.evaluate)
+        epoch = course.epoch(cursor.epoch, cursor.run_step - cursor.step)
+        check_passes(epoch.plan, self._sources)
+        return cursor._replace(place=MixturePlace(replace(history, course=course), epoch, position))
 
     def units(self, cursor: Cursor, count: int) -> tuple[Int64Array, Int64Array, Int64Array]:
         """For so many positions from the cursor on: the source, its unit and its pass."""
-        epoch, position = cursor.place
-        sources, cursors = epoch.plan.sources(position, position + count), epoch.plan.cursors_at(position)
-        units, passes = np.empty((2, len(sources)), np.int64)
-        for source, places in groups_of(sources):
-            shuffle, first = self._shuffles[source], cursors[source]
-            units[places] = shuffle.units(first, first + len(places))
-            passes[places] = np.arange(first, first + len(places)) // shuffle.size
-        return sources, units, passes
+        history, epoch, position = cursor.place
+        return units_at(epoch.plan, history.orders, position, position + count)
 
     def blocks(self, cursor: Cursor) -> Iterator[Block]:
         return prefetched(self._blocks(cursor), 1)  # reading takes as long as making tensors
 
     def _blocks(self, cursor: Cursor) -> Generator[Block]:
-        epoch, dealing = cursor.place[0], self._settings.dealing
-        self._warn_of_passes(cursor)
+        (history, epoch, _), dealing = cursor.place, self._settings.dealing
+        self._mention_passes(cursor)
+        first_draw = self.is_first_draw(cursor)
         for slots, count in block_steps(epoch.steps, cursor.step, dealing, self._sources):
             sources, units, passes = self.units(cursor, count)
             measures = self._sources.measure(sources, units, [TOKENS, EXAMPLES] + [COST] * dealing.balance)
-            position = cursor.place[1]
-            places = [(epoch, position + min(stop, count)) for stop in range(slots, count + slots, slots)]
+            position = cursor.place.position
+            places = [
+                MixturePlace(history, epoch, position + min(stop, count)) for stop in range(slots, count + slots, slots)
+            ]
             cursors = counted(cursor, places, slots, self._sources.inputs_of(sources, units), measures)
-            yield self._sources.block(dealing, slots, (sources, units, passes), measures, cursors)
+            yield self._sources.block(dealing, slots, (sources, units, passes), measures, cursors, first_draw)
             cursor = cursors[-1]
 
-    def _warn_of_passes(self, cursor: Cursor) -> None:
-        plan, mixture = cursor.place[0].plan, self._sources.mixture
-        if mixture and mixture.max_passes and not self._recipe.in_turn and not cursor.step:
-            for name, end, size in zip(self.names, plan.cursors_at(plan.stop), self._recipe.sizes, strict=True):
+    def is_first_draw(self, cursor: Cursor) -> bool:
+        """Whether this is the first epoch, and no row comes twice in it."""
+        plan = cursor.place.epoch.plan
+        return not cursor.epoch and max(plan.passes_at(plan.stop)) <= 1
+
+    def _mention_passes(self, cursor: Cursor) -> None:
+        plan, mixture = cursor.place.epoch.plan, self._sources.mixture
+        if mixture and mixture.max_passes and not plan.recipe.in_turn and not cursor.step:
+            for name, end, size in zip(self.names, plan.cursors_at(plan.stop), plan.recipe.sizes, strict=True):
                 if end / size > mixture.max_passes:
-                    log.warning(
-                        "max_passes holds for one epoch: by this one's end, %s has %.3g passes.", name, end / size
-                    )
+                    log.info("max_passes holds for one epoch: by this one's end, %s has %.3g passes.", name, end / size)
 
     def seen(self, cursor: Cursor) -> dict[str, dict[str, Any]]:
         assert cursor.seen is not None
@@ -184,30 +181,24 @@ class MixtureFeed:
 
     def _seen_at(self, cursor: Cursor, cursors: tuple[int, ...]) -> Int64Array:
         """What a run at `cursor` will have seen, or had, with its sources at these cursors."""
-        epoch, position = cursor.place
-        moves = zip(self._sources.all, self._shuffles, epoch.plan.cursors_at(position), cursors, strict=True)
-        between = [
-            np.sign(new - old) * tally(source, shuffle, *sorted((old, new))) for source, shuffle, old, new in moves
-        ]
+        history, epoch, position = cursor.place
+        moves = zip(self._sources.all, history.orders, epoch.plan.cursors_at(position), cursors, strict=True)
+        between = [np.sign(new - old) * tally(source, order, *sorted((old, new))) for source, order, old, new in moves]
         return cursor.seen + np.concatenate(between)
 
     def state(self, cursor: Cursor, of_loader: Mapping[str, Any]) -> dict[str, Any]:
         assert cursor.seen is not None
-        (epoch, position), sources = cursor.place, self._sources
-        plan, change = epoch.plan, epoch.change
-        entries = {
-            source.identity: {"name": name, "cursor": at, "epoch_cursor": first, "seen": seen.tolist()}
-            for (name, source), at, first, seen in zip(
-                sources.by_name.items(),
-                plan.cursors_at(position),
-                plan.anchor.epoch_cursors,
-                sources.by_source(cursor.seen),
-                strict=True,
-            )
-        }
-        if change:
-            for entry, *at_change in zip(entries.values(), change[1].cursors, change[1].epoch_cursors, strict=True):
-                entry["at_change"] = at_change
+        (history, epoch, position), sources = cursor.place, self._sources
+        cursors, seen, entries = epoch.plan.cursors_at(position), sources.by_source(cursor.seen), {}
+        for number, source in enumerate(self._first.sources):
+            entries[source.identity] = {
+                "name": source.name,
+                "cursor": cursors[number],
+                "epoch_cursor": epoch.plan.anchor.epoch_cursors[number],
+                "seen": seen[number].tolist(),
+                "growths": history.orders[number].growths,
+                "version": source.version,
+            } | sources.location_of(source.name)
         state = {
             "format_version": STATE_VERSION,
             "source": WRITTEN,
@@ -216,32 +207,16 @@ class MixtureFeed:
             "step": cursor.step,
             "run_step": cursor.run_step,
             "seen": self.seen(cursor),
-            "mixture": self._described(),
+            "mixture": self._first.mixture,
             "cursor": {
                 "position": position,
-                "sized_from": [epoch.first_step, position_of(epoch.steps, epoch.first_step)],
-                "tokens": plan.tokens_at(position),
-                "recipe": self._recipe_digest,
-                "change": change and {"epoch": change[0], "position": change[1].position, "tokens": change[1].tokens},
-                "sources": entries | epoch.removed,
+                "tokens": epoch.plan.tokens_at(position),
+                "recipe": history.course.digest,
+                "changes": history.packed_changes,
+                "sources": entries | history.removed,
             },
         }
         return saved_form({**state, **of_loader})
-
-    def _described(self) -> dict[str, Any] | None:
-        if (mixture := self._sources.mixture) is None:
-            return None
-        return mixture.model_dump(include={"weights", "weigh", "tokens", "stages"})
-
-    @cached_property
-    def _recipe_digest(self) -> str:
-        """Equal for any two mixtures that give the same rows."""
-        recipe, sources = self._recipe, self._sources.all
-        order = range(len(sources)) if recipe.in_turn else recipe.priority
-        if len(sources) == 1 and recipe.budget is None:
-            return digest([sources[0].identity])
-        stages = [[start, [str(shares[number] / sum(shares)) for number in order]] for start, shares in recipe.stages]
-        return digest([[sources[number].identity for number in order], stages, recipe.budget])
 
     def restore(self, state: Mapping[str, Any]) -> Cursor:
         require_same(state, {"source": WRITTEN})
@@ -250,36 +225,55 @@ class MixtureFeed:
                 "Cannot resume: the state is over a format 1 dataset read alone, which has an order of its own. "
                 "This loader reads other data, or a mixture."
             )
-        saved = state["cursor"]
-        entries = self._matched(state)
+        saved, entries = state["cursor"], self._matched(state)
         require_same(state, {"seed": self._settings.seed, "evaluate": self._settings.evaluate})
-        number, step, position = state["epoch"], state["step"], saved["position"]
-        change = None
-        if saved["recipe"] != self._recipe_digest:
-            cursors, firsts = (tuple(entry[key] for entry in entries) for key in ("cursor", "epoch_cursor"))
-            change = number, Anchor(position, saved["tokens"], cursors, firsts)
-        elif saved["change"]:
-            cursors, firsts = zip(*(entry["at_change"] for entry in entries), strict=True)
-            change = (
-                saved["change"]["epoch"],
-                Anchor(saved["change"]["position"], saved["change"]["tokens"], cursors, firsts),
-            )
-        plan = EpochPlan(self._recipe, change[1] if change and change[0] == number else self._anchor(number, change))
-        check_passes(plan, self._sources)
+        orders = [
+            order_of(source, self._settings, _growths(name, source, entry))
+            for (name, source), entry in zip(self._sources.by_name.items(), entries, strict=True)
+        ]
         present = {source.identity for source in self._sources.all}
         removed = {
-            identity: {key: entry[key] for key in ("name", "cursor", "seen")}
+            identity: {key: value for key, value in entry.items() if key != "epoch_cursor"}
             for identity, entry in saved["sources"].items()
             if identity not in present
         }
-        changes = self._changes(state)
-        epoch = self._epoch(
-            plan, state["run_step"] - step, change, removed, (step, position) if changes else saved["sized_from"]
-        )
-        if changes:
-            log.warning("Resuming at step %s of epoch %s with changes: %s.", f"{step:,}", number, "; ".join(changes))
+        if words := self._differences(state):
+            where = f"{state['step']:,}", state["epoch"]
+            log.warning("Resuming at step %s of epoch %s with changes: %s.", *where, "; ".join(words))
+        history = RunHistory(self._changes_from(state, entries), self._new_run.course, orders, removed)
         seen = np.concatenate([np.array(entry["seen"], np.int64) for entry in entries])
-        return Cursor(number, step, state["run_step"], (epoch, position), seen)
+        cursor = Cursor(state["epoch"], state["step"], state["run_step"], None, seen)
+        return self._under(cursor, history, saved["position"])
+
+    def _changes_from(self, state: Mapping[str, Any], entries: list[dict[str, Any]]) -> tuple[Change, ...]:
+        """The state's changes, and one more if this Loader has other settings or data."""
+        saved, now = state["cursor"], self._first
+        *earlier, last = changes_in(state)
+        here = RunPosition(state["run_step"], state["epoch"], state["step"], saved["position"])
+        before = {source.identity: source for source in last.sources}
+        keeps_weights = last.has_set_weights and last.written_weights() == now.written_weights()
+        if saved["recipe"] == self._new_run.course.digest and keeps_weights == last.has_set_weights:
+            # Only the names and the order of the sources may differ.
+            sources = tuple(source._replace(**_standing(before[source.identity])) for source in now.sources)
+            last = last._replace(mixture=now.mixture, sources=sources)
+            last = last._replace(drop_last=now.drop_last) if last.drop_last is None else last
+            if (last.batch_size, last.drop_last) == (now.batch_size, now.drop_last):
+                return *earlier, last
+            change = last._replace(start=here, batch_size=now.batch_size, drop_last=now.drop_last)
+            return with_change([*earlier, last], change)
+        has_stages = bool(now.mixture and now.mixture["stages"])
+        keeps_weights &= not has_stages or bool(last.anchor and last.anchor[0] == here.epoch)
+        sources = tuple(
+            source._replace(
+                cursor=entry["cursor"],
+                epoch_cursor=entry["epoch_cursor"],
+                weight=before[source.identity].weight if keeps_weights else None,
+            )
+            for source, entry in zip(now.sources, entries, strict=True)
+        )
+        anchor = here.epoch, here.position, saved["tokens"]
+        change = now._replace(start=here, sources=sources, anchor=anchor, stage=last.stage if keeps_weights else 0)
+        return with_change([*earlier, last] if last.sources[0].units else [], change)
 
     def _matched(self, state: Mapping[str, Any]) -> list[dict[str, Any]]:
         """The state's entry for each source. Sources are known by their data, so a new name changes nothing."""
@@ -300,10 +294,10 @@ class MixtureFeed:
             entries.append({"epoch_cursor": entry["cursor"]} | entry)
         return entries
 
-    def _changes(self, state: Mapping[str, Any]) -> list[str]:
+    def _differences(self, state: Mapping[str, Any]) -> list[str]:
         key, size = self._settings.size_key, self._settings.schedule.to_json()
         changes = [f"{key} from {state.get(key)} to {size}"] if state.get(key) != size else []
-        if state["cursor"]["recipe"] == self._recipe_digest:
+        if state["cursor"]["recipe"] == self._new_run.course.digest:
             return changes
         used = {
             identity: entry["name"] for identity, entry in state["cursor"]["sources"].items() if "epoch_cursor" in entry
@@ -311,10 +305,60 @@ class MixtureFeed:
         now = {source.identity: name for name, source in self._sources.by_name.items()}
         changes += [f"the source {name} added" for identity, name in now.items() if identity not in used]
         changes += [f"the source {name} removed" for identity, name in used.items() if identity not in now]
-        before, after = state.get("mixture") or {}, self._described() or {}
+        versions = {identity: entry.get("version") for identity, entry in state["cursor"]["sources"].items()}
+        grown = [
+            source for source in self._first.sources if versions.get(source.identity, source.version) != source.version
+        ]
+        changes += [f"new rows in {source.name}" for source in grown]
+        before, after = state.get("mixture") or {}, self._first.mixture or {}
         keys = [key for key in after if before and before.get(key) != after[key]]
         changes += [f"{key} from {_shown(before.get(key))} to {_shown(after[key])}" for key in keys]
         return changes or ["the mixture's shares"]
+
+
+def order_of(source: Source, settings: Settings, growths: Sequence[Growth]) -> GrowingOrder:
+    key = None if settings.evaluate else randomness.key("shuffle", settings.seed, source.identity)
+    return GrowingOrder(source.shard_units, key, growths)
+
+
+def units_at(
+    plan: EpochPlan, orders: Sequence[GrowingOrder], start: int, stop: int
+) -> tuple[Int64Array, Int64Array, Int64Array]:
+    """For each of these positions of an epoch: the source, its unit and its pass."""
+    sources, cursors = plan.sources(start, stop), plan.cursors_at(start)
+    units, passes = np.empty((2, len(sources)), np.int64)
+    for source, places in groups_of(sources):
+        units[places], passes[places] = orders[source].units(cursors[source], cursors[source] + len(places))
+    return sources, units, passes
+
+
+def changes_in(state: Mapping[str, Any]) -> list[Change]:
+    saved = state["cursor"]
+    return list(map(Change.from_json, unpacked(saved["changes"]) if "changes" in saved else [last_change(state)]))
+
+
+def saved_growths(name: str, source: Source, entry: Mapping[str, Any]) -> list[Growth]:
+    """Those in a state's entry for a source. It refuses a dataset that has not just been appended to since."""
+    growths = [Growth(*growth) for growth in entry.get("growths", [(0, source.first_shards)])]
+    if (shards := growths[-1].shards) > len(source.shards) or source.version(shards) != entry.get("version"):
+        raise DatasetError(
+            f"Cannot resume: the state has trained on commits of {name} that {source.folder} lacks, at its commit "
+            f"{source.dataset.commit}. Name no earlier commit than the state's."
+        )
+    return growths
+
+
+def _growths(name: str, source: Source, entry: Mapping[str, Any]) -> list[Growth]:
+    """The same, and one more if the source has grown."""
+    growths, cursor = saved_growths(name, source, entry), entry["cursor"]
+    if growths[-1].shards == len(source.shards):
+        return growths
+    earlier = [growth for growth in growths if growth.cursor < cursor]
+    return [*earlier, Growth(cursor, len(source.shards), ends_pass=cursor > entry["epoch_cursor"])]
+
+
+def _standing(source: SourceAtChange) -> dict[str, Any]:
+    return {"cursor": source.cursor, "epoch_cursor": source.epoch_cursor, "weight": source.weight}
 
 
 def _shown(value: Any) -> str:

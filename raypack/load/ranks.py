@@ -5,11 +5,14 @@ import logging
 import os
 import sys
 import warnings
+from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 
-from raypack.errors import ConfigError
+from raypack.errors import ConfigError, DatasetError
+from raypack.store.manifest import StoredDataset
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +21,7 @@ _TOO_EARLY = (
     "or give dp_rank and dp_size."
 )
 _NO_WORKERS = "The Loader prefetches by itself, so set num_workers=0; or use raypack.Rows with raypack.collate."
+_opened: Counter[str] = Counter()  # how many Loaders of this process have opened each dataset
 
 
 class World(NamedTuple):
@@ -59,7 +63,7 @@ class Placement:
         if (rank is None) != (size is None):
             raise ConfigError("Give both dp_rank and dp_size, or neither.")
         self._found = rank is None
-        self._pid = os.getpid()
+        self._pid, self._compared = os.getpid(), False
         self.world = current_world() if rank is None or size is None else World(rank, size)
         if not 0 <= self.world.rank < self.world.size:
             raise ConfigError(f"dp_rank must be from 0 to dp_size - 1; got {self.world.rank} of {self.world.size}.")
@@ -76,9 +80,40 @@ class Placement:
                 f"Each of the DataLoader's {worker.num_workers} workers would give every row. {_NO_WORKERS}"
             )
         if worker and copied:
-            log.warning(
-                "A DataLoader's worker loops over a copy, so the Loader's epoch and state stay. %s", _NO_WORKERS
+            raise ConfigError(
+                f"A DataLoader's worker loops over a copy, so every epoch would repeat the first. {_NO_WORKERS}"
             )
+
+    def require_same_commits(self, datasets: Mapping[str, StoredDataset]) -> None:
+        """Raises if another rank has opened another commit of a dataset. No rank waits for any other.
+
+        Each rank offers its commit to the process group's store, which keeps the first offer.
+        """
+        if self.world.size == 1 or self._compared:
+            return
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return
+        self._compared, store = True, torch.distributed.distributed_c10d._get_default_store()
+        for identity, dataset in datasets.items():
+            _opened[identity] += 1
+            key = f"raypack/{identity}/{_opened[identity]}"
+            if (first := int(store.compare_set(key, "", str(dataset.commit)))) != dataset.commit:
+                raise DatasetError(
+                    f"This rank has opened commit {dataset.commit} of {dataset.folder}, and another rank commit "
+                    f"{first}, since an append came in between. Start the run again, or give every rank commit={first}."
+                )
+
+    def mention_commits(self, datasets: Mapping[str, StoredDataset]) -> None:
+        """Without a process group, nothing can compare the ranks' commits."""
+        for dataset in datasets.values() if self.world.size > 1 and not self._compared else ():
+            if dataset.commit > 1 and not dataset.is_pinned:
+                log.warning(
+                    "%s is at commit %s. Without a process group nothing shows that all ranks have opened the same, "
+                    "so name it with commit=.",
+                    dataset.folder,
+                    dataset.commit,
+                )
+        self._compared = True
 
 
 def in_job_directory() -> contextlib.AbstractContextManager[None]:

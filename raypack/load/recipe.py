@@ -1,39 +1,32 @@
-"""Turns a mixture's settings and its sources' sizes into the numbers that its order is made from."""
+"""Turns a mixture and its sources into the first change of a run, and checks and describes its plan."""
 
-from collections.abc import Mapping
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from raypack.errors import ConfigError
+from raypack.load.changes import Change, Course, RunPosition, SourceAtChange
 from raypack.load.sources import Sources
 from raypack.order.epoch import Anchor, EpochPlan, Recipe
 
 
-def recipe_of(sources: Sources, evaluate: bool) -> Recipe:
-    """A single dataset is a mixture of one."""
+def first_change(sources: Sources, batch_size: int | dict[str, int] = 1, drop_last: bool = False) -> Change:
+    """The settings of a run that starts on these sources."""
     mixture = sources.mixture
-    sizes = tuple(map(len, sources.all))
-    tokens = tuple(source.total("tokens_written") for source in sources.all)
-    # By their data, so that neither their names nor their order in the file decide which row comes when.
-    priority = tuple(sorted(range(len(sizes)), key=lambda number: sources.all[number].identity))
-    if mixture is None or evaluate:
-        return Recipe(sizes, tokens, (), None, priority, in_turn=True)
-    weighed = tokens if mixture.weigh == "tokens" else tuple(source.total("tokens_trained") for source in sources.all)
-
-    def shares_of_units(weights: Mapping[str, float] | None) -> tuple[Fraction, ...]:
-        if weights is None:
-            return tuple(map(Fraction, sizes))
-        if empty := [name for name, total in zip(sources.names, weighed, strict=True) if weights[name] and not total]:
-            raise ConfigError(f"weigh: the source {empty[0]} has no trained tokens. Weigh tokens, or give it 0.")
-        entries = zip(sources.names, sizes, weighed, strict=True)
-        return tuple(Fraction(str(weights[name])) * size / max(total, 1) for name, size, total in entries)
-
-    stages = [(0.0, mixture.weights), *((stage.from_tokens, stage.weights) for stage in mixture.stages)]
-    return Recipe(
-        sizes, tokens, tuple((start, shares_of_units(weights)) for start, weights in stages), mixture.tokens, priority
+    weighed = "tokens_trained" if mixture and mixture.weigh == "trained_tokens" else "tokens_written"
+    entries = tuple(
+        SourceAtChange(
+            source.identity,
+            name,
+            len(source),
+            source.total("tokens_written"),
+            source.total(weighed),
+            source.version(len(source.shards)),
+        )
+        for name, source in sources.by_name.items()
     )
+    described = mixture.model_dump(include={"weights", "weigh", "tokens", "stages"}) if mixture else None
+    return Change(RunPosition(), batch_size, drop_last, described, entries)
 
 
 def whole_epoch(recipe: Recipe, sources: Sources) -> EpochPlan:
@@ -71,7 +64,7 @@ def describe_plan(sources: Sources) -> dict[str, Any]:
     """An epoch's tokens, and each source's tokens, share and passes: in all, and in each stage."""
     assert sources.mixture is not None
     weigh = sources.mixture.weigh
-    plan = whole_epoch(recipe_of(sources, evaluate=False), sources)
+    plan = whole_epoch(Course(first_change(sources), evaluate=False).recipe, sources)
     trained = [source.total("tokens_trained") for source in sources.all]
 
     def between(start: int, stop: int) -> dict[str, Any]:

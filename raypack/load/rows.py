@@ -54,14 +54,16 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
         evaluate: bool = False,
         transform: Mapping[str, Any] | None = None,
         order: Literal["stored", "input"] | None = None,
+        commit: int | None = None,
     ) -> None:
         if order not in ("stored", "input", None):
             raise ConfigError(f'order must be "stored" or "input"; got {order!r}.')
         with in_job_directory():
-            self._sources = sources = Sources(source, checked_overrides(transform), evaluate)
+            self._sources = sources = Sources(source, checked_overrides(transform), evaluate, commit)
         sources.require_shards()
         self._shape, self._seed = sources.shape, sources.seed if seed is None else int(seed)
         self._feed = MixtureFeed(sources, Settings(Schedule((0,), (1,)), "rows", self._seed, evaluate))
+        self._is_one_pass = self._feed.is_first_draw(self._feed.start(0, None))
         self._plans: dict[int, tuple[Int64Array, ...]] = {}
         self._epoch_ends = [0]  # in rows, of a bucketed mixture's own epochs
         mixed = sources.mixture is not None and not evaluate
@@ -128,7 +130,8 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
         *plan, offsets = self._plan(epoch or 0)
         wanted = self._places(indices)
         positions = np.searchsorted(offsets, wanted, side="right") - 1
-        table, sizes = self._read(*(column[positions] for column in plan))
+        sources, units, passes = (column[positions] for column in plan)
+        table, sizes = self._read(sources, units, passes, first_draw=not epoch and self._is_one_pass)
         table = take_rows(table, offsets_of(sizes)[:-1] + wanted - offsets[positions])
         collation = Collation(self._shape, link.warnings, self._seed, epoch if self._draws else epoch or 0, link.forms)
         return [Row(table.slice(number, 1), collation) for number in range(len(table))]
@@ -148,10 +151,12 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
             raise IndexError(f"There is no row {outside[0]:,} among {amount(size, 'row')}.")
         return wanted % max(size, 1) if self._chosen is None else self._chosen[wanted]
 
-    def _read(self, sources: Int64Array, units: Int64Array, passes: Int64Array) -> tuple[pa.Table, Int64Array]:
+    def _read(
+        self, sources: Int64Array, units: Int64Array, passes: Int64Array, first_draw: bool = True
+    ) -> tuple[pa.Table, Int64Array]:
         """The units' rows, and how many each has."""
         measures = self._sources.measure(sources, units, [])
-        table, measures = self._sources.deal(Dealing(), len(units), sources, units, passes, measures)
+        table, measures = self._sources.deal(Dealing(), len(units), sources, units, passes, measures, first_draw)
         return table, measures[:, ROWS]
 
     def _plan(self, epoch: int) -> tuple[Int64Array, ...]:

@@ -20,14 +20,14 @@ from raypack.core.units import COST, ROWS, TRAINED, groups_of, in_order
 from raypack.errors import ConfigError, DatasetError
 from raypack.job.stored import tokenizers_of
 from raypack.load.compatibility import common_shape
-from raypack.load.exclusion import Excluded, Exclusions
+from raypack.load.exclusion import Exclusions
 from raypack.load.feed import Block, Cursor
-from raypack.load.overrides import reshape, with_one_draw
+from raypack.load.overrides import reshape
 from raypack.order.dealing import Dealing
 from raypack.store.manifest import StoredDataset
 from raypack.store.source import Source
 from raypack.tokenize import Tokenizer
-from raypack.transform.columns import NOISE_KEY, SOURCE_ID
+from raypack.transform.columns import NOISE_KEY, SOURCE_ID, STORED_SEED
 
 Written = str | os.PathLike[str] | Mixture
 
@@ -56,13 +56,15 @@ class Sources:
         data: Written,
         overrides: Mapping[str, Any] | None = None,
         evaluate: bool = False,
-        exclude: Excluded | None = None,
+        commit: int | None = None,
     ) -> None:
         self.mixture = as_mixture(data)
         if self.mixture is None:
             assert not isinstance(data, Mixture)
-            self.by_name = {"dataset": Source(StoredDataset(data))}
+            self.by_name = {"dataset": Source(StoredDataset(data, commit))}
             self.names = list(self.by_name["dataset"].accounts)
+        elif commit is not None:
+            raise ConfigError("A mixture names each source's commit itself, as in web: {path: out/web, commit: 3}.")
         else:
             self.by_name = _open(self.mixture)
             self.names = list(self.by_name)
@@ -73,14 +75,12 @@ class Sources:
         self.shape = common_shape(self.by_name, shapes)
         for name, source in self.by_name.items():
             source.counted_as = shapes[name]
-        if all(source.dataset.form == "tensors" for source in self.all):
-            seed = self.all[0].dataset.seed
-            self.shape = replace(self.shape, fields=tuple(with_one_draw(own, seed) for own in self.shape.fields))
+        self._has_stored_draws = all(source.dataset.form == "tensors" for source in self.all)
         self._redraw = any(key.startswith("dropout") for key in overrides or {})
         sizes = [entry["vocab_size"] for source in self.all for entry in source.dataset.header["tokenizers"].values()]
         self.vocab_size: int | None = max(sizes, default=None)
         self.seed: int = self.all[0].dataset.seed if self.mixture is None else self.mixture.seed
-        self._excluded = Exclusions({} if exclude is None else exclude, self.all, self.names, self.mixture is not None)
+        self.excluded = Exclusions(self.all, self.names, self.mixture is not None)
 
     @classmethod
     def without_transform(cls, data: Written) -> "Sources":
@@ -101,6 +101,12 @@ class Sources:
     def require_shards(self) -> None:
         for dataset in {source.folder.location: source.dataset for source in self.all}.values():
             dataset.require_shards()
+
+    def location_of(self, name: str) -> dict[str, Any]:
+        """Where a mixture's source lies, without credentials, so that its steps can be listed after it is removed."""
+        if self.mixture is None:
+            return {}
+        return {"path": files.redact(self.by_name[name].folder.location), "source": self.mixture.sources[name].source}
 
     def inputs_of(self, sources: Int64Array, units: Int64Array) -> Int64Array:
         """Each unit's input source, numbered through all the datasets."""
@@ -128,24 +134,34 @@ class Sources:
         units: Int64Array,
         passes: Int64Array,
         measures: Int64Array,
+        first_draw: bool = True,
     ) -> tuple[pa.Table, Int64Array]:
-        """For consecutive steps: this rank's rows, and all units' measures, in the order dealt."""
+        """For consecutive steps: this rank's rows, and all units' measures, in the order dealt.
+
+        With `first_draw`, stored tensors keep their dropout and masks.
+        """
         order = dealing.order(slots, measures[:, COST])
         own = order[dealing.owns(slots, len(order))]
         sizes, groups = measures[own, ROWS], groups_of(sources[own]) or [(0, own)]
-        parts = [self._take(source, units[own[at]], passes[own[at]], sizes[at]) for source, at in groups]
+        parts = [self._take(source, units[own[at]], passes[own[at]], sizes[at], first_draw) for source, at in groups]
         return in_order(parts, [places for _, places in groups], sizes), measures[order]
 
     def block(
-        self, dealing: Dealing, slots: int, chosen: tuple[Int64Array, ...], measures: Int64Array, cursors: list[Cursor]
+        self,
+        dealing: Dealing,
+        slots: int,
+        chosen: tuple[Int64Array, ...],
+        measures: Int64Array,
+        cursors: list[Cursor],
+        first_draw: bool,
     ) -> Block:
         """The same without what is excluded. `chosen` has each unit's source, number and pass."""
         sources, units, passes = chosen
-        table, dealt = self.deal(dealing, slots, sources, units, passes, measures)
-        if not self._excluded:
+        table, dealt = self.deal(dealing, slots, sources, units, passes, measures, first_draw)
+        if not self.excluded:
             return Block(slots, table, dealt, cursors)
-        table, kept = self._excluded.applied(table, self.shape)
-        return Block(slots, table, dealt, cursors, self._excluded.losses(sources, units, measures.shape[1]), kept)
+        table, kept = self.excluded.applied(table, self.shape)
+        return Block(slots, table, dealt, cursors, self.excluded.losses(sources, units, measures.shape[1]), kept)
 
     def tokenizers(self) -> dict[str, Tokenizer]:
         """By field, for those that have one in any source. Of several, it is the one with the most added tokens."""
@@ -157,20 +173,28 @@ class Sources:
         ]
         return dict(sorted(found, key=lambda entry: entry[1].vocab_size))
 
-    def _take(self, number: int, units: Int64Array, passes: Int64Array, sizes: Int64Array) -> pa.Table:
+    def _take(
+        self, number: int, units: Int64Array, passes: Int64Array, sizes: Int64Array, first_draw: bool
+    ) -> pa.Table:
         """A source's rows, with the columns that all sources' then have."""
         source = self.all[number]
         table = source.take(units)
         columns = dict(zip(table.column_names, table.columns, strict=True))
         for field in self.shape.fields:
             noised, offsets = field.column("noised_input_ids"), field.column("example_offsets")
-            if self._redraw or (self.mixture and not all(noised in other.schema.names for other in self.all)):
+            if (
+                self._redraw
+                or not first_draw
+                or (self.mixture and not all(noised in other.schema.names for other in self.all))
+            ):
                 columns.pop(noised, None)
             if field.masked:
                 columns.setdefault(field.column("labels"), columns[field.column("input_ids")])
             if self.mixture and offsets not in columns and any(offsets in other.schema.names for other in self.all):
                 ids = Ragged.from_arrow(table["example_ids"])
                 columns[offsets] = Ragged(np.zeros_like(ids.values), ids.offsets).to_arrow()
+        if first_draw and self._has_stored_draws and any(field.objective.drawn for field in self.shape.fields):
+            columns[STORED_SEED] = pa.repeat(str(self.all[0].dataset.seed), len(table))
         if self.mixture is None:
             return pa.table(columns | {SOURCE_ID: source.inputs_of(units).repeat(sizes)})
         # Sources share example ids, and may pass several times in an epoch, so dropout needs more to tell them apart.
@@ -192,13 +216,13 @@ def _as_stored(column: pa.Field) -> pa.Field:
 
 
 def _open(mixture: Mixture) -> dict[str, Source]:
-    datasets: dict[str, StoredDataset] = {}
+    datasets: dict[tuple[str, int | None], StoredDataset] = {}
     sources = {}
     for name, settings in mixture.sources.items():
         try:
-            if settings.path not in datasets:
-                datasets[settings.path] = StoredDataset(settings.path)
-            sources[name] = Source(datasets[settings.path], settings.source)
+            if (key := (settings.path, settings.commit)) not in datasets:
+                datasets[key] = StoredDataset(*key)
+            sources[name] = Source(datasets[key], settings.source)
         except DatasetError as error:
             raise DatasetError(f"sources.{name}: {error}") from None
     # The same rows under two names get an order and a cursor each.

@@ -6,13 +6,15 @@ with the expanded form.
 """
 
 import json
+import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from typing import Any
 
 from raypack.errors import DatasetError
 from raypack.upgrade.states import is_nested, with_drop_last
 
-STATE_VERSION = 3
+STATE_VERSION = 4
 SIZE_KEYS = ("global_batch_size", "batches_per_step")
 PLAIN_KEYS = (
     "format_version",
@@ -40,6 +42,18 @@ def saved_form(state: Mapping[str, Any]) -> dict[str, Any]:
     schedules = {key: json.dumps(plain[key]) for key in SIZE_KEYS if isinstance(plain[key], Mapping)}
     rest = {key: value for key, value in state.items() if key not in PLAIN_KEYS}
     return plain | schedules | {"cursor": json.dumps(rest)}
+
+
+def packed(value: Any) -> str:
+    """A long list in a state, as compressed JSON."""
+    return b64encode(zlib.compress(json.dumps(value).encode())).decode()
+
+
+def unpacked(text: str) -> Any:
+    try:
+        return json.loads(zlib.decompress(b64decode(text)))
+    except (ValueError, zlib.error) as error:
+        raise damaged(error) from None
 
 
 def is_state(value: Any) -> bool:

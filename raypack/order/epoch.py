@@ -102,6 +102,21 @@ class EpochPlan:
         moved = zip(self.cursors_at(position), self.anchor.epoch_cursors, self.recipe.sizes, strict=True)
         return [(now - then) / size for now, then, size in moved]
 
+    def positions(self, source: int, cursors: Int64Array) -> Int64Array:
+        """The position at which a source is at each of these cursors, or -1 if that is not in the plan."""
+        positions, rank = np.full(len(cursors), -1), self.recipe.priority.index(source)
+        for phase in self.phases:
+            taken = cursors - phase.cursors[source]
+            inside = (taken >= 0) & (taken < counts_before(phase.weights, phase.stop - phase.start)[rank])
+            if inside.any():
+                positions[inside] = phase.start + positions_of(phase.weights, rank, taken[inside])
+        return positions
+
+    def stage_at(self, position: int) -> int:
+        """At the epoch's end, it is the last that was reached."""
+        phases = [phase for phase in self.phases if phase.start <= position]
+        return phases[-1].stage if phases else len(self.recipe.stages) - 1
+
     def sources(self, start: int, stop: int) -> Int64Array:
         """The source of each position. Each source's cursor counts on from `cursors_at(start)`."""
         parts = [
@@ -159,6 +174,18 @@ def sources_at(weights: Sequence[int], start: int, stop: int) -> Int64Array:
         sources[places[~passes_on]] = source
         places, rest = places[passes_on], rest - weight
     return sources
+
+
+def positions_of(weights: Sequence[int], source: int, counts: Int64Array) -> Int64Array:
+    """The reverse of `sources_at`: the position at which a source takes its unit of each number.
+
+    >>> positions_of([2, 1, 1], 2, np.array([0, 1])).tolist()
+    [3, 7]
+    """
+    positions = counts.astype(object) * sum(weights[source:]) // max(weights[source], 1)  # it may pass 64 bits
+    for earlier in reversed(range(source)):
+        positions = -(-(positions + 1) * sum(weights[earlier:]) // sum(weights[earlier + 1 :])) - 1
+    return positions.astype(np.int64)
 
 
 def most_positions(weights: Sequence[int], room: Sequence[int]) -> int:

@@ -1,12 +1,13 @@
 """One source's endless order: pass after pass, each a new permutation of all its units."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from raypack.core import randomness
-from raypack.core.ragged import Int64Array, offsets_of
+from raypack.core.ragged import BoolArray, Int64Array, offsets_of
 
 ROUNDS = 6
 SMALL = 4096  # a Feistel network of few bits is a poor shuffle, and a table this small costs nothing
@@ -40,13 +41,34 @@ def windows_of(shards: int, key: int) -> list[Int64Array]:
 class Shuffle:
     """The endless shuffled order of one source's units."""
 
-    def __init__(self, shard_units: Int64Array, key: int | None) -> None:
-        """Without a key, every pass is in the stored order."""
+    def __init__(self, shard_units: Int64Array, key: int | None, shards: range | None = None) -> None:
+        """Without a key, every pass is in the stored order. With `shards`, it has only their units."""
         self._shard_units, self._key = shard_units, key
-        self._shard_starts = offsets_of(shard_units)
-        self.size = int(self._shard_starts[-1])
-        self.window_shards = -(-len(shard_units) // _window_count(len(shard_units)))  # at most
+        self.shards = shards = range(len(shard_units)) if shards is None else shards
+        self.size = int(shard_units[shards.start : shards.stop].sum())
+        self.window_shards = -(-len(shards) // _window_count(len(shards)))  # at most
         self._latest: tuple[int, list[Int64Array], Int64Array] | None = None
+
+    @cached_property
+    def _shard_starts(self) -> Int64Array:
+        return offsets_of(self._shard_units[: self.shards.stop])
+
+    def has(self, units: Int64Array) -> BoolArray:
+        return (units >= self._shard_starts[self.shards.start]) & (units < self._shard_starts[-1])
+
+    def positions_of(self, units: Int64Array, number: int) -> Int64Array:
+        """Where the units stand within the pass of that number."""
+        windows, starts = self._windows(number)
+        shards, positions = np.searchsorted(self._shard_starts, units, side="right") - 1, np.empty_like(units)
+        for index, window in enumerate(windows):
+            chosen = np.flatnonzero(np.isin(shards, window))
+            before = offsets_of(self._shard_units[window])[np.searchsorted(window, shards[chosen])]
+            within = before + units[chosen] - self._shard_starts[shards[chosen]]
+            if self._key is not None:
+                key = randomness.key(self._key, "units", number, index)
+                within = permuted(key, int(starts[index + 1] - starts[index]), within, inverse=True)
+            positions[chosen] = starts[index] + within
+        return positions
 
     def units(self, start: int, stop: int) -> Int64Array:
         """The units at these positions. Position `size` is the first of the second pass.
@@ -79,27 +101,30 @@ class Shuffle:
         """A pass's windows, and the position at which each starts."""
         latest = self._latest
         if latest is None or latest[0] != number:
-            shards = len(self._shard_units)
+            shards = len(self.shards)
             if self._key is None:
                 windows = np.array_split(np.arange(shards), _window_count(shards))
             else:
                 windows = windows_of(shards, randomness.key(self._key, "windows", number))
+            windows = [window + self.shards.start for window in windows]
             latest = self._latest = number, windows, offsets_of([self._shard_units[window].sum() for window in windows])
         return latest[1:]
 
 
-def permuted(key: int, count: int, positions: Int64Array) -> Int64Array:
-    """The numbers at these positions, in the key's permutation of all those below `count`.
+def permuted(key: int, count: int, positions: Int64Array, inverse: bool = False) -> Int64Array:
+    """The numbers at these positions, in the key's permutation of all those below `count` or in its inverse.
 
     >>> sorted(permuted(7, 5000, np.arange(5000)).tolist()) == list(range(5000))
     True
     """
     if count <= SMALL:
-        return randomness.permutation(key, count)[positions]
-    numbers = _feistel(key, count, positions.astype(np.uint64))
+        table = randomness.permutation(key, count)
+        return (np.argsort(table) if inverse else table)[positions]
+    network = _inverse_feistel if inverse else _feistel
+    numbers = network(key, count, positions.astype(np.uint64))
     outside = np.flatnonzero(numbers >= count)
     while len(outside):  # cycle walking: the network permutes up to a power of two
-        numbers[outside] = _feistel(key, count, numbers[outside])
+        numbers[outside] = network(key, count, numbers[outside])
         outside = outside[numbers[outside] >= count]
     return numbers.astype(np.int64)
 
@@ -112,4 +137,15 @@ def _feistel(key: int, count: int, numbers: np.ndarray) -> np.ndarray:
     for number in range(ROUNDS):
         scrambled = randomness.hashed(randomness.key(key, number), right) >> np.uint64(64 - left_bits)
         left, right, left_bits, right_bits = right, left ^ scrambled, right_bits, left_bits
+    return left << np.uint64(right_bits) | right
+
+
+def _inverse_feistel(key: int, count: int, numbers: np.ndarray) -> np.ndarray:
+    """An even number of rounds leaves the halves at the widths that they began with."""
+    bits = (count - 1).bit_length()
+    left_bits, right_bits = bits // 2, bits - bits // 2
+    left, right = numbers >> np.uint64(right_bits), numbers & np.uint64((1 << right_bits) - 1)
+    for number in reversed(range(ROUNDS)):
+        scrambled = randomness.hashed(randomness.key(key, number), left) >> np.uint64(64 - right_bits)
+        left, right, left_bits, right_bits = right ^ scrambled, left, right_bits, left_bits
     return left << np.uint64(right_bits) | right

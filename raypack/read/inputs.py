@@ -2,9 +2,11 @@
 
 import json
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import xxhash
@@ -135,12 +137,46 @@ class InputSource(NamedTuple):
 
 @dataclass
 class Inputs:
-    """All of a job's input files, with the settings of their sources."""
+    """The input files of one commit, with their sources' settings. The first commit's also list the later ones."""
 
     files: list[InputFile]
     sources: list[InputSource]
     passed_over: list[str] = field(default_factory=list)
     findings: dict[str, str] = field(default_factory=dict)  # of the listing, by kind; they are not stored
+    first_slot: int = 0  # it follows those of the commits before
+    later: list["Inputs"] = field(default_factory=list)
+
+    @property
+    def commits(self) -> list["Inputs"]:
+        return [self, *self.later]
+
+    @property
+    def all_slots(self) -> int:
+        """The slot after the last commit's last."""
+        last = self.later[-1] if self.later else self
+        return last.first_slot + sum(last.slots(source) * source.passes for source in last.sources)
+
+    def place_of(self, slot: int) -> tuple["Inputs", InputSource, int] | None:
+        """A slot's commit and source, and the source's first slot there."""
+        number = bisect_right(self.later, slot, key=attrgetter("first_slot"))
+        commit = self.later[number - 1] if number else self
+        first = commit.first_slot
+        for source in commit.sources:
+            count = commit.slots(source) * source.passes
+            if 0 <= slot - first < count:
+                return commit, source, first
+            first += count
+        return None
+
+    def slots_of_copies(self, slot: int) -> list[int]:
+        """The slots in which `repeat` reads the same file, this one among them."""
+        if not (place := self.place_of(slot)):
+            return [slot]
+        commit, source, first = place
+        count = commit.slots(source)
+        within = (slot - first) % count
+        inner = source.inherited.slots_of_copies(within) if source.inherited else [within]
+        return [first + number * count + copy for number in range(source.passes) for copy in inner]
 
     @cached_property
     def file_sets(self) -> dict[str, list[FileSet]]:
@@ -152,16 +188,11 @@ class Inputs:
 
     def slots(self, source: InputSource) -> int:
         """Of one pass. A dataset's examples keep the slots that they had."""
-        if inherited := source.inherited:
-            return sum(inherited.slots(own) * own.passes for own in inherited.sources)
-        return len(self.file_sets[source.name])
+        return source.inherited.all_slots if source.inherited else len(self.file_sets[source.name])
 
     def source_of(self, example_id: int) -> str | None:
-        slot = example_id >> PLACE_BITS
-        for source in self.sources:
-            if (slot := slot - self.slots(source) * source.passes) < 0:
-                return source.name
-        return None
+        place = self.place_of(example_id >> PLACE_BITS)
+        return place[1].name if place else None
 
     @cached_property
     def estimated_bytes(self) -> int:
@@ -196,7 +227,7 @@ class Inputs:
             ],
             "files": [file.to_json() for file in self.files],
             "passed_over": self.passed_over,
-        }
+        } | ({"appended": [commit.to_json() for commit in self.later]} if self.later else {})
 
     def json_parts(self) -> Iterator[bytes]:
         """The same as JSON text, a few thousand files at a time, so that it never has to be held whole."""
@@ -214,7 +245,10 @@ class Inputs:
             by_name(InputSource, source, inherited=source.get("inherited") and cls.from_json(source["inherited"]))
             for source in data["sources"]
         ]
-        return cls([InputFile.from_json(file) for file in data["files"]], sources, list(data["passed_over"]))
+        inputs = cls([InputFile.from_json(file) for file in data["files"]], sources, list(data["passed_over"]))
+        for commit in data.get("appended", ()):
+            inputs.later.append(replace(cls.from_json(commit), first_slot=inputs.all_slots))
+        return inputs
 
 
 def _hashed(entries: Iterable[tuple[Any, ...]]) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -48,8 +48,11 @@ def read(chunk: Chunk, selection: Selection) -> Records:
     for fragment, parsed in _parsed(fragments, theirs):
         slot = reading.first_slot + fragment.number
         format = format_of(fragment.file_set[0])
-        hasher.update(np.ascontiguousarray(fragment.places).data)
-        format.hash(hasher, fragment, None if selection.mapper else [parsed.columns[name] for name in hashed])
+        of_file = xxhash.xxh3_64()
+        both = _TwoHashers(hasher, of_file)
+        both.update(np.ascontiguousarray(fragment.places).data)
+        format.hash(both, fragment, None if selection.mapper else [parsed.columns[name] for name in hashed])
+        origin.file_checksums[fragment.number] = origin.file_checksums.get(fragment.number, 0) + of_file.intdigest()
         untyped.append(np.full(len(fragment.places), format.untyped))
         if not count:
             origin.untyped = format.untyped
@@ -85,6 +88,17 @@ def read(chunk: Chunk, selection: Selection) -> Records:
     unjoined = {name: parts[name] for name in selection.tested}
     whole.columns = {name: joined(parts.pop(name), how == "text") for name, how in theirs.items()}
     return selection.records(Candidates(origin, ids, whole, chosen, np.concatenate(untyped), unjoined))
+
+
+class _TwoHashers(NamedTuple):
+    """Feeds a chunk's checksum and a file's. An append checks an old file alone, since its neighbours may be gone."""
+
+    first: Any
+    second: Any
+
+    def update(self, data: Any) -> None:
+        self.first.update(data)
+        self.second.update(data)
 
 
 def _parsed(fragments: Iterable[Fragment[Any]], wanted: Wanted) -> Iterator[tuple[Fragment[Any], Parsed]]:

@@ -59,7 +59,7 @@ def _digest_of_ids(ids: npt.NDArray[Any]) -> bytes:
 
 
 def copies(hashes: Hashes) -> tuple[BoolArray, BoolArray]:
-    """Which records have the hash of an earlier one. And of those that share only its first half, all but one.
+    """Which records have the hash of an earlier one, and which share only its first half.
 
     >>> [own.tolist() for own in copies(np.array([[1, 2], [1, 3], [1, 2]], np.uint64))]
     [[False, False, True], [False, True, False]]
@@ -67,5 +67,8 @@ def copies(hashes: Hashes) -> tuple[BoolArray, BoolArray]:
     order = np.lexsort((hashes[:, 1], hashes[:, 0]))
     same = hashes[order[1:]] == hashes[order[:-1]]
     later, near = np.zeros((2, len(hashes)), bool)
-    later[order[1:]], near[order[1:]] = same.all(axis=1), same[:, 0] & ~same[:, 1]
+    later[order[1:]] = same.all(axis=1)
+    if (same[:, 0] & ~same[:, 1]).any():
+        near[:] = ~later
+        near[np.unique(hashes[:, 0], return_index=True)[1]] = False
     return later, near

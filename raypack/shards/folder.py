@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from raypack.shards.cache import Cache
 T = TypeVar("T")
 
 OPEN_OBJECTS = 8192
+_TRAFFIC_LOCK = threading.Lock()
 
 
 class Folder:
@@ -26,6 +28,7 @@ class Folder:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = files.absolute(os.fspath(location))
         self._open_objects: Cache[pa.NativeFile] = Cache(OPEN_OBJECTS)
+        self.traffic = [0, 0]  # the requests for ranges so far, and their bytes
 
     def __str__(self) -> str:
         return files.shown(self.location)
@@ -90,7 +93,12 @@ class Folder:
 
     def read_ranges(self, name: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """Parts of a file, each by its start and length."""
+        self.count_traffic(len(ranges), sum(size for _, size in ranges))
         return self.reading(name, lambda file: [files.read_range(file, *own) for own in ranges])
+
+    def count_traffic(self, requests: int, size: int) -> None:
+        with _TRAFFIC_LOCK:
+            self.traffic = [self.traffic[0] + int(requests), self.traffic[1] + int(size)]
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """The object in a file, or None where the file is missing or holds something else."""

@@ -36,6 +36,7 @@ def read_joined(folder: Folder, wanted: Sequence[FileRanges]) -> npt.NDArray[np.
         joined = np.frombuffer(b"".join(paths), np.uint8)
         addresses = joined.ctypes.data + offsets_of(list(map(len, paths))), buffer.ctypes.data + places
         done = compiled(_read_from_disk)(*_system_calls(), os.O_RDONLY | os.O_CLOEXEC, edges, firsts, *addresses)
+        folder.count_traffic(done, places[done])
 
     def request(number: int) -> None:
         name, target = names[edges.searchsorted(number, "right") - 1], buffer[places[number] : places[number + 1]]

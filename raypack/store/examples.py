@@ -2,7 +2,9 @@
 
 import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_128_hexdigest
 
+from raypack.core.checksums import digest
 from raypack.core.field import Field, PerToken, Shape
 from raypack.core.ragged import Int64Array, Ragged, as_arrow, list_array, offsets_of
 
@@ -37,6 +39,15 @@ class StoredExamples:
         entries = as_arrow(joined.values)
         entries = pa.FixedSizeListArray.from_arrays(entries, spec.size) if spec.size else entries
         return list_array(entries, np.append(joined.offsets[self._firsts], len(joined.values)) // (spec.size or 1))
+
+    def hashes(self, indices: Int64Array) -> list[str]:
+        """A hash of each of these examples' tokens and values."""
+        tokens = [self.cells(field) for field in self._shape.fields]
+        values = [self.values(name).take(indices).to_pylist() for name in self._shape.values]
+        return [
+            digest([[xxh3_128_hexdigest(ids[index].astype("<i4").data) for ids in tokens], repr(carried)])
+            for index, *carried in zip(indices.tolist(), *values, strict=True)
+        ]
 
     def by_segment(self, column: str) -> Ragged:
         """For each example, its segments' entries."""

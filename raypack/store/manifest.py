@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -17,7 +18,7 @@ from raypack.core.account import Counts
 from raypack.core.columns import StoredForm, columns_of
 from raypack.core.compact import as_compact
 from raypack.core.field import Objective, Shape
-from raypack.core.ragged import offsets_of
+from raypack.core.ragged import Int64Array, offsets_of
 from raypack.core.wording import amount
 from raypack.errors import DatasetError
 from raypack.objectives import OBJECTIVES
@@ -29,7 +30,7 @@ from raypack.upgrade.manifests import find_list_values, has_checksum, upgraded_s
 
 FORMAT_VERSION = 4
 MOST_SHARDS_LISTED = 20_000
-_FOR_EACH_CHUNK = ("shards", "input_checksums")
+_FOR_EACH_CHUNK = ("shards", "input_checksums", "file_checksums")
 
 # Readers of Parquet folders pass over names that start with an underscore.
 MANIFEST = "_manifest.json"
@@ -37,6 +38,7 @@ CLAIM = "_job.json"
 INPUTS = "_inputs.json"
 TIMINGS = "_timings.json"
 BAD_RECORDS = "_bad_records.jsonl"
+DEDUP = "_dedup"  # the subfolder with the records' hashes, against which an append finds its duplicates
 PROGRESS = "_progress"  # the subfolder of a run's staged files
 
 
@@ -52,7 +54,8 @@ def staged_name(name: str) -> str:
 def side_files(header: Mapping[str, Any]) -> set[str]:
     """The names of the small files that belong to a manifest or a claim."""
     tokenizers = {tokenizer_file(key, name) for key, entry in header["tokenizers"].items() for name in entry["files"]}
-    return {INPUTS, TIMINGS, *tokenizers, *([BAD_RECORDS] if header.get("bad_records") else [])}
+    bad_records = [BAD_RECORDS] if header.get("bad_records") else []
+    return {INPUTS, TIMINGS, *tokenizers, *header.get("files", ()), *bad_records}
 
 
 def file_checksum(name: str, parts: Iterable[Any]) -> str:
@@ -81,12 +84,17 @@ def encode_manifest(manifest: Mapping[str, Any]) -> bytes:
     if has_checksum(manifest["format_version"]):
         parts = {key: json.dumps(value, default=str).encode() for key, value in manifest.items()}
         manifest = {**manifest, "checksum": _checksum(parts)}
-    return json.dumps(manifest, indent=1, default=str).encode() + b"\n"
+    return msgspec.json.format(json.dumps(manifest, default=str).encode(), indent=1) + b"\n"
 
 
 def read_manifest(folder: Folder) -> dict[str, Any] | None:
     """The folder's manifest, or None where nothing shows that raypack wrote one."""
     return {key: json.loads(bytes(part)) for key, part in _checked_parts(folder).items()} or None
+
+
+def has_manifest(folder: Folder, manifest: Mapping[str, Any]) -> bool:
+    """Whether the folder's manifest is still the one that was read."""
+    return bytes(_checked_parts(folder).get("checksum", b"")).strip(b'"').decode() == manifest["checksum"]
 
 
 def _checked_parts(folder: Folder) -> dict[str, msgspec.Raw]:
@@ -131,18 +139,31 @@ def _checksum(parts: Mapping[str, Any]) -> str:
 
 
 class StoredDataset:
-    """A finished dataset. `header` is its manifest, without what grows with the number of chunks."""
+    """A finished dataset. `header` is its manifest, without what grows with the number of chunks.
 
-    def __init__(self, location: str | os.PathLike[str]) -> None:
+    It is the dataset as it was at one commit, by default the last.
+    """
+
+    def __init__(self, location: str | os.PathLike[str], commit: int | None = None) -> None:
         self.folder = folder = Folder(location)
         if not (parts := _checked_parts(folder)):
             raise DatasetError(_why_no_manifest(folder))
         self.header = {key: json.loads(bytes(part)) for key, part in parts.items() if key not in _FOR_EACH_CHUNK}
         check_manifest(folder, MANIFEST, self.header)
+        whole = {"counts": self.header["counts"]}  # for a manifest that lists no commits
+        self._commits: list[dict[str, Any]] = self.header.get("commits") or [whole]
+        self.commit, self.is_pinned = len(self._commits) if commit is None else commit, commit is not None
+        if type(self.commit) is not int or not 1 <= self.commit <= len(self._commits):
+            raise DatasetError(f"{folder} has the commits 1 to {len(self._commits)}, and no commit {commit!r}.")
         try:
+            if self.commit < len(self._commits):
+                self._commits = self._commits[: self.commit]
+                self.header["counts"] = summed_counts([entry["counts"] for entry in self._commits])
             self.shape = Shape.from_json(upgraded_shape(self.header["shape"]), _objective_of)
             self.counts = Counts.from_json(self.header["counts"])
             entries = msgspec.json.decode(parts["shards"], type=list[msgspec.Raw])
+            self._shard_ends = offsets_of([entry.get("shards", len(entries)) for entry in self._commits])
+            entries = entries[: self._shard_ends[-1]]
             self.shards: Sequence[Shard] = Shards(map(msgspec.json.Decoder(Shard).decode, entries))
             if not all(NAME.fullmatch(shard.path) for shard in self.shards):
                 raise KeyError("shards.path")
@@ -165,16 +186,34 @@ class StoredDataset:
 
     @cached_property
     def source_counts(self) -> dict[str, Counts]:
-        """By the name of each input source. Their shards follow each other in this order."""
+        """By the name of each input source. Within a commit, their shards follow each other in this order."""
         return {name: Counts.from_json(self.header["counts"]["sources"][name]) for name in self.header["sources"]}
 
     @cached_property
+    def shard_sources(self) -> Int64Array:
+        """Each shard's input source, as an index into `source_counts`."""
+        names = self.header["sources"]
+        rows = [entry["counts"]["sources"].get(name, {}).get("rows", 0) for entry in self._commits for name in names]
+        firsts = offsets_of([shard.rows for shard in self.shards])[:-1]
+        return (np.searchsorted(offsets_of(rows), firsts, side="right") - 1) % len(names)
+
+    def shards_of(self, commit: int) -> range:
+        return range(*self._shard_ends[commit - 1 : commit + 1])
+
+    @property
+    def first_shards(self) -> int:
+        """The number of shards in the first commit that has any."""
+        return int(next(filter(None, self._shard_ends), 0))
+
+    @cached_property
     def identity(self) -> str:
-        """The same for every copy of these rows, wherever it lies, and after any repair."""
-        hasher = xxhash.xxh3_128()
-        for number, shard in enumerate(self.shards):
-            hasher.update((" " * bool(number) + (shard.rows_checksum or shard.checksum)).encode())
-        return hasher.hexdigest()
+        """The same for every copy of these rows, wherever it lies, and after any repair or append."""
+        return identity_of(islice(self.shards, self.first_shards))
+
+    def dedup_files(self, commits: int) -> list[str]:
+        """The files with the hashes of the first commits' records."""
+        names = (name for name in self.header.get("files", ()) if name.startswith(f"{DEDUP}/"))
+        return [name for name in names if int(name.removeprefix(f"{DEDUP}/").partition("-")[0]) <= commits]
 
     def read_file(self, name: str) -> bytes:
         """One of the small files, checked against the manifest. An interrupted commit may have left it staged."""
@@ -214,7 +253,7 @@ class StoredDataset:
             yield
         except (DamagedShardError, MissingFileError):
             if _checked_parts(self.folder):
-                replaced = list(StoredDataset(self.folder.location).shards) != list(self.shards)
+                replaced = list(StoredDataset(self.folder.location).shards[: len(self.shards)]) != list(self.shards)
             else:
                 replaced = self.folder.read_json(CLAIM) is not None
             if not replaced:
@@ -255,6 +294,23 @@ class StoredDataset:
         group_starts = starts[index] + reader.group_offsets
         group = int(np.searchsorted(group_starts, number, side="right") - 1)
         return reader.read(group).slice(number - group_starts[group], 1)
+
+
+def identity_of(shards: Iterable[Shard]) -> str:
+    hasher = xxhash.xxh3_128()
+    for number, shard in enumerate(shards):
+        hasher.update((" " * bool(number) + (shard.rows_checksum or shard.checksum)).encode())
+    return hasher.hexdigest()
+
+
+def summed_counts(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The sum of several `counts` of a manifest, in the same form."""
+    total, sources = Counts(), {name: Counts() for name in parts[0]["sources"]}
+    for part in parts:
+        for name, counts in part["sources"].items():
+            sources[name].add(added := Counts.from_json(counts))
+            total.add(added)
+    return total.to_json() | {"sources": {name: counts.to_json() for name, counts in sources.items()}}
 
 
 def _objective_of(stored: dict[str, Any] | None) -> Objective:

@@ -37,6 +37,7 @@ _PLACE = {"file": str, "place": str}
 _SECTION = dict[str, Any]
 _TOKENIZERS = dict[_TokenizerKey, json_object(name=str, vocab_size=int, files=list[_FileName], fingerprint=str)]
 _FIELD = json_type(Field, "name", "length", objective=NotRequired[_SECTION | None])
+_SOURCE_COUNTS = json_type(Counts, fields=_fields)
 MANIFEST_TYPE = json_object(
     fingerprint=str,
     fingerprint_parts=_SECTION,
@@ -46,13 +47,14 @@ MANIFEST_TYPE = json_object(
         input=_SECTION | list[_SECTION] | None,
         tokenizer=_SECTION | None,
         fields=dict[str, json_object(shift=bool | None, dropout=float | None)],
+        layout=json_object(max_segments=NotRequired[int | None]),
         transform=json_object(dropout_token=str | int),
         output=json_object(form=Literal["compact", "tensors"]),
     ),
     shape=json_type(
         Shape, fields=Annotated[list[_FIELD], msgspec.Meta(min_length=1)], classes=NotRequired[dict[str, list[str]]]
     ),
-    counts=json_type(Counts, fields=_fields, sources=dict[str, json_type(Counts, fields=_fields)], **_totals),
+    counts=json_type(Counts, fields=_fields, sources=dict[str, _SOURCE_COUNTS], **_totals),
     engine=str | None,
     tokenizers=_TOKENIZERS,
     sources=list[str],
@@ -62,6 +64,10 @@ MANIFEST_TYPE = json_object(
     files=NotRequired[dict[_FileName, str]],
     corrections=NotRequired[list[str]],
     largest_ids=NotRequired[dict[str, int]],
+    commit=NotRequired[int],
+    commits=NotRequired[list[json_object(shards=int, counts=json_object(sources=dict[str, _SOURCE_COUNTS]))]],
+    value_types=NotRequired[str],
+    file_checksums=NotRequired[list[str]],
     input_checksums=NotRequired[list[list[str | None]]],
 )
 CLAIM_TYPE = json_object(

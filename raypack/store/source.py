@@ -16,9 +16,9 @@ from raypack.errors import DatasetError
 from raypack.shards.cache import Cache
 from raypack.shards.index import Measures, measure_name, narrowed
 from raypack.shards.reader import ShardReader
-from raypack.shards.shard import Shard
+from raypack.shards.shard import Shard, Shards
 from raypack.shards.take import FlatShards, ShardRows
-from raypack.store.manifest import StoredDataset
+from raypack.store.manifest import StoredDataset, identity_of
 from raypack.upgrade.readers import OlderShards, count_examples
 
 INDEXES_KEPT = 128  # unless an order raises the budget to what it works on at a time
@@ -42,19 +42,23 @@ class Source:
     def __init__(self, dataset: StoredDataset, only: str | None = None) -> None:
         self.dataset, self.shape, self.folder = dataset, dataset.shape, dataset.folder
         self.shards, self.identity = dataset.shards, dataset.identity
-        self.accounts = dataset.source_counts
+        self.accounts, self._shard_inputs = dataset.source_counts, dataset.shard_sources
+        self.first_shards = dataset.first_shards  # those that `identity` covers
         if only is not None:
             if only not in self.accounts:
                 raise DatasetError(f"{self.folder} has no source {only!r}. It has {', '.join(self.accounts)}.")
             if len(self.accounts) > 1:
-                first, stop = self._shard_edges()[list(self.accounts).index(only) :][:2]
-                self.shards, self.identity = self.shards[first:stop], digest([self.identity, only])
-                self.accounts = {only: self.accounts[only]}
+                chosen = np.flatnonzero(self._shard_inputs == list(self.accounts).index(only))
+                self.shards, self.identity = (
+                    Shards(map(self.shards.__getitem__, chosen.tolist())),
+                    digest([self.identity, only]),
+                )
+                self.accounts, self._shard_inputs = {only: self.accounts[only]}, np.zeros(len(chosen), np.int64)
+                self.first_shards = int((chosen < self.first_shards).sum())
         if not self.shards:
             raise DatasetError(f"{self.folder} has no rows" + (f" from the source {only}." if only else "."))
         self.shard_units = np.array([shard.units for shard in self.shards], np.int64)
         self.unit_offsets = offsets_of(self.shard_units)
-        self.input_offsets = self.unit_offsets.take(self._shard_edges(), mode="clip")  # each input source's first unit
         self.indexes: Cache[Measures] = Cache(INDEXES_KEPT)
         self.counted_as = self.shape  # a Loader's, whose `isolate` may give other labels than the indexes count
         self.keeps_cost = True  # without it, the indexes take less memory
@@ -64,9 +68,9 @@ class Source:
     def _reader(self, shard: Shard) -> RowReader:
         return self.older.reader_of(shard) or self._flat
 
-    def _shard_edges(self) -> Int64Array:
-        rows = offsets_of([counts.rows for counts in self.accounts.values()])
-        return np.searchsorted(offsets_of([shard.rows for shard in self.shards]), rows)
+    def version(self, shards: int) -> str | None:
+        """What tells the first so many shards from those of a dataset that has had other appends."""
+        return identity_of(self.shards[self.first_shards : shards]) if shards > self.first_shards else None
 
     def __len__(self) -> int:
         return int(self.unit_offsets[-1])
@@ -83,7 +87,7 @@ class Source:
 
     def inputs_of(self, units: Int64Array) -> Int64Array:
         """Each unit's input source, as an index into `accounts`."""
-        return np.searchsorted(self.input_offsets, units, side="right") - 1
+        return self._shard_inputs[np.searchsorted(self.unit_offsets, units, side="right") - 1]
 
     def measure(self, units: Int64Array, measures: Sequence[int]) -> Int64Array:
         """`[units, all measures]`, as in `measure_units`, with 0 for those not asked for. Decodes no token."""

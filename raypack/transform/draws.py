@@ -12,7 +12,7 @@ from raypack.core.field import Field
 from raypack.core.lists import RowArrays
 from raypack.core.ragged import Int64Array, Ragged, stretches
 from raypack.core.randomness import DRAW_BITS, GOLDEN, MULTIPLIERS, SHIFTS, hashed, key
-from raypack.transform.columns import NOISE_KEY
+from raypack.transform.columns import NOISE_KEY, STORED_SEED
 from raypack.transform.runs import Runs, upload
 
 CACHE_CELLS = 1 << 15  # the hash takes some twenty passes, so a CPU takes as much at a time as its cache holds
@@ -33,6 +33,8 @@ class Draw:
         """The counter of each segment's first token. The tokens after it count on from there, as for dropout."""
         ids, objective = self.rows["example_ids"], self.field.objective
         fixed = objective.fixed_seed
+        if fixed is None and STORED_SEED in self.rows.names and len(self.rows.table):
+            fixed = int(self.rows.table[STORED_SEED][0].as_py())
         occasion: tuple[int | str, int | str] = (self.seed, self.epoch) if fixed is None else (fixed, 0)
         salts: Int64Array | int = 0
         if fixed is None and NOISE_KEY in self.rows.names:

@@ -16,7 +16,7 @@ from raypack.select.checksums import of_input
 log = logging.getLogger(__name__)
 
 _RUN_STEP_AND_SHUFFLE, _FLAT = 2, 3  # the versions that brought these
-_NOT_IN_VERSION_1 = ("drop_last", "resized")
+_NOT_IN_VERSION_1 = ("drop_last",)
 
 
 def is_nested(state: Mapping[str, Any]) -> bool:
@@ -45,6 +45,26 @@ def saved_in_lanes(state: Mapping[str, Any]) -> dict[str, Any]:
     """A place in that order is still saved as version 1, so that its distributed checkpoints find all their keys."""
     kept = {key: value for key, value in state.items() if key not in _NOT_IN_VERSION_1}
     return {"format_version": 1, "plan_version": None, **kept, "cursor": {"step": state["step"]}}
+
+
+def last_change(state: Mapping[str, Any]) -> list[Any]:
+    """The settings of a state over written data that has no list of changes, as the only entry of such a list.
+
+    It starts at the run's first step if the state shows that nothing has changed, and otherwise in the state's epoch.
+    """
+    saved, change = state["cursor"], state["cursor"]["change"]
+    step, position = saved["sized_from"]
+    changed = change or step or state.get("resized")
+    start = [state["run_step"] - state["step"] + step, state["epoch"], step, position] if changed else [0, 0, 0, 0]
+    sources = [
+        [identity, entry["name"], 0, 0, 0, None, *entry.get("at_change", (0, 0))]
+        for identity, entry in saved["sources"].items()
+        if "epoch_cursor" in entry
+    ]
+    size = state.get("global_batch_size", state.get("batches_per_step"))
+    anchor = change and [change["epoch"], change["position"], change["tokens"]]
+    drop_last = state.get("drop_last", False if state["epoch"] else None)
+    return [start, size, drop_last, state.get("mixture"), sources, anchor, 0]
 
 
 def upgraded_raw_state(

@@ -10,6 +10,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from raypack import files
@@ -21,23 +22,28 @@ from raypack.core.wording import amount
 from raypack.errors import OutputError
 from raypack.read import locate
 from raypack.shards.folder import Folder
-from raypack.shards.shard import NAME, Shard, key_of, size_fault
+from raypack.shards.shard import NAME, Shard, size_fault
 from raypack.store.manifest import (
     BAD_RECORDS,
     CLAIM,
+    DEDUP,
     INPUTS,
     MANIFEST,
     PROGRESS,
     TIMINGS,
+    StoredDataset,
     encode_manifest,
     file_checksum,
+    has_manifest,
     side_files,
     staged_name,
+    summed_counts,
 )
 from raypack.write.plan import Plan
 from raypack.write.staging import STAGED_INPUTS, Receipt, WritePermit, receipt_name
 from raypack.write.survey import Found
 
+FILE_CHECKSUM_DIGITS = 16
 LISTED_BAD_RECORDS = 100  # in the manifest; BAD_RECORDS has them all
 
 Content = Callable[[], Iterable[bytes]]  # gives a file's bytes in parts, since a list of inputs can be large
@@ -59,6 +65,8 @@ class Results:
     vectors: VectorShapes = field(default_factory=VectorShapes)
     seconds: Counter[str] = field(default_factory=Counter)
     largest_ids: Counter[str] = field(default_factory=Counter)
+    file_checksums: Counter[tuple[str, int]] = field(default_factory=Counter)  # by source and number
+    hash_files: dict[str, str] = field(default_factory=dict)  # for dedup: each one's name, and where it waits
 
     def add(self, receipt: Receipt) -> None:
         if receipt.shard:
@@ -76,6 +84,7 @@ class Results:
         self.sources[receipt.source].add(receipt.counts)
         self.stored_bytes += receipt.stored_bytes
         self.seconds.update(receipt.seconds)
+        self.file_checksums.update({(receipt.source, number): value for number, value in receipt.file_checksums})
         self.largest_ids |= Counter(receipt.largest_ids)
 
     @property
@@ -107,10 +116,12 @@ def claim_folder(plan: Plan, permit: WritePermit) -> None:
     if plan.resumes:
         shards = [shard.path for shard, *_ in plan.kept.values() if shard]
         needed |= {*map(receipt_name, plan.kept), *shards, *map(staged_name, shards)}
+    if plan.appends:  # another append may be about to commit the shards that it has published
+        needed |= set(found.shard_names)
     _remove(folder, found.files - needed)
     claim: dict[str, Any] = {"run": permit.run, "overwrite": plan.overwrite, "beside_dataset": permit.beside_dataset}
     # Once the manifest is replaced, only this shows that the old tokenizer files were raypack's.
-    claim["replaces"] = sorted(name for name in found.files & needed if name.startswith("_tokenizer"))
+    claim["replaces"] = sorted(name for name in found.files & needed if name.startswith(("_tokenizer", DEDUP)))
     folder.write_json(CLAIM, plan.output.header | claim)
     folder.write_parts(STAGED_INPUTS, plan.output.inputs.json_parts)
 
@@ -157,9 +168,11 @@ class _Prepared(NamedTuple):
 def _prepare(results: Results) -> _Prepared:
     plan, folder = results.plan, results.permit.folder
     results.permit.check()
-    contents: dict[str, Content] = {INPUTS: plan.output.inputs.json_parts}
+    contents: dict[str, Content] = {INPUTS: (plan.output.history or plan.output.inputs).json_parts}
     contents |= {name: _content(data) for name, data in plan.output.tokenizer_files.items()}
     manifest = _updated_manifest(results, contents) if plan.manifest else _new_manifest(results, contents)
+    if plan.appends:
+        manifest = _appended_manifest(results, manifest, contents)
     encoded = None if manifest == plan.manifest else encode_manifest(manifest)
 
     sizes = folder.sizes()
@@ -191,10 +204,25 @@ def _prepare(results: Results) -> _Prepared:
 def _switch(prepared: _Prepared) -> None:
     permit = prepared.results.permit
     permit.check()
-    _remove(permit.folder, prepared.results.plan.found.links - {PROGRESS})
-    _publish(permit.folder, prepared.before_manifest)
+    plan = prepared.results.plan
+    if plan.appends and plan.found.commit and not has_manifest(permit.folder, plan.found.commit.header):
+        message = f"Another run has changed {permit.folder} since this append began. Run the append again."
+        raise OutputError(message, temporary=True)
+    _remove(permit.folder, plan.found.links - {PROGRESS})
+    try:
+        _publish(permit.folder, prepared.before_manifest)
+    except OutputError:
+        permit.check()  # a run that took over has removed the staged files, which is the better explanation
+        raise
     if prepared.encoded_manifest:
         permit.folder.write_durably(MANIFEST, prepared.encoded_manifest)
+    if plan.appends and (permit.folder.read_json(CLAIM) or {}).get("run") != permit.run:
+        # An object store cannot replace a file only if it is unchanged, so a race can only be seen afterwards.
+        raise OutputError(
+            f"Another run wrote to {permit.folder} while this append committed, and one may have replaced the other's "
+            "commit. Run both again. That adds only the files which the dataset lacks.",
+            temporary=True,
+        )
     _remove(permit.folder, prepared.unused)
     _publish(permit.folder, prepared.after_manifest)
     release_folder(permit.folder)
@@ -206,6 +234,10 @@ def _listed_files(manifest: dict[str, Any]) -> set[str]:
 
 def _content(data: bytes) -> Content:
     return lambda: [data]
+
+
+def _read(folder: Folder, name: str) -> list[bytes]:
+    return [folder.read(name).to_pybytes()]
 
 
 def _publish(folder: Folder, names: list[str]) -> None:
@@ -220,11 +252,14 @@ def _remove(folder: Folder, names: Collection[str]) -> None:
 def _updated_manifest(results: Results, contents: dict[str, Content]) -> dict[str, Any]:
     """The committed manifest, with the shards that were repaired and the checksums of today's small files."""
     manifest = dict(results.plan.manifest or {})
-    repaired = {key: shard for key, shard in results.shards.items() if key not in results.plan.kept}
-    manifest["shards"] = [
-        entry | (repaired[key].to_json() if (key := key_of(entry["path"])) in repaired else {})
-        for entry in manifest["shards"]
-    ]
+    expected, kept = results.plan.expected or {}, results.plan.kept
+    repaired = {
+        path: shard.to_json()
+        for key, shard in results.shards.items()
+        if key not in kept
+        for path in expected.get(key, ())
+    }
+    manifest["shards"] = [entry | repaired.get(entry["path"], {}) for entry in manifest["shards"]]
     for name in contents.keys() - side_files(manifest):
         del contents[name]
     if "files" in manifest:
@@ -245,6 +280,7 @@ def _new_manifest(results: Results, contents: dict[str, Content]) -> dict[str, A
         raise AssertionError(f"The account does not balance: {'; '.join(problems)}")
     if bad := [record._asdict() for record in results.bad_records]:
         contents[BAD_RECORDS] = _content("".join(json.dumps(record) + "\n" for record in bad).encode())
+    contents |= {name: partial(_read, output.folder, waiting) for name, waiting in results.hash_files.items()}
     file_checksums = {name: file_checksum(name, content()) for name, content in contents.items()}
     # The timings have no checksum, so that the manifest is the same after every run.
     timings = {stage: round(seconds, 3) for stage, seconds in results.seconds.items()}
@@ -253,12 +289,19 @@ def _new_manifest(results: Results, contents: dict[str, Content]) -> dict[str, A
     notices = sorted(results.notices.items())
     places = locate(output.inputs, [notice.example_id for _, notice in notices])
     input_checksums = [[results.input_checksums[key] for key in chunks] for chunks in keys]
+    account = counts.to_json() | {
+        "sources": {name: results.sources[name].to_json() for name in output.header["sources"]}
+    }
+    sums = (
+        results.file_checksums[name, number] % 2**64
+        for name, file_sets in output.inputs.file_sets.items()
+        for number in range(len(file_sets))
+    )
     return output.header | {
-        "commit": 1,
         "fingerprint": digest([output.header["fingerprint"], input_checksums]),
         "shape": output.header["shape"] | {"list_values": results.vectors.list_values},
-        "counts": counts.to_json()
-        | {"sources": {name: results.sources[name].to_json() for name in output.header["sources"]}},
+        "counts": account,
+        "commits": [{"shards": len(results.shards), "counts": _brief(account)}],
         "bad_records": bad[:LISTED_BAD_RECORDS],
         "warnings": {
             kind: place._asdict() | {"message": notice.message}
@@ -267,5 +310,44 @@ def _new_manifest(results: Results, contents: dict[str, Content]) -> dict[str, A
         "largest_ids": dict(sorted(results.largest_ids.items())),
         "files": file_checksums,
         "input_checksums": input_checksums,
+        "file_checksums": ["".join(f"{value:0{FILE_CHECKSUM_DIGITS}x}" for value in sums)],
         "shards": [results.shards[key].to_json() for key in sorted(results.shards)],
+    }
+
+
+def _brief(account: dict[str, Any]) -> dict[str, Any]:
+    """One commit's account without its histograms and its sources' zeros, since a dataset may have many commits."""
+
+    def nonzero(counts: dict[str, Any], of_tokens: bool) -> dict[str, Any]:
+        return {key: value for key, value in counts.items() if value and key.startswith("tokens_") == of_tokens}
+
+    def of_source(counts: dict[str, Any]) -> dict[str, Any]:
+        fields = {name: nonzero(tokens, of_tokens=True) for name, tokens in counts["fields"].items()}
+        return nonzero(counts, of_tokens=False) | {"fields": fields}
+
+    totals = {key: value for key, value in account.items() if key != "fields"}
+    return totals | {"sources": {name: of_source(counts) for name, counts in account["sources"].items()}}
+
+
+def _appended_manifest(results: Results, new: dict[str, Any], contents: dict[str, Content]) -> dict[str, Any]:
+    """The dataset's manifest with the commit that `new` describes alone."""
+    assert results.plan.found.commit
+    old = results.plan.found.commit.header
+    if old["bad_records"] and new["bad_records"]:
+        both = [StoredDataset(results.permit.folder.location).read_file(BAD_RECORDS), *contents[BAD_RECORDS]()]
+        contents[BAD_RECORDS] = _content(b"".join(both))
+        new["files"][BAD_RECORDS] = file_checksum(BAD_RECORDS, both)
+    return {
+        **new,
+        **{key: old[key] + new[key] for key in ("commits", "file_checksums", "shards")},
+        "fingerprint": digest([old["fingerprint"], new["fingerprint"]]),
+        "fingerprint_parts": old["fingerprint_parts"],
+        "input_checksums": old["input_checksums"],
+        "corrections": sorted({*old["corrections"], *new["corrections"]}),
+        "shape": new["shape"] | {"list_values": sorted({*old["shape"]["list_values"], *new["shape"]["list_values"]})},
+        "counts": summed_counts([old["counts"], new["counts"]]),
+        "bad_records": (old["bad_records"] + new["bad_records"])[:LISTED_BAD_RECORDS],
+        "warnings": new["warnings"] | old["warnings"],
+        "largest_ids": dict(Counter(old["largest_ids"]) | Counter(new["largest_ids"])),
+        "files": old["files"] | new["files"],
     }

@@ -19,6 +19,7 @@ from raypack.shards.folder import Folder
 
 log = logging.getLogger(__name__)
 
+HASH_BYTES = 16
 RECORDS_A_PART = 2**20  # about 100 MB while it is sorted
 
 
@@ -39,9 +40,12 @@ def found_duplicates(runner: Runner, job: Job, plan: InputPlan, folder: Folder) 
         firsts = [Task(work) for work in plan.work if not work.repeat]
         hashing = Stage("hash", partial(_hash_records, job=job, scratch=scratch))
         chunks, sizes, checksums = zip(*sorted(runner.results(firsts, [*reading, hashing])), strict=True)
-        count = min(-(-sum(sizes) // RECORDS_A_PART) or 1, 2**GROUP_BITS)
+        stored = folder.sizes() if plan.earlier_hashes else {}
+        earlier = sum(stored[name] for name in plan.earlier_hashes) // HASH_BYTES
+        count = min(-(-(sum(sizes) + earlier) // RECORDS_A_PART) or 1, 2**GROUP_BITS)
         parts = [range(*edges) for edges in pairwise(2**GROUP_BITS * part // count for part in range(count + 1))]
-        found = sorted(runner.results(parts, [Stage("search", partial(search_part, scratch=scratch, chunks=chunks))]))
+        search = partial(search_part, scratch=scratch, chunks=chunks, earlier=plan.earlier_hashes)
+        found = sorted(runner.results(parts, [Stage("search", search)]))
         log.info("Duplicates: %s of %s records.", f"{sum(own.copies for own in found):,}", f"{sum(sizes):,}")
 
         numbers = {work: number for number, (work, chunk) in enumerate(chunks) if not chunk}
@@ -53,6 +57,7 @@ def found_duplicates(runner: Runner, job: Job, plan: InputPlan, folder: Folder) 
             [numbers[first.index] for _, first in pairs],
             [work.reading.first_slot - first.reading.first_slot for work, first in pairs],
             checksums,
+            [part.start for part in parts],
         )
 
 

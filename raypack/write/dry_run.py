@@ -15,8 +15,10 @@ from raypack.job.prepare import Job
 from raypack.job.stages import Task, stages_of
 from raypack.read import WorkItem
 from raypack.runners.local import in_process
+from raypack.write.append import new_files_error
+from raypack.write.output import folders_of
 from raypack.write.plan import Action, Plan
-from raypack.write.run import check_output_path, prepare_run, survey_and_plan
+from raypack.write.run import check_output_path, growing_dataset, has_grown_or_will, prepare_run, survey_and_plan
 from raypack.write.staging import encode_chunk
 
 # Places in a source's bytes whose chunks are sampled. However many are taken, they are spread over the whole source.
@@ -26,12 +28,21 @@ SAMPLE_SECONDS = 10  # of CPU time, after which a source gives no further sample
 _ESTIMATED = ("records", "tokens", "rows", "bytes")
 
 
-def dry_run(config: Config, overwrite: bool = False) -> dict[str, Any]:
-    """Gives the number of chunks for each action, and the estimated size and cost of the whole training dataset."""
+def dry_run(config: Config, overwrite: bool = False, append: bool = False) -> dict[str, Any]:
+    """Gives the number of chunks for each action, and the estimated size and cost of the training dataset.
+
+    For a dataset that grows, they are those of the commit that the run would add or repair.
+    """
     check_output_path(config)
-    job, input_plan = prepare_run(config, None, overwrite)
-    announce(job, input_plan)
-    plans, _ = survey_and_plan(job, input_plan, overwrite)
+    if has_grown_or_will(config, overwrite, append):
+        dataset = growing_dataset(config)
+        if (new := dataset.new_files()) and not append:
+            raise new_files_error(folders_of(config)[0], new)
+        job, input_plan, plans = dataset.plan_append(new) if append else dataset.plan_repair()
+    else:
+        job, input_plan = prepare_run(config, None, overwrite)
+        announce(job, input_plan)
+        plans, _ = survey_and_plan(job, input_plan, overwrite)
     actions = Counter(_actions(input_plan.work, plans))
     passes = groupby(input_plan.work, lambda work: (work.source, work.reading.share, work.repeat > 0))
     *sizes, seconds = sum((_estimate(job, list(work)) for _, work in passes), np.zeros(len(_ESTIMATED) + 1)).tolist()

@@ -29,7 +29,7 @@ from raypack.runners.choose import Runner, open_runner
 from raypack.runners.progress import progress
 from raypack.select.checksums import difference
 from raypack.shards.folder import Folder, MissingFileError
-from raypack.store.manifest import MANIFEST
+from raypack.store.manifest import DEDUP, MANIFEST, PROGRESS
 from raypack.write.commit import Results, claim_folder, mark_stopped, release_folder
 from raypack.write.dedup import found_duplicates
 from raypack.write.plan import NO_CHUNKS, Plan
@@ -57,6 +57,8 @@ def execute(job: Job, input_plan: InputPlan, plans: list[Plan]) -> list[Results]
         if tasks := _tasks_to_make(work, plans):
             runner()  # a cluster that cannot take the job is refused before the folder is claimed
         results = [_start(plan, run=uuid.uuid4().hex) for plan in plans]
+        if job.duplicates and results[0].plan.commits and results[0].plan.manifest is None:
+            _stage_hashes(job.duplicates, results[0])
         try:
             if tasks:
                 _make_chunks(runner(), job, work, tasks, results)
@@ -153,10 +155,17 @@ def _duplicates_checksum(key: Key, duplicates: Duplicates) -> list[tuple[Key, st
     return [(key, duplicates.found_in(key).checksum)]
 
 
+def _stage_hashes(duplicates: Duplicates, results: Results) -> None:
+    folder, commit = results.permit.folder, results.plan.output.header["commit"]
+    for part in duplicates.all_parts:
+        results.hash_files[f"{DEDUP}/{commit}-{part}"] = waiting = f"{PROGRESS}/hashes-{part}"
+        folder.move(f"{duplicates.scratch.prefix}kept-{part}", waiting)
+
+
 def _start(plan: Plan, run: str) -> Results:
     """Claims the folder if it is to change, and takes over the account of the staged chunks that are kept."""
     folder = plan.output.folder
-    results = Results(plan, WritePermit(folder, run, plan.found.has_dataset))
+    results = Results(plan, WritePermit(folder, run, plan.found.has_dataset, plan.appends))
     if plan.found.commit and not plan.overwrite:
         for key, fault in plan.found.commit.damaged.items():
             log.warning("Repairing %s, which %s.", folder.name(min((plan.expected or {})[key])), fault)
@@ -300,9 +309,9 @@ def _check_account(job: Job, input_plan: InputPlan, results: list[Results]) -> N
         for source_counts in main.sources.values():
             found |= frequent_losses(source_counts, messages)
         refuse_losses(found, job.config.allow)
-        if not counts.rows:
+        if not counts.rows and not main.plan.appends:
             with naming_skipped(main.bad_records):
                 raise nothing_to_write(counts)
     for held_out in results[1:]:
-        if held_out.plan.manifest is None and not held_out.counts.rows:
+        if held_out.plan.manifest is None and not held_out.plan.appends and not held_out.counts.rows:
             log.info("No record was held out, so %s is empty. Raise output.validation.", held_out.permit.folder)

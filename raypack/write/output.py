@@ -1,18 +1,22 @@
 """What a job wants an output folder to hold, and how that differs from what an earlier job wrote there."""
 
+from base64 import b64encode
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
+import pyarrow as pa
+
 from raypack import files
 from raypack.config import Config
+from raypack.config.changes import changed_settings
 from raypack.config.schema import KEYS_OFF
 from raypack.core.checksums import digest
 from raypack.core.findings import RECORD_LOSSES
 from raypack.errors import ConfigError, OutputError
 from raypack.job.corrections import corrections
-from raypack.job.fingerprint import OPERATIONAL, PLAN_VERSION, fingerprint_parts
+from raypack.job.fingerprint import OPERATIONAL, PLAN_VERSION, fingerprint_parts, is_operational
 from raypack.job.prepare import InputPlan, Job
 from raypack.read import Inputs, WorkItem
 from raypack.shards.folder import Folder
@@ -40,6 +44,7 @@ class Output:
     work: Sequence[WorkItem]
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)  # by their names in the folder
     map_versions: dict[str, Any] = field(default_factory=dict)  # for each source with a map: its version, or None
+    history: Inputs | None = None  # the inputs of all commits, where `inputs` are those of one among several
 
     def differences(self, earlier: dict[str, Any], earlier_inputs: Inputs | None) -> list[str]:
         """The parts of the fingerprint in which an earlier manifest or claim differs from this job."""
@@ -60,11 +65,17 @@ class Output:
 
     def other_job_error(self, differences: list[str], earlier: dict[str, Any]) -> OutputError:
         changes = [words for part, words in _CHANGES.items() if part in differences]
-        if "settings" in differences and (keys := _changed_keys(earlier.get("config"), self.header["config"])):
-            changes[-1] += f" ({', '.join(keys[:4])})"
+        changed = changed_settings(earlier.get("config"), self.header["config"])
+        if "settings" in differences and (
+            shaping := [setting for setting in changed if not is_operational(setting.key)]
+        ):
+            changes[-1] += f" ({'; '.join(map(str, shaping[:4]))})"
+        could_grow = differences == ["inputs"] and "commits" in earlier
+        append = "To add new files to it, pass --append.\n" if could_grow else ""
         return OutputError(
             f"{self.folder} holds the output of another job, made with {' and '.join(changes)}."
-            f"{self.note_on_corrections(earlier)}\nChange output.path, or replace it with `raypack run --overwrite`."
+            f"{self.note_on_corrections(earlier)}\n{append}Change output.path, or replace it with "
+            "`raypack run --overwrite`."
         )
 
     def note_on_corrections(self, earlier: dict[str, Any]) -> str:
@@ -84,6 +95,8 @@ def outputs_of(job: Job, plan: InputPlan) -> list[Output]:
         "config": stored_config(config),
         "chunk_bytes": plan.chunk_bytes,
         "shape": job.shape.to_json(),
+        "value_types": b64encode(pa.schema(job.tokenizing.value_types).serialize()).decode(),
+        "commit": 1,
         "engine": ", ".join(dict.fromkeys(tokenizer.engine for tokenizer in tokenizers.values())) or None,
         "tokenizers": {key: tokenizer.describe() for key, tokenizer in tokenizers.items()},
         "sources": list(config.sources),
@@ -144,14 +157,3 @@ def _redacted(value: Any) -> Any:
     if isinstance(value, list):
         return [_redacted(item) for item in value]
     return files.redact(value) if isinstance(value, str) else value
-
-
-def _changed_keys(before: Any, now: Any, path: str = "") -> list[str]:
-    if not (isinstance(before, dict) and isinstance(now, dict)):
-        return [path] if before != now else []
-    return [
-        found
-        for key in now
-        if key in before
-        for found in _changed_keys(before[key], now[key], f"{path}.{key}".lstrip("."))
-    ]

@@ -10,13 +10,14 @@
 | Another job, stopped by a finding             | Write every chunk.                                                 |
 | A dataset that has lost its manifest          | Write every chunk that is not there, and compare the others' rows. |
 | Another job's work, or other files            | Refuse.                                                            |
+| A dataset, with `append`                      | Keep this append's staged chunks, and write the new files' others. |
 | Anything, with `overwrite`                    | Keep this job's staged chunks, and write the rest.                 |
 
 A chunk is verified, and not just kept, if its input file was touched or if it passed through a map.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Literal
@@ -25,8 +26,8 @@ from raypack import files
 from raypack.core.chunk import ChunkSet, Key
 from raypack.errors import OutputError
 from raypack.read import InputFile, Inputs
-from raypack.shards.shard import key_of
-from raypack.store.manifest import BAD_RECORDS, CLAIM, MANIFEST, PROGRESS, side_files
+from raypack.shards.shard import Shard, key_of
+from raypack.store.manifest import BAD_RECORDS, CLAIM, DEDUP, INPUTS, MANIFEST, PROGRESS, side_files
 from raypack.upgrade.manifests import has_current_shards
 from raypack.write.output import Output
 from raypack.write.survey import Found, StoredChunk, StoredWork, is_reserved
@@ -52,6 +53,7 @@ class Plan:
     resumes: bool = False  # the kept chunks are staged ones
     overwrite: bool = False
     commits: bool = True  # false if the folder needs no change
+    appends: bool = False  # its chunks make a commit after those of `found.commit`
 
     def action(self, key: Key) -> Action:
         if key[1] in self.write.get(key[0], NO_CHUNKS):
@@ -102,6 +104,37 @@ def make_plan(output: Output, found: Found, overwrite: bool) -> Plan:
             "folder. Put a copy of what it points to in its place, or pass --overwrite."
         )
     return plan
+
+
+def plan_append(output: Output, found: Found) -> Plan:
+    """Writes the chunks of the new files, but keeps those that the same append has staged."""
+    assert found.commit
+    number, staged = output.header["commit"], found.staged
+    if not output.work or found.commit.header["commit"] >= number:
+        return Plan(output, found, {}, manifest=found.commit.header, commits=False)
+    is_same_job = staged and staged.header.get("commit") == number and not output.differences(staged.header, staged.inputs)
+    if staged and (not is_same_job or _touched(output, staged.inputs)):
+        found = replace(found, staged=None)
+    return replace(_resume(output, found, overwrite=False), appends=True)
+
+
+def plan_repair(output: Output, found: Found, damaged: dict[Shard, str], damaged_files: Collection[str]) -> Plan:
+    """Writes the damaged shards of one commit among several, and the small files that need no input."""
+    assert found.commit
+    if lost := sorted(set(damaged_files) - {INPUTS, *output.tokenizer_files}):
+        raise OutputError(f"{output.folder.name(lost[0])} is missing or damaged. Copy it from a backup.")
+    manifest, faults = found.commit.header, {shard.key: fault for shard, fault in damaged.items()}
+    found = replace(found, commit=replace(found.commit, damaged=faults))
+    expected = {shard.key: {shard.path: shard.rows_checksum} for shard in damaged}
+    commits = bool(damaged or damaged_files)
+    return Plan(output, found, _chunk_sets(expected), expected=expected, manifest=manifest, commits=commits)
+
+
+def _chunk_sets(keys: Iterable[Key]) -> dict[int, ChunkSet]:
+    chunks: dict[int, ChunkSet] = {}
+    for work, chunk in keys:
+        chunks[work] = chunks.get(work, NO_CHUNKS) | ChunkSet(frozenset([chunk]), None)
+    return chunks
 
 
 def _allows_more(output: Output, found: Found) -> bool:
@@ -167,21 +200,19 @@ def _keep_dataset(output: Output, found: Found, commit: StoredWork) -> Plan:
     if damaged and not has_current_shards(manifest):
         return Plan(output, found, _missing(output, {}), expected=expected)
 
-    write: dict[int, ChunkSet] = {}
-    for work, chunk in damaged:
-        write[work] = write.get(work, NO_CHUNKS) | ChunkSet(frozenset([chunk]), None)
+    write = _chunk_sets(damaged)
     kept = {key: chunk for key, chunk in commit.chunks.items() if key not in damaged}
-    # Only the chunks themselves can tell which records were skipped.
-    lost_bad_records = BAD_RECORDS in commit.damaged_files
+    # Only the chunks themselves can tell which records were skipped, and what their hashes are.
+    lost_records_file = any(name == BAD_RECORDS or name.startswith(DEDUP) for name in commit.damaged_files)
     findings = manifest.get("warnings", ())
     other_records = output.allow_changes_rows(manifest, bool(manifest.get("bad_records")), findings)
-    remake = output.is_newer_than(manifest) or lost_bad_records or other_records
+    remake = output.is_newer_than(manifest) or lost_records_file or other_records
     doubted = set() if remake else _doubted_work(output, commit.inputs, trust_map_version=True)
     reread = frozenset(key for key in commit.chunks if key[0] in doubted)
     commits = bool(
         damaged or commit.damaged_files or _touched(output, commit.inputs) or _leftovers(output, found, commit)
     )
-    builds_manifest = lost_bad_records or (remake and damaged)
+    builds_manifest = lost_records_file or (remake and damaged)
     return Plan(
         output, found, write, kept, reread, remake, expected, None if builds_manifest else manifest, commits=commits
     )

@@ -12,6 +12,7 @@ from typing import Any
 from raypack import files
 from raypack.config import Config
 from raypack.core.chunk import finding_lines
+from raypack.core.wording import amount
 from raypack.errors import ConfigError, MissingInputError, OutputError
 from raypack.job.announce import announce
 from raypack.job.prepare import InputPlan, Job, prepare
@@ -20,8 +21,9 @@ from raypack.runners.choose import choose_runner
 from raypack.runners.environment import shared_path
 from raypack.shards.folder import Folder
 from raypack.shards.shard import Shard, find_faults
-from raypack.store.manifest import StoredDataset, is_current_format, read_manifest
+from raypack.store.manifest import CLAIM, MANIFEST, StoredDataset, is_current_format, read_manifest
 from raypack.tokenize import hub_commits
+from raypack.write.append import GrowingDataset, new_files_error
 from raypack.write.commit import commit
 from raypack.write.execute import execute
 from raypack.write.output import VALIDATION_SUFFIX, asks_for_the_same_rows, folders_of, outputs_of
@@ -34,20 +36,26 @@ log = logging.getLogger(__name__)
 MOST_BYTES_CHECKED_BY_DRIVER = 16 * 2**30
 
 
-def run(config: Config, *, records: Any = None, overwrite: bool = False) -> dict[str, Any]:
+def run(config: Config, *, records: Any = None, overwrite: bool = False, append: bool = False) -> dict[str, Any]:
     """Write the job's dataset, or finish or repair it, and return its manifest.
 
     `records` take the place of the input's paths: a list of dicts, a `datasets.Dataset`, an Arrow table, a DataFrame
-    or a Ray Dataset. `overwrite` replaces the folder's dataset, which stays whole until the new one is.
+    or a Ray Dataset. `overwrite` replaces the folder's dataset, which stays whole until the new one is. `append` adds
+    the input's new files to it, as a further commit.
     """
     check_output_path(config)
+    if append and (overwrite or records is not None):
+        raise ConfigError("append adds the input's new files, so it goes with neither overwrite nor records.")
     if records is None:
-        return _run(config, None, overwrite)
+        return _run(config, None, overwrite, append)
     with as_input(config, records) as (config, inputs):
-        return _run(config, inputs, overwrite)
+        return _run(config, inputs, overwrite, append)
 
 
-def _run(config: Config, inputs: Inputs | None, overwrite: bool) -> dict[str, Any]:
+def _run(config: Config, inputs: Inputs | None, overwrite: bool, append: bool) -> dict[str, Any]:
+    if inputs is None and has_grown_or_will(config, overwrite, append):
+        with locked_folders(config):
+            return _append(config) if append else _check_commits(config)
     try:
         job, input_plan = prepare_run(config, inputs, overwrite)
     except MissingInputError as error:
@@ -55,18 +63,62 @@ def _run(config: Config, inputs: Inputs | None, overwrite: bool) -> dict[str, An
             raise
         return manifest
     announce(job, input_plan)
-    with contextlib.ExitStack() as locks:
-        for folder in folders_of(config):
-            locks.enter_context(locked(folder))
+    with locked_folders(config):
         plans, unused_validation = survey_and_plan(job, input_plan, overwrite)
-        results = execute(job, input_plan, plans)
-        manifest = commit(results, unused_validation)
+        manifest = commit(execute(job, input_plan, plans), unused_validation)
     if not any(plan.commits for plan in plans):
         log.info("%s is complete, and its shards match their checksums.", plans[0].output.folder)
         return manifest
     for line in finding_lines(manifest):
         log.info("%s", line)
     return manifest
+
+
+def has_grown_or_will(config: Config, overwrite: bool, append: bool) -> bool:
+    """Whether the run is one of append.py. The first append of all is an ordinary run."""
+    folder = folders_of(config)[0]
+    manifest = None if overwrite else folder.read_json(MANIFEST)
+    if not manifest or "format_version" not in manifest or (folder.read_json(CLAIM) or {}).get("overwrite"):
+        return False
+    return append or (isinstance(commits := manifest.get("commits"), list) and len(commits) > 1)
+
+
+def growing_dataset(config: Config) -> GrowingDataset:
+    return GrowingDataset(config, partial(_find_faults, config))
+
+
+def _append(config: Config) -> dict[str, Any]:
+    dataset, folder = growing_dataset(config), folders_of(config)[0]
+    job, input_plan, plans = dataset.plan_append(new := dataset.new_files())
+    if not new and dataset.is_validation_ahead:
+        raise OutputError(f"An append to {folder} was interrupted, and its files are gone. Put them back.")
+    if not new:
+        log.info("The input has no new file, so %s stays as it is.", folder)
+        return dataset.manifest
+    manifest = commit(execute(job, input_plan, plans), None)
+    log.info("Commit %s adds %s.", manifest["commit"], amount(len(new), "file"))
+    return _append(config) if dataset.is_validation_ahead else manifest
+
+
+def _check_commits(config: Config) -> dict[str, Any]:
+    """A rerun on a dataset of several commits, which repairs them one by one."""
+    while True:
+        dataset = growing_dataset(config)
+        if new := dataset.new_files():
+            raise new_files_error(folders_of(config)[0], new)
+        job, input_plan, plans = dataset.plan_repair()
+        if not any(plan.commits for plan in plans):
+            log.info("%s is complete, and its shards match their checksums.", plans[0].output.folder)
+            return dataset.manifest
+        commit(execute(job, input_plan, plans), None)
+
+
+@contextlib.contextmanager
+def locked_folders(config: Config) -> Iterator[None]:
+    with contextlib.ExitStack() as locks:
+        for folder in folders_of(config):
+            locks.enter_context(locked(folder))
+        yield
 
 
 def prepare_run(config: Config, inputs: Inputs | None, overwrite: bool) -> tuple[Job, InputPlan]:

@@ -23,7 +23,7 @@ from raypack.errors import ClusterError, OutputError
 from raypack.shards.encoding import encode_shard
 from raypack.shards.folder import Folder
 from raypack.shards.shard import THREADS, Shard, fault
-from raypack.store.manifest import CLAIM, PROGRESS, staged_name
+from raypack.store.manifest import CLAIM, MANIFEST, PROGRESS, staged_name
 
 STAGED_INPUTS = f"{PROGRESS}/inputs"  # the files that the staged chunks were read from
 RECEIPTS_AT_ONCE = 4096
@@ -47,6 +47,7 @@ class Receipt:
     vector_shapes: dict[str, list[int] | None]  # as in VectorShapes
     duplicates_checksum: str | None  # of the records that dedup dropped
     largest_ids: dict[str, int]  # of the fields without a tokenizer, for which nothing else bounds the ids
+    file_checksums: list[tuple[int, int]]  # as in Origin, and only in a source's first pass
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"counts": self.counts.to_json(), "shard": self.shard and self.shard.to_json()}
@@ -92,7 +93,8 @@ def encode_chunk(rows: RowTable, shape: Shape) -> tuple[Receipt, list[Any]]:
         if shard and not field.tokenizer
     }
     found = origin.checksum, origin.notices, vectors, origin.duplicates_checksum, largest
-    return Receipt(*about, dict(origin.seconds), shard, *found), parts
+    of_files = [] if origin.repeat else sorted(origin.file_checksums.items())
+    return Receipt(*about, dict(origin.seconds), shard, *found, of_files), parts
 
 
 @dataclass(frozen=True)
@@ -102,16 +104,22 @@ class WritePermit:
     folder: Folder
     run: str
     beside_dataset: bool  # the folder holds a dataset, whose readers must not see the new shards yet
+    appends: bool = False
 
     def check(self) -> None:
         claim = self.folder.read_json(CLAIM)
+        if claim is None and self.appends and self.folder.read_json(MANIFEST):
+            raise OutputError(f"Another run has finished in {self.folder}. Run this append again.", temporary=True)
         if claim is None:
             raise ClusterError(
                 f"A worker cannot see the output {self.folder}, or it was removed. On a cluster, output.path must be "
                 "a URI or a folder that every node mounts."
             )
         if claim.get("run") != self.run:
-            raise OutputError(f"Another run has taken over {self.folder}. This one stopped, and the other goes on.")
+            raise OutputError(
+                f"Another run has taken over {self.folder}. This one stopped, and the other goes on.",
+                temporary=self.appends,
+            )
 
     def write(self, rows: RowTable, shape: Shape) -> Receipt:
         started = time.perf_counter()

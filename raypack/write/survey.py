@@ -15,6 +15,7 @@ from raypack.shards.shard import NAME, Shard, find_faults
 from raypack.store.manifest import (
     BAD_RECORDS,
     CLAIM,
+    DEDUP,
     INPUTS,
     MANIFEST,
     PROGRESS,
@@ -32,7 +33,7 @@ from raypack.write.staging import STAGED_INPUTS, read_receipts
 
 FindFaults = Callable[[Folder, Sequence[Shard]], Iterable[str | None]]
 
-_SUBFOLDER = re.compile(rf"{PROGRESS}|_tokenizer(-[^/]*)?")
+_SUBFOLDER = re.compile(rf"{PROGRESS}|{DEDUP}|_tokenizer(-[^/]*)?")
 _RECEIPT = re.compile(rf"{PROGRESS}/\d+-\d+\.json")
 
 
@@ -69,6 +70,7 @@ class Found:
     links: frozenset[str] = frozenset()  # raypack's subfolders that are symbolic links
     manifest_error: Exception | None = None  # why this release cannot read an intact manifest
     input_inside: str | None = None  # one of `files` that the job reads
+    sizes: dict[str, int] = field(default_factory=dict)  # of all its files
 
     @property
     def shard_names(self) -> list[str]:
@@ -88,7 +90,7 @@ def survey(output: Output, overwrite: bool, find_faults: FindFaults = find_fault
     if commit and not overwrite and not output.differences(commit.header, commit.inputs):
         commit = _with_committed_chunks(commit, output, find_faults)
     if staged and (overwrite or staged.header.get("overwrite") or not found.has_dataset):
-        staged = _with_staged_chunks(staged, found.files, output, find_faults)
+        staged = with_staged_chunks(staged, found.files, output, find_faults)
     may_remove = overwrite or not (commit or (staged and staged.chunks))
     return replace(found, commit=commit, staged=staged, input_inside=_input_in(found, output) if may_remove else None)
 
@@ -121,7 +123,9 @@ def survey_files(folder: Folder) -> Found:
         ours |= {name for name in names if is_reserved(name) or name in listed}
     if has_proof and not listed:  # no manifest says which tokenizer files are raypack's
         ours |= {name for name in names if _SUBFOLDER.fullmatch(name.partition("/")[0])}
-    return Found(commit, staged, frozenset(ours), sorted(set(names) - ours), linked_subfolders, manifest_error)
+    return Found(
+        commit, staged, frozenset(ours), sorted(set(names) - ours), linked_subfolders, manifest_error, None, sizes
+    )
 
 
 def earlier_tokenizers(folder: Folder) -> dict[str, Any]:
@@ -133,7 +137,7 @@ def earlier_tokenizers(folder: Folder) -> dict[str, Any]:
 def is_reserved(name: str) -> bool:
     """Whether raypack gives its own files such a name."""
     fixed = (MANIFEST, CLAIM, INPUTS, TIMINGS, BAD_RECORDS)
-    return name in fixed or name.startswith(f"{PROGRESS}/") or bool(NAME.fullmatch(name))
+    return name in fixed or name.startswith((f"{PROGRESS}/", f"{DEDUP}/")) or bool(NAME.fullmatch(name))
 
 
 def _is_temporary(name: str) -> bool:
@@ -166,7 +170,7 @@ def _with_committed_chunks(commit: StoredWork, output: Output, find_faults: Find
     return replace(commit, chunks=chunks, damaged=damaged, damaged_files=frozenset(damaged_files))
 
 
-def _with_staged_chunks(
+def with_staged_chunks(
     staged: StoredWork, names: frozenset[str], output: Output, find_faults: FindFaults
 ) -> StoredWork:
     chunks = {

@@ -239,12 +239,12 @@ class TestInspect:
         for step, expected in enumerate(records):
             assert listed(source, states[1], "--run-step", step) == expected
 
-    def test_it_refuses_steps_that_the_state_cannot_know(self, listed):
+    def test_it_lists_steps_from_before_a_change(self, listed):
         before = stepped("chats", 1, global_batch_size=4).state_dict()
         resized = stepped("chats", 2, before, global_batch_size=3).state_dict()  # two steps an epoch, as before
-        assert resized["epoch"] == 1 and "changed its batch size" in listed("chats", resized, "--run-step", 0)
+        assert resized["epoch"] == 1
+        assert listed("chats", resized, "--run-step", 0) == listed("chats", before, "--run-step", 0) != []
         assert listed("chats", resized, "--run-step", 2) == listed("chats", resized, "--step", 0) != []
-        assert "drop_last" in listed("format_1", stepped("format_1", 0).state_dict(), "--run-step", 50)
         assert "not both" in listed("chats", before, "--run-step", 0, "--step", 0)
 
     def test_it_shows_the_text_of_a_step_in_a_distributed_checkpoint(self, cli):

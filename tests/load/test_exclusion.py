@@ -37,6 +37,7 @@ JOBS = {
 def write(folder, name):
     folder.mkdir(exist_ok=True)
     settings = {"input": write_jsonl(folder / "in.jsonl", RECORDS), "fields": {"ids": {"kind": "tokens"}}} | JOBS[name]
+    settings["allow"] = ["unread_mask"]
     run(settings | {"chunk_mb": 0.008, "output": settings.get("output", {}) | {"path": folder / "out"}})
     return folder / "out"
 
@@ -81,7 +82,7 @@ def test_excluded_examples_go_and_every_other_token_stays_in_its_place(tmp_path,
             assert int(new[0]["num_examples"]) == sum(len(row) for batch in new for row in rows_of(batch))
 
 
-def test_a_state_resumes_with_another_list_and_a_mixture_tells_its_sources_apart(tmp_path):
+def test_a_state_resumes_with_a_further_list_and_a_mixture_tells_its_sources_apart(tmp_path):
     mixture = raypack.Mixture(sources={name: write(tmp_path / name, "split") for name in ("web", "code")})
     whole = list(raypack.Loader(mixture, global_batch_size=4))
     first = raypack.Loader(mixture, global_batch_size=4, exclude={"code": [3]})
@@ -91,7 +92,7 @@ def test_a_state_resumes_with_another_list_and_a_mixture_tells_its_sources_apart
     resumed.load_state_dict(state)
     for was, now in zip(whole[5:], resumed, strict=True):
         rows = zip(rows_of(was), was["source_ids"].tolist(), strict=True)
-        assert rows_of(now) == [[own for own in row if source or own[0] >= 100] for row, source in rows]
+        assert rows_of(now) == [[own for own in row if (own[0] != 3 if source else own[0] >= 100)] for row, source in rows]
     for exclude, words in [
         ({"web": [5, 150]}, "no example with the id 150"),
         ({"web": [-1]}, "no example with the id -1"),
@@ -104,7 +105,7 @@ def test_a_state_resumes_with_another_list_and_a_mixture_tells_its_sources_apart
 
 
 def test_the_sources_of_one_dataset_and_ids_that_a_map_gave(tmp_path):
-    path = write_jsonl(tmp_path / "in.jsonl", RECORDS)
+    path = write_jsonl(tmp_path / "in.jsonl", [{"ids": r["ids"], "name": r["name"]} for r in RECORDS])
     sources = [
         {"name": "web", "paths": path, "map": lambda record: [record] * (1 + int(record["name"]) // 140)},
         {"name": "code", "paths": path},

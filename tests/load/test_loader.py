@@ -225,7 +225,7 @@ class TestState:
             (raypack.Loader(packed, global_batch_size=8), {"cursor": {}}, "is damaged"),
             (raypack.Loader(packed, global_batch_size=8, seed=1), {}, "seed=0"),
             (raypack.Loader(bucketed), {}, "other data"),
-            (raypack.Loader(packed, global_batch_size=8), {"format_version": 4}, "Upgrade raypack"),
+            (raypack.Loader(packed, global_batch_size=8), {"format_version": 5}, "Upgrade raypack"),
         ]:
             with pytest.raises(DatasetError, match=words):
                 loader.load_state_dict(state | changes)

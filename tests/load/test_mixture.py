@@ -293,7 +293,7 @@ def test_a_resume_with_changes_follows_the_new_weights_and_says_so_once(paths, c
         "the source tiny removed; weights from {web: 1, tiny: 1} to {web: 1, code: 3}."
     ]
     steps = len(after)
-    with pytest.raises(DatasetError, match="resumed at step 50"):
+    with pytest.raises(DatasetError, match="before step 50"):
         after.seek(49)
     rest = global_steps([after])
     assert shares(named_rows(rest)) == pytest.approx({"web": 0.25, "code": 0.75}, abs=0.01) and steps == 50 + len(rest)

@@ -145,7 +145,7 @@ def test_a_row_as_one_sequence(tmp_path, where):
     if where == "job":
         isolated = next(iter(raypack.Loader(data, global_batch_size=4, transform={"isolate": True})))
         assert isolated["num_trained_tokens"] == (isolated["labels"] != -100).sum()
-        assert len(raypack.model_inputs(isolated, model=model)["input_ids"]) == counts["segments"]
+        assert len(raypack.model_inputs(isolated, model=model)["input_ids"]) == (isolated["example_ids"] >= 0).sum()
 
 
 def test_one_sequence_keeps_a_loss_mask(tmp_path):

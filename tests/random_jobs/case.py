@@ -37,6 +37,8 @@ class Phase:
     options: dict  # further arguments of the Loader
     excluded_share: float
     mixture: dict | None  # a mixture's keys, where `sources` lists the names of jobs
+    lifts_exclusions: bool = False
+    opened_mixture: dict | None = None  # the one that the Loader is given, where `set_weights` leads to `mixture`
 
 
 @dataclass

@@ -74,7 +74,7 @@ def test_records_without_a_key_are_compared_by_their_content(place):
 def test_sections_without_by_are_the_same_job_and_malformed_ones_are_named(place):
     first = run(job(numbered(9), dedup=True, output={"path": "out", "validation": 0.5}))
     assert run(job(dedup={}, output={"path": "out", "validation": {"share": 0.5}})) == first
-    with pytest.raises(DatasetError, match=r"other settings \(dedup\)"):
+    with pytest.raises(DatasetError, match=r"other settings \(dedup: true there"):
         run(job(dedup={"by": "ids"}, output={"path": "out", "validation": 0.5}))
     for settings, words in [
         ({"dedup": {"by": []}}, r"dedup\.by: "),

@@ -82,7 +82,7 @@ def test_map_version_is_in_the_fingerprint_and_skips_the_replay_but_not_the_chec
     unused = {"map": lambda record: 1 / 0, "map_version": "3"}
     run(job(source=unused))
     run(job(numbered(60), unused))
-    with pytest.raises(DatasetError, match=r"other settings \(input\.map_version\)"):
+    with pytest.raises(DatasetError, match=r'other settings \(input\.map_version: "3" there, and "4" here'):
         run(job(source=unused | {"map_version": "4"}))
     with pytest.raises(DatasetError, match="other input files"):
         run(job(numbered(60)[::-1], unused))

@@ -10,6 +10,7 @@ import uuid
 from pathlib import Path
 
 import raypack
+from raypack.store.manifest import StoredDataset
 from tests.load.steps import global_steps
 
 KEPT = Path(__file__).parent / "version_1"
@@ -47,4 +48,17 @@ def assert_resumes(source, expected):
     loader = raypack.Loader(source, **expected["options"])
     loader.load_state_dict(expected["state"])
     for part in ("rest", "next_epoch"):
-        assert json.loads(json.dumps(global_steps([loader], expected["column"]))) == expected[part] != []
+        draws_anew = loader.epoch > 0 and _holds_tensors(source)
+        steps = json.loads(json.dumps(global_steps([loader], expected["column"])))
+        if draws_anew:  # those releases gave the stored draw in every epoch
+            assert _without_draws(steps) == _without_draws(expected[part]) != []
+        else:
+            assert steps == expected[part] != []
+
+
+def _holds_tensors(source):
+    return isinstance(source, str | Path) and Path(source).is_dir() and StoredDataset(source).form == "tensors"
+
+
+def _without_draws(steps):
+    return [[(example_ids, len(tokens)) for example_ids, tokens in step] for step in steps]

@@ -60,8 +60,9 @@ def test_counts_are_exact_and_draws_the_same_on_any_ranks_and_in_either_form(tmp
     assert trained == steps == manifest["counts"]["tokens_trained"]
     ranks = [batch for rank in range(2) for batch in loader(tmp_path / "out", bucketed, dp_rank=rank, dp_size=2)]
     assert draws(ranks) == draws(first) != draws(second)
-    for fixed in (loader(tmp_path / "out", bucketed, evaluate=True, seed=9), loader(tmp_path / "tensors", bucketed)):
-        assert draws(fixed) == draws(first) == draws(fixed)
+    fixed, stored = loader(tmp_path / "out", bucketed, evaluate=True, seed=9), loader(tmp_path / "tensors", bucketed)
+    assert draws(fixed) == draws(first) == draws(fixed)
+    assert draws(stored) == draws(first) and draws(stored) == draws(second)
     row = stored_rows(tmp_path / "tensors")[0]
     fed, _ = draws(first)[row["example_ids"][0], row["example_offsets"][0]]
     assert row["input_ids"][: row["seq_lengths"][0]] == fed
@@ -118,7 +119,9 @@ def test_preview_and_the_page_show_what_is_predicted(tmp_path, objective, shown,
     assert cli("preview", save(tmp_path, settings), "--compare")[0] == 0
     run(settings)
     status, out, _ = cli("inspect", tmp_path / "out", "--row", 0, "--html", tmp_path / "page.html")
-    batch = raypack.collate([raypack.Rows(tmp_path / "out")[0]])
+    rows = raypack.Rows(tmp_path / "out")
+    rows.set_epoch(0)
+    batch = raypack.collate([rows[0]])
     marked = batch["input_ids"] >= 32000 if objective == "spans" else batch["labels"] != -100
     assert status == 0 and out.count(" → ") == int(marked.sum())
     assert shown[1:].replace("<", "&lt;").replace(">", "&gt;") in (tmp_path / "page.html").read_text()

@@ -19,7 +19,7 @@ def test_another_job_is_refused_with_what_changed(tmp_path, gpt2):
     first = run(settings)
     before = shard_bytes(tmp_path / "out")
     assert run(settings | {"train": {"lr": 1}, "transform": {"device": "cpu"}})["fingerprint"] == first["fingerprint"]
-    with pytest.raises(DatasetError, match=r"other settings \(layout\.length\)"):
+    with pytest.raises(DatasetError, match=r"other settings \(layout\.length: 128 there, and 64 here\)"):
         run(settings | {"layout": {"length": 64}})
     definition = tmp_path / "tokenizer/tokenizer.json"
     original = definition.read_text()

@@ -64,7 +64,7 @@ def show_dry_run(plan: dict[str, Any]) -> None:
     chunks, estimate = plan["chunks"], plan["estimate"]
     _entry("chunks", ", ".join(f"{count:,} to {action}" for action, count in chunks.items()))
     sizes = [amount(estimate[f"{noun}s"], noun) for noun in ("record", "token", "row", "byte")]
-    _entry("estimate", f"{', '.join(sizes)} and {estimate['cpu_seconds']:,.1f} CPU seconds for the whole dataset")
+    _entry("estimate", f"{', '.join(sizes)} and {estimate['cpu_seconds']:,.1f} CPU seconds in all")
     say("Nothing was written.")
 
 
@@ -72,6 +72,10 @@ def show_summary(dataset: StoredDataset) -> None:
     manifest, shards = dataset.header, dataset.shards
     stored = figures.size(sum(shard.bytes for shard in shards))
     say(Text(printable(str(dataset.folder)), "bold"), f": {amount(len(shards), 'shard')}, {stored}")
+    if dataset.commit > 1:
+        last = manifest["commits"][dataset.commit - 1]["counts"]
+        added = amount(last["records_written"], "record"), amount(last["tokens_written"], "token")
+        _entry("commits", f"{dataset.commit:,}; the last added {' and '.join(added)}")
     show_account(dataset.counts)
     _entry("rows", figures.rows_in_words(dataset))
     _entry("form", figures.form_in_words(dataset))

@@ -275,7 +275,7 @@ class StreamFeed:
             )
         touched = (state["stamp"], state.get("versions", opened.versions)) != (opened.stamp, opened.versions)
         if touched and not opened.whole_content:
-            log.warning(
+            log.info(
                 "The input has other paths or times than in the state. Its sizes, and samples of it, are the same."
             )
         saved = state["cursor"]

@@ -67,20 +67,18 @@ def locate(inputs: Inputs | dict[str, Any], example_ids: Sequence[int]) -> list[
     for example_id in dict.fromkeys(ids):
         by_slot[example_id >> PLACE_BITS].append(example_id)
     found: dict[int, Place] = {}
-    first = 0
-    for source in inputs.sources:
-        file_sets, count = inputs.file_sets[source.name], inputs.slots(source)
-        slots = range(first, first + count * source.passes)
-        for slot in filter(slots.__contains__, by_slot):
-            if source.inherited:
-                theirs = [(slot - first) % count << PLACE_BITS | key & PLACE_MASK for key in by_slot[slot]]
-                found |= zip(by_slot[slot], locate(source.inherited, theirs), strict=True)
-                continue
-            file_set = file_sets[(slot - first) % len(file_sets)]
-            places = np.array(by_slot[slot], np.int64) & PLACE_MASK
-            words = _look_up(file_set, source, (record_ids(places) if file_set[0].size < HALF else places).tolist())
-            found |= {key: Place(path_of(file_set), place) for key, place in zip(by_slot[slot], words, strict=True)}
-        first = slots.stop
+    for slot, keys in by_slot.items():
+        if not (owner := inputs.place_of(slot)):
+            continue
+        commit, source, first = owner
+        within = (slot - first) % commit.slots(source)
+        if source.inherited:
+            theirs = [within << PLACE_BITS | key & PLACE_MASK for key in keys]
+            found |= zip(keys, locate(source.inherited, theirs), strict=True)
+            continue
+        file_set, places = commit.file_sets[source.name][within], np.array(keys, np.int64) & PLACE_MASK
+        words = _look_up(file_set, source, (record_ids(places) if file_set[0].size < HALF else places).tolist())
+        found |= {key: Place(path_of(file_set), place) for key, place in zip(keys, words, strict=True)}
     return [found.get(example_id) or Place("the dataset", f"example {example_id}") for example_id in ids]
 
 

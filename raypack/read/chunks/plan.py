@@ -138,7 +138,7 @@ def look_into(file: InputFile, source: InputSource) -> CutPoints:
 def plan_work(config: Config, inputs: Inputs, chunk_bytes: int, look: Look = look_into) -> list[WorkItem]:
     """Work items in input order. Only files that are too large for a chunk are opened, by `look`."""
     work: list[WorkItem] = []
-    slot = 0
+    slot = inputs.first_slot
     for source in inputs.sources:
         settings, file_sets = config.sources[source.name], inputs.file_sets[source.name]
         sizes = [

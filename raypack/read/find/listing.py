@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
 from functools import cache
 
 from raypack import files
@@ -25,8 +26,11 @@ _MOST_LOOKED_UP = 32
 ROWS_IN_A_MARKED_PIECE = 64
 
 
-def list_inputs(config: Config, written: Mapping[str, Inputs] | None = None) -> Inputs:
-    """`written` has the sources that are written datasets, each listed already."""
+def list_inputs(config: Config, written: Mapping[str, Inputs] | None = None, earlier: Inputs | None = None) -> Inputs:
+    """`written` has the sources that are written datasets, each listed already.
+
+    A path may give no file if it gave one of those that `earlier` commits read.
+    """
     if not config.sources:
         raise ConfigError("input: the job needs one, such as input.paths: corpus/*.jsonl")
     output = files.canonical(config.output.path) if config.output.path else None
@@ -48,7 +52,12 @@ def list_inputs(config: Config, written: Mapping[str, Inputs] | None = None) -> 
         found: dict[tuple[str | None, str], InputFile] = {}
         for column, paths in source.aligned.items() if source.aligned else [(None, source.paths or [])]:
             for path in [paths] if isinstance(paths, str) else paths:
-                matches, search = _expand(files.absolute(path), name, source, column, outputs)
+                try:
+                    matches, search = _expand(files.absolute(path), name, source, column, outputs)
+                except MissingInputError:
+                    if earlier is None or not _gave_a_file(files.absolute(path), earlier):
+                        raise
+                    continue
                 found |= {(file.column, file.location): file for file in matches}
                 passed_over.update(search.passed_over)
                 possible_data.update(search.possible_data)
@@ -74,6 +83,12 @@ def list_inputs(config: Config, written: Mapping[str, Inputs] | None = None) -> 
     if (slots := sum(inputs.slots(source) * source.passes for source in sources)) > MAX_SLOTS:
         raise InputError(f"The input has {slots:,} files, repeats included; the limit is {MAX_SLOTS:,}. Join some.")
     return inputs
+
+
+def _gave_a_file(location: str, earlier: Inputs) -> bool:
+    path = files.split_options(files.redact(location))[0].rstrip("/")
+    old = (files.split_options(file.path)[0] for commit in earlier.commits for file in commit.files)
+    return any(name.startswith(f"{path}/") or name == path or fnmatchcase(name, path) for name in old)
 
 
 def parquet_files(name: str, folder: str) -> dict[str, InputFile]:

@@ -14,6 +14,7 @@ class BatchChecker:
         self.evaluate = options.get("evaluate", False)
         self.shift = (self.settings["transform"] | options.get("transform", {})).get("shift")
         self.segments = {}
+        self._examples = {}  # the reference's, by source and id
         self.units = {}  # for each dataset, in stored order: the rows that travel together, each as a tuple of keys
         for dataset in datasets:
             units = {}
@@ -23,11 +24,18 @@ class BatchChecker:
                     keyed = {(source, segment.id, segment.offset): segment for segment in row.segments}
                     units.setdefault((number, index if row.batch is None else row.batch), []).append(tuple(keyed))
                     self.segments |= keyed
+                    self._examples |= {(source, part.id): dataset.examples[part.id] for part in row.segments}
             self.units[dataset.job.name] = [tuple(unit) for unit in units.values()]
+
+    def with_copies(self, examples):
+        """These examples, each as its source and id, and those that `repeat` made of them."""
+        originals = {id(self._examples[example]) for example in examples}
+        return {key for key, example in self._examples.items() if id(example) in originals}
 
     def check(self, batch, sources, excluding=False):
         """Gives the batch's rows without filler, each as a tuple of keys, and what was drawn for each key."""
         columns = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in batch.items()}
+        del columns["raypack:info"]
         rows, draws = [], []
         for index, ids in enumerate(columns["example_ids"]):
             row = {name: values[index] for name, values in columns.items() if isinstance(values, list)}

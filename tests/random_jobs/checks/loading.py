@@ -51,7 +51,7 @@ class Sequence:
 def check_loading(case, datasets):
     mixed = len(datasets) > 1
     checker = BatchChecker(datasets, case.options, mixed)
-    chance, state = random.Random(case.seed), None
+    chance, state, excluded = random.Random(case.seed), None, set()
     with closing(Sequence(case, checker)) as sequence:
         if not case.phases:
             sequence.follow(None)
@@ -61,19 +61,25 @@ def check_loading(case, datasets):
                 continue  # the Loader refuses to drop everything
             sequence.follow(phase.mixture)
             examples = sorted({key[:2] for key in checker.segments if not mixed or key[0] in phase.mixture["sources"]})
-            excluded = {example for example in examples if chance.random() < phase.excluded_share}
-            state = _check_phase(case, phase, sequence, excluded, state)
+            given = {example for example in examples if chance.random() < phase.excluded_share}
+            excluded = set() if state and phase.lifts_exclusions else excluded | checker.with_copies(given)
+            state = _check_phase(case, phase, sequence, given, excluded, state)
     check_passes(sequence.taken, checker, mixed)
 
 
-def _check_phase(case, phase, sequence, excluded, state):
-    """Gives the state at the phase's end."""
-    exclude = {source: sorted(number for name, number in excluded if name == source) for source, _ in sorted(excluded)}
+def _check_phase(case, phase, sequence, given, excluded, state):
+    """Gives the state at the phase's end. Of the excluded examples, the Loaders are told only those that are given."""
+    exclude = {source: sorted(number for name, number in given if name == source) for source, _ in sorted(given)}
     options = phase.options | {"dp_size": phase.ranks, "exclude": exclude or None}
-    loaders = [make_loader(case, phase.mixture, phase.size, dp_rank=rank, **options) for rank in range(phase.ranks)]
+    mixture = phase.opened_mixture or phase.mixture
+    loaders = [make_loader(case, mixture, phase.size, dp_rank=rank, **options) for rank in range(phase.ranks)]
     with ExitStack() as stack:
         for loader in loaders if state else ():
             loader.load_state_dict(state)
+            if phase.lifts_exclusions:
+                loader.lift_exclusions()
+            if phase.opened_mixture:
+                loader.set_weights(phase.mixture["weights"])
         streams = [stack.enter_context(closing(endless(loader))) for loader in loaders]
         for step in range(phase.steps):
             if step and sequence.taken[-1].epoch > 0:  # a few rows would go through many epochs, which takes time

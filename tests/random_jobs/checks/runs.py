@@ -1,4 +1,4 @@
-"""Writes a job's dataset: into an empty folder, over another job's output, or twice."""
+"""Writes a job's dataset: into an empty folder, over another job's output, twice, or by an append."""
 
 from pathlib import Path
 
@@ -9,13 +9,13 @@ import raypack
 USUAL_COLUMNS = ["system", "labels", "response_mask", "attention_mask"]
 
 
-def fresh(job, overwrite=False, **changes):
+def fresh(job, overwrite=False, append=False, **changes):
     """A key that names one of the usual columns is left out, since raypack must find those by itself."""
     fields = {
         name: {key: value for key, value in keys.items() if value not in USUAL_COLUMNS}
         for name, keys in job.settings["fields"].items()
     }
-    return raypack.run(raypack.Config(**job.settings | {"fields": fields} | changes), overwrite=overwrite)
+    return raypack.run(raypack.Config(**job.settings | {"fields": fields} | changes), overwrite=overwrite, append=append)
 
 
 def over_other_chunks(job):
@@ -44,6 +44,18 @@ def rerun(job):
     return manifest
 
 
+def appended(job):
+    """The second file comes in a commit of its own. With more sources or passes, the ids would rise in another order."""
+    source, *others = job.settings["input"]
+    if not others and "repeat" not in source:
+        try:
+            fresh(job, input=[source | {"paths": job.inputs[source["name"]][0].path}])
+        except raypack.RaypackError as error:
+            if "no rows" not in str(error):
+                raise
+    return fresh(job, append=True)
+
+
 def _example_ids(job, manifest):
     tables = [pq.read_table(Path(job.output, shard["path"]), columns=["example_ids"]) for shard in manifest["shards"]]
     return {number for table in tables for row in table["example_ids"].to_pylist() for number in row}
@@ -59,4 +71,5 @@ HISTORIES = {
     "over other chunks": over_other_chunks,
     "over another job": over_another_job,
     "rerun": rerun,
+    "appended": appended,
 }

@@ -44,5 +44,5 @@ def _draw_job(chance, task, tags, shared, folder, mixed):
         sources.append(source | {"name": f"{folder.name} {number}"})
         inputs[sources[-1]["name"]] = files
     settings["input"] = sources
-    history = chance.one_of(*["fresh"] * 12, "over other chunks", "over other chunks", "over another job", "rerun")
+    history = chance.one_of(*["fresh"] * 9, *["appended"] * 4, *["over other chunks"] * 2, "over another job", "rerun")
     return Job(folder.name, settings, inputs, history, other_chunk_mb)

@@ -10,7 +10,7 @@ def draw_loading(chance, jobs):
     if not mixed:
         options |= chance.some(0.15, drop_last=[True])
     mixture = _draw_mixture(chance, jobs) if mixed else None
-    phases = []
+    phases, opened = [], None
     for _ in range(chance.one_of(1, 2, 2, 3) if mixed else chance.one_of(0, 0, 0, 0, 1, 1, 2, 2)):
         ranks, arguments = chance.one_of(1, 1, 1, 2, 2, 3), chance.some(balance=[True])
         if "bucket" not in settings:
@@ -19,7 +19,12 @@ def draw_loading(chance, jobs):
                 arguments |= chance.some(same_shape=[True])
         size = ranks * chance.randint(1, 2) if "bucket" in settings else chance.randint(ranks, 5)
         phases.append(Phase(ranks, size, chance.randint(1, 3), arguments, chance.one_of(0, 0, 0.1, 0.5), mixture))
-        if mixed and "evaluate" not in options and chance.happens(0.5):
+        phases[-1].lifts_exclusions, phases[-1].opened_mixture = chance.happens(0.2), opened
+        if mixed and "evaluate" not in options and "stages" not in mixture and chance.happens(0.3):
+            opened = opened or mixture
+            mixture = mixture | {"weights": {name: chance.one_of(1, 3, 0.25) for name in mixture["sources"]}}
+        elif mixed and "evaluate" not in options and chance.happens(0.5):
+            opened = None
             mixture = _draw_mixture(chance, jobs, keeping=mixture["sources"][0])
     return options, phases
 
