@@ -124,12 +124,13 @@ def batches(folder: Path) -> dict[str, Any]:
     # No id comes twice in these. Its scores would tie in sparse attention, and top-k breaks ties by the row's width.
     long = [{"ids": (4 + torch.randperm(VOCABULARY - 4, generator=generator))[:size].tolist()} for size in (77, 70)]
     found = {}
-    for name, (records, layout) in {
+    jobs: dict[str, tuple[list, dict]] = {
         "packed": (short, {}),
         "packed, long": (long, {"length": 150}),
         "padded": (short, {"mode": "pad"}),
         "left": (short, {"mode": "pad", "pad_side": "left"}),
-    }.items():
+    }
+    for name, (records, layout) in jobs.items():
         (folder / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
         settings = {"fields": {"ids": {"kind": "tokens"}}, "layout": {"length": 48} | layout, "runner": "local"}
         rows = raypack.run(raypack.Config(input=folder / "in.jsonl", output={"path": folder / name}, **settings))

@@ -74,7 +74,8 @@ def save(parts: dict[str, Any], loss: float) -> None:
         if loader.dp_rank == 0:  # the loader's state is the same on every rank
             torch.save({name: part.state_dict() for name, part in parts.items()}, Path(folder, "state.pt"))
             checkpoint = ray.train.Checkpoint.from_directory(folder)
-        ray.train.report({"epoch": loader.epoch, "step": loader.step, "loss": loss}, checkpoint=checkpoint)
+        metrics = {"epoch": loader.epoch, "step": loader.step, "loss": loss}
+        ray.train.report(metrics | {f"loader_{name}": value for name, value in loader.stats.items()}, checkpoint)
 
 
 if __name__ == "__main__":

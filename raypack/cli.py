@@ -201,10 +201,17 @@ def preview(
         bool, typer.Option("--compare", help="Estimate pad, bucket and pack at several lengths.")
     ] = False,
 ) -> None:
-    """Check the config and show the first rows, without Ray."""
+    """Check the config and show the first rows. Only input.ray needs Ray for this."""
     from raypack.config import load_config
 
     settings = load_config(config, overrides or [])
+    from raypack.examine.preview import with_readable_input
+
+    with with_readable_input(settings) as readable:
+        _preview(readable, rows, as_json, compare)
+
+
+def _preview(settings: "Config", rows: int, as_json: bool, compare: bool) -> None:
     if not compare and not as_json:
         return _show_first_rows(settings, rows)
     from raypack.examine import preview as first
@@ -319,10 +326,11 @@ def _write_page(path: Path, page: str) -> None:
 
 def _inspect_dataset(directory: str, row: int | None, as_json: bool, html: Path | None) -> None:
     from raypack.core.compact import as_compact
+    from raypack.examine.locate import places_of
     from raypack.examine.views import figures, terminal
     from raypack.examine.views.decode import segments
     from raypack.job.stored import read_inputs, tokenizers_of
-    from raypack.read import Inputs, locate
+    from raypack.read import Inputs
     from raypack.store.manifest import StoredDataset, read_manifest
 
     dataset = StoredDataset(directory)
@@ -334,7 +342,7 @@ def _inspect_dataset(directory: str, row: int | None, as_json: bool, html: Path 
         stored = dataset.row(row)
         decoded = segments(as_compact(stored, dataset.shape), dataset.shape, tokenizers_of(dataset), dataset.seed)
         inputs = read_inputs(dataset) or Inputs([], [])
-        places = locate(inputs, [segment.example_id for segment in decoded])
+        places = places_of(dataset, inputs, [segment.example_id for segment in decoded])
         if as_json:
             about = [place._asdict() | {"text": segment.texts} for place, segment in zip(places, decoded, strict=True)]
             return _print_lines([stored.to_pylist()[0] | {"segments": about}])

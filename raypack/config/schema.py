@@ -637,6 +637,18 @@ class Config(TopLevel):
         return self
 
     @property
+    def reads_ray(self) -> bool:
+        """Whether the input is a function that returns a Ray Dataset."""
+        return any(source.ray for source in self.sources.values())
+
+    @property
+    def id_field(self) -> str | None:
+        """The value field that holds `input.id_column`, if there is one."""
+        columns = {source.id_column for source in self.sources.values()}
+        values = (name for name, field in self.fields.items() if field.kind == "value" and not field.classes)
+        return next((name for name in values if (self.fields[name].column or name) in columns), None)
+
+    @property
     def sources(self) -> dict[str, SourceConfig]:
         """The input's sources in order, by their given or default names."""
         if isinstance(self.input, list):

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypack.config import Config, Mixture
+from raypack.core.chunk import Place
 from raypack.core.ragged import Int64Array, Ragged
 from raypack.core.units import ROWS, groups_of
 from raypack.errors import ConfigError
@@ -20,6 +21,13 @@ from raypack.load.sources import Sources
 from raypack.order.dealing import Dealing
 from raypack.read import Inputs
 from raypack.read import locate as locate_in
+from raypack.read.inputs import RAY_DATASET
+from raypack.read.limits import PLACE_BITS
+from raypack.shards.reader import ShardReader
+from raypack.store.examples import StoredExamples
+from raypack.store.manifest import StoredDataset
+
+_NamedInputs = tuple[str | None, Inputs, StoredDataset | None]  # a name in a mixture, input files, and their dataset
 
 
 def locate(
@@ -32,7 +40,7 @@ def locate(
     """
     rows = _rows_of(example_ids)
     if isinstance(source, Config):
-        return _records([(None, inputs_of(source))], rows, np.zeros(len(rows), np.int64))
+        return _records([(None, inputs_of(source), None)], rows, np.zeros(len(rows), np.int64))
     sources = Sources.without_transform(source)
     numbers = np.zeros(len(rows), np.int64)
     if sources.mixture is not None and (source_ids is not None or len(sources.all) > 1):
@@ -85,19 +93,40 @@ def _rows_of(example_ids: Any) -> Ragged:
     return Ragged.from_lists([row[row >= 0].tolist() for row in rows], np.int64)
 
 
-def _inputs_of(sources: Sources) -> list[tuple[str | None, Inputs]]:
-    """Each dataset's name in the mixture, and its input files."""
-    saved = (read_inputs(source.dataset) for source in sources.all)
+def _inputs_of(sources: Sources) -> list[_NamedInputs]:
     names = sources.names if sources.mixture else [None]
-    return [(name, listed or Inputs([], [])) for name, listed in zip(names, saved, strict=True)]
+    datasets = zip(names, (source.dataset for source in sources.all), strict=True)
+    return [(name, read_inputs(dataset) or Inputs([], []), dataset) for name, dataset in datasets]
 
 
-def _records(datasets: list[tuple[str | None, Inputs]], rows: Ragged, numbers: Int64Array) -> list[dict[str, Any]]:
+def places_of(dataset: StoredDataset | None, inputs: Inputs, example_ids: list[int]) -> list[Place]:
+    """Where a dataset's examples came from. Those from a Ray Dataset are named by its `id_column`, if it has one."""
+    places = locate_in(inputs, example_ids)
+    if dataset is None or (field := _id_field(dataset)) is None:
+        return places
+    names: dict[int, Any] = {}
+    tasks = {example_id >> PLACE_BITS for example_id in example_ids}
+    for shard in (shard for shard in dataset.shards if shard.key[0] in tasks):
+        examples = StoredExamples(
+            ShardReader(dataset.folder, shard).read(columns=["example_ids", field]), dataset.shape
+        )
+        names |= zip(examples.ids.tolist(), examples.values(field).to_pylist(), strict=True)
+    named = zip(example_ids, places, strict=True)
+    return [Place(RAY_DATASET, str(names[key])) if key in names else place for key, place in named]
+
+
+def _id_field(dataset: StoredDataset) -> str | None:
+    config = dataset.header["config"]
+    source = config["input"][0] if isinstance(config["input"], list) else config["input"] or {}
+    return Config(**config).id_field if source.get("id_column") else None
+
+
+def _records(datasets: list[_NamedInputs], rows: Ragged, numbers: Int64Array) -> list[dict[str, Any]]:
     row_of = np.arange(len(rows)).repeat(rows.lengths)
     records: list[dict[str, Any]] = [{} for _ in row_of]
     for number, places in groups_of(numbers[row_of]):
-        (name, inputs), ids = datasets[number], rows.values[places].tolist()
-        for at, example_id, place in zip(places.tolist(), ids, locate_in(inputs, ids), strict=True):
+        (name, inputs, dataset), ids = datasets[number], rows.values[places].tolist()
+        for at, example_id, place in zip(places.tolist(), ids, places_of(dataset, inputs, ids), strict=True):
             source = name or inputs.source_of(example_id)
             records[at] = {"row": int(row_of[at]), "example_id": example_id, "source": source, **place._asdict()}
     return records

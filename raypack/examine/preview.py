@@ -1,12 +1,15 @@
 """The first chunk through the job's stages, in this process."""
 
 import contextlib
+import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from raypack import layout
 from raypack.config import BucketConfig, Config, LayoutConfig
@@ -22,6 +25,7 @@ from raypack.job.shares import frequent_losses, uneven_split
 from raypack.job.stages import Task, split_after, stages_of, tokenize_records
 from raypack.read.fan_out import record_ids
 from raypack.runners.local import in_process
+from raypack.write.records import with_paths
 
 SAMPLE_BYTES = 2 * 2**20  # about a second of the slowest engine
 COMPARED_ROWS_A_BATCH = 8
@@ -32,6 +36,27 @@ class Preview(NamedTuple):
 
     rows: RowTable
     sampled: bool  # only the chunk's first records were laid out
+
+
+@contextlib.contextmanager
+def with_readable_input(config: Config) -> Iterator[Config]:
+    """For a job with `input.ray`, the same job over a temporary copy of its first records."""
+    if not config.reads_ray:
+        yield config
+        return
+    from raypack.runners.ray.blocks import first_tables, records_of, refuse_whole_input_settings
+    from raypack.runners.ray.session import quiet_ray
+
+    refuse_whole_input_settings(config)
+    with quiet_ray():
+        tables = list(first_tables(records_of(config)))
+    if not tables:
+        raise InputError("input.ray gives no records.")
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/first-records.parquet"
+        pq.write_table(pa.concat_tables(tables, promote_options="permissive"), path)
+        source = with_paths(config, path).sources.popitem()[1].model_copy(update={"id_column": None})
+        yield config.model_copy(update={"input": source})
 
 
 def checked_preview(config: Config, exact: bool) -> tuple[Job, Preview]:

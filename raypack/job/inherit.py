@@ -1,5 +1,6 @@
 """`input.dataset`: the sources, fields and tokenizers that a job takes over from written datasets."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -57,9 +58,13 @@ class Inheritance:
     config: Config  # with a source for each of the datasets' own, and with their fields and tokenizers
     sources: dict[str, Source]
     names: dict[str, dict[str, str]]  # for each source, as in SourceShards
+    merged_as: dict[str, str]  # for the sources that had the same name in their datasets: that name
 
     def inputs(self) -> dict[str, Inputs]:
-        return {name: _listed(name, source, self.config.sources[name]) for name, source in self.sources.items()}
+        return {
+            name: _listed(name, source, self.config.sources[name], self.merged_as.get(name))
+            for name, source in self.sources.items()
+        }
 
     def shards(self, inputs: Inputs) -> dict[str, SourceShards]:
         return {
@@ -155,7 +160,7 @@ def inherit(config: Config) -> Inheritance | None:
     if not opened:
         return None
     counts = Counter([*config.sources.keys() - opened.keys(), *(inner for own in opened.values() for inner in own)])
-    sections, sources = [], {}
+    sections, sources, merged_as = [], {}, {}
     for outer, section in config.sources.items():
         if outer not in opened:
             sections.append(section.model_copy(update={"name": outer}))
@@ -170,6 +175,11 @@ def inherit(config: Config) -> Inheritance | None:
             )
             sections.append(section.model_copy(update={"name": name, "source": inner}))
             sources[name] = source
+            is_given = inner not in config.sources and not re.fullmatch(r"input(\.\d+)?", inner)
+            if counts[inner] > 1 and is_given and not section.name:
+                merged_as[name] = inner
+    shown = [merged_as.get(str(section.name), section.name) for section in sections]
+    sections.sort(key=lambda section: shown.index(merged_as.get(str(section.name), section.name)))
     if len({section.name for section in sections}) < len(sections):
         raise ConfigError("input: a source has the name of one of a dataset's sources. Give it another.")
     base = max(sources.values(), key=lambda source: any(field.masked for field in source.shape.fields))
@@ -191,7 +201,7 @@ def inherit(config: Config) -> Inheritance | None:
         raise ConfigError(
             "dedup cannot compare a dataset's tokens with records in files. Write those as a dataset first."
         )
-    return Inheritance(merged, sources, {name: _names(fields, source) for name, source in sources.items()})
+    return Inheritance(merged, sources, {name: _names(fields, source) for name, source in sources.items()}, merged_as)
 
 
 def _open(name: str, section: SourceConfig) -> dict[str, Source]:
@@ -255,7 +265,7 @@ def _merged(name: str, given: FieldConfig, stored: dict[str, Any], config: Confi
         raise ConfigError(f"fields.{name}, with the dataset's keys: {explain(error, FieldConfig)}") from None
 
 
-def _listed(name: str, source: Source, section: SourceConfig) -> Inputs:
+def _listed(name: str, source: Source, section: SourceConfig, merged_as: str | None) -> Inputs:
     saved = read_inputs(source.dataset)
     if saved is None:
         raise DatasetError(
@@ -267,8 +277,10 @@ def _listed(name: str, source: Source, section: SourceConfig) -> Inputs:
             break
         first += before.slots(own) * own.passes
     inherited = Inputs([file for file in before.files if file.source == own.name], [own])
-    if saved.later:  # the source's slots lie between the others', so it takes them all over
+    if saved.later or any(other.merged_as for other in saved.sources):  # its slots lie between the others'
         inherited, first = saved, 0
     found = parquet_files(name, source.folder.location)
     shards = [found[shard.path]._replace(format=SHARD) for shard in source.shards]
-    return Inputs(shards, [InputSource(name, section.repeat, inherited=inherited, first_slot=first)])
+    return Inputs(
+        shards, [InputSource(name, section.repeat, inherited=inherited, first_slot=first, merged_as=merged_as)]
+    )

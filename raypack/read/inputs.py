@@ -17,6 +17,7 @@ from raypack.core.by_name import by_name
 from raypack.errors import on_one_line
 from raypack.read.limits import PLACE_BITS
 
+RAY_DATASET = "<Ray Dataset>"  # what messages call such an input, in place of a file
 COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
 
 
@@ -129,6 +130,7 @@ class InputSource(NamedTuple):
     separator_id: int | None = None
     piece_tokens: int = 0  # in each record of an array without a separator
     separator_at: str | None = None
+    merged_as: str | None = None  # the name that it shares with other datasets' sources
 
     @property
     def passes(self) -> int:
@@ -192,7 +194,7 @@ class Inputs:
 
     def source_of(self, example_id: int) -> str | None:
         place = self.place_of(example_id >> PLACE_BITS)
-        return place[1].name if place else None
+        return place[1].merged_as or place[1].name if place else None
 
     @cached_property
     def estimated_bytes(self) -> int:

@@ -15,6 +15,7 @@ from raypack.job.prepare import InputPlan
 from raypack.job.stages import Stage, Task
 from raypack.runners.environment import cluster_address, mention_started_cluster, usable_cpus
 from raypack.runners.local import LocalRunner
+from raypack.runners.metrics import dataset_label
 from raypack.runners.processes import ProcessRunner
 from raypack.runners.workers import can_fork, pickled
 
@@ -53,7 +54,7 @@ def open_runner(config: Config, plan: InputPlan, tasks: list[Task]) -> Iterator[
         from raypack.runners.ray.session import quiet_ray
 
         with quiet_ray():
-            runner = RayRunner()
+            runner = RayRunner(dataset_label(config.output.path))
             runner.require_visible(input_checks(plan))
             yield runner
 

@@ -12,9 +12,12 @@ LINE_SECONDS = 10.0
 
 
 @contextlib.contextmanager
-def progress(total_bytes: int, done_bytes: int, noun: str = "token") -> Iterator[Callable[[int, int], None]]:
-    """Gives a function to call with each finished chunk's input bytes, and its count of what `noun` names."""
-    total, done, tokens = max(total_bytes, 1), done_bytes, 0
+def progress(total_bytes: int | None, done_bytes: int, noun: str = "token") -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to call with each finished chunk's input bytes, and its count of what `noun` names.
+
+    Where the input's size is not known, it shows only that count.
+    """
+    total, done, tokens = max(total_bytes or 0, 1), done_bytes, 0
     started = last_line = time.monotonic()
 
     def words() -> str:
@@ -25,9 +28,10 @@ def progress(total_bytes: int, done_bytes: int, noun: str = "token") -> Iterator
         if done_bytes < done < total:
             seconds = (time.monotonic() - started) * (total - done) / (done - done_bytes)
             left = f", about {timedelta(seconds=round(seconds))} left"
-        print(f"{min(done / total, 1):4.0%} of the input: {words()}{left}", file=sys.stderr, flush=True)
+        share = "" if total_bytes is None else f"{min(done / total, 1):4.0%} of the input: "
+        print(f"{share}{words()}{left}", file=sys.stderr, flush=True)
 
-    with _bar(total, done) if sys.stderr.isatty() else contextlib.nullcontext() as update:
+    with _bar(total, done) if sys.stderr.isatty() and total_bytes is not None else contextlib.nullcontext() as update:
 
         def advance(chunk_bytes: int, chunk_tokens: int) -> None:
             nonlocal done, tokens, last_line

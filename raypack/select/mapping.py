@@ -27,13 +27,13 @@ class Mapper:
 
     @classmethod
     def of(cls, given: str | Function, key: str) -> "Mapper":
-        function = _imported(given, key, os.getcwd()) if isinstance(given, str) else given
+        function = imported(given, key, os.getcwd()) if isinstance(given, str) else given
         in_script = isinstance(given, str) and given.startswith("__main__:")  # which no worker can import
         return cls(function if in_script else given, key, os.getcwd())
 
     def apply(self, records: list[Any], faults: dict[int, str], locate: Callable[[int], Place]) -> list[Result]:
         """None where the function gives that or fails, and for records that are None already."""
-        function = _imported(self.given, self.key, self.folder) if isinstance(self.given, str) else self.given
+        function = imported(self.given, self.key, self.folder) if isinstance(self.given, str) else self.given
         results: list[Result] = [None] * len(records)
         for index, record in enumerate(records):
             try:
@@ -45,13 +45,13 @@ class Mapper:
             except MemoryError:
                 raise
             except Exception as error:
-                faults[index] = f"{self.key} raised {_where(error)}"
+                faults[index] = f"{self.key} raised {with_its_line(error)}"
             except SystemExit as error:
                 if _is_from_a_signal(error):
                     raise
                 raise InputError(
-                    f"{locate(index)}: {self.key} raised {_where(error)}\nA map cannot end the program. To drop a "
-                    "record, return None."
+                    f"{locate(index)}: {self.key} raised {with_its_line(error)}\nA map cannot end the program. "
+                    "To drop a record, return None."
                 ) from None
         return results
 
@@ -77,7 +77,7 @@ def _is_from_a_signal(error: SystemExit) -> bool:
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
-def _where(error: BaseException) -> str:
+def with_its_line(error: BaseException) -> str:
     """The error, with the innermost line of the file in which the user's code was entered."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
     frames = [frame for frame in frames if "importlib" not in frame.filename]
@@ -90,7 +90,8 @@ def _where(error: BaseException) -> str:
     return f"{type(error).__name__}: {on_one_line(str(error)[:200] + place)}"
 
 
-def _imported(name: str, key: str, folder: str) -> Function:
+def imported(name: str, key: str, folder: str) -> Function:
+    """The function that a config's key names as `module:function`."""
     module, colon, path = name.rpartition(":")
     if not (colon and module and path):
         raise ConfigError(
@@ -108,7 +109,7 @@ def _imported(name: str, key: str, folder: str) -> Function:
             raise
         remedy = " Modules are sought in the working directory; on a cluster, use `ray job submit --working-dir`."
         raise ConfigError(
-            f"{key}: cannot load {name}: {_where(error)}.{remedy * isinstance(error, ImportError)}"
+            f"{key}: cannot load {name}: {with_its_line(error)}.{remedy * isinstance(error, ImportError)}"
         ) from None
     if not callable(function):
         raise ConfigError(f"{key}: {name} is {type(function).__name__}, not a function.")

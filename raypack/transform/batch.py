@@ -47,7 +47,7 @@ class BatchInfo(Tensor):
             vars(result).update(vars(args[0]))
         return result
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"BatchInfo({self.rows_shape.describe() if self.rows_shape else ''})"
 
 

@@ -273,6 +273,7 @@ def _new_manifest(results: Results, contents: dict[str, Content]) -> dict[str, A
     """The manifest of the receipts. It adds the files that only they can give to `contents`."""
     output, counts = results.plan.output, results.counts
     keys = [[(work, chunk) for chunk in range(results.chunk_counts.get(work, 0))] for work in range(len(output.work))]
+    keys = keys or [[key] for key in sorted(results.input_checksums)]  # a Ray Dataset's chunks are not planned
     if unfinished := sum(not chunks or not all(key in results.input_checksums for key in chunks) for chunks in keys):
         message = f"{amount(unfinished, 'part')} of the input did not reach {output.folder}. Run the job again."
         raise OutputError(message, temporary=True)
@@ -289,9 +290,10 @@ def _new_manifest(results: Results, contents: dict[str, Content]) -> dict[str, A
     notices = sorted(results.notices.items())
     places = locate(output.inputs, [notice.example_id for _, notice in notices])
     input_checksums = [[results.input_checksums[key] for key in chunks] for chunks in keys]
-    account = counts.to_json() | {
-        "sources": {name: results.sources[name].to_json() for name in output.header["sources"]}
-    }
+    by_source = {name: Counts() for name in output.header["sources"]}
+    for source in output.inputs.sources:
+        by_source[source.merged_as or source.name].add(results.sources[source.name])
+    account = counts.to_json() | {"sources": {name: of_source.to_json() for name, of_source in by_source.items()}}
     sums = (
         results.file_checksums[name, number] % 2**64
         for name, file_sets in output.inputs.file_sets.items()

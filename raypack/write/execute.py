@@ -23,9 +23,10 @@ from raypack.job.messages import naming_skipped, nothing_to_write
 from raypack.job.prepare import InputPlan, Job
 from raypack.job.shares import MOST_SHARES, frequent_losses, uneven_split
 from raypack.job.stages import Stage, Task, split_after, stages_of
-from raypack.read import WorkItem, changed_since_listed, check_bad_share, locate
+from raypack.read import Inputs, WorkItem, changed_since_listed, check_bad_share, locate
 from raypack.read.reader import changed_while_running
 from raypack.runners.choose import Runner, open_runner
+from raypack.runners.metrics import dataset_label
 from raypack.runners.progress import progress
 from raypack.select.checksums import difference
 from raypack.shards.folder import Folder, MissingFileError
@@ -33,6 +34,7 @@ from raypack.store.manifest import DEDUP, MANIFEST, PROGRESS
 from raypack.write.commit import Results, claim_folder, mark_stopped, release_folder
 from raypack.write.dedup import found_duplicates
 from raypack.write.plan import NO_CHUNKS, Plan
+from raypack.write.reporting import reporting
 from raypack.write.staging import Receipt, WritePermit, encode_chunk, read_receipts, receipt_name
 
 log = logging.getLogger(__name__)
@@ -72,7 +74,7 @@ def execute(job: Job, input_plan: InputPlan, plans: list[Plan]) -> list[Results]
             raise
         _check_for_changed_inputs(runner, job, input_plan, results)
     try:
-        _check_account(job, input_plan, results)
+        check_account(job, input_plan.inputs, results)
     except FindingError:
         mark_stopped(results)
         raise
@@ -203,13 +205,14 @@ def _make_chunks(runner: Runner, job: Job, work: list[WorkItem], tasks: list[Tas
     if writing := next((result for result in results if result.plan.write), None):
         runner.require_visible({f"output.path {writing.permit.folder}": writing.permit.check})
     comparisons = [_RowComparison(result.plan) for result in results]
+    name = dataset_label(job.config.output.path)
     with (
         contextlib.closing(runner.results(tasks, stages)) as receipts,
-        progress(sum(item.stored_bytes for item in work), results[0].stored_bytes) as advance,
+        reporting(name, sum(item.stored_bytes for item in work), results[0].stored_bytes) as report,
     ):
         for receipt in receipts:
             results[receipt.held_out].add(comparisons[receipt.held_out].compare(receipt))
-            advance(receipt.stored_bytes, sum(tokens.tokens_written for tokens in receipt.counts.fields.values()))
+            report(receipt)
     for comparison in comparisons:
         comparison.finish()
 
@@ -296,14 +299,14 @@ def _check_for_changed_inputs(runner: GetRunner, job: Job, input_plan: InputPlan
                 raise changed_while_running(changed[key[0]].name)
 
 
-def _check_account(job: Job, input_plan: InputPlan, results: list[Results]) -> None:
+def check_account(job: Job, inputs: Inputs, results: list[Results]) -> None:
     main, counts = results[0], results[0].counts
     if main.plan.manifest is None:
         with naming_skipped(main.bad_records):
             for name, source in job.config.sources.items():
                 check_bad_share(main.sources[name], source, name)
         notices = {kind: notice for kind, notice in main.notices.items() if kind in MOST_SHARES}
-        places = locate(input_plan.inputs, [notice.example_id for notice in notices.values()])
+        places = locate(inputs, [notice.example_id for notice in notices.values()])
         messages = {kind: f"{place}: {notices[kind].message}" for kind, place in zip(notices, places, strict=True)}
         found = uneven_split(counts, job.config)
         for source_counts in main.sources.values():

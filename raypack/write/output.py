@@ -99,7 +99,7 @@ def outputs_of(job: Job, plan: InputPlan) -> list[Output]:
         "commit": 1,
         "engine": ", ".join(dict.fromkeys(tokenizer.engine for tokenizer in tokenizers.values())) or None,
         "tokenizers": {key: tokenizer.describe() for key, tokenizer in tokenizers.items()},
-        "sources": list(config.sources),
+        "sources": list(dict.fromkeys(source.merged_as or source.name for source in plan.inputs.sources)),
         "corrections": corrections(job, plan.inputs),
     }
     saved = {

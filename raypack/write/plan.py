@@ -112,7 +112,9 @@ def plan_append(output: Output, found: Found) -> Plan:
     number, staged = output.header["commit"], found.staged
     if not output.work or found.commit.header["commit"] >= number:
         return Plan(output, found, {}, manifest=found.commit.header, commits=False)
-    is_same_job = staged and staged.header.get("commit") == number and not output.differences(staged.header, staged.inputs)
+    is_same_job = (
+        staged and staged.header.get("commit") == number and not output.differences(staged.header, staged.inputs)
+    )
     if staged and (not is_same_job or _touched(output, staged.inputs)):
         found = replace(found, staged=None)
     return replace(_resume(output, found, overwrite=False), appends=True)

@@ -25,21 +25,27 @@ BATCH_ROWS = 1024
 @contextlib.contextmanager
 def as_input(config: Config, records: Any) -> Iterator[tuple[Config, Inputs]]:
     """The config as the manifest shows it, and its input. The files lie beside the output, which every node sees."""
-    if len(config.sources) > 1:
-        raise ConfigError("records take the place of one source, and input lists several.")
+    shown = with_paths(config, LABEL)
     folder = Folder(str(config.output.path)).sibling(f"-records-{uuid.uuid4().hex[:8]}")
     with files.cleaning_up(lambda: folder.remove_subfolder("")):
         tables = _tables(records)
         labels = _save_dicts(folder, _dicts(records)) if tables is None else _save_tables(folder, tables)
-        inputs = list_inputs(_reading(config, list(labels)))
+        inputs = list_inputs(with_paths(config, list(labels)))
         labelled = [file._replace(label=label) for file, label in zip(inputs.files, labels.values(), strict=True)]
-        yield _reading(config, LABEL), replace(inputs, files=labelled)
+        yield shown, replace(inputs, files=labelled)
 
 
-def _reading(config: Config, paths: str | list[str]) -> Config:
+def is_ray_dataset(records: Any) -> bool:
+    return _is_a(records, "ray.data", "Dataset")
+
+
+def with_paths(config: Config, paths: str | list[str]) -> Config:
+    """The config with these in place of whatever its only source reads."""
+    if len(config.sources) > 1:
+        raise ConfigError("records take the place of one source, and input lists several.")
     source = next(iter(config.sources.values()), SourceConfig())
     kept = source.model_dump(
-        exclude={"paths", "aligned", "dataset", "source", "format", "encoding"}, exclude_unset=True
+        exclude={"paths", "aligned", "dataset", "ray", "source", "format", "encoding"}, exclude_unset=True
     )
     return config.model_copy(update={"input": SourceConfig(paths=paths, **kept)})
 
@@ -50,10 +56,6 @@ def _is_a(records: Any, module: str, name: str) -> bool:
 
 def _tables(records: Any) -> Iterable[pa.Table | pa.RecordBatch] | None:
     """None where the records are better taken one by one."""
-    if _is_a(records, "ray.data", "Dataset"):
-        ordered = records.copy(records, _deep_copy=True)
-        ordered.context.execution_options.preserve_order = True
-        return ordered.iter_batches(batch_size=None, batch_format="pyarrow")
     if _is_a(records, "datasets", "Dataset"):
         # A transform, and features that are decoded from JSON text, show only in the records that it gives.
         plain = records.format["type"] != "custom" and "Json" not in repr(records.features)

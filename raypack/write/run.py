@@ -28,7 +28,7 @@ from raypack.write.commit import commit
 from raypack.write.execute import execute
 from raypack.write.output import VALIDATION_SUFFIX, asks_for_the_same_rows, folders_of, outputs_of
 from raypack.write.plan import Plan, make_plans
-from raypack.write.records import as_input
+from raypack.write.records import LABEL, as_input, is_ray_dataset, with_paths
 from raypack.write.survey import Found, earlier_tokenizers, survey, survey_unused_validation
 
 log = logging.getLogger(__name__)
@@ -46,10 +46,28 @@ def run(config: Config, *, records: Any = None, overwrite: bool = False, append:
     check_output_path(config)
     if append and (overwrite or records is not None):
         raise ConfigError("append adds the input's new files, so it goes with neither overwrite nor records.")
+    if is_ray_dataset(records) or (records is None and not append and config.reads_ray):
+        return _run_from_ray(config, records, overwrite)
     if records is None:
         return _run(config, None, overwrite, append)
     with as_input(config, records) as (config, inputs):
         return _run(config, inputs, overwrite, append)
+
+
+def _run_from_ray(config: Config, records: Any, overwrite: bool) -> dict[str, Any]:
+    from raypack.runners.ray.blocks import records_of, refuse_whole_input_settings
+    from raypack.runners.ray.session import quiet_ray
+    from raypack.write.from_ray import write_ray_dataset
+
+    refuse_whole_input_settings(config)
+    with quiet_ray(), locked_folders(config):
+        if records is None:
+            manifest = write_ray_dataset(config, records_of(config), overwrite)
+        else:
+            manifest = write_ray_dataset(with_paths(config, LABEL), records, overwrite)
+    for line in finding_lines(manifest):
+        log.info("%s", line)
+    return manifest
 
 
 def _run(config: Config, inputs: Inputs | None, overwrite: bool, append: bool) -> dict[str, Any]:

@@ -121,7 +121,7 @@ class WritePermit:
                 temporary=self.appends,
             )
 
-    def write(self, rows: RowTable, shape: Shape) -> Receipt:
+    def write(self, rows: RowTable, shape: Shape, resumable: bool = True) -> Receipt:
         started = time.perf_counter()
         receipt, parts = encode_chunk(rows, shape)
         self.check()
@@ -130,5 +130,6 @@ class WritePermit:
         elif receipt.shard and fault(self.folder, receipt.shard):  # otherwise the dataset has this very shard
             self.folder.write(staged_name(receipt.shard.path), *parts)
         receipt.seconds["write"] = time.perf_counter() - started
-        self.folder.write_json(receipt_name(receipt.key), receipt.to_json())
+        if resumable:
+            self.folder.write_json(receipt_name(receipt.key), receipt.to_json())
         return receipt

@@ -92,7 +92,9 @@ def test_a_state_resumes_with_a_further_list_and_a_mixture_tells_its_sources_apa
     resumed.load_state_dict(state)
     for was, now in zip(whole[5:], resumed, strict=True):
         rows = zip(rows_of(was), was["source_ids"].tolist(), strict=True)
-        assert rows_of(now) == [[own for own in row if (own[0] != 3 if source else own[0] >= 100)] for row, source in rows]
+        assert rows_of(now) == [
+            [own for own in row if (own[0] != 3 if source else own[0] >= 100)] for row, source in rows
+        ]
     for exclude, words in [
         ({"web": [5, 150]}, "no example with the id 150"),
         ({"web": [-1]}, "no example with the id -1"),

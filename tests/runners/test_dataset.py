@@ -1,4 +1,5 @@
 import gc
+import json
 
 import numpy as np
 import pytest
@@ -112,3 +113,55 @@ class TestActors:
         output = {"path": str(tmp_path / "out"), "form": "tensors"}
         with pytest.raises(ClusterError, match="torch finds no CUDA device"):
             run(ids_job(tmp_path, EXAMPLES, transform={"device": "cuda"}, output=output, runner="ray"))
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_each_pass_draws_new_dropout_and_a_written_datasets_rows_have_ids(tmp_path, written):
+    settings = ids_job(tmp_path, EXAMPLES) | {"transform": {"dropout": 0.5, "dropout_token": 0, "device": "cpu"}}
+    rows = run(settings)["counts"]["rows"]
+    ds = raypack.dataset(tmp_path / "out" if written else raypack.Config(**settings))
+    first, second = (next(iter(list(ds.iter_torch_batches(batch_size=rows)))) for _ in range(2))
+    assert first["input_ids"].tolist() == second["input_ids"].tolist()
+    assert first["noised_input_ids"].tolist() != second["noised_input_ids"].tolist()
+    expected = next(iter(raypack.Loader(tmp_path / "out", global_batch_size=rows, device="cpu")))
+    assert sorted(first["noised_input_ids"].tolist()) == sorted(expected["noised_input_ids"].tolist())
+    assert not written or first["row_id"].tolist() == list(range(rows))
+
+
+@pytest.mark.long
+def test_ray_train_resumes_a_written_dataset_mid_epoch_and_refuses_raw_text(tmp_path):
+    import ray.train
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    settings = ids_job(tmp_path, EXAMPLES)
+    rows = run(settings)["counts"]["rows"]
+
+    def loop():
+        saved = tmp_path / "state.json"
+        shard = ray.train.get_dataset_shard("train", json.loads(saved.read_text()) if saved.exists() else None)
+        try:
+            for step, batch in enumerate(shard.iter_batches(batch_size=8)):
+                with open(tmp_path / "seen", "a") as file:
+                    print(*batch["row_id"], file=file)
+                if step == 2 and not saved.exists():
+                    saved.write_text(json.dumps(shard.state_dict()))
+                    raise RuntimeError("The worker fails once.")
+        except raypack.RaypackError as error:
+            (tmp_path / "refusal").write_text(str(error))
+
+    def fit(source, failures):
+        checkpointing = {"train": ray.train.DatasetCheckpointConfig(id_column="row_id")}
+        DataParallelTrainer(
+            loop,
+            datasets={"train": raypack.dataset(source, form="compact")},
+            dataset_config=ray.train.DataConfig(dataset_checkpoint_configs=checkpointing),
+            scaling_config=ray.train.ScalingConfig(num_workers=1, resources_per_worker={"CPU": 0.1}),
+            run_config=ray.train.RunConfig(
+                storage_path=str(tmp_path), failure_config=ray.train.FailureConfig(failures)
+            ),
+        ).fit()
+
+    fit(raypack.Config(**settings), 0)
+    assert "would repeat them" in (tmp_path / "refusal").read_text()
+    fit(tmp_path / "out", 1)
+    assert sorted(map(int, (tmp_path / "seen").read_text().split())) == list(range(rows))

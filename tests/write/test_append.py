@@ -220,3 +220,26 @@ def test_sources_keep_their_rows_through_commits_mixtures_and_repacking():
         20,
         21,
     ]
+
+
+def test_merged_datasets_keep_their_sources_names():
+    for day in range(2):
+        arrive(f"web/{day}.jsonl", [10 + day])
+        arrive(f"code/{day}.jsonl", [20 + day])
+        sources = [{"name": name, "paths": f"in/{name}/{day}.jsonl"} for name in ("web", "code")]
+        run(JOB | {"input": sources, "output": {"path": f"day-{day}"}})
+    padded = {"layout": {"mode": "pad", "length": 8}}
+    manifest = run(padded | {"input": [{"dataset": "day-0"}, {"dataset": "day-1"}], "output": {"path": "merged"}})
+    assert {name: counts["rows"] for name, counts in manifest["counts"]["sources"].items()} == {"web": 2, "code": 2}
+    run(padded | {"input": {"dataset": "merged", "source": "code"}, "output": {"path": "code"}})
+    for data in (raypack.Mixture(sources={"code": {"path": "merged", "source": "code"}}), "code"):
+        batch = next(iter(raypack.Loader(data, global_batch_size=2, evaluate=True)))
+        assert batch["input_ids"][:, 0].tolist() == [20, 21]
+        assert [Path(found["file"]).name for found in raypack.locate(data, batch["example_ids"])] == [
+            "0.jsonl",
+            "1.jsonl",
+        ]
+    assert {found["source"] for found in raypack.locate("merged", list(examples_of(stored_rows(Path("merged")))))} == {
+        "web",
+        "code",
+    }

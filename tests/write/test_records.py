@@ -45,13 +45,6 @@ def test_records_give_the_examples_and_account_of_a_file(job, kind, tmp_path, gp
     assert run(job, records=given(kind))["shards"] == manifest["shards"]
 
 
-def test_a_ray_dataset_on_ray(cluster, job, tmp_path, gpt2):
-    import ray.data
-
-    manifest = run(job | {"runner": "ray"}, records=ray.data.from_items(RECORDS, override_num_blocks=5))
-    assert_as_from_a_file(manifest, tmp_path, gpt2)
-
-
 @pytest.mark.parametrize("make", [list, pa.Table.from_pylist])
 def test_other_records_never_pass_for_the_same(job, make, tmp_path):
     run(job, records=make([{"text": "one"}]))

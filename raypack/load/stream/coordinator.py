@@ -19,6 +19,7 @@ from raypack.job.shares import StreamFindings
 from raypack.job.stages import Stage, Task, cut_chunks, stages_of
 from raypack.order.interleaving import ChunkPosition, Strand, length_of, next_strand, strands_of, time_at
 from raypack.read import Chunk, WorkItem, check_bad_share
+from raypack.runners.metrics import dataset_label
 from raypack.runners.ray.envelope import unwrap
 from raypack.runners.ray.internals import block_references
 from raypack.runners.ray.resources import on_working_nodes, task_options
@@ -86,11 +87,14 @@ class Coordinator:
     A window follows from its request alone, so a restart loses only time and the references given out.
     """
 
-    def __init__(self, job: Job, work: list[WorkItem], seed: int, shuffle: bool, consumers: int) -> None:
-        self._job, self._work, self._seed, self._shuffle = job, work, seed, shuffle
+    def __init__(self, resolved: list[Any], seed: int, shuffle: bool, consumers: int) -> None:
+        """`resolved` holds one reference, to the job and its work items."""
+        job_and_work: tuple[Job, list[WorkItem]] = ray.get(resolved[0])
+        self._job, self._work = job_and_work
+        self._seed, self._shuffle = seed, shuffle
         self._latest: list[int | None] = [None] * consumers  # the epoch that each last asked for
         self._waiting: dict[Request, tuple[Window, set[int]]] = {}
-        self._findings = StreamFindings(job.config.allow)
+        self._findings = StreamFindings(self._job.config.allow)
         self._streams: dict[Request, Iterator[Window]] = {}
 
     def tokenizers(self) -> dict[str, Tokenizer]:
@@ -134,6 +138,7 @@ class Coordinator:
         stages = [Stage("cut", cut_windows), *stages_of(job, on_actors, self._seed, request.epoch)[1:]]
         ds = from_items([StreamTask(strands, marks)], stages, task_options(beside_trainers=True), cut_apart=True)
         ds.context.execution_options.preserve_order = True
+        ds.set_name(dataset_label(job.config.output.path))
 
         accounts, chunks = {name: Counts() for name in job.config.sources}, []
         for block in block_references(ds):

@@ -58,6 +58,7 @@ class OpenedStream(NamedTuple):
     """The description of an opened stream, which rank 0 sends to the other ranks."""
 
     coordinator: Any
+    resolved: Any  # the reference that keeps the job in Ray's object store, for a coordinator that restarts
     shape: Shape
     vocab_size: int | None
     identity: str  # of the settings, the tokenizers and the input's sizes
@@ -97,7 +98,7 @@ class StreamFeed:
         if consumers > 1:
             from ray.train.collective import broadcast_from_rank_zero
 
-            opened = broadcast_from_rank_zero(opened)
+            opened = ray.get(broadcast_from_rank_zero([ray.put(opened)])[0])  # a broadcast holds only a kilobyte
         if isinstance(opened, RaypackError):
             raise opened
         self._opened: OpenedStream = opened
@@ -119,7 +120,9 @@ class StreamFeed:
         if not total_cpus():
             ask_for_workers()
         actor = Coordinator.options(**small_task())  # type: ignore[attr-defined]
-        coordinator = actor.remote(job, plan.work, settings.seed, not settings.evaluate, consumers)
+        # Inside a list, the reference is passed as it is. Ray warns of a restartable actor with large arguments.
+        resolved = ray.put((job, plan.work))
+        coordinator = actor.remote([resolved], settings.seed, not settings.evaluate, consumers)
         vocab_size = max((tokenizer.vocab_size for tokenizer in tokenizers.values()), default=None)
         parts = fingerprint_parts(job, plan)
         repeats = {name: source.repeat for name, source in job.config.sources.items()}
@@ -127,6 +130,7 @@ class StreamFeed:
         versions = digest([file.version for file in plan.inputs.files if file.version])
         return OpenedStream(
             coordinator,
+            resolved,
             job.shape,
             vocab_size,
             *identities,

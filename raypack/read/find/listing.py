@@ -143,8 +143,15 @@ def _settings_of(name: str, source: SourceConfig, columns: tuple[str, ...], conf
 
 
 def _check(name: str, source: SourceConfig) -> None:
+    if source.ray is not None:
+        raise ConfigError(
+            f"{name}.ray gives records that cannot be listed or read again, which this needs. Write the dataset with "
+            "`raypack run`, and go on from that."
+        )
     if source.paths is None and source.aligned is None:
-        raise ConfigError(f"{name}: give either paths or aligned or dataset.")
+        raise ConfigError(f"{name}: give either paths or aligned or dataset or ray.")
+    if source.id_column is not None:
+        raise ConfigError(f"{name}.id_column is for a Ray Dataset. Make the column a field with kind: value.")
     if source.encoding != "auto":
         try:
             "a".encode(source.encoding)

@@ -1,50 +1,81 @@
-"""`raypack.dataset`: the rows as a lazy Ray Dataset."""
+"""`raypack.dataset`: the rows of a job, or of a written dataset, as a lazy Ray Dataset."""
 
+import os
 import uuid
 from collections.abc import Iterator
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
-from ray.data import Dataset
+import ray.data
+from ray.data import DataContext, Dataset, Datasource, ReadTask
+from ray.data.block import BlockMetadata
 
 from raypack.config import Config
-from raypack.core.chunk import Origin, Records
+from raypack.core.compact import as_compact
 from raypack.core.field import Shape
+from raypack.core.ragged import offsets_of
 from raypack.errors import ConfigError
 from raypack.job.messages import refuse_dedup
-from raypack.job.prepare import Job, Selections, prepare, resolve_job
+from raypack.job.prepare import prepare
 from raypack.job.shares import StreamFindings
 from raypack.job.stages import Task, chunk_name, split_after, stages_of
-from raypack.read import records_from_table
-from raypack.read.limits import PLACE_BITS
 from raypack.runners.choose import input_checks
+from raypack.runners.metrics import dataset_label
+from raypack.runners.ray.blocks import read_blocks, records_of, resolve_with_blocks
 from raypack.runners.ray.connect import connect
-from raypack.runners.ray.envelope import unwrap, wrap
-from raypack.runners.ray.internals import current_data_task
+from raypack.runners.ray.envelope import unwrap
+from raypack.runners.ray.internals import current_pass
 from raypack.runners.ray.rectangles import for_ray
 from raypack.runners.ray.resources import task_options
-from raypack.runners.ray.runner import chained, from_tasks, map_chunks
+from raypack.runners.ray.runner import chained, follow_cpus, from_tasks, map_chunks
 from raypack.runners.ray.tries import counted_try
 from raypack.runners.ray.visibility import require_on_every_node
+from raypack.shards.folder import Folder
+from raypack.shards.reader import ShardReader
+from raypack.shards.shard import Shard
+from raypack.store.manifest import StoredDataset
 
 BLOCK_BYTES = 8 * 2**20  # small enough that chunks leave the cutting stage one by one
-SAMPLE_RECORDS = 1000
+ROW_ID = "row_id"
 _findings: dict[str, StreamFindings] = {}  # of this worker, for each Dataset
 
 
 def dataset(
-    config: Config, *, records: Dataset | None = None, form: Literal["tensors", "compact"] = "tensors"
+    config: Config | str | os.PathLike[str],
+    *,
+    records: Dataset | None = None,
+    form: Literal["tensors", "compact"] = "tensors",
 ) -> Dataset:
-    """Gives a job's rows as a lazy Ray Dataset. When bucketed, a row of the Dataset is one whole batch.
+    """Gives a job's rows, or those of a written dataset's folder, as a lazy Ray Dataset.
 
-    `records` is any Ray Dataset, in place of `input`. Each of its blocks is then a chunk.
+    When bucketed, a row of the Dataset is one whole batch. Each pass draws new dropout and masks. A written dataset's
+    rows have a unique `row_id`. `records` is any Ray Dataset, in place of a job's `input`.
     """
     if form not in ("tensors", "compact"):
         raise ConfigError(f"form: expected 'tensors' or 'compact'; got {form!r}")
-    tensors = form == "tensors"
+    if not isinstance(config, str | os.PathLike):
+        return _from_job(config, records, form == "tensors")
+    if records is not None:
+        raise ConfigError("records go with a job's Config, and not with a written dataset.")
+    stored = StoredDataset(config)
+    stored.require_shards()
+    connect(hidden=False)
+    source = WrittenRows(stored, form == "tensors")
+    options = task_options(beside_trainers=True)
+    rows = ray.data.read_datasource(source, override_num_blocks=max(len(stored.shards), 1), **options)
+    follow_cpus(rows, f"Read{source.get_name()}", 1)
+    rows.context.execution_options.preserve_order = True
+    rows.set_name(dataset_label(stored.folder.location))
+    return rows
+
+
+def _from_job(config: Config, records: Dataset | None, tensors: bool) -> Dataset:
     refuse_dedup(config, "raypack.dataset")
+    if records is None and isinstance(config, Config) and config.reads_ray:
+        connect(hidden=False)
+        records = records_of(config)
     if records is None:
         job, plan = prepare(config)
         connect(hidden=False)
@@ -54,45 +85,65 @@ def dataset(
         ds.context.target_max_block_size = BLOCK_BYTES
         ds.context.execution_options.preserve_order = True
     else:
-        job = resolve_job(config, partial(_sample, records))
-        options = task_options(beside_trainers=True)
-        ds = map_chunks(records, _read, "read", fn_args=[job], batch_size=None, **options)
-        ds.context.raise_original_map_exception = True
-        ds = chained(ds, split_after(stages_of(job, tensors), "read")[1], options, lazy=True)
-    most_segments = job.config.layout.max_segments or min(field.length for field in job.shape.fields)
-    return map_chunks(
-        ds,
-        _open,
-        "open",
-        fn_args=[job.shape, most_segments if tensors else None, job.config.allow, uuid.uuid4().hex],
-        **options,
-    )
+        job, options = resolve_with_blocks(config, records), task_options(beside_trainers=True)
+        ds = chained(read_blocks(records, job, options), split_after(stages_of(job, tensors), "read")[1], options, True)
+    most_segments = _most_segments(job.config.layout.max_segments, job.shape) if tensors else None
+    ds = map_chunks(ds, _open, "open", fn_args=[job.shape, most_segments, config.allow, uuid.uuid4().hex], **options)
+    ds.set_name(dataset_label(config.output.path))
+    return ds
 
 
-def _sample(records: Dataset, selections: Selections) -> Iterator[Records]:
-    for table in records.limit(SAMPLE_RECORDS).iter_batches(batch_size=None, batch_format="pyarrow"):
-        yield records_from_table(table, next(iter(selections.values())), Origin(), np.arange(len(table)))
-
-
-def _read(table: pa.Table, job: Job) -> Iterator[pa.Table]:
-    """A block of the user's as a chunk. Its ids follow its task's number, so they sort as the blocks do."""
-    if not len(table):
-        return
-    task, notes = current_data_task()
-    block, first = notes.get("raypack", (0, 0))  # a task may hold several blocks
-    notes["raypack"] = block + 1, first + len(table)
-    skip = any(source.on_bad_record == "skip" for source in job.config.sources.values())
-    origin = Origin(key=(task, block), skip_bad=skip)
-    ids = (task << PLACE_BITS) + first + np.arange(len(table))
-    with counted_try("read", f"Block {task}-{block} of the records"):
-        yield wrap(records_from_table(table, next(iter(job.selections.values())), origin, ids))
+def _most_segments(limit: int | None, shape: Shape) -> int:
+    return limit or min(field.length for field in shape.fields)
 
 
 def _open(
     batch: pa.Table, shape: Shape, most_segments: int | None, allow: tuple[str, ...], name: str
 ) -> Iterator[pa.Table]:
+    if DataContext.get_current().checkpoint_config:
+        raise ConfigError(
+            "Ray cannot resume rows that are made as they are read, and would repeat them. Write the dataset with "
+            f'raypack.run, and give raypack.dataset its folder and DatasetCheckpointConfig(id_column="{ROW_ID}").'
+        )
     for rows in unwrap(batch):
         with counted_try("open", chunk_name(rows)):
             _findings.setdefault(name, StreamFindings(allow)).add(rows.origin)
             if len(rows.table) and not rows.origin.held_out:
                 yield from for_ray(rows.table, shape, most_segments)
+
+
+class WrittenRows(Datasource):
+    """A written dataset for Ray Data, with a task for each shard. Ray resumes only what a Datasource has read."""
+
+    def __init__(self, stored: StoredDataset, tensors: bool) -> None:
+        super().__init__()
+        most_segments = _most_segments(stored.header["config"]["layout"].get("max_segments"), stored.shape)
+        self._read = partial(_read_shard, stored.folder, stored.shape, stored.seed, most_segments if tensors else None)
+        self._shards = list(stored.shards)
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ReadTask]:
+        first_ids = offsets_of([shard.units for shard in self._shards]).tolist()
+        return [
+            ReadTask(partial(self._read, shard, first_id), BlockMetadata(shard.units, shard.bytes, None, None))
+            for shard, first_id in zip(self._shards, first_ids, strict=False)
+        ]
+
+
+def _read_shard(
+    folder: Folder, shape: Shape, seed: int, most_segments: int | None, shard: Shard, first_id: int
+) -> Iterator[pa.Table]:
+    checkpointing = DataContext.get_current().checkpoint_config
+    if checkpointing and checkpointing.id_column != ROW_ID:
+        raise ConfigError(f'Give DatasetCheckpointConfig id_column="{ROW_ID}", and let it generate no column.')
+    table = as_compact(ShardReader(folder, shard).read(), shape).combine_chunks()
+    if most_segments is not None:
+        from raypack.transform.tensors import Transform  # brings in torch
+
+        noised = {field.column("noised_input_ids") for field in shape.fields} & set(table.column_names)
+        table = Transform(shape, seed, "cpu").table(table.drop_columns(list(noised)), current_pass())
+    for rows in for_ray(table, shape, most_segments):
+        yield rows.append_column(ROW_ID, pa.array(first_id + np.arange(len(rows))))
+        first_id += len(rows)

@@ -19,6 +19,13 @@ def current_data_task() -> tuple[int, dict[str, Any]]:
     return task.task_idx, task.kwargs
 
 
+def current_pass() -> int:
+    """In a Ray Data task: how often its Dataset has been read to the end. Ray Train restores that at a resume."""
+    from ray.data import DataContext
+
+    return DataContext.get_current()._execution_idx
+
+
 def block_references(dataset: Any) -> Iterator[Any]:
     """Runs a Ray Dataset, and gives its blocks without fetching them."""
     for bundle in dataset.iter_internal_ref_bundles():

@@ -109,12 +109,13 @@ def gpus_beside_trainers() -> float:
     return ray.cluster_resources().get("GPU", 0) - held
 
 
-def warn_if_no_cpu_is_free() -> None:
-    """Others' work may end, or an autoscaler may add a node, so this is no error."""
+def wait_for_a_cpu() -> None:
+    """Others' work may end, or an autoscaler may add a node. Until then, no actor of this job should hold a GPU."""
     deadline = time.monotonic() + RELEASE_SECONDS
     while ray.available_resources().get("CPU", 0) < 1:
         if time.monotonic() >= deadline:
             log.warning("Waiting for a CPU: none of the cluster's %d is free.", total_cpus())
+            ray.get(ray.remote(num_cpus=1)(lambda: None).remote())  # an autoscaler sees this as demand
             return
         time.sleep(0.1)
 

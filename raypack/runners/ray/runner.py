@@ -8,6 +8,7 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, count, pairwise
 from typing import Any
@@ -22,7 +23,7 @@ from raypack.job.stages import Stage, Task, ToTensors, chunk_name
 from raypack.runners.local import in_process
 from raypack.runners.ray import resources
 from raypack.runners.ray.envelope import apply_stage, as_item, unwrap, wrap
-from raypack.runners.ray.internals import limit_running_tasks, without_resource_budget
+from raypack.runners.ray.internals import current_pass, limit_running_tasks, without_resource_budget
 from raypack.runners.ray.resources import Actors, gpus_beside_trainers, no_gpu
 from raypack.runners.ray.tries import journal
 from raypack.runners.ray.visibility import require_on_every_node
@@ -46,18 +47,21 @@ _SHARES = "raypack.cpus_each"
 class RayRunner:
     """The runner that does the work on Ray Data."""
 
+    def __init__(self, name: str = "raypack") -> None:
+        self._name = name
+
     def require_visible(self, checks: Mapping[str, Callable[[], object]]) -> None:
         require_on_every_node(checks)
 
     def results(self, tasks: Sequence[Any], stages: list[Stage]) -> Generator[Any, None, None]:
         options = resources.task_options(beside_trainers=False)
-        resources.warn_if_no_cpu_is_free()
+        resources.wait_for_a_cpu()
         cpus = max(resources.total_cpus(), 1)
         chunks = [task.work.estimated_chunks if isinstance(task, Task) else 1 for task in tasks]
         # An archive that is a large share of the input would leave one CPU working alone, so its chunks are spread.
         spread = _has_archives(tasks) and max(chunks) > max(sum(chunks) // (4 * cpus), 1)
         if spread or any(isinstance(stage.function, ToTensors) for stage in stages):
-            yield from _results_of(from_tasks(tasks, stages, options))
+            yield from results_of(from_tasks(tasks, stages, options), self._name)
             return
         # Ray Data sends the next task up to 0.1 s after one ends. Tasks that leave nothing in the object store can
         # wait in Ray's own queue instead.
@@ -72,13 +76,15 @@ class RayRunner:
                     _items(part), partial(make_runs, stages), "->".join(own.name for own in stages), **options
                 )
                 without_resource_budget(ds)
-                started.append(running.enter_context(contextlib.closing(_results_of(ds))))
+                started.append(running.enter_context(contextlib.closing(results_of(ds, self._name))))
                 yield from next(started[-1])
             for results in chain.from_iterable(started):
                 yield from results
 
 
-def _results_of(ds: Dataset) -> Generator[Any, None, None]:
+def results_of(ds: Dataset, name: str) -> Generator[Any, None, None]:
+    """Runs a Dataset of envelopes, which Ray's dashboard then shows under that name."""
+    ds.set_name(name)
     for batch in ds.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         yield from unwrap(batch)
 
@@ -138,10 +144,10 @@ def _as_actors(ds: Dataset, transform: ToTensors, lazy: bool, chunks: int | None
     actor = LateGpuActor if late else TransformActor
     if pool.most:
         # Ray adds actors while each has about two tasks.
-        _follow_cpus(ds, actor.__name__, resources.CPUS_PER_ACTOR // 2)
+        follow_cpus(ds, f"({actor.__name__})", resources.CPUS_PER_ACTOR // 2)
     return ds.map_batches(
         actor,
-        fn_constructor_args=[transform, pool] if late else [transform],
+        fn_constructor_args=[transform, pool] if late else [transform, lazy],
         compute=ActorPoolStrategy(min_size=pool.count, max_size=pool.most or pool.count),
         num_cpus=0,
         num_gpus=0 if late else pool.gpus,
@@ -162,13 +168,16 @@ def map_chunks(ds: Dataset, function: Callable[..., Any], name: str, cpus_each: 
         options["compute"] = TaskPoolStrategy(size=MOST_TASKS)  # without a size, they would fuse with the actors
     ds = ds.map_batches(apply, **_CHUNK_BY_CHUNK | options)
     if options["num_cpus"] == 0:
-        _follow_cpus(ds, name, cpus_each)
+        follow_cpus(ds, f"({name})", cpus_each)
     return ds
 
 
-def _follow_cpus(ds: Dataset, name: str, cpus_each: int) -> None:
-    """Limits a stage's tasks by the CPUs that the cluster has at each moment. Ray's own limit is fixed at the start."""
-    shares, cpus = ds.context.get_config(_SHARES, {}) | {f"({name})": cpus_each}, resources.CpuCount()
+def follow_cpus(ds: Dataset, name: str, cpus_each: int) -> None:
+    """Limits the tasks of the operator that has `name` in its name by the CPUs that the cluster has at each moment.
+
+    Ray's own limit is fixed at the start.
+    """
+    shares, cpus = ds.context.get_config(_SHARES, {}) | {name: cpus_each}, resources.CpuCount()
 
     def limit(operator: str) -> int | None:
         each = min((each for stage, each in shares.items() if stage in operator), default=None)
@@ -225,25 +234,27 @@ def make_runs(stages: list[Stage], batch: pa.Table) -> Iterator[pa.Table]:
 
 
 class TransformActor:
-    """A Ray actor that runs the transform stage on its own device."""
+    """A Ray actor that runs the transform stage on its own device. With `redraws`, each pass is another epoch."""
 
-    def __init__(self, transform: ToTensors) -> None:
+    def __init__(self, transform: ToTensors, redraws: bool = True) -> None:
         import torch
 
         on_gpu = bool(ray.get_gpu_ids()) and torch.cuda.is_available()
-        self._stage = Stage("transform", transform.on("cuda") if on_gpu else transform)
+        self._transform, self._redraws = transform.on("cuda") if on_gpu else transform, redraws
         self._lacks_cuda = transform.settings.device == "cuda" and not on_gpu
 
     def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
-        yield from self.apply(batch)
+        yield from self.apply(batch, current_pass() if self._redraws else self._transform.epoch)
 
-    def apply(self, batch: pa.Table) -> list[pa.Table]:
+    def apply(self, batch: pa.Table, epoch: int) -> list[pa.Table]:
         if self._lacks_cuda:  # raised here, where Ray passes it on as it is
             raise ClusterError(
                 "transform.device is cuda, and Ray gave the actor a GPU, but torch finds no CUDA device on that node. "
                 "Install a CUDA build of torch there, or set transform.device to auto or cpu."
             )
-        return list(apply_stage(self._stage, batch))
+        if epoch != self._transform.epoch:
+            self._transform = replace(self._transform, epoch=epoch)
+        return list(apply_stage(Stage("transform", self._transform), batch))
 
 
 class LateGpuActor:
@@ -268,6 +279,6 @@ class LateGpuActor:
         if self._local:
             yield from self._local(batch)
         elif self._remote:
-            yield from ray.get(self._remote.apply.remote(batch))  # type: ignore[attr-defined]
+            yield from ray.get(self._remote.apply.remote(batch, current_pass()))  # type: ignore[attr-defined]
         else:
             raise no_gpu(f"{self._pool.count} x {self._pool.gpus:g} GPU beside the trainers")

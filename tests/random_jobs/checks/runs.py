@@ -15,7 +15,9 @@ def fresh(job, overwrite=False, append=False, **changes):
         name: {key: value for key, value in keys.items() if value not in USUAL_COLUMNS}
         for name, keys in job.settings["fields"].items()
     }
-    return raypack.run(raypack.Config(**job.settings | {"fields": fields} | changes), overwrite=overwrite, append=append)
+    return raypack.run(
+        raypack.Config(**job.settings | {"fields": fields} | changes), overwrite=overwrite, append=append
+    )
 
 
 def over_other_chunks(job):
@@ -45,7 +47,7 @@ def rerun(job):
 
 
 def appended(job):
-    """The second file comes in a commit of its own. With more sources or passes, the ids would rise in another order."""
+    """The second file comes in a commit of its own. More sources or passes would number the examples otherwise."""
     source, *others = job.settings["input"]
     if not others and "repeat" not in source:
         try:
