@@ -46,6 +46,18 @@ class ExportFormat(StrEnum):
     megatron = "megatron"
 
 
+class RunnerName(StrEnum):
+    """The runners, as a job's `runner` key names them."""
+
+    auto = "auto"
+    local = "local"
+    processes = "processes"
+    ray = "ray"
+
+
+RunnerOption = Annotated[RunnerName, typer.Option(help="Where the shards are read.")]
+
+
 def _print_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
@@ -358,6 +370,71 @@ def _inspect_dataset(directory: str, row: int | None, as_json: bool, html: Path 
     else:
         terminal.show_summary(dataset)
         terminal.show_details(dataset)
+
+
+@app.command(epilog="Example: raypack find out/corpus --texts test.jsonl --output exclude.json")
+def find(
+    data: Annotated[
+        str, typer.Argument(metavar="DIR_OR_MIXTURE", help="A dataset's folder, or a mixture's YAML file.")
+    ],
+    text: Annotated[list[str] | None, typer.Option(help="A text to look for. It may be given several times.")] = None,
+    texts: Annotated[str | None, typer.Option(metavar="FILE", help="Texts, one for each line or record.")] = None,
+    column: Annotated[str | None, _column("With --texts: the column that has them.")] = None,
+    field: Annotated[str | None, typer.Option(metavar="NAME", help="Search only this field or value.")] = None,
+    state: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A Loader's state, or a checkpoint: give each hit's steps.")
+    ] = None,
+    key: Annotated[str | None, typer.Option(help="With --state: which state, if the checkpoint has several.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each hit as a line of JSON.")] = False,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a list for Loader(exclude=...).")] = None,
+    runner: RunnerOption = RunnerName.auto,
+) -> None:
+    """Find the examples that hold a text, whatever its case and white space."""
+    from raypack.examine.find.search import find as search
+    from raypack.examine.find.texts import sought_texts
+    from raypack.examine.views.hits import show_hits, summary_lines
+    from raypack.examine.views.terminal import say
+    from raypack.load.exclusion_file import require_replaceable, write_exclusions
+
+    saved = None
+    if state is not None:
+        from raypack.load.checkpoints import read_state
+
+        saved = read_state(state, key)
+    if output:
+        require_replaceable(output)
+    result = search(data, sought_texts(text or [], texts, column), field, saved, runner.value)
+    if output:
+        write_exclusions(output, result.exclusions)
+        logging.getLogger("raypack").info("Wrote %s", output)
+    _print_lines(result.hits) if as_json else show_hits(result)
+    for line in summary_lines(result):
+        logging.getLogger("raypack").info("%s", line) if as_json else say(line)
+
+
+@app.command(epilog="Example: raypack diff out/before out/after --html diff.html")
+def diff(
+    first: Annotated[str, typer.Argument(metavar="A", help="A dataset's folder or URI.")],
+    second: Annotated[str, typer.Argument(metavar="B", help="The dataset to compare it with.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.")] = None,
+    runner: RunnerOption = RunnerName.auto,
+) -> None:
+    """Show how two datasets differ. The status is 1 if their records do, and 2 after an error."""
+    from raypack.examine.diff.compare import compare
+    from raypack.examine.views.differences import show_comparison
+
+    try:
+        comparison = compare(first, second, runner.value)
+        if html:
+            from raypack.examine.views.page import render_comparison
+
+            _write_page(html, render_comparison(comparison))
+    except RaypackError as error:
+        logging.getLogger("raypack").error("Error: %s", error)
+        raise typer.Exit(2) from None
+    _print_lines([comparison.to_json()]) if as_json else show_comparison(comparison)
+    raise typer.Exit(int(comparison.differs))
 
 
 @app.command(epilog="Example: raypack verify out/corpus --model openai-community/gpt2")

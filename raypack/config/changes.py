@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from raypack.config.schema import Config
 from raypack.errors import ConfigError
 
-MOST_CHARACTERS = 60  # of a value in a message
+MOST_CHARACTERS = 100  # of a value in a message
 
 
 class ChangedSetting(NamedTuple):
@@ -16,9 +16,20 @@ class ChangedSetting(NamedTuple):
     before: Any
     after: Any
 
+    @property
+    def shown_values(self) -> list[str]:
+        """Both values as JSON. Long ones are cut down to the part where they begin to differ."""
+        texts = [json.dumps(value, ensure_ascii=False) for value in (self.before, self.after)]
+        is_long = max(map(len, texts)) > MOST_CHARACTERS
+        same = next(
+            (at for at, pair in enumerate(zip(*texts, strict=False)) if pair[0] != pair[1]), min(map(len, texts))
+        )
+        start = max(same - MOST_CHARACTERS // 3, 0) if is_long else 0
+        stop = start + MOST_CHARACTERS
+        return ["…" * bool(start) + text[start:stop] + "…" * (len(text) > stop) for text in texts]
+
     def __str__(self) -> str:
-        before, after = (json.dumps(value, ensure_ascii=False)[:MOST_CHARACTERS] for value in self[1:])
-        return f"{self.key}: {before} there, and {after} here"
+        return "{}: {} there, and {} here".format(self.key, *self.shown_values)
 
 
 def changed_settings(before: Any, after: Any) -> list[ChangedSetting]:

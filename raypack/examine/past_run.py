@@ -86,6 +86,12 @@ class PastRun:
         """It is 0, unless an earlier release saved a state of this run after a change."""
         return 0 if self._lanes else self._changes[0].start.run_step
 
+    @property
+    def missing_sources(self) -> list[str]:
+        """The names of the run's sources that could not be opened."""
+        earlier = () if self._lanes else (source for change in self._changes for source in change.sources)
+        return list(dict.fromkeys(source.name for source in earlier if source.identity not in self._orders))
+
     def _parts(self) -> Iterator[_EpochPart]:
         """In the run's order, without end unless an epoch has no step."""
         ends = [*(later.start.run_step for later in self._changes[1:]), math.inf]

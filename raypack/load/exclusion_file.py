@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 import msgspec
 
@@ -24,8 +25,21 @@ class _ExclusionFile(msgspec.Struct):
     examples: list[ExcludedExample]
 
 
-def encode_exclusions(examples: Iterable[ExcludedExample]) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(_ExclusionFile(list(examples))), indent=1) + b"\n"
+def write_exclusions(path: Path, examples: Iterable[ExcludedExample]) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(_ExclusionFile(list(examples))), indent=1) + b"\n")
+    except OSError as error:
+        raise ConfigError(f"--output: cannot write {path}: {error.strerror}.") from None
+
+
+def require_replaceable(path: Path) -> None:
+    """Only an earlier list may be written over."""
+    try:
+        if path.exists():
+            read_exclusions(path)
+    except ConfigError:
+        raise ConfigError(f"--output: {path} exists, and is not a list from `raypack find`. Name another.") from None
 
 
 def read_exclusions(location: str | os.PathLike[str]) -> list[ExcludedExample]:

@@ -36,11 +36,18 @@ class Runner(Protocol):
         """What the last stage gives, in any order, for each input of the first. Closing it ends the work."""
 
 
-@contextlib.contextmanager
-def open_runner(config: Config, plan: InputPlan, tasks: list[Task]) -> Iterator[Runner]:
-    """The runner for these tasks. Its processes, or a private Ray, end with the block."""
+def open_runner(config: Config, plan: InputPlan, tasks: list[Task]) -> contextlib.AbstractContextManager[Runner]:
+    """The runner for these tasks of a job."""
     locations = [str(config.output.path or "."), *(file.location for file in plan.inputs.files)]
-    name, reason = choose_runner(config, _estimated_bytes(tasks), locations)
+    return start_runner(config, _estimated_bytes(tasks), locations, input_checks(plan))
+
+
+@contextlib.contextmanager
+def start_runner(
+    config: Config, input_bytes: float, locations: Sequence[str], checks: Mapping[str, Callable[[], object]]
+) -> Iterator[Runner]:
+    """The runner's processes, or a private Ray, end with the block. `checks` are as in `Runner.require_visible`."""
+    name, reason = choose_runner(config, input_bytes, locations)
     log.info("Runner: %s (%s)", name, reason)
     if name != "ray" and config.runner == "auto":
         mention_started_cluster()
@@ -55,7 +62,7 @@ def open_runner(config: Config, plan: InputPlan, tasks: list[Task]) -> Iterator[
 
         with quiet_ray():
             runner = RayRunner(dataset_label(config.output.path))
-            runner.require_visible(input_checks(plan))
+            runner.require_visible(checks)
             yield runner
 
 

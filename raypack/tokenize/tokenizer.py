@@ -45,6 +45,8 @@ RESPELLED = "respelled"  # the reference engine, in which only its alias spells 
 SLICE_BYTES = 1 << 20  # small enough that a slice's ids are still in the CPU's cache for the next step
 MOST_LIVE_ENGINES = 12
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+# A byte-level vocabulary spells the bytes that are not visible in Latin-1 as the characters from U+0100 on.
+_BYTE_OF_CHARACTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 _SAMPLE = [
     "Plain Words,  spaces\nand 12345 caf\u00e9 cafe\u0301 \ufb01n 日本語 it's"
 ]  # shows normalizers and pre-tokenizers
@@ -191,19 +193,27 @@ class Tokenizer:
         ids = self.codec().encode(strings([token]))[0].tolist()
         return ids[0] if len(ids) == 1 and ids[0] != self.unknown_id else None
 
-    def token_bytes(self) -> Int64Array:
-        """The bytes of UTF-8 that each id adds to a text, and 0 for special tokens."""
-        vocabulary, sizes = self.codec().vocabulary(), np.zeros(self.vocab_size, np.int64)
+    def spellings(self) -> list[bytes]:
+        """The bytes of UTF-8 that each id adds to a text. They may be only a part of a character."""
+        vocabulary, spellings = self.codec().vocabulary(), [b""] * self.vocab_size
         if "Ġ" in vocabulary and self.decode([vocabulary["Ġ"]]) == " ":  # each of its characters stands for a byte
-            sizes[list(vocabulary.values())] = list(map(len, vocabulary))
+            for token, token_id in vocabulary.items():
+                spellings[token_id] = token.translate(_BYTE_OF_CHARACTER).encode("latin-1", errors="replace")
         else:
             before = self.encode(strings(["a"])).values.tolist()  # a text's first token would lose its space
             decode, start = self.codec().decode, len(self.decode(before).encode())
-            sizes[list(vocabulary.values())] = [
-                1 if BYTE_TOKEN.fullmatch(token) else len(decode([*before, own]).encode()) - start
-                for token, own in vocabulary.items()
-            ]
-        sizes[list(self.added_tokens.values())] = [len(token.encode()) for token in self.added_tokens]
+            for token, token_id in vocabulary.items():
+                is_byte = BYTE_TOKEN.fullmatch(token)
+                spellings[token_id] = (
+                    bytes.fromhex(token[3:5]) if is_byte else decode([*before, token_id]).encode()[start:]
+                )
+        for token, token_id in (self.added_tokens | self.special_tokens).items():
+            spellings[token_id] = token.encode()
+        return spellings
+
+    def token_bytes(self) -> Int64Array:
+        """How many bytes each id adds to a text, and 0 for special tokens."""
+        sizes = np.array(list(map(len, self.spellings())), np.int64)
         sizes[list(self.special_tokens.values())] = 0
         return sizes
 

@@ -1,4 +1,4 @@
-"""A dataset, or a mixture's plan, as one HTML page that loads nothing and runs no script."""
+"""A dataset, a mixture's plan or a comparison, as one HTML page that loads nothing and runs no script."""
 
 import math
 from typing import Any
@@ -38,6 +38,11 @@ def _template(name: str) -> jinja2.Template:
 def render_plan(name: str, plan: dict[str, Any]) -> str:
     """A mixture's plan, as `describe_plan` gives it."""
     return _template("mixture.html").render(name=name, plan=plan)
+
+
+def render_comparison(comparison: Any) -> str:
+    """Two datasets side by side, from the result of `diff`."""
+    return _template("diff.html").render(name="A: {} and B: {}".format(*comparison.names), comparison=comparison)
 
 
 def render_page(dataset: StoredDataset) -> str:

@@ -1,0 +1,1 @@
+"""`raypack diff`: how the settings and the records of two datasets differ."""
