@@ -1,4 +1,4 @@
-"""Packed and padded rows in a tiny random model of each of transformers' causal architectures.
+"""Packed rows, padded rows and shared prefixes in a tiny random model of each of transformers' causal architectures.
 
 python benchmarks/architectures.py [--autocast] [MODEL_TYPE ...]
 
@@ -155,6 +155,12 @@ def verdict(model: Any, batch: Any, autocast: bool = False) -> str:
         cells = inputs["attention_mask"] > 0 if unpacked else real
         error = (output.logits.flatten(0, 1)[cells.flatten()] - expected).abs().max() / expected.abs().max()
         losses = [output.loss, raypack.step_loss(model, batch)]
+        # Without its info, the batch may have a mask for all that is known, so only some logits are computed.
+        plain = {name: column for name, column in batch.items() if name != "raypack:info"}
+        losses += [
+            raypack.step_loss(model, plain),
+            -raypack.log_probabilities(model, plain).sum() / batch["num_trained_tokens"],
+        ]
     if not error <= TOLERANCE:
         return "WRONG logits"
     if not all(abs(each - loss) <= TOLERANCE * loss for each in losses):
@@ -162,6 +168,28 @@ def verdict(model: Any, batch: Any, autocast: bool = False) -> str:
     if unpacked:
         return "exact as padded rows"
     return "exact" + " with seq_idx" * ("seq_idx" in inputs) + " in one row" * (len(output.logits) < len(real))
+
+
+def tree_verdict(model: Any, tokens: int, autocast: bool) -> str:
+    """Three examples of that length that share a fifth of it, and one that shares nothing."""
+    ids = 4 + torch.randperm(VOCABULARY - 4, generator=torch.Generator().manual_seed(2))
+    examples = [torch.cat([ids[: tokens // 5], ids[tokens // 5 :].roll(turn)])[:tokens] for turn in (0, 7, 19)]
+    examples.append(ids.flip(0)[: tokens // 5])
+    (batch,) = raypack.pack([{"input_ids": example} for example in examples], 3 * tokens, share_prefixes=True)
+    try:
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            raypack.log_probabilities(model, batch)
+    except raypack.RaypackError:
+        return "refused"
+    with moved_weights(model):
+        found = raypack.unpack(raypack.log_probabilities(model, batch, per_token=True), batch)
+        for number, example in enumerate(examples):
+            alone = -cross_entropy(
+                model(input_ids=example[None], use_cache=False).logits[0, :-1], example[1:], reduction="none"
+            )
+            if not (found[number][1:] - alone).abs().max() <= TOLERANCE * alone.abs().max():
+                return "WRONG"
+    return "exact"
 
 
 @contextlib.contextmanager
@@ -198,6 +226,9 @@ def main() -> None:
         for name, batch in data.items():
             group = f"wrappers, {name}" if ":" in model_type else name
             results[f"{group}: {verdict(model, batch, options.autocast)}"].append(model_type)
+        for name, tokens in {"shared prefixes": 20, "shared prefixes, long": 80}.items():
+            group = f"wrappers, {name}" if ":" in model_type else name
+            results[f"{group}: {tree_verdict(model, tokens, options.autocast)}"].append(model_type)
     for result, names in sorted(results.items()):
         print(f"{result} ({len(names)}): {' '.join(names)}\n")
     sys.exit(any("WRONG" in result for result in results))

@@ -24,10 +24,10 @@ def plan_micro_batches(lengths: Int64Array, max_tokens: int, ranks: int) -> list
     [[[0, 2]], [[1, 3]]]
     """
     costs = lengths**2
-    bins, bound = _packed(np.arange(len(lengths)), lengths, max_tokens, "best_fit")
+    bins, bound = packed_bins(np.arange(len(lengths)), lengths, max_tokens, "best_fit")
     allowed = -(-bound // ranks) + 1
     if len(bins) > allowed * ranks:
-        bins, _ = _packed(np.arange(len(lengths)), lengths, max_tokens, "auto")
+        bins, _ = packed_bins(np.arange(len(lengths)), lengths, max_tokens, "auto")
     count = -(-len(bins) // ranks)
     bins = _split_into(count * ranks, bins, lengths)
     order = Dealing(ranks=ranks, balance=True).order(len(bins), np.array([costs[own].sum() for own in bins]))
@@ -37,13 +37,13 @@ def plan_micro_batches(lengths: Int64Array, max_tokens: int, ranks: int) -> list
         return max(int(costs[np.concatenate(own)].sum()) for own in plan)
 
     if busiest(plans[0]) > EVEN_ENOUGH * costs.sum() / ranks:
-        apart = [_packed(own, lengths, max_tokens, "best_fit")[0] for own in _dealt(costs, ranks)]
+        apart = [packed_bins(own, lengths, max_tokens, "best_fit")[0] for own in _dealt(costs, ranks)]
         if (most := max(map(len, apart))) <= max(allowed, count):
             plans.append([_split_into(most, own, lengths) for own in apart])
     return min(plans, key=busiest)
 
 
-def _packed(examples: Int64Array, lengths: Int64Array, max_tokens: int, algorithm: str) -> tuple[Bins, int]:
+def packed_bins(examples: Int64Array, lengths: Int64Array, max_tokens: int, algorithm: str) -> tuple[Bins, int]:
     """The bins, and a lower bound on their number."""
     rows, bound = pack(lengths[examples, None], np.array([max_tokens]), algorithm, None, key=0)
     return [examples[places] for _, places in groups_of(rows)], bound

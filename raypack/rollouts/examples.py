@@ -1,9 +1,10 @@
 """The examples that `raypack.pack` is given. Every rank checks them all, so that all raise the same error."""
 
 import contextlib
+import math
 import struct
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NoReturn, get_args
 
 import numpy as np
 import numpy.typing as npt
@@ -12,18 +13,26 @@ from torch import Tensor
 
 from raypack.core.columns import MASK_NAMES
 from raypack.core.field import IGNORE, PerToken
-from raypack.core.ragged import Int64Array, offsets_of
+from raypack.core.ragged import Int64Array, as_arrow, offsets_of
 from raypack.errors import ConfigError, InputError
+from raypack.transform.columns import TREE_CELLS, TREE_ENDS, TREE_NODES
 
 _MADE = {"segment_ids", "position_ids", "seq_lengths", "example_ids", "example_offsets", "source_ids", "shift_labels"}
 _MADE |= {"noised_input_ids", "attention_mask", "num_trained_tokens", "num_examples", "dp_size", "last_in_step"}
+_MADE |= {TREE_NODES, TREE_CELLS, TREE_ENDS}
+
+Coverage = Literal["token", "trained", "completion", "example"]  # what a list has an entry for
 
 
 class Rollouts:
     """One step's examples, with each one's length and trained tokens, and the values that each has one of."""
 
-    def __init__(self, examples: Sequence[Mapping[str, Any]], max_tokens: int, declared: Collection[str]) -> None:
+    def __init__(
+        self, examples: Sequence[Mapping[str, Any]], max_tokens: int, declared: Mapping[str, Coverage | None]
+    ) -> None:
         """`declared` has the keys that are values, even if they look like masks or are named like them."""
+        if wrong := [coverage for coverage in declared.values() if coverage not in (None, *get_args(Coverage))]:
+            raise ConfigError(f"pack: values takes {', '.join(get_args(Coverage))} for a key; got {wrong[0]!r}.")
         self._examples = examples = list(examples)
         if not examples:
             raise InputError("pack needs at least one example.")
@@ -44,12 +53,15 @@ class Rollouts:
         self._masks = [key for key in ("labels", *MASK_NAMES) if key in examples[0] and key not in declared]
         # A trainer may read its own name for the mask from the batch, so only `loss_mask` gives way to `labels`.
         keys = [key for key in keys if key != "loss_mask" or key in declared]
-        self._ids = [self._checked_ids(index) for index in range(len(examples))]
+        self.ids = [self._checked_ids(index) for index in range(len(examples))]
         self._trained = [self._checked_mask(index) for index in range(len(examples))]
         # Nothing predicts the first token, so that never counts.
         self.trained = np.array([np.count_nonzero(mask[1:]) for mask in self._trained], np.int64)
-        self._lists = dict(self._checked_lists(key) for key in keys if _is_list(examples[0][key]))
         self.values = {key: self._values(key) for key in keys if not _is_list(examples[0][key])}
+        self.entry_shapes: dict[str, tuple[int, ...]] = {}  # of the keys whose entries have several dimensions
+        self._lists: dict[PerToken, list[np.ndarray]] = {}
+        for key in (key for key in keys if key not in self.values):
+            self._add_list(key, [_array(example[key]) for example in examples], declared.get(key))
         for column, arrays in self._lists.items():
             if not self._masks and column.name not in declared and _looks_like_a_mask(column, arrays):
                 raise InputError(
@@ -65,7 +77,7 @@ class Rollouts:
 
     def _checked_mask(self, index: int) -> npt.NDArray[np.bool_]:
         """The tokens that all of the example's masks train on."""
-        example, ids = self._examples[index], self._ids[index]
+        example, ids = self._examples[index], self.ids[index]
 
         def entries(key: str) -> np.ndarray:
             if (array := _array(example[key])).shape != ids.shape or array.dtype.kind not in "biuf":
@@ -84,21 +96,57 @@ class Rollouts:
                 _refuse(index, f"has a {key} with other values than 0 and 1. Give weights under another key")
         return trained
 
-    def _checked_lists(self, key: str) -> tuple[PerToken, list[np.ndarray]]:
-        """A key's column, whose type all the examples decide together, and each example's entries."""
-        arrays = [_array(example[key]) for example in self._examples]
-        vector = next((array.shape[1:] for array in arrays if array.ndim and len(array)), ())
-        for index, (array, trained) in enumerate(zip(arrays, self._trained, strict=True)):
-            size = len(array) if array.ndim else None
-            if size != len(trained) and size != (masked := np.count_nonzero(trained)):
-                has = "no list" if size is None else f"{size:,} entries"
-                needs = f"one for each of its {len(trained):,} tokens"
-                or_trained = f", or each of the {masked:,} that are trained on" if self._masks else ""
-                _refuse(index, f"has {has} in {key}, which needs {needs}{or_trained}")
-            if array.dtype.kind not in "biuf" or array.ndim > 2 or (size and array.shape[1:] != vector):
+    def _add_list(self, key: str, arrays: list[np.ndarray], coverage: Coverage | None) -> None:
+        """All the examples together decide a key's type and meaning, so that those are the same on every rank."""
+        fits = [self._fits(array, trained, coverage) for array, trained in zip(arrays, self._trained, strict=True)]
+        is_vector = coverage == "example" or (coverage is None and not any(fits) and self._looks_like_vectors(arrays))
+        if not is_vector and not all(fits):
+            self._refuse_length(key, arrays, fits.index(False), coverage)
+        entries = [array[None] for array in arrays] if is_vector else arrays
+        entry_shape = next((array.shape[1:] for array in entries if len(array)), ())
+        for index, array in enumerate(entries):
+            if array.dtype.kind not in "biuf" or (len(array) and array.shape[1:] != entry_shape) or 0 in entry_shape:
                 _refuse(index, f"has a {key} that is not a list of numbers, or of vectors of one size")
         kinds = {array.dtype.kind for array in arrays if len(array)}
-        return PerToken(key, "int64" if kinds and "f" not in kinds else "float32", *vector), arrays
+        dtype: Literal["int64", "float32"] = "int64" if kinds and "f" not in kinds else "float32"
+        size = math.prod(entry_shape) if entry_shape else None
+        self.entry_shapes |= {key: entry_shape} if len(entry_shape) > 1 else {}
+        if is_vector:
+            self.values[key] = pa.FixedSizeListArray.from_arrays(as_arrow(np.array(arrays, dtype).ravel()), size)
+        else:
+            self._lists[PerToken(key, dtype, size)] = [array.reshape(-1, size) if size else array for array in arrays]
+
+    @staticmethod
+    def _fits(array: np.ndarray, trained: npt.NDArray[np.bool_], coverage: Coverage | None) -> bool:
+        """Whether a list's length is one that the coverage allows. Where two meanings fit, they are the same tokens."""
+        size, tokens = len(array) if array.ndim else -1, len(trained)
+        if size == tokens:
+            return coverage != "trained" or bool(trained.all())
+        count = np.count_nonzero(trained)
+        completion = tokens - int(trained.argmax()) if count else 0  # from the first trained token on
+        if coverage == "completion" or (coverage is None and not count):
+            return completion <= size <= tokens
+        return (coverage is None and size == completion) or (coverage != "token" and size == count)
+
+    def _looks_like_vectors(self, arrays: list[np.ndarray]) -> bool:
+        """Whether the lists have one size, which is not just one off the number of each example's tokens."""
+        if len(arrays) < 2 or len({array.shape for array in arrays}) > 1 or not arrays[0].size:
+            return False
+        size = len(arrays[0])
+        return not any((abs(counts - size) <= 1).all() for counts in (self.lengths, self.trained))
+
+    def _refuse_length(self, key: str, arrays: list[np.ndarray], index: int, coverage: Coverage | None) -> NoReturn:
+        trained = self._trained[index]
+        has = f"{len(arrays[index]):,} entries" if arrays[index].ndim else "no list"
+        counts = f"one for each of its {len(trained):,} tokens"
+        counts += f", or each of the {np.count_nonzero(trained):,} that are trained on" * bool(self._masks)
+        if coverage:
+            _refuse(index, f"has {has} in {key}, which values says are for {coverage!r}. A list has {counts}")
+        _refuse(
+            index,
+            f"has {has} in {key}, which needs {counts}. If the list is for the last tokens, pass "
+            f"values={{{key!r}: 'completion'}}. For one vector of the example's, pass values={{{key!r}: 'example'}}",
+        )
 
     def _values(self, key: str) -> pa.Array:
         values = [example[key] for example in self._examples]
@@ -119,10 +167,11 @@ class Rollouts:
             for column in self._lists
         }
         for index, start, stop in zip(chosen.tolist(), offsets, offsets[1:], strict=False):
-            ids[start:stop], trained[start:stop] = self._ids[index], self._trained[index]
+            ids[start:stop], trained[start:stop] = self.ids[index], self._trained[index]
             for column, values in per_token.items():
                 if len(array := self._lists[column][index]):
-                    values[start:stop][slice(None) if len(array) == stop - start else self._trained[index]] = array
+                    is_trained_only = len(array) == np.count_nonzero(self._trained[index])
+                    values[start:stop][self._trained[index] if is_trained_only else slice(-len(array), None)] = array
         return ids, np.where(trained, ids, IGNORE), {column: values.ravel() for column, values in per_token.items()}
 
 
@@ -130,7 +179,7 @@ def _looks_like_a_mask(column: PerToken, arrays: list[np.ndarray]) -> bool:
     """Whether the examples' lists, taken together, are integers or booleans with both 0 and 1 and nothing else."""
     if column.dtype != "int64" or column.size:
         return False
-    return min(array.min() for array in arrays) == 0 and max(array.max() for array in arrays) == 1
+    return min(array.min(initial=1) for array in arrays) == 0 and max(array.max(initial=0) for array in arrays) == 1
 
 
 def _is_list(value: Any) -> bool:

@@ -16,6 +16,8 @@ MOST_GROWTH_BYTES = 512 << 20
 class LimitExceeded(BaseException):
     """A template or pattern has passed a limit. It is no Exception, so that nothing takes it for one record's fault."""
 
+    record: int | None = None  # the index of the one that was being worked on, if that is known
+
 
 class _Watch(threading.local):
     """One thread's record of the call that is being timed."""

@@ -36,6 +36,7 @@ class BatchInfo(Tensor):
     rows_shape: Shape | None = None
     micro_batches: int | None = None  # in its step, on each rank
     rows_in_step: int | None = None  # on all ranks, without filler
+    most_nodes: int | None = None  # that the prefix tree of any rank's batch may have
     on_host: Mapping[str, tuple[Tensor, Any]] = {}  # see Batch.note
 
     @classmethod
@@ -77,6 +78,7 @@ class Batch(dict[str, Any]):
     shape: Shape | None = _in_info("rows_shape")
     micro_batches: int | None = _in_info("micro_batches")
     rows_in_step: int | None = _in_info("rows_in_step")
+    most_nodes: int | None = _in_info("most_nodes")
 
     def _info(self) -> BatchInfo:
         if INFO not in self:
@@ -92,14 +94,21 @@ class Batch(dict[str, Any]):
         return Batch(self | {INFO: info_of(self).clone()})
 
     def to(self, device: str | torch.device, non_blocking: bool = False) -> "Batch":
-        """Moves the columns, and keeps the notes on them. Lightning and Accelerate call this."""
+        """Moves the columns, and notes what `model_inputs` would read back. Lightning and Accelerate call this."""
         batch = self.copy()
         for name, column in self.items():
             if isinstance(column, Tensor) and name not in ("last_in_step", INFO):
                 batch[name] = column.to(device, non_blocking=non_blocking)
-                if (value := noted(self, name)) is not None:
+                value = _worth_noting(name, column) if column.is_cpu and not batch[name].is_cpu else noted(self, name)
+                if value is not None:
                     batch.note(name, value)
         return batch
+
+
+def _worth_noting(name: str, column: Tensor) -> Any:
+    if name.endswith("position_ids"):
+        return np.diff(np.flatnonzero(column.numpy() == 0), append=column.numel())
+    return column.item() if column.ndim == 0 else None
 
 
 @dataclass(frozen=True)

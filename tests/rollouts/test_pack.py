@@ -119,3 +119,74 @@ def test_other_lists_need_no_declaration(lists):
 def test_a_declared_value_must_exist():
     with pytest.raises(ConfigError, match="'trun'"):
         raypack.pack([{"input_ids": [5, 6], "turn": [0, 1]}], values=["trun"])
+
+
+def test_lists_may_cover_the_completion_the_example_or_layers_of_each_token():
+    examples = [
+        {"input_ids": [1, 2, 3, 4, 5], "loss_mask": [0, 0, 1, 0, 1], "old": [0.5, 0.25, 2.0], "scores": [1.0] * 7},
+        {"input_ids": [6, 7, 8], "loss_mask": [0, 1, 1], "old": [1.0, 3.0], "scores": [2.0] * 7},
+    ]
+    for example in examples:
+        example["experts"] = np.array(example["input_ids"])[:, None, None] + np.arange(6).reshape(3, 2)
+    (batch,) = raypack.pack(examples, max_tokens=13, segment_multiple=4)
+    assert batch["segment_ids"].tolist() == [[1] * 5 + [0] * 3 + [2] * 3 + [0]]
+    assert batch["old"].tolist() == [[0, 0, 0.5, 0.25, 2, 0, 0, 0, 0, 1, 3, 0]]
+    assert batch["scores"].tolist() == [[[1.0] * 7, [2.0] * 7]]
+    assert raypack.unpack(batch["experts"], batch)[1].tolist() == examples[1]["experts"].tolist()
+
+    examples = [example | {"scores": [1.0, 2.0], "old": [4.0, *example["old"]]} for example in examples]
+    with pytest.raises(InputError, match="'old': 'completion'"):
+        raypack.pack(examples)
+    (batch,) = raypack.pack(examples, values={"old": "completion", "scores": "example"})
+    assert batch["old"].tolist() == [[0, 4, 0.5, 0.25, 2, 4, 1, 3]] and batch["scores"].shape == (1, 2, 2)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_shared_prefixes_fit_and_each_examples_path_through_the_tree_spells_it(seed):
+    rng = np.random.default_rng(seed)
+    ranks, multiple, stems = int(rng.integers(1, 5)), int(rng.choice([1, 4])), [[]]
+    for _ in range(rng.integers(1, 40)):
+        stem = stems[rng.integers(len(stems))]
+        stems.append(
+            (
+                stem[: rng.integers(len(stem) + 1) if rng.random() < 0.3 else None]
+                + rng.integers(0, 3, rng.integers(not stem, 9)).tolist()
+                or [1]
+            )[:24]
+        )
+    examples = [{"input_ids": ids} for ids in stems[1:]]
+    plan = [
+        raypack.pack(examples, 26, rank, ranks, share_prefixes=True, segment_multiple=multiple) for rank in range(ranks)
+    ]
+    assert len(set(map(len, plan))) == 1
+    found = []
+    for batch in (batch for batches in plan for batch in batches):
+        ends, tokens = batch["tree_ends"][0].tolist(), batch["input_ids"][0, batch["tree_cells"][0]].tolist()
+        paths = raypack.unpack(batch["tree_nodes"], batch)
+        prefixes = {
+            tuple(examples[number]["input_ids"][: size + 1])
+            for number, path in paths.items()
+            for size in range(len(path))
+        }
+        assert len(ends) == -(-max(len(prefixes), 1) // multiple) * multiple <= 26
+        for number, path in paths.items():
+            for size, node in enumerate(path.tolist(), 1):
+                assert [tokens[key] for key in range(node + 1) if node < ends[key]] == examples[number]["input_ids"][
+                    :size
+                ]
+        found += paths
+    assert sorted(found) == list(range(len(examples)))
+
+
+def test_groups_are_found_in_any_order_and_ranks_compute_about_the_same():
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(0, 1000, rng.integers(50, 200)) for _ in range(20)]
+    examples = [
+        {"input_ids": np.r_[1, prompts[n % 20], rng.integers(0, 1000, rng.integers(5, 40))]} for n in range(160)
+    ]
+    nodes = [
+        sum(batch["tree_ends"].numel() for batch in raypack.pack(examples, 1024, rank, 3, share_prefixes=True))
+        for rank in range(3)
+    ]
+    least = sum(len(example["input_ids"]) for example in examples) - 7 * sum(map(len, prompts))
+    assert sum(nodes) < 1.1 * least and max(nodes) < 1.05 * np.mean(nodes)

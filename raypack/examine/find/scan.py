@@ -1,5 +1,6 @@
 """The stage that searches one shard. A worker holds one shard at a time."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -23,8 +24,9 @@ from raypack.tokenize.strings import strings
 
 CONTEXT_TOKENS = 12
 MOST_EXCERPT_CHARACTERS = 400
-# The automaton holds only so many bytes of each text, which keeps it small. A match is then compared in full.
-ANCHOR_BYTES = 24
+# An automaton of thousands of texts waits for memory at every byte. So a long text is sought by every fourth byte of
+# the data, against each of the four ways in which those can fall on it. A match is then compared in full.
+STRIDE, LONG_TEXT_BYTES, MOST_ANCHOR_BYTES = 4, 32, 64
 
 
 @dataclass
@@ -58,35 +60,49 @@ class Scanned(NamedTuple):
     stored_bytes: int
 
 
+class _Candidate(NamedTuple):
+    """A text that may lie where an anchor was found."""
+
+    text: int
+    pattern: bytes
+    before: int  # its bytes before the anchor's first
+
+
 class Patterns:
     """Folded texts that are all sought in one pass. Several may stand for the same text of the user's."""
 
     def __init__(self, patterns: Sequence[tuple[int, bytes]]) -> None:
-        self._by_anchor: dict[bytes, list[tuple[int, bytes, int]]] = {}
+        self._anchors: dict[int, dict[bytes, list[_Candidate]]] = {}  # by stride
         for text, pattern in dict.fromkeys(patterns):
-            start = max(len(pattern) - ANCHOR_BYTES, 0) // 2  # many texts of a test set begin or end alike
-            self._by_anchor.setdefault(pattern[start : start + ANCHOR_BYTES], []).append((text, pattern, start))
+            stride = STRIDE if len(pattern) >= LONG_TEXT_BYTES else 1
+            middle = max(len(pattern) - stride * MOST_ANCHOR_BYTES, 0) // 2  # many texts begin or end alike
+            for start in range(middle, middle + stride):
+                anchor = pattern[start::stride][:MOST_ANCHOR_BYTES]
+                self._anchors.setdefault(stride, {}).setdefault(anchor, []).append(_Candidate(text, pattern, start))
 
     def __getstate__(self) -> dict[str, object]:
-        return {"_by_anchor": self._by_anchor}
+        return {"_anchors": self._anchors}
 
     @cached_property
-    def _automaton(self) -> BytesAhoCorasick:
-        return BytesAhoCorasick(list(self._by_anchor), implementation=Implementation.ContiguousNFA)
+    def _automata(self) -> list[tuple[int, BytesAhoCorasick, list[list[_Candidate]]]]:
+        return [
+            (stride, BytesAhoCorasick(list(anchors), implementation=Implementation.ContiguousNFA), [*anchors.values()])
+            for stride, anchors in self._anchors.items()
+        ]
 
     def first_matches(self, texts: Ragged) -> dict[tuple[int, int], tuple[int, int]]:
-        """By the index of a sequence and that of a text: where its first match in the sequence starts and stops."""
-        data, candidates = texts.values.data, list(self._by_anchor.values())
-        matches = self._automaton.find_matches_as_indexes(data, overlapping=True)
-        owners = np.searchsorted(texts.offsets, [start for _, start, _ in matches], side="right") - 1
+        """By the index of a sequence and that of a text: where a match in the sequence starts and stops."""
+        data, edges = texts.values.data, texts.offsets.tolist()
         found: dict[tuple[int, int], tuple[int, int]] = {}
-        for (anchor, anchor_start, _), owner in zip(matches, owners.tolist(), strict=True):
-            for text, pattern, before in candidates[anchor]:
-                if (owner, text) in found:
-                    continue
-                start, (first, end) = anchor_start - before, texts.offsets[owner : owner + 2].tolist()
-                if start >= first and data[start : min(start + len(pattern), end)] == pattern:
-                    found[owner, text] = start - first, start - first + len(pattern)
+        for stride, automaton, candidates in self._automata:
+            sampled = np.ascontiguousarray(texts.values[::stride]).data
+            for anchor, place, _ in automaton.find_matches_as_indexes(sampled, overlapping=True):
+                owner = bisect_right(edges, place * stride) - 1
+                for text, pattern, before in candidates[anchor]:
+                    start = place * stride - before
+                    stop = min(start + len(pattern), edges[owner + 1])
+                    if (owner, text) not in found and start >= edges[owner] and data[start:stop] == pattern:
+                        found[owner, text] = start - edges[owner], stop - edges[owner]
         return found
 
 

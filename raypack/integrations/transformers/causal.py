@@ -91,3 +91,13 @@ def flash_arguments(position_ids: Tensor, run_lengths: Int64Array | None) -> dic
     bounds = upload(offsets_of(run_lengths[run_lengths > 0]).astype(np.int32), position_ids.device)
     longest = int(run_lengths.max())
     return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
+
+
+def for_trained_places(inputs: dict[str, Any]) -> dict[str, Any]:
+    """The same arguments, with logits only at the places that predict a label in any row."""
+    next_tokens = torch.nn.functional.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORE)
+    predicts = (next_tokens != IGNORE).any(dim=0)
+    predicts[0] |= ~predicts.any()  # a batch with nothing to train on still needs a gradient
+    places = predicts.nonzero()[:, 0]
+    labels = next_tokens[:, places].contiguous()
+    return inputs | {"labels": labels, "shift_labels": labels, "logits_to_keep": places}

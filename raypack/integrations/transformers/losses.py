@@ -13,11 +13,14 @@ from torch.nn.functional import cross_entropy, pad
 from raypack.core.field import IGNORE
 from raypack.errors import ConfigError
 from raypack.integrations.transformers.accumulation import checked_accumulation
-from raypack.integrations.transformers.model_fit import check_classes
+from raypack.integrations.transformers.causal import for_trained_places
+from raypack.integrations.transformers.model_fit import check_classes, check_data_ranks
 from raypack.integrations.transformers.model_inputs import ModelTask, Names, RoleBeside
 from raypack.integrations.transformers.step_labels import is_unlabelled
+from raypack.integrations.transformers.tree_trial import tree_form_of
 from raypack.integrations.transformers.trial import text_config_of, unwrapped
 from raypack.transform.batch import info_of
+from raypack.transform.columns import TREE_CELLS, TREE_ENDS, TREE_NODES
 
 
 def step_loss(
@@ -44,7 +47,7 @@ def step_loss(
     if average not in ("token", "example"):
         raise ConfigError(f'average must be "token" or "example"; got {average!r}.')
     task = ModelTask(batch, field, role)
-    inputs = task.arguments(model)
+    inputs = _arguments(model, task)
     scale = checked_accumulation(batch, model, accumulation)
     if (labelled := task.labelled) is None or target is not None:
         if task.source is None or task.target is not None or task.source.has("labels"):
@@ -59,8 +62,9 @@ def step_loss(
         return losses.sum() / task.source.example_divisor(real.sum().to(losses.device), scale)
     task.check_classes(model)
     divisor, own = labelled.divisor(inputs["labels"], scale), (inputs["labels"] != IGNORE).sum()
-    if weights is None and average == "token":  # the model's own mean suits every model, and every fused kernel
-        loss = model(**inputs).loss.float()
+    # The model's own mean suits every model, and every fused kernel.
+    if weights is None and average == "token" and TREE_NODES not in batch:
+        loss = model(**(for_trained_places(inputs) if _skips_logits(model, task) else inputs)).loss.float()
         own = own.to(loss.device)
         return torch.where(own > 0, loss, 0) * (own / divisor)  # the mean over no tokens is NaN
 
@@ -94,7 +98,7 @@ def log_probabilities(
     task = ModelTask(batch, field)
     if task.source or not task.target:
         raise ConfigError("log_probabilities needs one causal field. Name it.")
-    inputs = task.arguments(model)
+    inputs = _arguments(model, task)
     if task.source:
         raise ConfigError("log_probabilities needs a language model, and this one is a classifier.")
     losses, _, segments, _ = _token_losses(model, task, inputs, temperature)
@@ -113,10 +117,37 @@ def token_logits(model: Any, batch: Mapping[str, Any], field: str | None = None)
     task = ModelTask(batch, field)
     if task.has_decoder:
         raise ConfigError("token_logits is for models without a separate decoder. Use model_inputs.")
+    if TREE_NODES in batch:
+        logits = model(**_tree_arguments(model, batch)).logits
+        return logits[:, batch[TREE_NODES][0].to(logits.device)]
     logits, _ = _run(model, task, task.unchecked_arguments(model))
     if logits.ndim == 2:
         raise ConfigError("token_logits needs a result for each token, and this model gives one for a row.")
     return task.to_batch(logits)
+
+
+def _arguments(model: Any, task: ModelTask) -> dict[str, Any]:
+    if TREE_NODES not in task.batch:
+        return task.arguments(model)
+    # With examples side by side, a model that cannot share prefixes would first be said to need padded rows.
+    return _tree_arguments(model, task.batch) | {"labels": task.batch["labels"]}
+
+
+def _tree_arguments(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
+    check_data_ranks(model, int(batch["dp_size"]))
+    cells = batch[TREE_CELLS]
+    form = tree_form_of(model, info_of(batch).most_nodes or cells.numel())
+    input_ids, position_ids = (batch[name].gather(1, cells) for name in ("input_ids", "position_ids"))
+    dtype = unwrapped(model).get_input_embeddings().weight.dtype
+    return form.arguments(input_ids, position_ids, batch[TREE_ENDS][0], dtype)
+
+
+def _skips_logits(model: Any, task: ModelTask) -> bool:
+    """Whether the logits of untrained tokens are left out. Finding those waits for the device, so it needs a mask."""
+    columns = task.target
+    if task.source or columns is None or (columns.field and not columns.field.masked):
+        return False
+    return columns.requirements_of(model).keeps_logits
 
 
 def _run(model: Any, task: ModelTask, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
@@ -139,6 +170,8 @@ def _token_losses(
     """
     columns, labels = task.labelled, inputs["labels"]
     assert columns is not None
+    if task.source is None:
+        return _next_token_losses(model, task, inputs, temperature)
     logits, output = _run(model, task, inputs)
     if labels.is_floating_point() or logits.ndim == 2:
         raise ConfigError(
@@ -147,14 +180,43 @@ def _token_losses(
         )
     cells, segments, labels = (own.to(logits.device) for own in (columns["labels"], columns.examples, labels))
     scores = logits.flatten(0, 1).float()
-    if task.source is None:
-        cells = cells.masked_fill(columns["position_ids"].to(logits.device) == 0, IGNORE)
-        next_tokens = task.to_model(cells.roll(-1, 1), IGNORE).flatten()
-        losses = cross_entropy(scores if temperature == 1 else scores / temperature, next_tokens, reduction="none")
-        return task.to_batch(losses.view(logits.shape[:2])).roll(1, 1), cells != IGNORE, segments, output
     # The labels of a decoder, or of unpacked rows, have been moved, but their order is the same.
     losses = cross_entropy(scores, labels.flatten(), reduction="none")[labels.flatten() != IGNORE]
     return losses.new_zeros(cells.shape).masked_scatter(cells != IGNORE, losses), cells != IGNORE, segments, output
+
+
+def _next_token_losses(
+    model: Any, task: ModelTask, inputs: dict[str, Any], temperature: float
+) -> tuple[Tensor, Tensor, Tensor, Any]:
+    """The same for a causal field. Each trained token is scored by the logits of the model's cell before it."""
+    assert task.target is not None
+    labels = task.target["labels"].masked_fill(task.target["position_ids"] == 0, IGNORE)
+    trained, (rows, width) = labels != IGNORE, inputs["input_ids"].shape
+    if TREE_NODES in task.batch:
+        cells = task.batch[TREE_NODES]
+    else:
+        cells = task.to_batch(torch.arange(rows * width, device=labels.device).view(rows, width))
+    scoring = cells.roll(1, 1)[trained]
+    if _skips_logits(model, task):
+        places, numbers = (scoring % width).unique(return_inverse=True)
+        places = places if len(places) else scoring.new_zeros(1)  # a batch of filler still needs a gradient
+        scoring = scoring // width * len(places) + numbers
+        output = model(
+            **{name: value for name, value in inputs.items() if not name.endswith("labels")}, logits_to_keep=places
+        )
+        logits = output.logits
+    else:
+        logits, output = _run(model, task, inputs)
+    scores, device = logits.flatten(0, 1).float(), logits.device
+    scores = (scores if temperature == 1 else scores / temperature).log_softmax(dim=-1)
+    losses = -scores[scoring.to(device), labels[trained].to(device)]
+    trained = trained.to(device)
+    return (
+        losses.new_zeros(labels.shape).masked_scatter(trained, losses),
+        trained,
+        task.target.examples.to(device),
+        output,
+    )
 
 
 def _by_segment(cells: Tensor, segments: Tensor, most: int) -> Tensor:

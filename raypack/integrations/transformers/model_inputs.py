@@ -96,7 +96,7 @@ class ModelTask:
         chosen = _choose(_fields(batch), field)
         self.source = next((columns for columns in chosen if columns.is_encoder), None)
         self.target = next((columns for columns in chosen if not columns.is_encoder), None)
-        self._batch, self._role = batch, role
+        self.batch, self._role = batch, role
         self._fed = self.source or chosen[0]
         self._unpacked: tuple[PaddedRows, Unpacking] | None = None
 
@@ -133,7 +133,7 @@ class ModelTask:
     ) -> dict[str, Any]:
         """The same, also where the labels do not suit the model's head."""
         if model is not None:
-            check_data_ranks(model, _number(self._batch, "dp_size") or 1)
+            check_data_ranks(model, _number(self.batch, "dp_size") or 1)
         source, target = self.source, self.target
         if source is None:
             assert target is not None

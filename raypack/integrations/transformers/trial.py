@@ -16,7 +16,13 @@ from torch import Tensor
 
 from raypack.core.field import IGNORE
 from raypack.errors import ConfigError
-from raypack.integrations.transformers.causal import FORMS, Arrangement, InputFormat, causal_arguments
+from raypack.integrations.transformers.causal import (
+    FORMS,
+    Arrangement,
+    InputFormat,
+    causal_arguments,
+    for_trained_places,
+)
 from raypack.integrations.transformers.encoders import EncoderForm, encoder_forms
 from raypack.integrations.transformers.undisturbed import undisturbed
 from raypack.integrations.transformers.unpacking import Unpacking
@@ -40,6 +46,7 @@ class ModelRequirements:
     form: InputFormat
     takes_count: bool  # it divides its cross-entropy by num_items_in_batch
     extra_loss: bool  # it adds a loss that it does not divide, such as a router's
+    keeps_logits: bool = False  # given `logits_to_keep`, it computes the same logits and loss for only those places
 
 
 _known: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
@@ -62,15 +69,15 @@ def requirements_of(
 
     `data_parallel` says that the model will be wrapped in `nn.DataParallel`, if it is not yet.
     """
-    return _tried(model, _CausalTrial, arrangement, pad_id, data_parallel)
+    return tried(model, CausalTrial, arrangement, pad_id, data_parallel)
 
 
 def encoder_form_of(model: Any, data_parallel: bool = False) -> EncoderForm:
     """For packed rows. Raises if no form keeps their examples apart, not even a padded row for each."""
-    return _tried(model, _EncoderTrial, "packed", None, data_parallel)
+    return tried(model, _EncoderTrial, "packed", None, data_parallel)
 
 
-def _tried(model: Any, kind: type["_Trial"], arrangement: Arrangement, pad_id: int | None, data_parallel: bool) -> Any:
+def tried(model: Any, kind: type["_Trial"], arrangement: Arrangement, pad_id: int | None, data_parallel: bool) -> Any:
     split = arrangement == "packed" and (data_parallel or _is_data_parallel(model))
     model = unwrapped(model)
     if not hasattr(model, "get_input_embeddings"):
@@ -312,7 +319,7 @@ class _Trial(ABC):
         )
 
 
-class _CausalTrial(_Trial):
+class CausalTrial(_Trial):
     """The trial of a language model, or of a sequence classifier, on causal rows."""
 
     _virtual_tokens = False
@@ -346,7 +353,23 @@ class _CausalTrial(_Trial):
             whole = rest = 0.0
         takes_count = whole > 2 * rest
         form = replace(form, shifted_labels=not shifts, virtual_tokens=self._virtual_tokens)
-        return ModelRequirements(form, takes_count, takes_count and rest > 1e-8)
+        return ModelRequirements(form, takes_count, takes_count and rest > 1e-8, self._keeps_logits(form))
+
+    def _keeps_logits(self, form: InputFormat) -> bool:
+        inputs, _ = self._inputs(form, self._neighbours, self._watched)
+        try:
+            kept = for_trained_places(inputs)
+            whole, part = self._model(**inputs), self._model(**kept)
+            expected = whole.logits[:, kept["logits_to_keep"]].float()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # each model refuses an argument in its own way
+            return False
+        if form.shifted_labels or form.virtual_tokens or part.logits.shape != expected.shape:
+            return False
+        limit = HALF_PRECISION_DRIFT / 10 if self._rounds_coarsely(expected) else LEAK
+        is_same = (part.logits - expected).norm() <= limit * expected.norm()
+        return bool(is_same and (part.loss - whole.loss).abs() <= limit * whole.loss)
 
     def _output(self, inputs: dict[str, Any]) -> Tensor:
         logits, width = self._model(**inputs | {"use_cache": False}).logits, inputs["input_ids"].shape[1]

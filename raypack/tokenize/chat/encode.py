@@ -16,7 +16,7 @@ from raypack.tokenize.chat.columns import read_chats
 from raypack.tokenize.chat.frames import Frame
 from raypack.tokenize.chat.messages import BadChat, Chat
 from raypack.tokenize.chat.render import Rendered, Renderer
-from raypack.tokenize.chat.sandbox import within_limits
+from raypack.tokenize.chat.sandbox import one_chat, within_limits
 from raypack.tokenize.chat.turns import Span
 from raypack.tokenize.fields.findings import Findings
 from raypack.tokenize.fields.masks import trained_mask
@@ -65,7 +65,7 @@ def encode_chats(
     parts = [(Ragged.from_lists([]), Ragged.from_lists([], bool))]
     batch, size = [], 0
     chats: Any = records.watched.get(RENDERED + name)
-    with within_limits(name):
+    with within_limits(name, records):
         if chats is None:
             renderer = renderer_of(name, field, tokenizer)
             chats = (
@@ -85,7 +85,8 @@ def encode_chats(
 def rendered(renderer: Renderer, name: str, findings: Findings, index: int, chat: Chat | None) -> list[Rendered]:
     """A record's examples. One without a chat, or with a bad one, gives a single empty text."""
     try:
-        return renderer.render(chat, partial(findings.add, name, index)) if chat else [Rendered()]
+        with one_chat(index):
+            return renderer.render(chat, partial(findings.add, name, index)) if chat else [Rendered()]
     except (BadChat, RecursionError) as error:
         findings.problems.setdefault(index, f"field {name}: {error}")
         return [Rendered()]

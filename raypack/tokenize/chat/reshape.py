@@ -17,7 +17,7 @@ from raypack.tokenize.chat.columns import read_chats
 from raypack.tokenize.chat.encode import RENDERED, rendered, renderer_of
 from raypack.tokenize.chat.messages import BadChat, Chat
 from raypack.tokenize.chat.render import Rendered, Renderer, trained_turns
-from raypack.tokenize.chat.sandbox import within_limits
+from raypack.tokenize.chat.sandbox import one_chat, within_limits
 from raypack.tokenize.fields.findings import Findings
 from raypack.tokenize.resolve import Tokenizing
 from raypack.tokenize.strings import strings
@@ -67,13 +67,14 @@ def reshape_chats(records: Records, tokenizing: Tokenizing) -> Records:
         group = [_chat_field(field, tokenizing) for field in tokenizing.fields if field.name in names]
         shortcut = group[0].shortcut() if len(group) == 1 else None
         readers = [read_chats(records, name, tokenizing.configs[name], findings, shortcut) for name in names]
-        with within_limits(names[0]):
+        with within_limits(names[0], records):
             for index, chats in enumerate(zip(*readers, strict=True)):
                 if type(chats[0]) is Rendered:
                     made[names[0]].append(chats)
                     cut[names[0]].append((0,))
                     continue
-                fitted = _fitted(group, cast(tuple[Chat | None, ...], chats), index, findings)
+                with one_chat(index):
+                    fitted = _fitted(group, cast(tuple[Chat | None, ...], chats), index, findings)
                 for name, (examples, lost) in zip(names, fitted, strict=True):
                     made[name].append(examples)
                     cut[name].append(lost)
@@ -98,6 +99,8 @@ def _chat_field(field: Field, tokenizing: Tokenizing) -> _ChatField:
     has_prompt = bool(config.prompt or config.generation_prompt) or config.history not in (None, "auto")
     keeps_end = has_prompt or config.train_on == "last" or field.truncation_side == "left"
     renderer = renderer_of(field.name, config, tokenizer)
+    if field.too_long == "drop_turns":
+        tokenizer.encode(strings(["a"]), "token")  # its engine starts here, and not within a chat's time
     return _ChatField(field, renderer, tokenizer, tokenizing.limits[field.name], keeps_end, config)
 
 

@@ -23,9 +23,19 @@ class Rendering:
     text: str
     messages: int
     closing: str = ""  # the stop token that its last turn lacks
-    turns: dict[int, list[Span]] = field(default_factory=dict)  # where it has turns that it may train on
+    turns: dict[int, list[Span]] | None = None  # where it has turns that it may train on, once they have been sought
     spans: list[Span] = field(default_factory=list)  # what it does train on
     trained: dict[int, list[Span]] = field(default_factory=dict)  # the same, by message
+
+    def starts_with(self, text: str) -> bool:
+        """Texts of one chat have long common starts, so the end is compared first."""
+        whole, last = self.text + self.closing, text[-HEADER_CHARACTERS * 8 :]
+        return whole.startswith(last, len(text) - len(last)) and whole.startswith(text)
+
+    @property
+    def trained_start(self) -> str:
+        """The text up to the end of its last span."""
+        return (self.text + self.closing)[: self.spans[-1][1] if self.spans else 0]
 
 
 def separate(
@@ -36,15 +46,18 @@ def separate(
     for turn in reversed(trained):
         prompt = finder.prompt(messages[:turn], tools)
         text = whole if turn + 1 == len(messages) else finder.template.render(messages[: turn + 1], tools)
-        latest = passages[-1]
-        if (spans := latest.turns.get(turn)) and _is_unchanged(finder, latest.text, spans, text, prompt):
-            latest.spans += spans
-            latest.trained[turn] = spans
-            continue
-        own = _ending_with(finder, text, prompt, messages[: turn + 1], tools)
+        latest, own = passages[-1], _plainly_ending_with(finder, text, prompt, messages[: turn + 1])
+        if own is None or latest.starts_with(text[: own.spans[0][1]]):
+            if latest.turns is None:
+                latest.turns = finder.find(latest.text, messages[: latest.messages], tools).spans
+            if (spans := latest.turns.get(turn)) and _is_unchanged(finder, latest.text, spans, text, prompt):
+                latest.spans += spans
+                latest.trained[turn] = spans
+                continue
+        own = own or _ending_with(finder, text, prompt, messages[: turn + 1], tools)
         own.trained[turn] = list(own.spans)
-        needed = (own.text + own.closing)[: own.spans[-1][1] if own.spans else 0]
-        if host := next((one for one in passages if (one.text + one.closing).startswith(needed)), None):
+        needed = own.trained_start
+        if host := next((passage for passage in passages if passage.starts_with(needed)), None):
             host.spans += own.spans
             host.trained |= own.trained
         else:
@@ -66,6 +79,15 @@ def _same_history(finder: TurnFinder, head: str, prompt: str) -> bool:
         return True
     shared = finder.endings.shared(head, prompt)
     return not _TAG.sub("", head[shared:] + prompt[shared:]).strip()
+
+
+def _plainly_ending_with(finder: TurnFinder, text: str, prompt: str, messages: list[Message]) -> Rendering | None:
+    """The same as `_ending_with`, in the usual case, for which the two texts are enough."""
+    if turns := finder.last_turn(text, prompt, messages):
+        spans = turns.spans[len(messages) - 1]
+        if _same_history(finder, text[: spans[0][0]], prompt):
+            return Rendering(text, len(messages), turns.closing, None, spans)
+    return None
 
 
 def _ending_with(finder: TurnFinder, text: str, prompt: str, messages: list[Message], tools: Tools) -> Rendering:

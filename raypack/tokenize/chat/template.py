@@ -81,12 +81,13 @@ class ChatTemplate:
         shared |= {"tools": tools, "add_generation_prompt": prompting, "generation_mark": mark}
 
         def render(messages: list[Message]) -> str:
+            outer = watch.call
             try:
-                watch.call, shared["messages"] = object(), messages
+                watch.call, shared["messages"] = outer or object(), messages
                 return join(template.root_render_func(Context(template.environment, shared, None, template.blocks)))
             except Exception as error:  # a template is a program, and can fail in any way
                 raise BadChat(f"the chat template fails on it: {str(error)[:200] or type(error).__name__}") from None
             finally:
-                watch.call = None
+                watch.call = outer
 
         return render

@@ -5,6 +5,7 @@ prompt would end, and ends with the token that the template ends such turns with
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Collection
 from functools import cached_property
 from itertools import groupby, pairwise
@@ -16,6 +17,7 @@ from raypack.tokenize.chat.messages import BadChat, Message
 from raypack.tokenize.chat.template import GENERATION_MARK, ChatTemplate
 
 MARK = re.compile(r"5f1c9be7m(\d+)([az])")
+ANSWER_TAIL = 24  # characters, by which the end of an answer is found
 _INNER_WORDS = re.compile(r"(?<=\S)\s.*\s(?=\S)|(?<=\S)\s(?=\S)", re.S)
 
 
@@ -67,15 +69,37 @@ class TurnFinder:
                 raise
             return Turns({turn: [span] for turn, span in zip(answers, tagged, strict=True)}, [])
         turns = _by_tags(turns, tagged) if tagged and answers else turns
+        words = [(index, (first, last)) for index, (first, last) in turns.words if first < last]
         for turn, spans in turns.spans.items():
-            for index, (first, last) in turns.words:
-                if any(max(start, first) < min(stop, last) for start, stop in spans):
-                    raise BadChat(f"the chat template puts message {index + 1} inside the assistant's turn")
-            own = "".join(text[start:stop] for start, stop in spans)
-            names = [call.get("function", call).get("name") for call in messages[turn].get("tool_calls", ())]
-            if any(own.count(name) < names.count(name) for name in names if isinstance(name, str)):
+            for start, stop in spans:
+                after = bisect_right(words, start, key=lambda entry: entry[1][1])
+                if after < len(words) and max(start, words[after][1][0]) < stop:
+                    raise BadChat(f"the chat template puts message {words[after][0] + 1} inside the assistant's turn")
+            if not _shows_calls("".join(text[start:stop] for start, stop in spans), messages[turn]):
                 raise LeftOut(f"tool calls of message {turn + 1}")
         return turns
+
+    def last_turn(self, text: str, prompt: str, messages: list[Message]) -> Turns | None:
+        """What `find` gives for an answer that follows a user's message and ends the chat, with no further rendering.
+
+        `prompt` is Jinja's text before the answer. It gives None unless both texts are plainly what that needs.
+        """
+        if self.template.has_generation_tags or not self._generation_header or len(messages) < 2:
+            return None
+        question, answer = (message.get("content") for message in messages[-2:])
+        if messages[-2]["role"] != "user" or type(question) is not str or type(answer) is not str:
+            return None
+        history, question, answer = prompt.removesuffix(self._generation_header), question.strip(), answer.strip()
+        if not (question and answer and history.endswith(question) and text.startswith(history)):
+            return None
+        header = next((header for header in self._headers_after_user if text.startswith(header, len(history))), None)
+        ending, tail = self.endings.of("tool_calls" in messages[-1], None), answer[-ANSWER_TAIL:]
+        if header is None or not ending.stop or (words := text.rfind(tail, start := len(history) + len(header))) < 0:
+            return None
+        end = _end(text, start, words + len(tail), len(text), ending, is_last=True)
+        if end is None or not _shows_calls(text[start:end], messages[-1]):
+            return None
+        return Turns({len(messages) - 1: [(start, end)]}, [], ending.stop if end > len(text) else "")
 
     def _tagged(self, text: str, messages: list[Message], tools: Tools) -> list[Span]:
         parts = self.template.render(messages, tools, mark=GENERATION_MARK).split(GENERATION_MARK)
@@ -100,7 +124,8 @@ class TurnFinder:
                 before = [ends[index] for index in turns if index in ends] if turns[-1] in ends else []
                 continue
             start = self._start(text, messages, anchors, tools, turns[0], max(before) if turns[0] and before else None)
-            limit = next((place for place, *_ in others if place > start), len(text))
+            following_mark = bisect_right(others, start, key=lambda mark: mark[0])
+            limit = others[following_mark][0] if following_mark < len(others) else len(text)
             for turn in turns:
                 following = messages[turn + 1]["role"] if turn + 1 < len(messages) else None
                 ending = self.endings.of("tool_calls" in messages[turn], following)
@@ -150,10 +175,18 @@ class TurnFinder:
         splits = [MARK.split(text) for text in (self.prompt(asked, None), earlier[0] if earlier[1] else "")]
         return [parts[-1] for parts in splits if len(parts) > 1 and parts[-1]]
 
+    @cached_property
+    def _generation_header(self) -> str:
+        """What follows a user's words in a generation prompt. It is empty if the template knows no such prompt."""
+        asked = [QUESTION | {"content": HOLE}]
+        prompt = self.capabilities.attempt(asked, prompting=True)
+        return prompt.partition(HOLE)[2] if prompt != self.capabilities.attempt(asked) else ""
+
     def prompt(self, messages: list[Message], tools: Tools) -> str:
         """The text from which the model would write the next turn."""
         prompt = self.capabilities.attempt(messages, tools, prompting=True)
-        if prompt != self.capabilities.attempt(messages, tools):
+        is_usual = messages and messages[-1]["role"] == "user" and prompt.endswith(self._generation_header or HOLE)
+        if is_usual or prompt != self.capabilities.attempt(messages, tools):
             return prompt
         # The template knows no generation prompt, so all but white space before a turn's words is its header.
         head = self.capabilities.attempt([*messages, _ANSWER], tools).partition(HOLE)[0]
@@ -173,6 +206,11 @@ class LeftOut(BadChat):
 
     def __init__(self, what: str) -> None:
         super().__init__(f"the chat template would leave out {what}; give one that shows all of the chat")
+
+
+def _shows_calls(text: str, turn: Message) -> bool:
+    names = [call.get("function", call).get("name") for call in turn.get("tool_calls", ())]
+    return all(text.count(name) >= names.count(name) for name in names if isinstance(name, str))
 
 
 def _end(text: str, start: int, words_end: int, limit: int, ending: Ending, is_last: bool) -> int | None:
