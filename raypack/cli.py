@@ -92,28 +92,39 @@ def init(
     prompt: Annotated[str | None, _column("The column of prompts.")] = None,
     answer: Annotated[str | None, _column("The column of answers, or of chosen ones.")] = None,
     rejected: Annotated[str | None, _column("The column of rejected answers.")] = None,
+    pair: Annotated[str | None, _column("With --text: the column of each pair's second text.")] = None,
+    label: Annotated[list[str] | None, _column("A class or number to predict. It may be given several times.")] = None,
 ) -> None:
     """Look at your data, and write a job for it. It overwrites nothing."""
     from raypack.config.load import config_in
     from raypack.examine.views.terminal import say
-    from raypack.init.job_file import job_text, sections_for, without_credentials
+    from raypack.init.job_file import job_text, new_job, without_credentials
 
     if os.path.lexists(output):
         raise ConfigError(f"{output} exists already. Name another file with --output.")
-    flags = {"text": text, "chat": chat, "prompt": prompt, "answer": answer, "rejected": rejected}
-    sections = sections_for(path, tokenizer, {key: flag for key, flag in flags.items() if flag}, overrides or [])
+    flags = {
+        "text": text,
+        "chat": chat,
+        "prompt": prompt,
+        "answer": answer,
+        "rejected": rejected,
+        "pair": pair,
+        "labels": label,
+    }
+    sections, obstacle = new_job(path, tokenizer, {key: flag for key, flag in flags.items() if flag}, overrides or [])
     job = job_text(without_credentials(sections))
     for line in job.splitlines():
         say(line)
     say("")
-    _show_first_rows(config_in(job_text(sections)), 1, first_example=True)
+    if not obstacle:
+        _show_first_rows(config_in(job_text(sections)), 1, first_example=True)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with output.open("x", encoding="utf-8") as file:
             file.write(job)
     except OSError as error:
         raise ConfigError(f"Cannot write {output}: {error.strerror}.") from None
-    say(f"Wrote {output}. Read it, and then: raypack run {shlex.quote(str(output))}")
+    say(f"Wrote {output}. " + (obstacle or f"Read it, and then: raypack run {shlex.quote(str(output))}"))
 
 
 class _RunCommand(TyperCommand):
@@ -251,7 +262,8 @@ def _show_first_rows(config: "Config", rows: int, first_example: bool = False) -
     from raypack.examine.views.decode import segments
 
     if first_example:
-        layout = config.layout.model_copy(update={"max_segments": 1, "algorithm": "first_fit"})
+        alone = {"max_segments": 1, "algorithm": "first_fit"} if config.layout.mode == "pack" else {}
+        layout = config.layout.model_copy(update=alone)
         config = config.model_copy(update={"layout": layout, "shuffle": False})
     job, (made, sampled) = first.checked_preview(config, exact=False)
     made.origin.log_findings(set())

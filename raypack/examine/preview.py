@@ -16,6 +16,7 @@ from raypack.config import BucketConfig, Config, LayoutConfig
 from raypack.core.account import Counts
 from raypack.core.chunk import BadRecord, Examples, Origin, Records, RowTable
 from raypack.core.findings import LOSSES, RECORD_LOSSES, refuse_losses
+from raypack.core.ragged import Int64Array
 from raypack.errors import FindingError, InputError, RaypackError
 from raypack.examine.views.figures import Estimate
 from raypack.job.announce import announce
@@ -116,12 +117,8 @@ def preview(job: Job, plan: InputPlan, exact: bool) -> Preview:
         raise nothing_to_write(total)
 
 
-def first_records(job: Job, plan: InputPlan) -> Records:
-    """The start of the first chunk."""
-    return _head(next(in_process(map(Task, plan.work), split_after(stages_of(job, tensors=False), "read")[0])))
-
-
-def _head(records: Records) -> Records:
+def record_sizes(records: Records) -> Int64Array:
+    """Roughly, in characters or ids."""
     sizes = np.zeros(len(records.ids), np.int64)
     for column in records.columns.values():
         if isinstance(column, list):
@@ -130,6 +127,11 @@ def _head(records: Records) -> Records:
             sizes += pc.binary_length(column).fill_null(0).to_numpy()
         elif records.origin.tokenized and pa.types.is_list(column.type):
             sizes += pc.list_value_length(column).fill_null(0).to_numpy()
+    return sizes
+
+
+def _head(records: Records) -> Records:
+    sizes = record_sizes(records)
     head = records.take(np.flatnonzero(np.cumsum(sizes) - sizes < SAMPLE_BYTES))
     counts, left = head.origin.counts, len(records.ids) - len(head.ids)
     # A record of which the head has no example counts as not read. The rest of what is left out was added.

@@ -1,71 +1,149 @@
 """Makes the text of a new job: reads a sample, chooses the settings, and puts the reason beside each."""
 
+import contextlib
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import yaml
 
 from raypack import files, tokenize
 from raypack.config import Config, TokenizerConfig
+from raypack.config.formats import TOKEN_FORMATS
 from raypack.config.load import overridden
 from raypack.errors import ConfigError, InputError
-from raypack.examine.preview import first_records
 from raypack.examine.views.printable import printable
-from raypack.init.columns import USUAL_NAMES, Choice, Sample, choose
-from raypack.job.prepare import prepare
+from raypack.init.columns import Choice, choose, column_lines
+from raypack.init.guess import USUAL_NAMES, Flags
+from raypack.init.lengths import Layout, measured_layout, whole_examples
+from raypack.init.sample import Sample, sample_of
 from raypack.read import Inputs, list_inputs
-from raypack.read.chunks.fragments import fragments_of
-from raypack.read.chunks.plan import FileSpan
-from raypack.read.formats.base import format_of
-from raypack.read.limits import MIB
+from raypack.read.find.doubts import held_out_files
 
-TEXT_TOKENIZER, CHAT_TOKENIZER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAMPLE_RECORDS = 200
-SHORTEST_ROW, LONGEST_SPLIT_ROW, LONGEST_ROW = 128, 2048, 32768
+STAND_INS = {
+    "text": "openai-community/gpt2",
+    "chat": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "encoder": "google-bert/bert-base-uncased",
+}
+CHARACTERS_A_TOKEN = 2  # for a guess that is seldom too short
 
 Section = tuple[str, Any, str]  # a top-level key, its value and the reason
 
 
-def sections_for(path: str, tokenizer: str | None, flags: Mapping[str, str], overrides: Sequence[str]) -> list[Section]:
+class NewJob(NamedTuple):
+    """The job that `init` writes."""
+
+    sections: list[Section]
+    obstacle: str | None = None  # why it cannot run until the user names a tokenizer
+
+
+def new_job(path: str, tokenizer: str | None, flags: Flags, overrides: Sequence[str]) -> NewJob:
     """A job for the file, folder, glob or URI. `flags` name columns, and `overrides` set keys of `input`."""
-    if wrong := [own for own in overrides if not own.startswith("input.")]:
+    if wrong := [override for override in overrides if not override.startswith("input.")]:
         raise ConfigError(
             f"init takes one path, and only keys of input such as input.encoding=cp1252; got {files.shown(wrong[0])!r}."
         )
     format = {"idx": "megatron", "npy": "ids", "bin": "ids"}.get(files.split_options(path)[0].rpartition(".")[2])
     source = overridden({"input": {"paths": path} | ({"format": format} if format else {})}, overrides)["input"]
-    config = Config(input=source, tokenizer=TEXT_TOKENIZER)
-    try:
-        inputs = list_inputs(config)
-    except InputError as error:
-        advice = " Give it after the path, as in input.format=lines." * ("input.format" in str(error))
-        raise InputError(f"{error}{advice}") from None
+    source, found = _for_training(source)
+    if source.get("format") in TOKEN_FORMATS:
+        if source["format"] == "ids" and "separator" not in source:
+            found += " Without input.separator, the id that ends a document, the ids are one stream."
+        sample, choice, columns = (
+            None,
+            Choice({"input_ids": {"kind": "tokens"}}, {}),
+            "The file holds token ids already.",
+        )
+    else:
+        source, sample, found = _sampled(source, flags, found)
+        choice = choose(sample, flags, cache(lambda: not tokenizer or "default" in _templates_of(tokenizer)))
+        columns = "\n".join(["What each column is used for:", *column_lines(sample, choice)])
+    kinds = {field.get("kind", "text") for field in choice.fields.values()} - {"value"}
+    settings: dict[str, Any] = {"input": source | ({"defaults": choice.defaults} if choice.defaults else {})}
+    if tokenizer or kinds != {"tokens"}:
+        settings["tokenizer"] = (
+            tokenizer or STAND_INS["chat" if "chat" in kinds else "encoder" if choice.task == "encoder" else "text"]
+        )
+    settings["fields"] = {
+        name: {key: value for key, value in field.items() if (key, value) != ("column", name)}
+        for name, field in choice.fields.items()
+    }
+    (layout, length_reason), obstacle = _layout(settings, choice, None if tokenizer else sample)
+    stand_in = "Only a stand-in. Name the tokenizer of the model that you will train."
+    reasons = {"input": found, "tokenizer": "As you asked." if tokenizer else obstacle or stand_in, "fields": columns}
     last_part = files.split_options(files.redact(path))[0].rstrip("/").rpartition("/")[2]
     name = re.sub(r"[^\w-]+", "", last_part.partition(".")[0])
     output = ("output", {"path": f"out/{name or 'dataset'}"}, "The folder that `raypack run` writes the dataset to.")
+    sections = [(key, value, reasons[key]) for key, value in settings.items()]
+    return NewJob([*sections, ("layout", layout, length_reason), output], obstacle)
+
+
+def _listed(source: dict[str, Any]) -> Inputs:
+    try:
+        return list_inputs(Config(input=source, tokenizer=STAND_INS["text"]))
+    except InputError as error:
+        advice = " Give it after the path, as in input.format=lines." * ("input.format" in str(error))
+        raise InputError(f"{error}{advice}") from None
+
+
+def _for_training(source: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """The source without the files of its other splits, and the comment on it."""
+    inputs, given = _listed(source), source["paths"]
     found = f"The format is {' and '.join(sorted({file.format for file in inputs.files}))}."
-    if config.sources["input"].holds_tokens:
-        stream = source["format"] == "ids" and "separator" not in source
-        found += " Without input.separator, the id that ends a document, the ids are one stream." * stream
-        choice = Choice({"input_ids": {"kind": "tokens"}}, "The file holds token ids already.")
-    else:
-        has_template = cache(lambda: not tokenizer or "default" in _templates_of(tokenizer))
-        choice = choose(Sample(list(_records(inputs, list(flags.values())))), flags, has_template)
-    kinds = {field.get("kind", "text") for field in choice.fields.values()}
-    sections: list[Section] = [("input", source | ({"defaults": choice.defaults} if choice.defaults else {}), found)]
-    if tokenizer or kinds != {"tokens"}:
-        default = CHAT_TOKENIZER if "chat" in kinds else TEXT_TOKENIZER
-        why = "As you asked." if tokenizer else "Only a stand-in. Name the tokenizer of the model that you will train."
-        sections.append(("tokenizer", tokenizer or default, why))
-    fields = {
-        name: {key: own for key, own in field.items() if (key, own) != ("column", name)}
-        for name, field in choice.fields.items()
-    }
-    sections.append(("fields", fields, choice.reason))
-    return [*sections, _layout({key: value for key, value, _ in sections}), output]
+    if "test_files" not in inputs.findings:
+        return source, found
+    held_out = held_out_files(inputs.files)
+    training = [file.location for file in inputs.files if file not in held_out]
+    folder, options = files.split_options(given) if isinstance(given, str) else ("", "")
+    paths: Any = [
+        os.path.relpath(path) if files.is_local(path) and not os.path.isabs(folder) else path for path in training
+    ]
+    for pattern in ("train*", "train/**", "*train*", "**/*train*", "**/train/**") if len(training) > 1 else ():
+        with contextlib.suppress(InputError):
+            glob = f"{folder.rstrip('/')}/{pattern}{options}"
+            if [file.location for file in _listed(source | {"paths": glob}).files] == training:
+                paths = glob
+                break
+    others = f"{held_out[0].name!r}" + f" and {len(held_out) - 1:,} more" * (len(held_out) > 1)
+    return source | {"paths": paths}, (
+        f"{found} These are the training files alone.\nNot read, as another split: {others}. "
+        "For that, run this job with another input.paths and output.path."
+    )
+
+
+def _sampled(source: dict[str, Any], flags: Flags, found: str) -> tuple[dict[str, Any], Sample, str]:
+    """The source, with names for the columns if its files have no header; its sample; and the comment on it."""
+    inputs = _listed(source)
+    names = [name for name in flags.values() if isinstance(name, str)] or USUAL_NAMES
+    sample = sample_of(inputs, names)
+    if inputs.files[0].format not in ("csv", "tsv") or "columns" in source:
+        return source, sample, found
+    first = sample_of(replace(inputs, files=inputs.files[:1]), names)
+    if not first.lacks_header([*USUAL_NAMES, *(name.strip().lower() for name in names)]):
+        return source, sample, found
+    source = source | {"columns": [f"column_{number}" for number in range(1, len(first.values) + 1)]}
+    found += " The first row looks like a record, so the columns get names here. If it is a header, give its names."
+    return source, sample_of(_listed(source), source["columns"]), found
+
+
+def _layout(settings: dict[str, Any], choice: Choice, stand_in_sample: Sample | None) -> tuple[Layout, str | None]:
+    """The layout, and what to do if the stand-in tokenizer cannot take the records. The sample comes with that one."""
+    try:
+        return measured_layout(settings, choice.task), None
+    except InputError as error:
+        if stand_in_sample is None or not (match := re.search(r"[^:;.\n]*the chat template[^.;\n]*", str(error))):
+            raise
+    sizes = (max(map(len, map(str, stand_in_sample.values[column]))) for column in choice.uses)
+    layout = whole_examples(
+        sum(sizes) // CHARACTERS_A_TOKEN, choice.task, "The length is a guess from the records' size."
+    )
+    return layout, (
+        f"The stand-in tokenizer cannot take these chats: {match[0].strip()}. Name a tokenizer whose template shows all of a "
+        "chat, with its tools and reasoning: here, or with `raypack init --tokenizer NAME`."
+    )
 
 
 def without_credentials(sections: list[Section]) -> list[Section]:
@@ -98,7 +176,10 @@ def job_text(sections: list[Section]) -> str:
     def text(key: str, value: Any) -> str:
         return yaml.dump({key: value}, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10**6)
 
-    return "\n".join(f"# {printable(reason)}\n{text(key, value)}" for key, value, reason in sections)
+    def comment(reason: str) -> str:
+        return "".join(f"# {printable(line)}\n" for line in reason.split("\n"))
+
+    return "\n".join(comment(reason) + text(key, value) for key, value, reason in sections)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -114,43 +195,3 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 def _templates_of(name: str) -> Mapping[str, str]:
     return tokenize.load_tokenizer(TokenizerConfig(name=name)).chat_templates
-
-
-def _records(inputs: Inputs, named: list[str]) -> Iterator[dict[str, Any]]:
-    """The first ones that can be read. The names help to find a CSV file's header below any titles."""
-    source, count = inputs.sources[0]._replace(columns=tuple(named) or USUAL_NAMES), 0
-    for fragment in fragments_of(FileSpan(0, inputs.file_sets[source.name], 0, True), source, MIB):
-        parsed = format_of(fragment.file_set[0]).parse(fragment, {"record": "record"})
-        good = [
-            own for index, own in enumerate(parsed.columns["record"][:SAMPLE_RECORDS]) if index not in parsed.faults
-        ]
-        if parsed.faults and not good:
-            raise InputError(f"{fragment.file_set[0].name}: {parsed.faults[min(parsed.faults)]}")
-        yield from good
-        if (count := count + len(good)) >= SAMPLE_RECORDS:
-            return
-    if not count:
-        raise InputError(f"{inputs.files[0].name} has no records.")
-
-
-def _layout(settings: dict[str, Any]) -> Section:
-    """A row length that suits the sample's examples."""
-    job, plan = prepare(Config(**settings))
-    examples = tokenize.tokenize(first_records(job, plan), job.tokenizing)
-    if not len(examples):
-        raise InputError("The first records give no token. Name another column with --text.")
-    lengths = np.max([own.lengths for own in examples.tokens.values()], axis=0)
-    longest = int(lengths.max())
-    length = max(SHORTEST_ROW, 1 << (longest - 1).bit_length())
-    count, median = len(lengths), int(np.median(lengths))
-    seen = f"The first {count:,} examples have up to {longest:,} tokens, with a median of {median:,}."
-    field = job.shape.fields[0]
-    molecules = str(job.config.fields[field.name].column).strip().lower() == "smiles"  # a part of one is not valid
-    if (field.too_long == "split" and not molecules) or (field.kind == "tokens" and not field.masked):
-        layout = {"length": min(length, LONGEST_SPLIT_ROW), "too_long": "split"}
-        return "layout", layout, f"{seen} One that is longer than a row is split."
-    return (
-        "layout",
-        {"length": min(length, LONGEST_ROW), "too_long": "drop"},
-        f"{seen} A longer one is dropped and counted.",
-    )

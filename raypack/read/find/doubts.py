@@ -50,13 +50,25 @@ def may_be_data(entry: Entry) -> bool:
 def training_and_test(listed: Sequence[InputFile]) -> tuple[str, str] | None:
     """A training file and a held-out one, by the words in which their paths differ."""
     names = [file.name for file in listed[:: 1 + len(listed) // MOST_NAMES]]
-    shared = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 - they may be URIs
-    words = [set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[shared:]).lower())) for name in names]
+    words = _words_in(names)
     common = set.intersection(*words) if words else set()
     marked = [(name, found - common) for name, found in zip(names, words, strict=True)]
     test = next((name for name, found in marked if found & _HELD_OUT), None)
     training = (name for name, found in marked if (found | common) & _TRAINING and not found & _HELD_OUT)
     return (first, test) if test and (first := next(training, None)) else None
+
+
+def held_out_files(listed: Sequence[InputFile]) -> list[InputFile]:
+    """Those whose paths mark them, and not all the others, as a test or validation split."""
+    words = _words_in([file.name for file in listed])
+    marks = _HELD_OUT - set.intersection(*words)
+    return [file for file, found in zip(listed, words, strict=True) if found & marks]
+
+
+def _words_in(names: Sequence[str]) -> list[set[str]]:
+    """The words of each path, below the folder that all are in."""
+    shared = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 - they may be URIs
+    return [set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[shared:]).lower())) for name in names]
 
 
 def refuse_shards(listed: Sequence[InputFile], key: str) -> None:
