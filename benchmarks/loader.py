@@ -51,7 +51,8 @@ def main() -> None:
         for title, *run in runs:
             own = results[title] = rates(*run)  # type: ignore[arg-type]
             cells = [
-                f"{size} rows: {own[size] / 1e6:5.1f} M/s, the Loader is {results['raypack'][size] / own[size]:.2f}x"
+                f"{size} rows: {own[size] / 1e6:5.1f} M/s, {own[f'{size} cpu'] / 1e6:5.1f} M a CPU second, "
+                f"the Loader is {results['raypack'][size] / own[size]:.2f}x"
                 for size in ("8", "64")
             ]
             print(f"{title:<22}", *cells, f"peak {own['MB']:.0f} MB", sep="   ", flush=True)

@@ -1,9 +1,9 @@
 """`raypack run` beside its peers: whole processes, on the same cores, tokenizer and files.
 
-python benchmarks/pretraining.py CORPUS [--peers datatrove trl]
+python benchmarks/pretraining.py CORPUS [--peers datatrove trl] [--tokenizers-1 FOLDER]
 
 CORPUS is a folder of JSON Lines files with a `text` key. The bare gigatoken script always runs; the other peers
-need `pip install --group peers`. raypack gets each tokenizer by its hub name, and the peers get a local copy.
+need `pip install --group peers`. All read the tokenizer from disk.
 """
 
 import argparse
@@ -30,18 +30,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--peers", nargs="*", choices=["datatrove", "trl"], default=["datatrove", "trl"])
-    parser.add_argument("--runs", type=int, default=3, help="of raypack and the bare script; the median counts")
+    parser.add_argument("--runs", type=int, default=3, help="of each; the median counts")
+    parser.add_argument("--tokenizers-1", metavar="FOLDER", help="with `tokenizers` 1.x, for the peers to use")
     arguments = parser.parse_args()
     corpus = arguments.corpus.resolve()
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         folders, out = {name: tokenizer_folder(name, scratch) for name in (GPT2, LARGE_VOCABULARY)}, scratch / "out"
-        plain: dict[str, Any] = {"input": {"paths": str(corpus)}, "tokenizer": GPT2, "layout": {"length": LENGTH}}
+        plain: dict[str, Any] = {"input": {"paths": str(corpus)}, "layout": {"length": LENGTH}}
+        plain["tokenizer"] = str(folders[GPT2])
         jobs: dict[str, tuple[dict[str, Any], list[str]]] = {  # --overwrite finds the dataset of the job before
             "GPT-2": (plain, []),
             "GPT-2, --overwrite": (plain, ["--overwrite"]),
             "GPT-2, a loss mask": (plain | WITH_MASK, []),
-            "SmolLM3": (plain | {"tokenizer": LARGE_VOCABULARY}, []),
+            "SmolLM3": (plain | {"tokenizer": str(folders[LARGE_VOCABULARY])}, []),
         }
         warm(corpus)
         runs: dict[str, list[Measured]] = defaultdict(list)
@@ -52,9 +54,9 @@ def main() -> None:
                     shutil.rmtree(out, ignore_errors=True)
                 runs[title].append(raypack_run(settings, out, flags=flags))
                 manifests[title] = json.loads((out / "_manifest.json").read_text())
-            for name, folder in folders.items():
+            for folder in folders.values():
                 shutil.rmtree(out)
-                runs[name].append(peer("with_gigatoken.py", corpus, folder, out))
+                runs[str(folder)].append(peer("with_gigatoken.py", corpus, folder, out))
         medians = {title: statistics.median(run.seconds for run in own) for title, own in runs.items()}
 
         print(f"{cores()} cores")
@@ -71,15 +73,22 @@ def main() -> None:
                 sep="\n    ",
                 flush=True,
             )
+        version, variables = (
+            ("1.x", {"TOKENIZERS_1": arguments.tokenizers_1}) if arguments.tokenizers_1 else ("0.2x", {})
+        )
         for name in arguments.peers:
-            shutil.rmtree(out)
-            warm(corpus)
             if name == "datatrove":
-                theirs = peer("with_datatrove.py", corpus, folders[GPT2], out, cores())
+                command = ["with_datatrove.py", corpus, folders[GPT2], out, cores()]
             else:
-                theirs = peer("with_trl.py", "text", corpus, folders[GPT2], out, cores(), LENGTH)
+                command = ["with_trl.py", "text", corpus, folders[GPT2], out, cores(), LENGTH]
+            seconds = []
+            for _ in range(arguments.runs):
+                shutil.rmtree(out)
+                warm(corpus)
+                seconds.append((theirs := peer(*command, environment=variables)).seconds)
             rows = [line for line in theirs.output.splitlines() if line.startswith("rows:")]
-            print(f"{name}: {theirs.seconds:.1f} s, {theirs.seconds / medians['GPT-2']:.1f}x raypack's", *rows)
+            median = statistics.median(seconds)
+            print(f"{name}, tokenizers {version}: {median:.1f} s, {median / medians['GPT-2']:.1f}x raypack's", *rows)
 
 
 if __name__ == "__main__":

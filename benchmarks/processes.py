@@ -55,8 +55,8 @@ def _peaks(root: int) -> dict[int, float]:
     return peaks
 
 
-def peer(script: str, *arguments: object) -> Measured:
-    return measure(sys.executable, PEERS / script, *arguments)
+def peer(script: object, *arguments: object, environment: dict[str, str] | None = None) -> Measured:
+    return measure(sys.executable, PEERS / str(script), *arguments, environment=environment)
 
 
 def checkout(commit: str, scratch: Path) -> dict[str, str]:

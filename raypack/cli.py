@@ -549,6 +549,8 @@ def main(arguments: list[str] | None = None) -> None:
     log.setLevel(logging.INFO)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Arrow's allocator then keeps a chunk's freed arrays for the next chunk, in place of having them cleared again.
+    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "3000")  # in milliseconds
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # An exit unwinds as Ctrl-C does: a private Ray ends, and temporary files go.
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

@@ -116,6 +116,42 @@ def with_litdata(dataset: Path, scratch: Path, workers: int) -> Epoch:
     )
 
 
+def with_tokens_loader(dataset: Path, scratch: Path) -> Epoch:
+    """litdata's fast path, which maps blocks of one size. So a row is padded, and its lengths stand before its ids."""
+    import litdata
+    from litdata.streaming import Cache, TokensLoader
+
+    counting, header = np.arange(LENGTH), 1 + max(len(lengths) for _, lengths in all_rows(dataset))
+    cache = Cache(str(scratch / "tokens"), chunk_bytes="64MB", item_loader=TokensLoader())
+    for number, (ids, lengths) in enumerate(all_rows(dataset)):
+        block = np.full(header + LENGTH, PAD_ID, np.uint16)
+        block[0], block[1 : 1 + len(lengths)], block[header : header + len(ids)] = len(lengths), lengths, ids
+        cache[number] = block
+    cache.done()
+    cache.merge()
+
+    def collate_blocks(blocks: Any) -> dict[str, torch.Tensor]:
+        stacked = np.stack(blocks)
+        input_ids = stacked[:, header:].astype(np.int64)
+        labels, segment_ids, position_ids = input_ids.copy(), np.empty_like(input_ids), np.empty_like(input_ids)
+        for row, (count, *lengths) in enumerate(stacked[:, :header].tolist()):
+            start = 0
+            for number, size in enumerate(lengths[:count], 1):
+                segment_ids[row, start : start + size], position_ids[row, start : start + size] = (
+                    number,
+                    counting[:size],
+                )
+                labels[row, start], start = -100, start + size
+            if start < LENGTH:
+                labels[row, start:], segment_ids[row, start:] = -100, 0
+                position_ids[row, start:] = counting[: LENGTH - start]
+        arrays = {"input_ids": input_ids, "labels": labels, "segment_ids": segment_ids, "position_ids": position_ids}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    rows = litdata.StreamingDataset(str(scratch / "tokens"), item_loader=TokensLoader(header + LENGTH), shuffle=True)
+    return lambda size: litdata.StreamingDataLoader(rows, batch_size=size, collate_fn=collate_blocks)
+
+
 def with_ray_data(dataset: Path, scratch: Path) -> Epoch:
     import ray.data
 
@@ -137,23 +173,27 @@ LOADERS: dict[str, Callable[[Path, Path], Epoch]] = {
     "memmap": with_memmap,
     "Grain, no threads": partial(with_grain, threads=0),
     "Grain, 2 threads": partial(with_grain, threads=2),
+    "litdata, TokensLoader": with_tokens_loader,
     "litdata, no workers": partial(with_litdata, workers=0),
     "litdata, 2 workers": partial(with_litdata, workers=2),
     "Ray Data": with_ray_data,
 }
 
 
-def seconds(batches: Iterable[Any]) -> float:
-    started = time.perf_counter()
+def seconds(batches: Iterable[Any]) -> tuple[float, float]:
+    """By the clock, and of this process's CPU time."""
+    started, used = time.perf_counter(), time.process_time()
     for _ in batches:
         pass
-    return time.perf_counter() - started
+    return time.perf_counter() - started, time.process_time() - used
 
 
 if __name__ == "__main__":
     name, dataset = sys.argv[1], Path(sys.argv[2])
     torch.set_num_threads(1)  # as in a Ray Train worker with one CPU
     tokens = json.loads((dataset / "_manifest.json").read_text())["counts"]["tokens_written"]
-    epoch = LOADERS[name](dataset, Path(sys.argv[3]))
-    rates = [tokens / statistics.median(seconds(epoch(size)) for _ in range(EPOCHS)) for size in SIZES]
-    print("\nrates:", json.dumps(dict(zip(SIZES, rates, strict=True))))
+    epoch, rates = LOADERS[name](dataset, Path(sys.argv[3])), {}
+    for size in SIZES:
+        clock, cpu = map(statistics.median, zip(*(seconds(epoch(size)) for _ in range(EPOCHS)), strict=True))
+        rates |= {str(size): tokens / clock, f"{size} cpu": tokens / cpu}
+    print("\nrates:", json.dumps(rates))

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 import datasets
+import tokenizers_1
 from transformers import PreTrainedTokenizerFast
 from trl import pack_dataset
 
@@ -16,6 +17,8 @@ if __name__ == "__main__":
     records = datasets.load_dataset("json", data_dir=corpus, split="train", cache_dir=output)
 
     def texts(batch: dict[str, Any]) -> dict[str, Any]:
+        if tokenizers_1.FOLDER:
+            return {"input_ids": tokenizers_1.encode(f"{folder}/tokenizer.json", batch["text"], tokenizer.eos_token_id)}
         return {"input_ids": [[*ids, tokenizer.eos_token_id] for ids in tokenizer(batch["text"])["input_ids"]]}
 
     def chats(batch: dict[str, Any]) -> dict[str, Any]:

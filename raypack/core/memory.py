@@ -7,6 +7,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 def pooled(count: int, dtype: npt.DTypeLike) -> np.ndarray:
     """As `np.empty`, from Arrow's pool, which reuses the memory of arrays that were freed.
@@ -24,3 +26,10 @@ def release_freed() -> None:
     pa.default_memory_pool().release_unused()
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_freed() -> None:
+    """Has glibc reuse this process's freed arrays, which it would otherwise give back and have cleared again."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        for parameter, size in {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 128 << 20}.items():
+            ctypes.CDLL(None).mallopt(parameter, size)

@@ -107,7 +107,10 @@ class Ragged:
     def concat(cls, parts: Iterable["Ragged"]) -> "Ragged":
         parts = list(parts)
         lengths = np.concatenate([part.lengths for part in parts])
-        return cls(np.concatenate([part.values for part in parts]), offsets_of(lengths))
+        values = [part.values for part in parts]
+        return cls(
+            np.concatenate(values, out=pooled(sum(map(len, values)), np.result_type(*values))), offsets_of(lengths)
+        )
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -10,6 +10,7 @@ from raypack.config.schema import Config
 from raypack.core.chunk import Examples, Origin, RowTable
 from raypack.core.columns import columns_of
 from raypack.core.field import IGNORE, Shape
+from raypack.core.memory import pooled
 from raypack.core.ragged import Int64Array, as_arrow, list_array, offsets_of
 from raypack.core.trained import trained_tokens
 from raypack.core.widths import cell_lengths, row_widths
@@ -74,7 +75,9 @@ def gather(arrangement: Arrangement, shape: Shape, concatenated: bool) -> pa.Tab
         entries |= {own.name: pieces.per_token[field.name, own.name].values.view(own.dtype) for own in field.per_token}
         own = {"input_ids": tokens.values, "seq_lengths": tokens.lengths, **field.objective.entries(field, tokens)}
         if field.masked:
-            own["labels"] = np.where(pieces.trained[field.name].values, tokens.values, np.int32(IGNORE))
+            own["labels"] = labels = pooled(len(tokens.values), np.int32)
+            labels[:] = IGNORE
+            np.copyto(labels, tokens.values, where=pieces.trained[field.name].values)
         if field.too_long == "split" or concatenated:
             own["example_offsets"] = arrangement.segments.offsets[order]
         entries |= {field.column(name): values for name, values in own.items()}

@@ -13,7 +13,7 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-from raypack.core.memory import release_freed
+from raypack.core.memory import keep_freed
 from raypack.errors import ClusterError
 from raypack.job.stages import Stage, chunk_name
 from raypack.runners.local import in_process
@@ -109,6 +109,7 @@ def serve(pipe: Connection, parent: int, stages: list[Stage]) -> None:
         signal.signal(number, signal.SIG_IGN)
     # A fork has none of the parent's threads, and `tokenizers` would wait for them. Each CPU has a worker anyway.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    keep_freed()
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # not through the parent's progress bar
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
@@ -123,4 +124,3 @@ def serve(pipe: Connection, parent: int, stages: list[Stage]) -> None:
             if sys.stdout:
                 sys.stdout.flush()  # what a map has printed
             pipe.send(answer)
-            release_freed()  # without this, a worker's peak memory is about a sixth higher

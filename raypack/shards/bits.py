@@ -22,15 +22,19 @@ def pack(values: Int32Array, low: int, bits: int) -> Bytes:
     [1, 0, 4, 0, 0]
     """
     packed = pooled(-(-len(values) // 8) * bits, np.uint8)
+    if bits in (8, 16):
+        codes = packed.view(f"<u{bits // 8}")
+        np.copyto(codes[: len(values)], values, casting="unsafe")
+        codes[len(values) :] = 0
+        if low:  # both wrap around in the same way
+            codes[: len(values)] -= codes.dtype.type(low % 2**bits)
+        return packed
     for start in range(0, len(values), _BLOCK):
         codes = values[start : start + _BLOCK]
         codes = codes - np.int32(low) if low else codes
         codes = np.append(codes, np.zeros(-len(codes) % 8, np.int32)) if len(codes) % 8 else codes
         target = packed[start // 8 * bits : (start + len(codes)) // 8 * bits]
-        if bits in (8, 16):
-            target.view(f"<u{bits // 8}")[:] = codes
-        else:
-            _pack_groups(codes, bits, target)
+        _pack_groups(codes, bits, target)
     return packed
 
 

@@ -62,7 +62,7 @@ class _TreeTrial(CausalTrial):
             )
         errors: list[Exception] = []
         forms = tree_forms(config)
-        if alone.ndim == 3 and (form := self._exact(forms, alone, errors)):
+        if alone.ndim == 3 and (form := self._exact(forms, alone, errors)) and self._reads_positions(form):
             with _short_reaches(config) as has_windows:
                 shrunk = tree_forms(config)[number := forms.index(form)]
                 if not has_windows or self._exact([shrunk], self._alone().float(), errors):
@@ -71,6 +71,12 @@ class _TreeTrial(CausalTrial):
             f"{self._name} cannot share prefixes: in a row that branches, it gives other results than for each example "
             f"alone. Convolutions, recurrent layers and ALiBi do that. {REMEDY}"
         ) from (errors[-1] if errors else None)
+
+    def _reads_positions(self, form: TreeForm) -> bool:
+        """A model that counts positions along the row is wrong, even if its present weights hardly show that."""
+        inputs, _ = self._inputs(form, self._neighbours, self._watched)
+        moved = inputs | {"position_ids": inputs["position_ids"] // 2}
+        return not torch.equal(self._output(inputs), self._output(moved))
 
     def _exact(self, forms: Sequence[TreeForm], alone: Tensor, errors: list[Exception]) -> TreeForm | None:
         alone = alone.flatten(0, 1)

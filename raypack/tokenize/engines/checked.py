@@ -1,10 +1,11 @@
 """A fast engine that hands the reference any text with a character on which the two differ.
 
 Engines are built with different releases of Unicode, so they class, strip or normalize a few characters differently.
-Which ones depends on the tokenizer and on the installed releases. So each process compares them on every character
-when it first meets it.
+Which ones depends on the tokenizer and on the installed releases. So they are compared on every character
+when a job first meets it.
 """
 
+import mmap
 from collections.abc import Iterable
 
 import numpy as np
@@ -37,7 +38,8 @@ class CheckedEngine:
 
     def __init__(self, fast: Engine, reference: Engine) -> None:
         self.fast, self._reference = fast, reference
-        self._verdicts = np.full(0x110000, _UNTRIED, np.uint8)
+        self._verdicts = np.frombuffer(mmap.mmap(-1, 0x110000), np.uint8)  # forked workers share this memory
+        self._verdicts[:] = _UNTRIED
 
     def encode(self, texts: pa.Array) -> Ragged:
         ids, data = self.fast.encode(texts), bytes_of(texts)
@@ -48,6 +50,6 @@ class CheckedEngine:
             return ids
         untried = np.unique(codes[verdicts == _UNTRIED])
         different = differing(self.fast, self._reference, untried.tolist())
-        self._verdicts[untried], self._verdicts[different] = _SAME, _DIFFERENT
+        self._verdicts[untried] = np.where(np.isin(untried, different), _DIFFERENT, _SAME)
         places = np.flatnonzero(data.values >= 0xC0)[self._verdicts.take(codes) == _DIFFERENT]
         return redone(ids, texts, np.searchsorted(data.offsets, places, side="right") - 1, self._reference)

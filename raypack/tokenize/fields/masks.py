@@ -22,7 +22,7 @@ def trained_mask(tokenizer: Tokenizer, specials: Specials, texts: pa.Array, ids:
     owners = spans[:, 0]
     data = bytes_of(texts)
     widths = token_widths(tokenizer, specials == "alias")
-    edges = offsets_of(widths[ids.values])
+    edges = offsets_of(widths.take(ids.values))
     origins = edges[ids.offsets]
     places = origins[owners, None] + spans[:, 1:]
     # Where a text's tokens add up to its bytes, a byte's place among them is known already.
@@ -69,7 +69,7 @@ def token_widths(tokenizer: Tokenizer, aliased: bool) -> np.ndarray:
     """The bytes of normalised text that each token stands for."""
     key = (tokenizer.fingerprint, aliased)
     if key not in _widths:
-        widths = np.ones(tokenizer.vocab_size, dtype=np.int32)
+        widths = np.ones(tokenizer.vocab_size, dtype=np.int64)
         vocabulary = tokenizer.codec().vocabulary()
         width = len if tokenizer.byte_level else _piece_width
         widths[list(vocabulary.values())] = [width(token) or 1 for token in vocabulary]
