@@ -53,7 +53,8 @@ def main(small: Path, large: Path) -> None:
             )
         writing, one, many = (statistics.median(run.seconds for run in column) for column in zip(*runs, strict=True))
         print(
-            f"Writing: {writing:.1f} s. One text: {one:.1f} s. {TEXTS:,} texts: {many:.1f} s, {many / writing:.2f}x and {many / one:.2f}x"
+            f"Writing: {writing:.1f} s. One text: {one:.1f} s. "
+            f"{TEXTS:,} texts: {many:.1f} s, {many / writing:.2f}x and {many / one:.2f}x"
         )
         print(f"{runs[-1][2].output.splitlines()[-1]} The largest process: {max(runs[-1][2][1:3]):.0f} MB")
         for corpus in (small, large):
@@ -63,7 +64,8 @@ def main(small: Path, large: Path) -> None:
             done = command("diff", first, second, "--json")
             result = json.loads(done.output.splitlines()[-1])
             print(
-                f"diff: {result['tokens'][0]:,} tokens, {result['same']:,} the same, {done.seconds:.1f} s, driver {done.driver_mb:.0f} MB, worker {done.worker_mb:.0f} MB"
+                f"diff: {result['tokens'][0]:,} tokens, {result['same']:,} the same, {done.seconds:.1f} s, "
+                f"driver {done.driver_mb:.0f} MB, worker {done.worker_mb:.0f} MB"
             )
 
 

@@ -69,8 +69,10 @@ def appends(corpus: Path, scratch: Path, job: dict[str, Any]) -> None:
         with mock.patch.object(LoaderStats, "add_batch", lambda *_: None):
             epoch(scratch / "whole")
 
-    counted, bare = in_turns([partial(epoch, scratch / "whole"), without_stats])
-    print(f"With loader.stats an epoch takes {counted / bare:.3f}x as long")
+    pairs = [(seconds(partial(epoch, scratch / "whole")), seconds(without_stats)) for _ in range(10 * RUNS)]
+    print(
+        f"With loader.stats an epoch takes {statistics.median(counted / bare for counted, bare in pairs):.3f}x as long"
+    )
 
 
 def changes(scratch: Path) -> None:
@@ -97,9 +99,7 @@ def from_ray(scratch: Path, job: dict[str, Any]) -> None:
     for count in (20_000, 200_000):
         config = json.dumps(job | {"output": {"path": str(scratch / f"ray-{count}")}, "runner": "ray"})
         done = measure(sys.executable, __file__, config, count, environment={"RAY_ADDRESS": "local"})
-        print(
-            f"A Ray Dataset of {count:,} documents: {done.seconds:.0f} s, and the driver peaks at {done.driver_mb:.0f} MB"
-        )
+        print(f"A Ray Dataset of {count:,} documents: {done.seconds:.0f} s, driver at {done.driver_mb:.0f} MB")
 
 
 def main(corpus: Path) -> None:

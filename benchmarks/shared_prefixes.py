@@ -89,12 +89,14 @@ def main() -> None:
         )
         times = [seconds(partial(train, model, batches)) for batches in (apart, shared)]
         print(
-            f"{title}: {computed[0]:,} and {computed[1]:,} tokens, {times[0]:.2f} and {times[1]:.2f} s, {times[0] / times[1]:.1f}x"
+            f"{title}: {computed[0]:,} and {computed[1]:,} tokens, "
+            f"{times[0]:.2f} and {times[1]:.2f} s, {times[0] / times[1]:.1f}x"
         )
     rollouts = [example for _ in range(256) for example in group(tokens(1024), 8, 128)]
     times = [seconds(partial(raypack.pack, rollouts, 8192, 0, 8, share_prefixes=share)) for share in (False, True)]
     print(
-        f"Packing 2,048 rollouts for one rank of 8: {1e3 * times[0]:.0f} and {1e3 * times[1]:.0f} ms, {times[1] / times[0]:.1f}x",
+        f"Packing 2,048 rollouts for one rank of 8: "
+        f"{1e3 * times[0]:.0f} and {1e3 * times[1]:.0f} ms, {times[1] / times[0]:.1f}x",
         flush=True,
     )
     for logits in ("all", "trained"):

@@ -141,8 +141,8 @@ def _layout(settings: dict[str, Any], choice: Choice, stand_in_sample: Sample | 
         sum(sizes) // CHARACTERS_A_TOKEN, choice.task, "The length is a guess from the records' size."
     )
     return layout, (
-        f"The stand-in tokenizer cannot take these chats: {match[0].strip()}. Name a tokenizer whose template shows all of a "
-        "chat, with its tools and reasoning: here, or with `raypack init --tokenizer NAME`."
+        f"The stand-in tokenizer cannot take these chats: {match[0].strip()}. Name a tokenizer whose template shows "
+        "all of a chat, with its tools and reasoning: here, or with `raypack init --tokenizer NAME`."
     )
 
 

@@ -9,11 +9,14 @@ import pyarrow as pa
 
 from raypack import files
 from raypack.core.checksums import digest
+from raypack.core.columns import StoredForm
 from raypack.core.compact import as_compact, compact
+from raypack.core.field import Shape
 from raypack.core.ragged import Int64Array, offsets_of
 from raypack.core.units import EXAMPLES, TOKENS, TRAINED, groups_of, in_order, measure_units, unit_rows
 from raypack.errors import DatasetError
 from raypack.shards.cache import Cache
+from raypack.shards.folder import Folder
 from raypack.shards.index import Measures, measure_name, narrowed
 from raypack.shards.reader import ShardReader
 from raypack.shards.shard import Shard, Shards
@@ -184,3 +187,12 @@ class Source:
                     measure_name(own): narrowed(counts[:, own]) for own in range(EXAMPLES, counts.shape[1])
                 }
         return index
+
+
+def read_compact(folder: Folder, shape: Shape, form: StoredForm, shard: Shard) -> pa.Table:
+    """All of one shard's rows. For a current shard, that is several times as fast as pyarrow's reader."""
+    if OlderShards(folder, shape, form).reader_of(shard):
+        return as_compact(ShardReader(folder, shard).read(), shape)
+    reader, rows = FlatShards(folder, 1), np.arange(shard.rows)
+    table = reader.take([ShardRows(shard, reader.parse_index(shard, reader.fetch_index(shard), False), rows, rows)])
+    return compact(table, shape) if form == "tensors" else table

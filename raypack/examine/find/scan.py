@@ -10,15 +10,15 @@ import numpy as np
 import pyarrow as pa
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
-from raypack.core.compact import as_compact
+from raypack.core.columns import StoredForm
 from raypack.core.field import Field, Shape
 from raypack.core.ragged import Ragged
 from raypack.core.units import unit_offsets
 from raypack.examine.find.folding import FoldedTokens, fold, joined_bytes
 from raypack.shards.folder import Folder
-from raypack.shards.reader import ShardReader
 from raypack.shards.shard import Shard
 from raypack.store.examples import StoredExamples
+from raypack.store.source import read_compact
 from raypack.tokenize import Tokenizer
 from raypack.tokenize.strings import strings
 
@@ -26,7 +26,7 @@ CONTEXT_TOKENS = 12
 MOST_EXCERPT_CHARACTERS = 400
 # An automaton of thousands of texts waits for memory at every byte. So a long text is sought by every fourth byte of
 # the data, against each of the four ways in which those can fall on it. A match is then compared in full.
-STRIDE, LONG_TEXT_BYTES, MOST_ANCHOR_BYTES = 4, 32, 64
+STRIDE, LONG_TEXT_BYTES, MOST_ANCHOR_BYTES = 4, 32, 16
 
 
 @dataclass
@@ -132,11 +132,12 @@ class SourceSearch:
 
     folder: Folder
     shape: Shape
+    form: StoredForm
     fields: dict[Field, TokenSearch]
     values: dict[str, Patterns]
 
     def __call__(self, task: ShardToScan) -> Scanned:
-        table = as_compact(ShardReader(self.folder, task.shard).read(), self.shape)
+        table = read_compact(self.folder, self.shape, self.form, task.shard)
         examples = StoredExamples(table, self.shape)
         found: dict[tuple[int, int], tuple[str, str]] = {}
         for name, matches, excerpt in self._matches(examples):

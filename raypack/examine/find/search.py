@@ -97,7 +97,7 @@ def _searches(sources: Sources, texts: Sequence[str], chosen: str | None) -> lis
         if not fields and not values:
             known = [*(field.name for field in shape.fields if field.role != "tags"), *shape.values]
             raise ConfigError(f"--field: {source.folder} has no text in a field {chosen!r}. It has {', '.join(known)}.")
-        return SourceSearch(source.folder, shape, fields, values)
+        return SourceSearch(source.folder, shape, source.dataset.form, fields, values)
 
     return list(map(search_of, sources.all))
 
