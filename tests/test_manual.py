@@ -1,4 +1,4 @@
-"""The guides run as printed, and the pages are in order. tests/runners/cluster/ runs the cluster's guide."""
+"""The guides run as printed, and the pages are in order. tests/runners/cluster/ runs the two that need a cluster."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tests.samples import ROOT, code_blocks
 
 PAGES = [ROOT / "README.md", ROOT / "configs/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-GUIDES = [PAGES[0], *(page for page in PAGES if page.parent.name == "guides" and page.stem != "cluster")]
+GUIDES = [PAGES[0], *(page for page in PAGES if page.parent.name == "guides" and page.stem not in ("cluster", "daily"))]
 # What a guide writes, the input that it has a line for each line of, and that input's lines that have none.
 PREDICTIONS = {
     "fine-tuning": ("answers.jsonl", "preferences.jsonl", 0),

@@ -1,4 +1,10 @@
-"""bandit-nmt's dataset of padded, time-major translation batches."""
+"""bandit-nmt's dataset of padded, time-major translation batches.
+
+Against the original:
+
+- Kept: `restore_pos` does not undo the sort within a batch. Put column `j` at `indices[j]` first.
+- Corrected: Iteration ends with `IndexError`, negative indices count from the end, and no tensor asks for gradients.
+"""
 
 import random
 from collections.abc import Mapping, Sequence

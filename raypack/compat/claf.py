@@ -1,4 +1,13 @@
-"""CLaF's collators, which pad dicts of columns of words and characters."""
+"""CLaF's collators, which pad dicts of columns of words and characters.
+
+Against the original:
+
+- Kept: The collators change their arguments in place. Nothing is truncated: a row beyond `max_len` raises.
+- Corrected: `pad_value` reaches every feature, in both collators. Columns in `skip_keys` pass through. Empty rows,
+  empty words, tensor columns and any depth work.
+- Corrected: A column is float32 if any value in it is a float, else int64, bools included. `get_token_type` looks at
+  every leaf in the same way.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,12 @@
-"""PaccMann's preparation of sequences for a VAE: encoder input, decoder input with word dropout, and target."""
+"""PaccMann's preparation of sequences for a VAE: encoder input, decoder input with word dropout, and target.
+
+Against the original:
+
+- Kept: The input is `[T, B]`, the outputs have its shape, and `start_index` and `end_index` are unused. Padded dropout
+  takes whole time steps, start, end and padding included.
+- Corrected: The device is chosen at each call: CUDA if there is one, except in a `DataLoader` worker.
+- Added: `generator=` (a CPU generator) and `protected_ids=`, which dropout spares.
+"""
 
 from collections.abc import Collection, Sequence, Sized
 from typing import Any, TypeVar

@@ -1,6 +1,14 @@
 """The packing ops of Tensor2Tensor and Mesh TensorFlow, without TensorFlow.
 
 As there, 0 is padding: an example's length is its count of values that are not 0.
+
+Against the original:
+
+- Kept: A length is a count of values that are not 0, so `[5,0,6,7]` packs as `[5,0,6]`. An over-long example keeps its
+  head and loses its EOS, uncounted. An empty example takes a segment number.
+- Kept: First fit tries the newest 1,000 rows; 10 with a single `max_length`; one without `use_custom_ops` or with more
+  than two keys. `pack_dataset` starts afresh after as many examples as its largest length.
+- Corrected: An id beyond int32 raises instead of wrapping. No examples give no rows.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -1,7 +1,9 @@
 """A Ray Dataset as a job's input."""
 
 import json
+import re
 from pathlib import Path
+from urllib.request import urlopen
 
 import pyarrow as pa
 import pytest
@@ -9,7 +11,7 @@ import ray.data
 
 import raypack
 from raypack.errors import ConfigError, InputError, OutputError
-from tests.samples import examples_of, id_lists, run, save, stored_rows
+from tests.samples import examples_of, id_lists, ids_job, run, save, stored_rows, wait_until
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -94,3 +96,20 @@ def test_a_yaml_job_reads_a_delta_table_without_its_deleted_row(job, tmp_path, c
 def test_what_cannot_be_done_in_one_pass_is_refused(job, change, words):
     with pytest.raises(ConfigError, match=words):
         run(job | {"input": {"ray": list}} | change)
+
+
+@pytest.mark.long
+def test_a_job_and_a_loader_export_their_counts_to_prometheus(tmp_path):
+    settings = ids_job(tmp_path, [*EXAMPLES, []], output={"path": str(tmp_path / "exported")}, runner="ray")
+    counts = run(settings)["counts"]
+    list(raypack.Loader(tmp_path / "exported", global_batch_size=4))
+    expected = {"records_read": 201, "records_dropped": 1, "tokens_written": counts["tokens_written"]}
+    expected["loader_tokens"] = counts["tokens_written"]
+
+    def exported():
+        page = urlopen(f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics").read().decode()
+        found = re.findall(r'^ray_raypack_(\w+)_total{.*dataset="exported".*} (\S+)', page, re.M)
+        return {name: float(value) for name, value in found}
+
+    wait_until(lambda: expected.items() <= exported().items())
+    assert exported()["chunks_done"] > 1

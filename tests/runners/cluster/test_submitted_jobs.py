@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 import yaml
+from huggingface_hub import constants
 
 import raypack
 from raypack.runners.ray.connect import private_environment
@@ -93,6 +94,19 @@ def test_the_guide_writes_trains_and_goes_on_with_other_workers(nodes, tmp_path,
         steps = epochs * len(raypack.Loader(tmp_path / "corpus", global_batch_size=4))
         assert (state["loader"]["epoch"], state["optimizer"]["state"][0]["step"]) == (epochs, steps)
         assert state["optimizer"]["param_groups"][0]["lr"] == 0.01  # a run that started afresh would have the config's
+
+
+@pytest.mark.long
+def test_the_daily_guide_appends_and_its_run_picks_the_new_rows_up(nodes, tmp_path):
+    address, work = (option.partition("=")[2] for option in nodes.submit[3:5])
+    script = "".join(code for _, code in code_blocks(ROOT / "docs/guides/daily.md"))
+    environment = nodes.environment | {"HEAD": address, "SHARED": str(tmp_path), "HF_HOME": constants.HF_HOME}
+    done = subprocess.run(["sh", "-ec", script], cwd=work, env=environment, text=True, capture_output=True, timeout=400)
+    assert done.returncode == 0 and "loader_wait_seconds" in done.stdout, done.stdout + done.stderr
+    rows = [raypack.Loader(tmp_path / "daily", global_batch_size=1, commit=commit).counts["rows"] for commit in (1, 2)]
+    loader = raypack.Loader(tmp_path / "daily", global_batch_size=4)
+    loader.load_state_dict(raypack.read_state(max(tmp_path.glob("daily-runs/run/checkpoint_*/state.pt"))))
+    assert rows[0] < rows[1] and loader.seen["input"]["rows"] == sum(rows)
 
 
 @pytest.mark.long
