@@ -246,7 +246,7 @@ def _preview(settings: "Config", rows: int, as_json: bool, compare: bool) -> Non
         announce(*(prepared := prepare(settings)))
         records, estimates = first.compare(*prepared)
         return (
-            _print_lines([own._asdict() for own in estimates])
+            _print_lines([estimate._asdict() for estimate in estimates])
             if as_json
             else terminal.show_estimates(records, estimates)
         )
@@ -256,7 +256,10 @@ def _preview(settings: "Config", rows: int, as_json: bool, compare: bool) -> Non
 
 
 def _show_first_rows(config: "Config", rows: int, first_example: bool = False) -> None:
-    """With `first_example`, the one row that is shown holds only the input's first example."""
+    """Prints a job's first rows.
+
+    With `first_example`, the one row that is shown holds only the input's first example.
+    """
     from raypack.examine import preview as first
     from raypack.examine.views import terminal
     from raypack.examine.views.decode import segments
@@ -511,9 +514,9 @@ def export(
     from raypack.integrations.megatron.export import export_megatron
     from raypack.store.manifest import StoredDataset
 
-    for own, done in export_megatron(StoredDataset(directory), prefix, overwrite, by_source).items():
+    for exported, done in export_megatron(StoredDataset(directory), prefix, overwrite, by_source).items():
         held = f"{amount(done.documents, 'document')}, {amount(done.tokens, 'token')} as {done.dtype}"
-        say(f"Wrote {own}.bin and {own}.idx: {held}.")
+        say(f"Wrote {exported}.bin and {exported}.idx: {held}.")
 
 
 @app.command(epilog="Example: raypack schema > raypack.schema.json")

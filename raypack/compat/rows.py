@@ -43,7 +43,7 @@ def _values_and_lengths(rows: Sequence[Any]) -> tuple[npt.NDArray[Any], list[int
 
 
 def integers(naturals: list[int]) -> Int64Array:
-    """As `np.array`, for a list without negative numbers, and faster."""
+    """Converts a list without negative numbers to an array, faster than `np.array` does."""
     return np.frombuffer(array("L", naturals), dtype="l").astype(np.int64, copy=False)
 
 

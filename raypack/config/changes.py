@@ -26,7 +26,7 @@ class ChangedSetting(NamedTuple):
         )
         start = max(same - MOST_CHARACTERS // 3, 0) if is_long else 0
         stop = start + MOST_CHARACTERS
-        return ["…" * bool(start) + text[start:stop] + "…" * (len(text) > stop) for text in texts]
+        return [("…" if start else "") + text[start:stop] + ("…" if len(text) > stop else "") for text in texts]
 
     def __str__(self) -> str:
         return "{}: {} there, and {} here".format(self.key, *self.shown_values)

@@ -75,17 +75,17 @@ def number_columns(config: Config, source: SourceConfig) -> frozenset[str]:
 def field_columns(fields: Mapping[str, FieldConfig]) -> Wanted:
     wanted: Wanted = {}
     for name, field in fields.items():
-        own = (
+        used = (
             parse_template(field.template)[1]
             if field.template is not None
             else [*(field.columns or [field.column or name])]
         )
         other = field.prompt.common_with if isinstance(field.prompt, CommonStart) else field.prompt
         named = [getattr(field, key) for key in TOKEN_KEYS if not field.is_automatic(key)]
-        own += [column for column in (other, field.pair, *named) if isinstance(column, str)]
+        used += [column for column in (other, field.pair, *named) if isinstance(column, str)]
         filled = parse_template(field.prompt.template)[1] if isinstance(field.prompt, PromptTemplate) else []
-        for column in [*own, *filled]:
-            as_text = field.kind == "text" or column not in own
+        for column in [*used, *filled]:
+            as_text = field.kind == "text" or column not in used
             wanted[column] = "text" if as_text and wanted.get(column, "text") == "text" else "any"
     for field in fields.values():
         named = [column for column in (field.tools, field.system, field.history) if column != "auto"]

@@ -18,13 +18,13 @@ def json_schema(model: type[BaseModel]) -> dict[str, Any]:
     sections = {model.__name__: schema} | schema["$defs"]
     described = {section.__name__: keys for section, keys in DESCRIPTIONS.items()}
     for name, section in sections.items():
-        for key, own in section.get("properties", {}).items():
-            own.pop("title", None)
-            if isinstance(own.get("default"), dict) and own["default"]:
-                del own["default"]  # a whole section, whose keys have their own
-            if short := _short_forms(name, key, own):
-                own = section["properties"][key] = {"anyOf": [own, *short]}
-            own["description"] = re.sub(r"\[([^]]*)\]\([\w/#.-]*\)", r"\1", described[name][key])
+        for key, key_schema in section.get("properties", {}).items():
+            key_schema.pop("title", None)
+            if isinstance(key_schema.get("default"), dict) and key_schema["default"]:
+                del key_schema["default"]  # a whole section, whose keys have their own
+            if short := _short_forms(name, key, key_schema):
+                key_schema = section["properties"][key] = {"anyOf": [key_schema, *short]}
+            key_schema["description"] = re.sub(r"\[([^]]*)\]\([\w/#.-]*\)", r"\1", described[name][key])
     if "ObjectiveConfig" in sections:
         sections["ObjectiveConfig"]["properties"]["name"]["enum"] = list(OBJECTIVES)
     for name, section in schema["$defs"].items():

@@ -96,7 +96,7 @@ def load_mixture(path: str | os.PathLike[str], overrides: Iterable[str] = ()) ->
 def _load(kind: type[T], path: str | os.PathLike[str], overrides: Iterable[str]) -> T:
     suffixes = files.split_options(os.fspath(path))[0].lower().split("/")[-1].split(".")[1:]
     is_data = os.path.isdir(path) or any(
-        format_of_extension(own) and own not in ("json", "txt") for own in suffixes[-2:]
+        format_of_extension(suffix) and suffix not in ("json", "txt") for suffix in suffixes[-2:]
     )
     try:
         if is_data and suffixes[-1:] not in (["yaml"], ["yml"]):

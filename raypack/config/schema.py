@@ -150,7 +150,8 @@ class SourceConfig(Section):
     def _conditions(cls, where: Any) -> Any:
         listed = isinstance(where, list | tuple)
         conditions = [where] if listed and where and isinstance(where[0], str) else where or ()
-        for condition in conditions if listed else [where] * bool(where):
+        all_conditions = conditions if listed else ([where] if where else [])
+        for condition in all_conditions:
             if not isinstance(condition, list | tuple) or len(condition) != 3 or condition[1] not in get_args(Operator):
                 operators = ", ".join(get_args(Operator)[1:])
                 raise ValueError(
@@ -161,7 +162,7 @@ class SourceConfig(Section):
                 raise ValueError(f"{operator} takes {'a list of values' if operator.endswith('in') else 'one value'}")
             if value is None and operator[0] in "<>":
                 raise ValueError("null goes only with == and !=")
-        return [(*own[:2], _as_written(own[2])) for own in conditions]
+        return [(*condition[:2], _as_written(condition[2])) for condition in conditions]
 
     @field_serializer("map", "ray", when_used="json")
     def _name_of_map(self, function: Any) -> str | None:
@@ -186,10 +187,11 @@ class SourceConfig(Section):
             raise ValueError("source names one source of a dataset, so it needs dataset")
         if self.map_version is not None and self.map is None:
             raise ValueError("map_version says that a map is unchanged, so it needs map")
-        own = ("format", "encoding", "rename", "defaults", "columns", "delimiter", "separator", "map")
-        for key in (*own, "dtype", "header_bytes", "decimal_mark") if self.dataset else ():
-            if getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"{key} is for records in files, and a dataset holds only their tokens")
+        file_keys = ("format", "encoding", "rename", "defaults", "columns", "delimiter", "separator", "map")
+        if self.dataset:
+            for key in (*file_keys, "dtype", "header_bytes", "decimal_mark"):
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    raise ValueError(f"{key} is for records in files, and a dataset holds only their tokens")
         return self
 
 
@@ -241,7 +243,7 @@ class TokenizerConfig(Section):
 
     @property
     def given_files(self) -> dict[str, bytes] | None:
-        """Those of a tokenizer that was given as an object, as it was then."""
+        """The files of a tokenizer that was given as an object, as they were at that time."""
         return self._files
 
     @model_validator(mode="after")
@@ -292,12 +294,12 @@ class ObjectiveConfig(Section):
 
     @model_validator(mode="after")
     def _keys_suit_the_name(self) -> Self:
-        own = OBJECTIVES[self.name]
+        defaults = OBJECTIVES[self.name]
         for other in OBJECTIVES.values():
-            for key in set(other.own_keys) - set(own.own_keys):
+            for key in set(other.own_keys) - set(defaults.own_keys):
                 if getattr(self, key) != type(self).model_fields[key].default:
                     raise ValueError(f"{key} applies only to {other.name}")
-        own.check(self)
+        defaults.check(self)
         return self
 
 
@@ -569,7 +571,9 @@ class Config(TopLevel):
         """Token files have one column, so a job that reads nothing else needs no `fields`."""
         given = data.get("input") if isinstance(data, dict) and "fields" not in data else None
         sources = given if isinstance(given, list) and given else [given]
-        formats = [own.get("format") if isinstance(own, dict) else getattr(own, "format", None) for own in sources]
+        formats = [
+            source.get("format") if isinstance(source, dict) else getattr(source, "format", None) for source in sources
+        ]
         if all(format in TOKEN_FORMATS for format in formats):
             return data | {"fields": {TOKEN_COLUMN: {"kind": "tokens"}}}
         return data

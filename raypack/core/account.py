@@ -80,15 +80,15 @@ class Counts:
 
     def to_json(self) -> dict[str, Any]:
         """The manifest's `counts`: the totals, and the same equations under `fields` for each field."""
-        own = {
+        plain = {
             name: value for name, value in _plain(self).items() if value or name not in ("warnings", "records_added")
         }
         total = TokenCounts()
         for tokens in self.fields.values():
             _add(total, tokens)
         totals = {name: value for name, value in _plain(total).items() if name != "lengths"}
-        shared = {name: own[name] for name in (*RECORD_KEYS, "records_added", "rows") if name in own}
-        return own | totals | {"fields": {name: shared | _plain(tokens) for name, tokens in self.fields.items()}}
+        shared = {name: plain[name] for name in (*RECORD_KEYS, "records_added", "rows") if name in plain}
+        return plain | totals | {"fields": {name: shared | _plain(tokens) for name, tokens in self.fields.items()}}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

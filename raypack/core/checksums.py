@@ -58,7 +58,7 @@ def hash_array(hasher: Any, array: pa.Array) -> None:
 
 
 def table_checksum(table: pa.Table) -> str:
-    """Of a table's column names and values."""
+    """A checksum of a table's column names and values."""
     hasher = xxhash.xxh3_128(json.dumps(table.column_names).encode())
     for column in table.columns:
         hash_array(hasher, column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())

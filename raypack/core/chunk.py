@@ -126,11 +126,13 @@ class Origin:
     held_out: bool = False  # the part of the chunk that goes to the validation dataset
 
     def locate(self, example_ids: Sequence[int]) -> list[Place]:
-        """Where records of this chunk came from. Chunks of files override this."""
+        """Finds where records of this chunk came from. Chunks of files override this."""
         return [Place("the dataset", f"example {example_id}") for example_id in example_ids]
 
     def log_findings(self, said: set[str]) -> None:
-        """For jobs that write no manifest: the skipped records, and the kinds of finding not yet in `said`."""
+        """Logs the skipped records and the kinds of finding that are not yet in `said`, for jobs that write no
+        manifest.
+        """
         log = logging.getLogger("raypack")
         for record in self.bad:
             log.warning("Skipped %s", record)
@@ -140,7 +142,7 @@ class Origin:
             said.add(kind)
 
     def first_findings(self) -> dict[str, str]:
-        """For each kind, its first record's place and message."""
+        """The place and the message of the first record with each kind of finding."""
         places = self.locate([notice.example_id for notice in self.notices.values()]) if self.notices else []
         return {
             kind: f"{place}: {self.notices[kind].message}" for kind, place in zip(self.notices, places, strict=True)
@@ -214,9 +216,9 @@ class Examples:
         return {owner: mask for (owner, name), mask in self.per_token.items() if name == LOSS_MASK}
 
     def recut(self, cut: Callable[[Ragged], Ragged], only: str | None = None) -> "Examples":
-        """The same change to the tokens of every field, or of one, and to all that lies beside them."""
+        """Applies one change to the tokens of every field, or of one field, and to the masks and values beside them."""
         tokens = {name: cut(ids) if only in (None, name) else ids for name, ids in self.tokens.items()}
-        beside = {key: cut(own) if only in (None, key[0]) else own for key, own in self.per_token.items()}
+        beside = {key: cut(entries) if only in (None, key[0]) else entries for key, entries in self.per_token.items()}
         return replace(self, tokens=tokens, per_token=beside)
 
     def take(self, indices: Int64Array) -> "Examples":

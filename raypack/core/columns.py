@@ -43,8 +43,10 @@ def _compact_columns(field: Field) -> list[Column]:
     columns += field.objective.columns(field)
     if field.pair:
         columns.append(Column("pair_offsets", "segment"))
-    for own in field.per_token:
-        columns.append(Column(own.name, "token", pa.type_for_alias(own.dtype), size=own.size, prefixed=False))
+    for per_token in field.per_token:
+        columns.append(
+            Column(per_token.name, "token", pa.type_for_alias(per_token.dtype), size=per_token.size, prefixed=False)
+        )
     return columns
 
 

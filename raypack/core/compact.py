@@ -10,7 +10,7 @@ from raypack.errors import DatasetError
 
 
 def form_of(names: list[str], shape: Shape) -> StoredForm:
-    """Of stored rows that have these columns."""
+    """The form, compact or tensors, of stored rows that have these columns."""
     return "tensors" if shape.fields[0].column("position_ids") in names else "compact"
 
 

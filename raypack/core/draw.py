@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class CellRuns(Protocol):
-    """Where the cells of some rows' segments lie in a flat, padded tensor."""
+    """The cells that some rows' segments take in a flat, padded tensor."""
 
     seq_lengths: Ragged
 

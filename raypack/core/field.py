@@ -63,7 +63,7 @@ class Column:
 
     @property
     def own_name(self) -> str:
-        """Without its field's prefix."""
+        """The column's name without its field's prefix."""
         return self.name.removeprefix(self.field.prefix if self.field and self.prefixed else "")
 
     @property
@@ -71,7 +71,7 @@ class Column:
         return numpy_dtype(self.dtype)
 
     def of(self, field: "Field") -> "Column":
-        """The same column as one of that field's."""
+        """A copy of this column that belongs to the given field."""
         original_of = self.original_of and field.column(self.original_of)
         return replace(
             self, name=field.column(self.name) if self.prefixed else self.name, field=field, original_of=original_of
@@ -157,7 +157,10 @@ class Objective:
         return cells
 
     def stand_ins(self, field: "Field", draw: RowDraw) -> Int64Array:
-        """For showing a drawn row: the id that the input has in place of each predicted token, and -100 for others."""
+        """The id that a drawn row's input has in place of each predicted token, and -100 for other tokens.
+
+        It is for display.
+        """
         cells = self.draw(field, draw)
         return cells["input_ids"].masked_fill_(cells["labels"] == IGNORE, IGNORE).numpy()
 
@@ -208,7 +211,7 @@ class Field:
         return self.objective.cells(self, lengths)
 
     def room(self, lengths: Any) -> Any:
-        """The same with the padding that `segment_multiple` puts after each."""
+        """The cells that segments of these lengths take, with the padding that `segment_multiple` puts after each."""
         cells, multiple = self.cells(lengths), self.segment_multiple
         return cells if multiple == 1 else -(-cells // multiple) * multiple
 
@@ -217,14 +220,14 @@ class Field:
         return self.objective.longest(self, cells)
 
     def to_json(self) -> dict[str, Any]:
-        own = asdict(self)
+        plain = asdict(self)
         named = self.objective.name != Objective.name
-        return own | {"objective": {"name": self.objective.name} | own["objective"] if named else None}
+        return plain | {"objective": {"name": self.objective.name} | plain["objective"] if named else None}
 
     @classmethod
     def from_json(cls, data: dict[str, Any], objective_of: Callable[[Any], Objective]) -> Self:
         pair = data.get("pair") and by_name(Pair, data["pair"])
-        per_token = tuple(by_name(PerToken, own) for own in data.get("per_token", ()))
+        per_token = tuple(by_name(PerToken, per_token) for per_token in data.get("per_token", ()))
         return by_name(cls, data, objective=objective_of(data.get("objective")), pair=pair, per_token=per_token)
 
     def untrained_head(self, example_offsets: Any = 0) -> Any:
@@ -271,7 +274,7 @@ class Shape:
         'packed rows of text (causal, 512 tokens), score'
         """
         fields = [f"{field.name} ({field.role}, {field.length:,} tokens)" for field in self.fields]
-        values = [*(own.name for field in self.fields for own in field.per_token), *self.values]
+        values = [*(per_token.name for field in self.fields for per_token in field.per_token), *self.values]
         kind = "bucketed " * self.bucketed + ("packed" if self.mode == "pack" else "padded")
         return f"{kind} rows of {', '.join(fields + values)}"
 
@@ -283,7 +286,7 @@ class Shape:
             raise ConfigError(
                 f"transform.isolate: false is for causal fields, and {other.name} has the role {other.role}."
             )
-        return replace(self, fields=tuple(replace(own, isolate=isolate, segment_multiple=1) for own in self.fields))
+        return replace(self, fields=tuple(replace(field, isolate=isolate, segment_multiple=1) for field in self.fields))
 
     @property
     def label(self) -> str | None:

@@ -39,11 +39,11 @@ class RowArrays(dict[str, Ragged]):
         return self[field.column(column)].values
 
     def example_offsets(self, field: FieldLayout) -> Int64Array | int:
-        """Where each segment starts in its example."""
+        """The index in its example at which each segment starts."""
         return self.entries(field, "example_offsets") if field.column("example_offsets") in self.names else 0
 
     def cells(self, field: FieldLayout) -> Ragged:
-        """For each row, the cells that each of its segments takes."""
+        """The number of cells that each segment of each row takes."""
         stored = self[field.column("seq_lengths")]
         return Ragged(field.cells(stored.values), stored.offsets)
 

@@ -11,7 +11,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def pooled(count: int, dtype: npt.DTypeLike) -> np.ndarray:
-    """As `np.empty`, from Arrow's pool, which reuses the memory of arrays that were freed.
+    """Allocates an array as `np.empty` does, from Arrow's pool, which reuses the memory of arrays that were freed.
 
     NumPy would get each large array afresh from the system, which has to clear it first.
     """

@@ -18,7 +18,7 @@ LONG = 256  # values a sequence, from which a loop in Python beats Arrow's kerne
 
 
 def offsets_of(lengths: npt.ArrayLike) -> Int64Array:
-    """Where each sequence starts, and where the last one ends.
+    """The index at which each sequence starts, followed by the end of the last one.
 
     >>> offsets_of([3, 2]).tolist()
     [0, 3, 5]
@@ -77,7 +77,7 @@ def list_array(values: pa.Array, offsets: Int64Array) -> pa.ListArray:
 
 
 def numpy_dtype(kind: pa.DataType) -> np.dtype:
-    """Of an integer or float type. Arrow's own `to_pandas_dtype` would import pandas."""
+    """The NumPy type for an Arrow integer or float type. Arrow's `to_pandas_dtype` would import pandas."""
     letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
     return np.dtype(f"<{letter}{kind.byte_width}")
 

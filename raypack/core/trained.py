@@ -9,7 +9,7 @@ from raypack.core.ragged import Int64Array, Ragged
 
 
 def trained_tokens(field: Field, table: pa.Table) -> Int64Array:
-    """For each compact row, how many of its tensor `labels` are not -100."""
+    """Counts the `labels` that will not be -100 in each compact row."""
     if not field.labelled or table.num_rows == 0:
         return np.zeros(table.num_rows, dtype=np.int64)
     rows = RowArrays(table)
@@ -17,7 +17,7 @@ def trained_tokens(field: Field, table: pa.Table) -> Int64Array:
 
 
 def trained_examples(shape: Shape, table: pa.Table) -> Int64Array:
-    """For each compact row, its segments that have a trained token. Where no field has labels, that is all of them."""
+    """Counts the segments with a trained token in each compact row. Where no field has labels, every segment counts."""
     rows = RowArrays(table)
     segments = rows[shape.fields[0].column("seq_lengths")]
     counts = [field.objective.label_counts(field, rows) for field in shape.fields if field.labelled and len(table)]

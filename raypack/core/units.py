@@ -30,7 +30,10 @@ def measure_units(compact: pa.Table, shape: Shape) -> Int64Array:
 
 
 def tokens_and_cost(table: pa.Table, shape: Shape, offsets: Int64Array) -> tuple[Int64Array, Int64Array]:
-    """From `seq_lengths` alone. The attention cost is the sum of the squared lengths of a unit's segments."""
+    """Each unit's tokens and attention cost, from `seq_lengths` alone.
+
+    The cost is the sum of its segments' squared lengths.
+    """
     tokens, cost = np.zeros((2, len(offsets) - 1), np.int64)
     for field in shape.fields:
         rows = Ragged.from_arrow(table[field.column("seq_lengths")])
@@ -54,7 +57,7 @@ def unit_rows(offsets: Int64Array, units: Int64Array) -> Ragged:
 
 
 def take_rows(table: pa.Table, rows: Int64Array) -> pa.Table:
-    """As `table.take`, which would build an index for every token."""
+    """Selects rows without the index for every token that `table.take` would build."""
     columns = [
         Ragged.from_arrow(column).take(rows).to_arrow().cast(column.type) if _is_flat(column) else column.take(rows)
         for column in table.columns

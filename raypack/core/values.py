@@ -39,7 +39,7 @@ def list_lengths(lists: pa.Array) -> Int64Array:
 
 
 class VectorShapes(dict[str, list[int] | None]):
-    """For each value field in some rows, one value's shape: `[]` for a number, and None if no tensor holds them."""
+    """The shape of one value of each value field: `[]` for a number, and None if no tensor can hold the values."""
 
     @classmethod
     def of(cls, table: pa.Table, shape: Shape) -> "VectorShapes":
@@ -64,9 +64,9 @@ class VectorShapes(dict[str, list[int] | None]):
         return cls({name: shape_of(table[name].combine_chunks()) for name in shape.values if len(table)})
 
     def add(self, other: dict[str, list[int] | None]) -> None:
-        for name, own in other.items():
-            self[name] = own if self.get(name, own) == own else None
+        for name, shape in other.items():
+            self[name] = shape if self.get(name, shape) == shape else None
 
     @property
     def list_values(self) -> tuple[str, ...]:
-        return tuple(name for name, own in self.items() if own is None)
+        return tuple(name for name, shape in self.items() if shape is None)

@@ -25,7 +25,7 @@ def batch_edges(table: pa.Table) -> Int64Array:
 
 
 def cell_lengths(field: Field, table: pa.Table) -> Ragged:
-    """For each compact row, the cells that each of its segments takes."""
+    """The number of cells that each segment of each compact row takes."""
     return RowArrays(table).cells(field)
 
 

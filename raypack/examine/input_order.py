@@ -36,7 +36,7 @@ def in_input_order(dataset: str | os.PathLike[str], results: Mapping[Any, Any], 
     by_record = dict(zip(record_ids(np.array(list(given), np.int64)).tolist(), given.values(), strict=True))
     if len(by_record) < len(given):
         raise ConfigError("Some results are for several examples of one record. Keep one for each record.")
-    file_sets = [(own, source) for source in inputs.sources for own in inputs.file_sets[source.name]]
+    file_sets = [(file_set, source) for source in inputs.sources for file_set in inputs.file_sets[source.name]]
     ordered = [
         missing if place is None else by_record.pop(slot << PLACE_BITS | place, missing)
         for slot, (file_set, source) in enumerate(file_sets)

@@ -81,11 +81,16 @@ def _texts(sources: Sources, table: pa.Table, numbers: Int64Array) -> Iterator[d
     """Each segment's stored tokens as text, by field."""
     for row, number in enumerate(numbers.tolist()):
         source = sources.all[number]
-        yield from (own.texts for own in segments(table.slice(row, 1), source.shape, tokenizers_of(source.dataset)))
+        yield from (
+            segment.texts for segment in segments(table.slice(row, 1), source.shape, tokenizers_of(source.dataset))
+        )
 
 
 def _rows_of(example_ids: Any) -> Ragged:
-    """From `[rows, segments]`, or from a flat list, which counts as one id a row."""
+    """Splits example ids into rows.
+
+    They come as `[rows, segments]`, or as a flat list, which counts as one id a row.
+    """
     listed = example_ids.tolist() if hasattr(example_ids, "tolist") else example_ids
     rows = [np.atleast_1d(row) for row in (listed if isinstance(listed, list | tuple) else [listed])]
     if any(row.size and row.dtype.kind != "i" for row in rows):
@@ -100,7 +105,10 @@ def _inputs_of(sources: Sources) -> list[_NamedInputs]:
 
 
 def places_of(dataset: StoredDataset | None, inputs: Inputs, example_ids: list[int]) -> list[Place]:
-    """Where a dataset's examples came from. Those from a Ray Dataset are named by its `id_column`, if it has one."""
+    """Finds where a dataset's examples came from.
+
+    Examples from a Ray Dataset are named by its `id_column`, if it has one.
+    """
     places = locate_in(inputs, example_ids)
     if dataset is None or (field := _id_field(dataset)) is None:
         return places

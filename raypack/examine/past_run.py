@@ -83,7 +83,10 @@ class PastRun:
 
     @property
     def first_known_step(self) -> int:
-        """It is 0, unless an earlier release saved a state of this run after a change."""
+        """The first step that can be listed.
+
+        It is 0, unless an earlier release saved a state of this run after a change.
+        """
         return 0 if self._lanes else self._changes[0].start.run_step
 
     @property
@@ -93,7 +96,7 @@ class PastRun:
         return list(dict.fromkeys(source.name for source in earlier if source.identity not in self._orders))
 
     def _parts(self) -> Iterator[_EpochPart]:
-        """In the run's order, without end unless an epoch has no step."""
+        """Yields the parts of the run's epochs in order. There is no end, unless an epoch has no step."""
         ends = [*(later.start.run_step for later in self._changes[1:]), math.inf]
         for change, end in zip(self._changes, ends, strict=True):
             course = Course(change, self._settings.evaluate)
@@ -144,9 +147,10 @@ class PastRun:
         return StepUnits(epoch, within, epoch * length + within, sources, units)
 
     def steps_of(self, number: int, units: Int64Array) -> list[list[int]]:
-        """For each of a source's units, the steps so far that held it."""
+        """Finds the steps so far that held each of a source's units."""
         found: list[list[int]] = [[] for _ in units]
-        for indices, steps in self._steps_in_lanes(self._lanes, units) if self._lanes else self._steps(number, units):
+        sightings = self._steps_in_lanes(self._lanes, units) if self._lanes else self._steps(number, units)
+        for indices, steps in sightings:
             for index, step in zip(indices.tolist(), steps.tolist(), strict=True):
                 if step < self.run_step:
                     found[index].append(step)
@@ -169,10 +173,12 @@ class PastRun:
                 return
 
     def _steps_in_lanes(self, feed: LaneFeed, units: Int64Array) -> Iterator[tuple[Int64Array, Int64Array]]:
-        """That order has no inverse, so each epoch's units are listed."""
+        """Finds the units' steps under `lanes`. That order has no inverse, so each epoch's units are listed."""
         steps = feed.steps(feed.start(0, None))
         length = steps_given(steps, self._settings.drop_last)
-        for epoch in count() if length else ():
+        if not length:
+            return
+        for epoch in count():
             if epoch * length >= self.run_step:
                 return
             within = np.argsort(feed.units(feed.start(epoch, None), steps[0].stop)[1])[units] // steps[0].size
@@ -184,7 +190,7 @@ def _no_step(step: int, epoch: int, length: int) -> DatasetError:
 
 
 def _with_sizes(change: Change, sources: Sources) -> Change:
-    """Those states name their sources, but do not give their sizes."""
+    """Fills in the sizes of a change's sources, which older states name but do not measure."""
     now = {source.identity: source for source in first_change(sources).sources}
     if lacking := [source.name for source in change.sources if source.identity not in now]:
         raise DatasetError(f"The state's run has the source {lacking[0]}. Give the mixture that it was saved with.")

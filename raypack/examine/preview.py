@@ -41,7 +41,7 @@ class Preview(NamedTuple):
 
 @contextlib.contextmanager
 def with_readable_input(config: Config) -> Iterator[Config]:
-    """For a job with `input.ray`, the same job over a temporary copy of its first records."""
+    """Yields a job whose input can be read here. With `input.ray`, it reads a temporary copy of the first records."""
     if not config.reads_ray:
         yield config
         return
@@ -147,8 +147,8 @@ def compare(job: Job, plan: InputPlan) -> tuple[int, list[Estimate]]:
     examples = next((sample for sample in samples if len(sample)), None)
     if examples is None:
         raise InputError("The input gives no examples to compare layouts on.")
-    own = max(field.length for field in job.shape.fields)
-    lengths = sorted({max(own * factor // 4, 8) for factor in (1, 2, 4, 8)})
+    longest = max(field.length for field in job.shape.fields)
+    lengths = sorted({max(longest * factor // 4, 8) for factor in (1, 2, 4, 8)})
     kinds = ("pad", "bucket", "pack")
     return len(examples), [_estimate(examples, job, length, kind) for length in lengths for kind in kinds]
 

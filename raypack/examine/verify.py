@@ -44,7 +44,8 @@ def row_problems(dataset: StoredDataset) -> Iterator[str]:
     source = Source(dataset) if dataset.shards else None
     for number, (shard, fault) in enumerate(zip(dataset.shards, find_faults(folder, dataset.shards), strict=True)):
         assert source is not None
-        for problem in [fault] if fault else _check_rows(source, number, found):
+        shard_problems = [fault] if fault else _check_rows(source, number, found)
+        for problem in shard_problems:
             whole = False
             yield f"{shard.path} {problem}"
     if not whole:
@@ -73,7 +74,7 @@ def _check_rows(source: Source, number: int, found: Counter[str]) -> Iterator[st
     ids = Ragged.from_arrow(table["example_ids"])
     found["records"] += len(np.unique(ids.values))
     wrong = [problem for field in shape.fields for problem in _check_field(table, field, ids, found)]
-    for field in (own for own in shape.fields if own.tokenizer and own.role != "tags"):
+    for field in (field for field in shape.fields if field.tokenizer and field.role != "tags"):
         size = dataset.header["tokenizers"][field.tokenizer]["vocab_size"]
         largest = Ragged.from_arrow(table[field.column("input_ids")]).values.max(initial=0)
         if largest >= size and largest not in field.special_ids:
@@ -93,10 +94,10 @@ def _check_field(table: pa.Table, field: Field, ids: Ragged, found: Counter[str]
         return
     if (widest := RowArrays(table).room(field).max(initial=0)) > field.length:
         yield f"has a row of {amount(widest, 'token')} in field {field.name}, whose length is {field.length:,}"
-    for own, entries in field.objective.entries(field, Ragged(tokens.values, offsets_of(lengths.values))).items():
-        stored = Ragged.from_arrow(table[field.column(own)]).values
+    for column, entries in field.objective.entries(field, Ragged(tokens.values, offsets_of(lengths.values))).items():
+        stored = Ragged.from_arrow(table[field.column(column)]).values
         if not np.array_equal(stored, entries.astype(stored.dtype)):
-            yield f"has {field.column(own)} that do not follow from its tokens"
+            yield f"has {field.column(column)} that do not follow from its tokens"
     name = field.column("example_offsets")
     starts = Ragged.from_arrow(table[name]).values if name in table.column_names else np.zeros_like(ids.values)
     order = np.lexsort((starts, ids.values))

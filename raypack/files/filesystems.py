@@ -78,7 +78,7 @@ def _native(root: str) -> tuple[pafs.FileSystem, str]:
 
 
 def for_copying(filesystem: pafs.FileSystem) -> pafs.FileSystem:
-    """The same filesystem, with a time-out that allows for S3's silence during a copy."""
+    """A copy of the filesystem whose time-out allows for S3's silence while it copies an object."""
     arguments = filesystem.__reduce__()[1][0] if filesystem.type_name == "s3" else {}
     if arguments.get("request_timeout") != retries.SILENCE_SECONDS:
         return filesystem
@@ -198,9 +198,10 @@ class _Fsspec(pafs.FSSpecHandler):
 
     def get_file_info_selector(self, selector: pafs.FileSelector) -> list[pafs.FileInfo]:
         found = [child.info for child in self.children(selector.base_dir)]
-        for info in found if selector.recursive else ():
-            if info.type == pafs.FileType.Directory:
-                found += [child.info for child in self.children(info.path)]
+        if selector.recursive:
+            for info in found:
+                if info.type == pafs.FileType.Directory:
+                    found += [child.info for child in self.children(info.path)]
         return found
 
     def open_input_file(self, path: str) -> pa.NativeFile:

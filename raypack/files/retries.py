@@ -147,14 +147,17 @@ def as_os_error(error: Exception) -> Exception:
             "the repository is gated. Ask for access on its page on the hub, and log in with `hf auth login`"
         )
     if status:
-        return OSError(f"HTTP status {status}" + ". Check the address and your credentials" * (status in (401, 403)))
+        return OSError(
+            f"HTTP status {status}" + (". Check the address and your credentials" if status in (401, 403) else "")
+        )
     if isinstance(cause, ValueError):  # such as a malformed address or a bad certificate
         return OSError(f"{type(cause).__name__}: {cause}")
     return ConnectionError(str(cause) or type(cause).__name__)
 
 
 def _told_seconds(headers: Mapping[str, str]) -> float:
-    """From `Retry-After`, as seconds or a date, or from the hub's `RateLimit`. 0 where neither says.
+    """The seconds that the server asks us to wait, in `Retry-After` or in the hub's `RateLimit`. It is 0 if neither
+    says.
 
     >>> _told_seconds({"Retry-After": "30"}), _told_seconds({"RateLimit": '"api";r=0;t=55'})
     (30.0, 55.0)

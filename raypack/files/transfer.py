@@ -59,7 +59,10 @@ def empties_first(location: str) -> bool:
 
 
 def side_by_side(location: str, read: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
-    """As `map`. Behind a URI, where the cost is latency, all the reads start now, several at a time."""
+    """Maps a function over items in order.
+
+    Behind a URI, where the cost is latency, all reads start now, several at a time.
+    """
     return map(read, items) if is_local(location) else _pool(os.getpid()).map(read, items)
 
 

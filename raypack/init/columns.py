@@ -127,7 +127,7 @@ def _answers(sample: Sample, given: Flags, as_chat: bool) -> Choice:
     for name, column in answers.items():
         prompt = parts[0] if parts else {"common_with": next(other for other in answers.values() if other != column)}
         if parts and in_template and (len(parts) > 1 or not as_chat):
-            prompt = {"template": "\n\n".join(f"{{{part}}}" for part in parts) + "\n" * (not as_chat)}
+            prompt = {"template": "\n\n".join(f"{{{part}}}" for part in parts) + ("\n" if not as_chat else "")}
         fields[name] = ({"kind": "chat"} if as_chat else {}) | beside | {"column": column, "prompt": prompt}
         shared = "" if parts else " after the start that both have in common"
         uses[column] = f"the {'' if name == 'answer' else f'{name} '}answer, which is trained on{shared}"

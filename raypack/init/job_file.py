@@ -85,7 +85,7 @@ def _listed(source: dict[str, Any]) -> Inputs:
     try:
         return list_inputs(Config(input=source, tokenizer=STAND_INS["text"]))
     except InputError as error:
-        advice = " Give it after the path, as in input.format=lines." * ("input.format" in str(error))
+        advice = " Give it after the path, as in input.format=lines." if "input.format" in str(error) else ""
         raise InputError(f"{error}{advice}") from None
 
 
@@ -101,13 +101,14 @@ def _for_training(source: dict[str, Any]) -> tuple[dict[str, Any], str]:
     paths: Any = [
         os.path.relpath(path) if files.is_local(path) and not os.path.isabs(folder) else path for path in training
     ]
-    for pattern in ("train*", "train/**", "*train*", "**/*train*", "**/train/**") if len(training) > 1 else ():
-        with contextlib.suppress(InputError):
-            glob = f"{folder.rstrip('/')}/{pattern}{options}"
-            if [file.location for file in _listed(source | {"paths": glob}).files] == training:
-                paths = glob
-                break
-    others = f"{held_out[0].name!r}" + f" and {len(held_out) - 1:,} more" * (len(held_out) > 1)
+    if len(training) > 1:
+        for pattern in ("train*", "train/**", "*train*", "**/*train*", "**/train/**"):
+            with contextlib.suppress(InputError):
+                glob = f"{folder.rstrip('/')}/{pattern}{options}"
+                if [file.location for file in _listed(source | {"paths": glob}).files] == training:
+                    paths = glob
+                    break
+    others = f"{held_out[0].name!r}" + (f" and {len(held_out) - 1:,} more" if len(held_out) > 1 else "")
     return source | {"paths": paths}, (
         f"{found} These are the training files alone.\nNot read, as another split: {others}. "
         "For that, run this job with another input.paths and output.path."
@@ -147,7 +148,7 @@ def _layout(settings: dict[str, Any], choice: Choice, stand_in_sample: Sample | 
 
 
 def without_credentials(sections: list[Section]) -> list[Section]:
-    """The same job, in which environment variables stand for the credentials in its URIs."""
+    """A copy of the job in which environment variables stand for the credentials in its URIs."""
     names: dict[str, str] = {}  # the start of the variables' names, for each URI that has credentials
 
     def hidden(value: Any, key: str) -> Any:

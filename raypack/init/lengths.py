@@ -62,7 +62,8 @@ def _sampled_records(job: Job, plan: InputPlan) -> Iterator[Records]:
     file_sets = spread(next(iter(plan.inputs.file_sets.values())), SAMPLED_FILES)
     for file_set in file_sets:
         work = plan_input(job.config, replace(plan.inputs, files=list(file_set))).work
-        for item in spread(work, CHUNKS_OF_A_FILE) if len(file_sets) <= CHUNKS_OF_A_FILE else work[:1]:
+        sampled_work = spread(work, CHUNKS_OF_A_FILE) if len(file_sets) <= CHUNKS_OF_A_FILE else work[:1]
+        for item in sampled_work:
             records = next(in_process([Task(item)], reading))
             sizes = record_sizes(records)
             chosen = np.r_[np.argsort(-sizes)[:LONGEST_OF_A_CHUNK], np.arange(min(len(sizes), RECORDS_OF_A_FILE))]

@@ -61,7 +61,7 @@ class Sample:
         return ConfigError(f"{problem} The columns, each with its first value, are:{''.join(lines[:40])}\n{FLAGS}")
 
     def lacks_header(self, known_names: Iterable[str]) -> bool:
-        """For a CSV file: whether the row that was taken for its header reads like the rows below it."""
+        """Whether the row that was taken for a CSV file's header reads like the rows below it."""
         names, numeric = list(self.values), self.holding(is_number)
         is_numbered = names == list(map(str, range(len(names))))  # as pandas names columns
         if is_numbered or self.named(known_names) or not all(map(is_number, numeric)):
@@ -101,7 +101,7 @@ def is_number(value: Any) -> bool:
 
 
 def spread(items: Sequence[T], most: int) -> list[T]:
-    """At most so many, with the first and the last among them.
+    """Picks at most so many items at even distances, including the first and the last.
 
     >>> spread(range(10), 3)
     [0, 4, 9]
@@ -119,7 +119,7 @@ def sample_of(inputs: Inputs, names: Sequence[str]) -> Sample:
 
 
 def _first_records(file_set: FileSet, source: InputSource) -> list[dict[str, Any]]:
-    """Those that can be read."""
+    """Samples a file's first records, leaving out those that cannot be read."""
     records: list[dict[str, Any]] = []
     for fragment in fragments_of(FileSpan(0, [file_set], 0, True), source, MIB):
         parsed = format_of(file_set[0]).parse(fragment, {"record": "record"})

@@ -68,7 +68,7 @@ def with_usual_columns(chats: list[Any], records: Records, field: FieldConfig) -
 
 
 def messages_before_training(records: Records, name: str, field: FieldConfig) -> list[list[Message] | None]:
-    """For each record, its chat up to the first trained turn, in one spelling."""
+    """Each record's chat up to the first trained turn, in one spelling."""
     starts: list[list[Message] | None] = []
     for chat in read_chats(records, name, field, Findings(LOSSES)):
         try:
@@ -103,7 +103,7 @@ def _message(message: Message, kept: frozenset[str]) -> Message:
     content, weight = message.get("content") or "", weight_of(message)
     if isinstance(content, list) and message["role"] != "tool_call":
         weighted = [[weight_of(part), part["text"]] for part in content]
-        content = words_of(message) if len({own for own, _ in weighted}) < 2 else weighted
+        content = words_of(message) if len({message for message, _ in weighted}) < 2 else weighted
     same = {"role": message["role"], "content": content} | {key: message[key] for key in kept & message.keys()}
     if weight != 1:
         same["weight"] = weight
@@ -115,7 +115,7 @@ def _message(message: Message, kept: frozenset[str]) -> Message:
 def _call(call: dict[str, Any], kept: frozenset[str]) -> Any:
     if not isinstance(call["function"], dict):
         return call
-    own = {key: value for key, value in (call | call["function"]).items() if key not in ("type", "function")}
-    if isinstance(arguments := own.get("arguments"), str):
-        own["arguments"] = parse_json(arguments) if parse_json(arguments) is not None else arguments
-    return {key: value for key, value in own.items() if key != "id" or key in kept}
+    spelled = {key: value for key, value in (call | call["function"]).items() if key not in ("type", "function")}
+    if isinstance(arguments := spelled.get("arguments"), str):
+        spelled["arguments"] = parse_json(arguments) if parse_json(arguments) is not None else arguments
+    return {key: value for key, value in spelled.items() if key != "id" or key in kept}

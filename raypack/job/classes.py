@@ -22,10 +22,10 @@ Classes = dict[str, tuple[str, ...]]
 
 def resolve_classes(config: Config, whole_input: Callable[[], Iterable[Records]] | None) -> Classes:
     asked = {name: field.classes for name, field in config.fields.items() if field.classes}
-    found = _found(config, [name for name, own in asked.items() if own == "auto"], whole_input)
+    found = _found(config, [name for name, settings in asked.items() if settings == "auto"], whole_input)
     return {
-        name: found.get(name) or (_stored(name, own) if isinstance(own, str) else _listed(name, own))
-        for name, own in asked.items()
+        name: found.get(name) or (_stored(name, settings) if isinstance(settings, str) else _listed(name, settings))
+        for name, settings in asked.items()
     }
 
 
@@ -55,22 +55,22 @@ def _found(config: Config, names: list[str], whole_input: Callable[[], Iterable[
     count = 0
     for records in whole_input():
         count += len(records.ids)
-        for name, own in seen.items():
+        for name, seen_names in seen.items():
             field = config.fields[name]
             column = records.columns[field.column or name]
             values = read_lists(column, name, {}) if field.kind == "words" else map(as_classes, as_list(column))
             items = chain.from_iterable(value if isinstance(value, list) else [value] for value in values)
-            own.update(filter(None, map(class_name, items)))
-            own -= {str(IGNORE)} if field.kind == "words" else set()
-            if len(own) > MOST_FOUND:
+            seen_names.update(filter(None, map(class_name, items)))
+            seen_names -= {str(IGNORE)} if field.kind == "words" else set()
+            if len(seen_names) > MOST_FOUND:
                 raise InputError(f"Field {name} has over {MOST_FOUND:,} classes. Check its column, or list them.")
     if not count:
         raise InputError(f"The input gives no rows: it has no records to find the classes of field {names[0]} in.")
-    if empty := [name for name, own in seen.items() if not own]:
+    if empty := [name for name, names in seen.items() if not names]:
         raise InputError(f"fields.{empty[0]}.classes: no record has a class, which is one name or number.")
-    for name, own in seen.items():
-        _refuse_lookalikes(name, own)
-    return {name: in_order(own) for name, own in seen.items()}
+    for name, seen_names in seen.items():
+        _refuse_lookalikes(name, seen_names)
+    return {name: in_order(names) for name, names in seen.items()}
 
 
 def _refuse_lookalikes(field: str, names: set[str]) -> None:

@@ -16,7 +16,10 @@ from raypack.tokenize.fields.encode import own_specials
 
 
 def corrections(job: Job, inputs: Inputs) -> list[str]:
-    """They are stored in these words, so never reword one."""
+    """Lists the corrections of earlier releases' results that apply to this job.
+
+    They are stored in these words, so never reword one.
+    """
     return sorted({*_of_reading(job, inputs), *_applying(job)})
 
 

@@ -39,7 +39,11 @@ def fingerprint_parts(job: Job, plan: InputPlan) -> dict[str, Any]:
     sections += [(name, _hashed(source, "input")) for name, source in config.sources.items()]
     sections += [(name, _hashed(_auto_as_off(field), "fields")) for name, field in config.fields.items()]
     value_types = {name: str(kind) for name, kind in job.tokenizing.value_types.items()}
-    value_types |= {own.name: f"{own.dtype} {own.size}" for field in job.shape.fields for own in field.per_token}
+    value_types |= {
+        per_token.name: f"{per_token.dtype} {per_token.size}"
+        for field in job.shape.fields
+        for per_token in field.per_token
+    }
     return {
         "plan_version": PLAN_VERSION,
         "inputs": plan.inputs.fingerprint,

@@ -40,34 +40,37 @@ def compared(records: Records, job: Job, by: Sequence[str] | None, as_rendered: 
     """
     config = job.config
     others = set(config.grouped_by) - set(config.fields) if records.origin.tokenized else set(grouping_columns(config))
-    own = set(records.columns) - others
+    unshared = set(records.columns) - others
     sequences = _columns_of(records, job, [field.name for field in job.shape.fields])
-    columns = {name: records.columns[name] for name in sorted(_columns_of(records, job, by) if by else own)}
-    for field in () if records.origin.tokenized else job.shape.fields:
-        if field.kind == "chat":
-            templates = job.tokenizing.tokenizers[str(field.tokenizer)].chat_templates.values() if as_rendered else ()
-            named = frozenset(re.findall(r"\w+", " ".join(templates)))
-            for name, read in chat_readers(field.name, config.fields[field.name], named).items():
-                if name in columns:
-                    columns[name] = list(map(partial(comparable, read), as_list(records.columns[name])))
-            resolved = job.tokenizing.configs[field.name]
-            if (name := resolved.column or field.name) in columns:
-                columns[name] = with_usual_columns(as_list(columns[name]), records, resolved)
-        if field.kind in ("words", "tokens"):
-            for name in field_columns({field.name: config.fields[field.name]}).keys() & columns.keys():
-                columns[name] = _as_lists(columns[name], field.kind)
-        # The masks that `auto` found are watched columns, since a record may lack them.
-        found = {config.fields[field.name].column_of(key) for key in TOKEN_KEYS} & records.watched.keys()
-        if not by or field.name in by:
-            columns |= {name: records.watched[name] for name in sorted(filter(None, found))}
-            sequences |= set(filter(None, found))
+    columns = {name: records.columns[name] for name in sorted(_columns_of(records, job, by) if by else unshared)}
+    if not records.origin.tokenized:
+        for field in job.shape.fields:
+            if field.kind == "chat":
+                templates = (
+                    job.tokenizing.tokenizers[str(field.tokenizer)].chat_templates.values() if as_rendered else ()
+                )
+                named = frozenset(re.findall(r"\w+", " ".join(templates)))
+                for name, read in chat_readers(field.name, config.fields[field.name], named).items():
+                    if name in columns:
+                        columns[name] = list(map(partial(comparable, read), as_list(records.columns[name])))
+                resolved = job.tokenizing.configs[field.name]
+                if (name := resolved.column or field.name) in columns:
+                    columns[name] = with_usual_columns(as_list(columns[name]), records, resolved)
+            if field.kind in ("words", "tokens"):
+                for name in field_columns({field.name: config.fields[field.name]}).keys() & columns.keys():
+                    columns[name] = _as_lists(columns[name], field.kind)
+            # The masks that `auto` found are watched columns, since a record may lack them.
+            found = {config.fields[field.name].column_of(key) for key in TOKEN_KEYS} & records.watched.keys()
+            if not by or field.name in by:
+                columns |= {name: records.watched[name] for name in sorted(filter(None, found))}
+                sequences |= set(filter(None, found))
     if not by:
         values = frozenset(_columns_of(records, job, job.shape.values) - sequences)
         return ComparedColumns(columns | {name: list(map(_as_key, as_list(columns[name]))) for name in values}, values)
     for name in columns.keys() - sequences:
         columns[name] = list(map(_as_key, as_list(columns[name])))
     if columns.keys().isdisjoint(sequences):
-        _fill_missing_keys(columns, [records.columns[name] for name in sorted(own)])
+        _fill_missing_keys(columns, [records.columns[name] for name in sorted(unshared)])
     return ComparedColumns(columns)
 
 
@@ -90,7 +93,7 @@ def _columns_of(records: Records, job: Job, names: Iterable[str]) -> set[str]:
         offsets = {field.column("pair_offsets") for field in job.shape.fields if field.name in names}
         return {*names, *offsets, *(name + TRAINED for name in names)} & records.columns.keys()
     fields = job.config.fields
-    return {own for name in names for own in (field_columns({name: fields[name]}) if name in fields else [name])}
+    return {column for name in names for column in (field_columns({name: fields[name]}) if name in fields else [name])}
 
 
 def _as_lists(column: RecordColumn, kind: str) -> RecordColumn:
@@ -118,7 +121,11 @@ def _as_key(value: object) -> object:
 
 def _fill_missing_keys(keys: dict[str, RecordColumn], content: list[RecordColumn]) -> None:
     """Records that have no key are not one group for that, so each gets the hash of its content as its key."""
-    missing = [index for index, own in enumerate(zip(*keys.values(), strict=True)) if all(key is None for key in own)]
+    missing = [
+        index
+        for index, record_keys in enumerate(zip(*keys.values(), strict=True))
+        if all(key is None for key in record_keys)
+    ]
     if missing:
         first, hashes = next(iter(keys.values())), content_hashes(content)
         for index in missing:

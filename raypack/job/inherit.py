@@ -88,7 +88,7 @@ class Inheritance:
         return sorted(found, key=lambda own: not own[1].masked)
 
     def tokenizers(self, given: Config) -> dict[str, Tokenizer]:
-        """By field: those that the job does not name itself."""
+        """The stored tokenizers of the fields for which the job names none."""
         return {
             name: tokenizers_of(source.dataset)[field.tokenizer]
             for name in self.config.fields
@@ -99,7 +99,9 @@ class Inheritance:
     def value_types(self) -> dict[str, pa.DataType]:
         key, source = next(iter(self.sources.items()))
         kinds = {
-            name: source.schema.field(own).type for name, own in self.names[key].items() if own in source.shape.values
+            name: source.schema.field(field_names).type
+            for name, field_names in self.names[key].items()
+            if field_names in source.shape.values
         }
         return {name: kind.value_type if source.shape.mode == "pack" else kind for name, kind in kinds.items()}
 
@@ -107,10 +109,10 @@ class Inheritance:
         """The per-token value fields that the job keeps. Refuses datasets that differ in one."""
         first, *others = (
             {
-                own.name: own
+                per_token.name: per_token
                 for field in source.shape.fields
-                for own in field.per_token
-                if own.name in self.config.fields
+                for per_token in field.per_token
+                if per_token.name in self.config.fields
             }
             for source in self.sources.values()
         )
@@ -122,32 +124,41 @@ class Inheritance:
         """The fields with the markers that the tokens have. Refuses a tokenizer that would give other ids."""
         fields = []
         for field in tokenizing.fields:
-            theirs, own = self._theirs(field.name), tokenizing.tokenizers.get(field.tokenizer or "")
-            for source, stored in theirs:
+            stored_field, tokenizer = self._theirs(field.name), tokenizing.tokenizers.get(field.tokenizer or "")
+            for source, stored in stored_field:
                 other = tokenizers_of(source.dataset).get(stored.tokenizer or "")
-                if own and other and own.fingerprint != other.fingerprint and not own.gives_the_ids_of(other):
+                if (
+                    tokenizer
+                    and other
+                    and tokenizer.fingerprint != other.fingerprint
+                    and not tokenizer.gives_the_ids_of(other)
+                ):
                     raise ConfigError(
                         f"input.dataset: {source.folder} has the ids of {other.name}, and field {field.name} "
-                        f"has those of {own.name}. Its text is not tokenized again, so use one tokenizer."
+                        f"has those of {tokenizer.name}. Its text is not tokenized again, so use one tokenizer."
                     )
             markers: dict[str, Any] = {
-                key: getattr(theirs[0][1], key) for key in ("start_marker", "language_marker", "end_marker")
+                key: getattr(stored_field[0][1], key) for key in ("start_marker", "language_marker", "end_marker")
             }
-            for source, stored in theirs:
+            for source, stored in stored_field:
                 cut_to_fit = field.objective.drawn or field.pair
-                if stored.pair != theirs[0][1].pair or (
+                if stored.pair != stored_field[0][1].pair or (
                     cut_to_fit and any(getattr(stored, key) != getattr(field, key) for key in markers)
                 ):
                     raise ConfigError(
                         f"input.dataset: in {source.folder}, field {stored.name} has other markers than field "
                         f"{field.name} needs. Write it again from its text."
                     )
-            fields.append(replace(field, masked=theirs[0][1].masked, **markers))
+            fields.append(replace(field, masked=stored_field[0][1].masked, **markers))
         return replace(tokenizing, fields=tuple(fields), classes=self._classes())
 
     def _classes(self) -> dict[str, tuple[str, ...]]:
         first, *others = (
-            {name: names for name, own in self.names[key].items() if (names := dict(source.shape.classes).get(own))}
+            {
+                name: names
+                for name, field_names in self.names[key].items()
+                if (names := dict(source.shape.classes).get(field_names))
+            }
             for key, source in self.sources.items()
         )
         if any(other != first for other in others):
@@ -159,7 +170,12 @@ def inherit(config: Config) -> Inheritance | None:
     opened = {name: _open(name, source) for name, source in config.sources.items() if source.dataset}
     if not opened:
         return None
-    counts = Counter([*config.sources.keys() - opened.keys(), *(inner for own in opened.values() for inner in own)])
+    counts = Counter(
+        [
+            *config.sources.keys() - opened.keys(),
+            *(inner for opened_dataset in opened.values() for inner in opened_dataset),
+        ]
+    )
     sections, sources, merged_as = [], {}, {}
     for outer, section in config.sources.items():
         if outer not in opened:
@@ -185,12 +201,15 @@ def inherit(config: Config) -> Inheritance | None:
     base = max(sources.values(), key=lambda source: any(field.masked for field in source.shape.fields))
     stored = base.dataset.header["config"]
     given = config.fields if "fields" in config.model_fields_set else dict.fromkeys(stored["fields"], FieldConfig())
-    own, inputs = _names(given, base), stored["input"] if isinstance(stored["input"], list) else [stored["input"] or {}]
+    names, inputs = (
+        _names(given, base),
+        stored["input"] if isinstance(stored["input"], list) else [stored["input"] or {}],
+    )
     if any(section.get("format") in TOKEN_FORMATS for section in inputs) and base.shape.fields[0].too_long == "split":
         first = base.shape.fields[0].name  # the documents of token files go on being split
         stored = stored | {"fields": stored["fields"] | {first: stored["fields"][first] | {"too_long": "split"}}}
-    fields = {name: _merged(name, field, stored["fields"][own[name]], config) for name, field in given.items()}
-    renamed = {theirs: name for name, theirs in own.items()}
+    fields = {name: _merged(name, field, stored["fields"][names[name]], config) for name, field in given.items()}
+    renamed = {their_names: name for name, their_names in names.items()}
     for name, field in fields.items():
         if field.per_token and field.per_token not in renamed:
             raise ConfigError(f"fields.{name} has a value for each token of field {field.per_token}. List that too.")
@@ -211,9 +230,9 @@ def _open(name: str, section: SourceConfig) -> dict[str, Source]:
         inner = (
             [section.source]
             if section.source
-            else [own for own, counts in dataset.source_counts.items() if counts.rows]
+            else [source_name for source_name, counts in dataset.source_counts.items() if counts.rows]
         )
-        return {own: Source(dataset, own) for own in inner or dataset.source_counts}
+        return {source_name: Source(dataset, source_name) for source_name in inner or dataset.source_counts}
     except DatasetError as error:
         raise (DatasetError if Folder(str(section.dataset)).sizes() else MissingInputError)(
             f"{name}.dataset: {error}"
@@ -223,7 +242,7 @@ def _open(name: str, section: SourceConfig) -> dict[str, Source]:
 def _names(fields: dict[str, FieldConfig], source: Source) -> dict[str, str]:
     """Fields go by their names, but the only sequence field of a job is the only one of a dataset."""
     sequences = [field.name for field in source.shape.fields]
-    values = [*source.shape.values, *(own.name for field in source.shape.fields for own in field.per_token)]
+    values = [*source.shape.values, *(per_token.name for field in source.shape.fields for per_token in field.per_token)]
     names = {name: name for name in fields if name in (*sequences, *values)}
     missing = [name for name in fields if name not in names]
     if len(missing) == len(sequences) == 1 and sequences[0] not in names and fields[missing[0]].kind != "value":
@@ -244,21 +263,21 @@ def _stored(section: Any, stored: dict[str, Any]) -> Any:
 
 def _merged(name: str, given: FieldConfig, stored: dict[str, Any], config: Config) -> FieldConfig:
     """The dataset's keys, then those of the job's layout, then the field's own."""
-    theirs = _stored(FieldConfig, stored)
+    stored_field = _stored(FieldConfig, stored)
     for key in sorted(given.model_fields_set - _LATER_KEYS):
-        if getattr(given, key) != getattr(theirs, key):
+        if getattr(given, key) != getattr(stored_field, key):
             raise ConfigError(
                 f"fields.{name}.{key} differs from the dataset's, whose text is not tokenized again. Leave it out."
             )
-    if "objective" in given.model_fields_set and given.objective != theirs.objective:
-        for own in filter(None, (given.objective, theirs.objective)):
-            if own.rewrites_text:
+    if "objective" in given.model_fields_set and given.objective != stored_field.objective:
+        for objective in filter(None, (given.objective, stored_field.objective)):
+            if objective.rewrites_text:
                 raise ConfigError(
-                    f"fields.{name}.objective: {own.name} is made before tokenizing, so it cannot be changed here."
+                    f"fields.{name}.objective: {objective.name} is made before tokenizing, so it cannot change here."
                 )
     cleared = dict.fromkeys({"length", "too_long", "truncation_side"} & config.layout.model_fields_set)
     cleared |= {"tokenizer": None} if config.tokenizer else {}
-    merged = theirs.model_copy(update=cleared | {key: getattr(given, key) for key in given.model_fields_set})
+    merged = stored_field.model_copy(update=cleared | {key: getattr(given, key) for key in given.model_fields_set})
     try:
         return FieldConfig(**dict(merged))
     except ValidationError as error:
@@ -272,11 +291,11 @@ def _listed(name: str, source: Source, section: SourceConfig, merged_as: str | N
             f"{source.folder.name(INPUTS)} is missing or damaged. Run that dataset's job again to restore it."
         )
     before, first = saved, 0
-    for own in before.sources:
-        if own.name == section.source:
+    for earlier_source in before.sources:
+        if earlier_source.name == section.source:
             break
-        first += before.slots(own) * own.passes
-    inherited = Inputs([file for file in before.files if file.source == own.name], [own])
+        first += before.slots(earlier_source) * earlier_source.passes
+    inherited = Inputs([file for file in before.files if file.source == earlier_source.name], [earlier_source])
     if saved.later or any(other.merged_as for other in saved.sources):  # its slots lie between the others'
         inherited, first = saved, 0
     found = parquet_files(name, source.folder.location)

@@ -61,8 +61,8 @@ class InputPlan:
     def first_records(self, selections: Selections) -> Iterable[Records]:
         """The first chunk of each source of files that has a record after its selection."""
         for source, selection in selections.items():
-            own = [work for work in self.work if work.source == source and not work.reading.source.inherited]
-            found = (self._read(chunk, selection) for work in own for chunk in cut(work))
+            source_work = [work for work in self.work if work.source == source and not work.reading.source.inherited]
+            found = (self._read(chunk, selection) for work in source_work for chunk in cut(work))
             if (first := next((records for records in found if len(records.ids)), None)) is not None:
                 yield first
 
@@ -133,12 +133,22 @@ def _refuse_wrapped_lines(config: Config, inputs: Inputs) -> None:
 def selections_of(config: Config) -> Selections:
     """Imports the sources' `map` functions."""
     wanted, carried, selections = wanted_columns(config), tuple(grouping_columns(config)), {}
-    for name, own in (config.sources or {"input": SourceConfig()}).items():
-        for condition in own.where:
-            Comparison(condition, own.date_format)  # refuses an ambiguous date before any work starts
-        mapper = Mapper.of(own.map, f"{name}.map") if own.map else None
-        selection = Selection(wanted, own.rename, own.defaults, own.where, mapper, own.date_format, carried)
-        selections[name] = replace(selection, decimal_mark=own.decimal_mark, numbers=number_columns(config, own))
+    for name, source_config in (config.sources or {"input": SourceConfig()}).items():
+        for condition in source_config.where:
+            Comparison(condition, source_config.date_format)  # refuses an ambiguous date before any work starts
+        mapper = Mapper.of(source_config.map, f"{name}.map") if source_config.map else None
+        selection = Selection(
+            wanted,
+            source_config.rename,
+            source_config.defaults,
+            source_config.where,
+            mapper,
+            source_config.date_format,
+            carried,
+        )
+        selections[name] = replace(
+            selection, decimal_mark=source_config.decimal_mark, numbers=number_columns(config, source_config)
+        )
     return selections
 
 
@@ -191,7 +201,10 @@ def inputs_of(config: Config) -> Inputs:
 def _prepare_later_commit(
     config: Config, inputs: Inputs | None, commits: Mapping[str, str] | None, first: FirstCommit
 ) -> tuple[Job, InputPlan]:
-    """It reads no record. A field that the first commit lacks gets any type, since its job is refused anyway."""
+    """Prepares a job that appends, without reading a record.
+
+    A field that the first commit lacks gets any type, since its job is refused anyway.
+    """
     values = {name: field for name, field in config.fields.items() if field.kind == "value"}
     types = {name: first.value_types.get(name, pa.null()) for name, field in values.items() if not field.per_token}
     per_token = {name: PerToken(name, "float32", None) for name in values}

@@ -23,7 +23,7 @@ from raypack.tokenize.examples import CUTS, TRAINED
 
 def read_shards(chunk: Chunk, shards: SourceShards, shape: Shape, selection: Selection, by: Sequence[str]) -> Records:
     """`by` names what dedup and the validation split go by."""
-    origin, reading, theirs = chunk.origin, chunk.reading, {field.name: field for field in shards.shape.fields}
+    origin, reading, stored_fields = chunk.origin, chunk.reading, {field.name: field for field in shards.shape.fields}
     assert isinstance(chunk.content, FileSpan) and reading.source.inherited
     entries = [shards.entries[file.location] for (file,) in chunk.content.file_sets]
     tables = [as_compact(ShardReader(shards.folder, entry).read(), shards.shape) for entry in entries]
@@ -33,13 +33,13 @@ def read_shards(chunk: Chunk, shards: SourceShards, shape: Shape, selection: Sel
 
     columns = {name: examples.values(shards.names[name]) for name in shape.values}
     for field in shape.fields:
-        stored = theirs[shards.names[field.name]]
+        stored = stored_fields[shards.names[field.name]]
         ids = examples.cells(stored)
         columns[field.name] = ids.to_arrow()
         if field.masked:
             trained = examples.cells(stored, "labels").values != IGNORE if stored.masked else np.ones_like(ids.values)
             columns[field.name + TRAINED] = Ragged(trained.astype(np.int32), ids.offsets).to_arrow()
-        columns |= {own.name: examples.per_token(stored, own) for own in field.per_token}
+        columns |= {per_token.name: examples.per_token(stored, per_token) for per_token in field.per_token}
         if field.pair:
             columns[field.column("pair_offsets")] = pa.array(examples.by_segment(stored.column("pair_offsets")).values)
         if stored.objective.rewrites_text:
@@ -50,7 +50,7 @@ def read_shards(chunk: Chunk, shards: SourceShards, shape: Shape, selection: Sel
                 f"by can name only the fields of a dataset, and {shards.folder}", name, shards.shape.values
             )
         columns[name] = examples.values(name)
-    own = Selection(dict.fromkeys(columns, "any"), where=selection.where, date_format=selection.date_format)
+    where_only = Selection(dict.fromkeys(columns, "any"), where=selection.where, date_format=selection.date_format)
     for name, *_ in selection.where:
         if name not in shards.shape.values:
             raise missing_column(
@@ -58,7 +58,9 @@ def read_shards(chunk: Chunk, shards: SourceShards, shape: Shape, selection: Sel
             )
         columns[name] = examples.values(name)
     moved = examples.ids + ((reading.first_slot - reading.source.first_slot) << PLACE_BITS)
-    return own.records(Candidates(origin, moved, Parsed(columns), reading.sample(moved), np.zeros(len(moved), bool)))
+    return where_only.records(
+        Candidates(origin, moved, Parsed(columns), reading.sample(moved), np.zeros(len(moved), bool))
+    )
 
 
 def _infilled_pieces(examples: StoredExamples, ids: Ragged, field: Field) -> Ragged:

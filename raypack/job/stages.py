@@ -61,7 +61,7 @@ def chunk_name(payload: Any) -> str:
 
 
 def stages_of(job: Job, tensors: bool, seed: int | None = None, epoch: int = 0) -> list[Stage]:
-    """From a Task to compact rows or, with `tensors`, to those of one epoch's dropout."""
+    """The stages that turn a Task into compact rows or, with `tensors`, into tensors with one epoch's dropout."""
     stages = [
         Stage("cut", cut_chunks),
         Stage("read", partial(read_chunk, job=job)),
@@ -102,7 +102,10 @@ def read_chunk(chunk: read.Chunk, job: Job) -> list[Records]:
 
 
 def dedup_records(records: Records, job: Job) -> list[Records]:
-    """Without a search, a chunk's records are compared only with each other, which is exact for the first."""
+    """Drops duplicate records.
+
+    Without a search, a chunk's records are compared only with each other, which is exact for the first chunk.
+    """
     records, by = with_sides(records, job), job.config.dedup_by
     later, near = (
         job.duplicates.among(records)
@@ -120,7 +123,7 @@ def dedup_records(records: Records, job: Job) -> list[Records]:
 
 
 def tokenize_records(records: Records, job: Job) -> list[Examples]:
-    """With `output.validation`, the held-out part goes on as a chunk of its own."""
+    """Turns records into examples. With `output.validation`, the held-out part goes on as a chunk of its own."""
     records = tokenize.one_for_each_example(with_sides(records, job), job.tokenizing)
     examples = tokenize.tokenize(records, job.tokenizing)
     if not job.config.output.split:

@@ -169,7 +169,7 @@ def _fill(widths: Int64Array, max_tokens: int) -> Int64Array:
 
 
 def concat(lengths: Int64Array, capacity: int, max_segments: int | None) -> tuple[Int64Array, Int64Array, Int64Array]:
-    """For each piece, in input order: its example, its start in that example, and its row.
+    """Cuts the stream of examples into rows, and gives each piece's example, its start in that example, and its row.
 
     >>> [part.tolist() for part in concat(np.array([3, 6, 1]), 4, None)]
     [[0, 1, 1, 1, 2], [0, 0, 1, 5, 0], [0, 0, 1, 2, 2]]

@@ -32,9 +32,13 @@ def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
     def any_over(policy: str) -> BoolArray:
         return np.any([np.zeros(len(examples), dtype=bool), *(over[field] for field in under(policy))], axis=0)
 
-    least = {field: (own := config.fields.get(field.name)) and own.min_length for field in shape.fields}
+    least = {
+        field: (field_config := config.fields.get(field.name)) and field_config.min_length for field in shape.fields
+    }
     too_short = np.any([lengths[field] < (least[field] or 0) for field in shape.fields], axis=0)
-    most = {field: (own := config.fields.get(field.name)) and own.max_length for field in shape.fields}
+    most = {
+        field: (field_config := config.fields.get(field.name)) and field_config.max_length for field in shape.fields
+    }
     beyond = np.any([lengths[field] > (most[field] or np.inf) for field in shape.fields], axis=0)
     too_long = (any_over("drop") | any_over("drop_turns") | beyond) & ~too_short
     for field in under("fail") + under("drop_turns") * examples.origin.tokenized:  # tokens do not show their turns
@@ -44,7 +48,9 @@ def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
     if under("truncate"):
         whole = examples
         for names in fields_by_prompt(config):
-            examples = truncate_together(examples, {own: limits[own] for own in shape.fields if own.name in names})
+            examples = truncate_together(
+                examples, {other: limits[other] for other in shape.fields if other.name in names}
+            )
         same = became_equal(whole, examples, shape.fields)
     untrained = ~too_long & ~too_short & _nothing_to_train(examples, shape)
     same &= ~(too_long | too_short | untrained)
@@ -58,7 +64,10 @@ def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
     counts = examples.origin.counts
     reasons = {"too_short": too_short, "too_long": too_long, "nothing_to_train": untrained, "same_answers": same}
     for reason, dropped in reasons.items():
-        sizes = (" + ".join(f"{own[index]:,}" for own in lengths.values()) for index in np.flatnonzero(dropped))
+        sizes = (
+            " + ".join(f"{field_lengths[index]:,}" for field_lengths in lengths.values())
+            for index in np.flatnonzero(dropped)
+        )
         examples.origin.drop(reason, examples.ids[dropped], (f"{size} tokens" for size in sizes))
     counts.records_written += int(kept.sum())
     truncated = any_over("truncate")
@@ -84,7 +93,9 @@ def fit(examples: Examples, shape: Shape, config: Config) -> Segments:
 def _note_uncut_lists(
     examples: Examples, lengths: dict[Field, Int64Array], cut: BoolArray, shape: Shape, findings: Findings
 ) -> None:
-    for name in shape.values if cut.any() else ():
+    if not cut.any():
+        return
+    for name in shape.values:
         if is_list((values := examples.values[name]).type) and name not in dict(shape.classes):
             sizes = getattr(values.type, "list_size", None) or list_lengths(values)
             for field, before in lengths.items():

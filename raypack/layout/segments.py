@@ -21,7 +21,7 @@ class Segments:
 
     def lengths(self, shape: Shape) -> Int64Array:
         """`[segments, sequences]`: the cells that each takes, with its own padding."""
-        return np.stack([own.room(self.pieces.tokens[own.name].lengths) for own in shape.sequences], axis=1)
+        return np.stack([field.room(self.pieces.tokens[field.name].lengths) for field in shape.sequences], axis=1)
 
     def cut(self, parents: Int64Array, starts: Int64Array) -> "Segments":
         """Finer pieces of the only field, each given by its segment and its start there. No token is copied."""

@@ -72,15 +72,22 @@ def gather(arrangement: Arrangement, shape: Shape, concatenated: bool) -> pa.Tab
         entries["batch_id"] = batch_ids(pieces.origin.key, arrangement.batches)
     for field in shape.fields:
         tokens = pieces.tokens[field.name]
-        entries |= {own.name: pieces.per_token[field.name, own.name].values.view(own.dtype) for own in field.per_token}
-        own = {"input_ids": tokens.values, "seq_lengths": tokens.lengths, **field.objective.entries(field, tokens)}
+        entries |= {
+            per_token.name: pieces.per_token[field.name, per_token.name].values.view(per_token.dtype)
+            for per_token in field.per_token
+        }
+        entries_by_name = {
+            "input_ids": tokens.values,
+            "seq_lengths": tokens.lengths,
+            **field.objective.entries(field, tokens),
+        }
         if field.masked:
-            own["labels"] = labels = pooled(len(tokens.values), np.int32)
+            entries_by_name["labels"] = labels = pooled(len(tokens.values), np.int32)
             labels[:] = IGNORE
             np.copyto(labels, tokens.values, where=pieces.trained[field.name].values)
         if field.too_long == "split" or concatenated:
-            own["example_offsets"] = arrangement.segments.offsets[order]
-        entries |= {field.column(name): values for name, values in own.items()}
+            entries_by_name["example_offsets"] = arrangement.segments.offsets[order]
+        entries |= {field.column(name): values for name, values in entries_by_name.items()}
 
     columns = {}
     for column in columns_of(shape, "compact", entries):

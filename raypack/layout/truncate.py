@@ -19,7 +19,11 @@ def truncate_together(examples: Examples, limits: dict[Field, int]) -> Examples:
     """
     cut = {field: limit for field, limit in limits.items() if field.too_long == "truncate"}
     cut = {field: limit for field, limit in cut.items() if (examples.tokens[field.name].lengths > limit).any()}
-    excess = [examples.tokens[own.name].lengths - limit for own, limit in cut.items() if own.truncation_side == "left"]
+    excess = [
+        examples.tokens[tokens.name].lengths - limit
+        for tokens, limit in cut.items()
+        if tokens.truncation_side == "left"
+    ]
     if len(limits) > 1 and excess:
         heads = {field: len(field.start_marker + field.language_marker) for field in limits}
         spare = [_first_trained(examples.trained[field.name]) - head - 1 for field, head in heads.items()]
@@ -77,7 +81,9 @@ def head_and_tail(sequences: Ragged, limit: int, tail: int) -> Ragged:
 
 
 def _longest_first(examples: Examples, field: Field, limit: int) -> Examples:
-    """As `tokenizers` does: where both texts are cut, an odd token goes to the longer, or else to the second."""
+    """Shortens pairs as `tokenizers` does: where both texts are cut, an odd token goes to the longer, or else to the
+    second.
+    """
     assert field.pair
     name, tokens, middle = field.column("pair_offsets"), examples.tokens[field.name], len(field.pair.middle)
     seconds = examples.values[name].to_numpy()

@@ -94,8 +94,8 @@ class Batcher:
     def _cut(self, block: Block, units: Int64Array) -> BatchCuts:
         edges, (first, stop) = np.array(self._dealing.micro_edges(block.slots)), self._dealing.own_slots(block.slots)
         unit_rows = offsets_of(block.measures[self._dealing.owns(block.slots, len(block.measures)), ROWS])
-        own = np.clip(units, first, stop) - first  # units in each step
-        rows = unit_rows[offsets_of(np.diff(np.minimum(edges, own[:, None])).ravel())]
+        clipped = np.clip(units, first, stop) - first  # units in each step
+        rows = unit_rows[offsets_of(np.diff(np.minimum(edges, clipped[:, None])).ravel())]
         sizes = np.maximum(np.diff(rows), np.tile(np.diff(edges), len(units)))
         steps = [randomness.key("step", cursor.step - 1) >> 1 for cursor in block.cursors]
         cut = BatchCuts(rows, sizes, np.repeat(steps, len(edges) - 1))

@@ -24,7 +24,7 @@ MEASURED_AT_ONCE = 2**17
 def block_steps(
     steps: Sequence[EqualSteps], first: int, dealing: Dealing, sources: Sources
 ) -> Iterator[tuple[int, int]]:
-    """For each block from a step on: the slots in a step, and the units. The first blocks are small."""
+    """Yields the slots in a step and the number of units for each block from a step on. The first blocks are small."""
     unit_tokens = max(source.total("tokens_written") / len(source) for source in sources.all)
     own_units = (VALUES_BLOCK_TOKENS if sources.shape.values else BLOCK_TOKENS) / max(unit_tokens, 1)
     count = 1

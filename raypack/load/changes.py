@@ -33,7 +33,7 @@ class SourceAtChange(NamedTuple):
 
 
 class RunPosition(NamedTuple):
-    """Where a step starts."""
+    """The place in a run at which a step starts."""
 
     run_step: int = 0
     epoch: int = 0
@@ -127,7 +127,7 @@ class Course:
 
     @cached_property
     def _changed_plan(self) -> EpochPlan:
-        """Of the epoch in which the mix last changed."""
+        """The plan of the epoch in which the mixture last changed."""
         assert self.change.anchor
         _, position, tokens = self.change.anchor
         cursors, firsts = zip(*((source.cursor, source.epoch_cursor) for source in self.change.sources), strict=True)
@@ -167,7 +167,7 @@ class Course:
         return steps_given(epoch.steps, bool(self.change.drop_last))
 
     def epochs(self) -> Iterator[PlannedEpoch]:
-        """From the one in which the change began, without end."""
+        """Yields the epochs from the one in which the change began, without end."""
         steps_before = self.change.start.run_step - self.change.start.step
         for number in count(self.change.start.epoch):
             yield (epoch := self.epoch(number, steps_before))

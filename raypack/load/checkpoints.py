@@ -46,7 +46,8 @@ def _states_in(value: Any, keys: tuple[Any, ...]) -> Iterator[tuple[str, Mapping
     if is_state(value):
         yield ".".join(map(str, keys)), value
     elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        entries = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in entries:
             yield from _states_in(item, (*keys, key))
 
 

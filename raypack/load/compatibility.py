@@ -70,11 +70,14 @@ def _shape_difference(one: Shape, other: Shape) -> str | None:
 
 
 def _per_token(field: Field) -> str:
-    return ", ".join(sorted(f"{own.name}: {own.size or 1} {own.dtype}" for own in field.per_token)) or "none"
+    return (
+        ", ".join(sorted(f"{per_token.name}: {per_token.size or 1} {per_token.dtype}" for per_token in field.per_token))
+        or "none"
+    )
 
 
 def _objective(field: Field) -> Objective:
-    """As far as it matters once the rows are made."""
+    """The part of a field's objective that still matters once the rows are made."""
     return Objective() if field.objective.rewrites_text else replace(field.objective, fixed_seed=None)
 
 
@@ -86,18 +89,22 @@ def _value_difference(one: Source, other: Source) -> str | None:
 
 
 def _require_one_tokenizer(sources: Mapping[str, Source], number: int) -> None:
-    """Of one field. Templates, markers and the pad token may differ, since they change no id's meaning."""
+    """Raises unless the sources share a field's tokenizer.
+
+    Templates, markers and the pad token may differ, since they change no id's meaning.
+    """
     keys = {name: source.shape.fields[number].tokenizer for name, source in sources.items()}
     known = {name: key for name, key in keys.items() if key}
     described = {name: sources[name].dataset.header["tokenizers"][key] for name, key in known.items()}
     size = max((entry["vocab_size"] for entry in described.values()), default=0)
-    for name in keys.keys() - known.keys() if size else ():
-        if (largest := _largest_id(sources[name], number)) >= size:
-            raise DatasetError(
-                f"The source {name} has no tokenizer and holds the id {largest:,}, but the tokenizer of "
-                f"{next(iter(known))} has ids up to {size - 1:,}. Its ids are another tokenizer's, so leave it out."
-            )
-        log.info("The source %s has ids without a tokenizer, so nothing shows that they are the others'.", name)
+    if size:
+        for name in keys.keys() - known.keys():
+            if (largest := _largest_id(sources[name], number)) >= size:
+                raise DatasetError(
+                    f"The source {name} has no tokenizer and holds the id {largest:,}, but the tokenizer of "
+                    f"{next(iter(known))} has ids up to {size - 1:,}. Its ids are another tokenizer's, so leave it out."
+                )
+            log.info("The source %s has ids without a tokenizer, so nothing shows that they are the others'.", name)
     first = next(iter(known), "")
     for name, key in known.items():
         if described[name]["fingerprint"] != described[first]["fingerprint"] and not (
@@ -112,7 +119,7 @@ def _require_one_tokenizer(sources: Mapping[str, Source], number: int) -> None:
 
 
 def _largest_id(source: Source, number: int) -> int:
-    """From the manifest. A dataset that does not state it has a sample of its rows read."""
+    """A field's largest token id, from the manifest. Where that does not state it, a sample of the rows is read."""
     field = source.shape.fields[number]
     if largest := source.dataset.header.get("largest_ids", {}).get(field.name):
         return largest

@@ -112,8 +112,9 @@ class Exclusions:
             others = ids[source.inputs_of(source.unit_offsets[shards]) != self._names.index(name)]
             if len(others) and isinstance(given, Mapping) and not self._mixed:
                 raise ConfigError(f"exclude: the example {others[0]} is from another source than {name}.")
-            for shard, places in groups_of(shards) if hashes else ():
-                _require_content(source, shard, {key: hashes[name, key] for key in ids[places].tolist()}, name)
+            if hashes:
+                for shard, places in groups_of(shards):
+                    _require_content(source, shard, {key: hashes[name, key] for key in ids[places].tolist()}, name)
             found[source.identity] = np.union1d(found.get(source.identity, ids), exclusion.ids)
         return found
 
@@ -125,7 +126,7 @@ class Exclusions:
         return entry.source
 
     def apply(self, ids: IdsByData) -> None:
-        """From now on, exactly these are excluded."""
+        """Excludes exactly these examples from now on."""
         wanted = {number: ids.get(source.identity, _NONE) for number, source in enumerate(self._sources)}
         for number, listed in wanted.items():
             if len(listed) and not (number in self._checked and np.array_equal(self._checked[number].ids, listed)):
@@ -139,9 +140,9 @@ class Exclusions:
         """`[units, measures]`: what each unit loses. Its rows are those that are left empty."""
         losses = np.zeros((len(units), measures), np.int64)
         for source, places in groups_of(sources):
-            if own := self._by_source.get(source):
-                places = places[is_among(units[places], own.units)]
-                losses[places] = own.losses[np.searchsorted(own.units, units[places])]
+            if excluded := self._by_source.get(source):
+                places = places[is_among(units[places], excluded.units)]
+                losses[places] = excluded.losses[np.searchsorted(excluded.units, units[places])]
         return losses
 
     def applied(self, table: pa.Table, shape: Shape) -> tuple[pa.Table, BoolArray]:
@@ -149,8 +150,8 @@ class Exclusions:
         ids = Ragged.from_arrow(table["example_ids"])
         sources = table[SOURCE_ID].to_numpy().repeat(ids.lengths) * self._mixed
         gone = np.zeros(len(ids.values), bool)
-        for source, own in self._by_source.items():
-            gone |= (sources == source) & is_among(ids.values, own.ids)
+        for source, excluded in self._by_source.items():
+            gone |= (sources == source) & is_among(ids.values, excluded.ids)
         kept = Ragged(~gone, ids.offsets).sums() > 0
         if gone.any():
             table = without_segments(table, shape, gone)
@@ -207,7 +208,7 @@ def _require_content(source: Source, shard: int, hashes: dict[int, str], name: s
 
 
 def is_among(values: Int64Array, rising: Int64Array) -> BoolArray:
-    """As `np.isin`, which would sort both for every block."""
+    """Tests membership as `np.isin` does, without sorting both arrays for every block."""
     return rising.take(np.searchsorted(rising, values), mode="clip") == values
 
 
@@ -215,7 +216,7 @@ def without_segments(table: pa.Table, shape: Shape, gone: BoolArray) -> pa.Table
     """Compact rows without those of their segments. A row may be left empty."""
     rows = Ragged.from_arrow(table["example_ids"]).offsets
     columns = dict(zip(table.column_names, table.columns, strict=True))
-    declared = {own.name: own for form in ("tensors", "compact") for own in columns_of(shape, form, columns)}
+    declared = {column.name: column for form in ("tensors", "compact") for column in columns_of(shape, form, columns)}
     for field in shape.fields:  # stored tensors keep their dropout, even where the shape no longer has any
         if (noised := field.column("noised_input_ids")) in columns:
             declared[noised] = declared[field.column("input_ids")]

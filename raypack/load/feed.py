@@ -67,7 +67,7 @@ class Feed(Protocol):
     def counts(self) -> Counts: ...
 
     def tokenizers(self) -> dict[str, Tokenizer]:
-        """By the name of each field that has one."""
+        """The tokenizer of each field that has one, by the field's name."""
 
     def start(self, epoch: int, cursor: Cursor | None, finished: bool = False) -> Cursor:
         """An epoch's first step, for a run that is at `cursor`. If `finished`, that is as far as its epoch got."""
@@ -86,11 +86,11 @@ class Feed(Protocol):
         """The cursor and the Loader's own entries, in the saved form."""
 
     def restore(self, state: Mapping[str, Any]) -> Cursor:
-        """From a state in its expanded form."""
+        """Returns the cursor of a state in its expanded form."""
 
 
 def schedule_of(key: str, size: Any) -> Schedule:
-    """From a number, or a dict of sizes by step, whose keys may be strings, as in JSON and YAML."""
+    """Makes a schedule from a number, or from a dict of sizes by step. Its keys may be strings, as in JSON and YAML."""
     pairs = list(size.items()) if isinstance(size, Mapping) else [(0, size)]
     if wrong := [value for _, value in pairs if not isinstance(value, int | np.integer) or value < 1]:
         raise ConfigError(f"{key} must be a whole number above 0; got {wrong[0]!r}.")
@@ -132,7 +132,7 @@ def _mismatch(key: str, saved: Any, now: Any) -> str:
 
 
 def position_of(steps: Sequence[EqualSteps], step: int) -> int:
-    """Where a step starts. The step after the last is the epoch's end."""
+    """The position at which a step starts. The step after the last starts at the epoch's end."""
     last = step_count(steps)
     if not 0 <= step <= last:
         raise DatasetError(f"Cannot seek to step {step:,}: this epoch has {amount(last, 'step')}.")

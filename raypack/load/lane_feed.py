@@ -58,7 +58,7 @@ class LaneFeed:
         return LaneOrder(self._source.shards, key, self._slots).from_step(cursor.step)
 
     def units(self, cursor: Cursor, count: int) -> tuple[Int64Array, Int64Array, Int64Array]:
-        """As `MixtureFeed.units`."""
+        """The source, the unit and the pass for so many positions from the cursor on."""
         return np.zeros(count, np.int64), next_units(self._lanes(cursor), count), np.full(count, cursor.epoch)
 
     def blocks(self, cursor: Cursor) -> Iterator[Block]:

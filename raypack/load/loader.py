@@ -163,7 +163,7 @@ class Loader:
 
     @property
     def classes(self) -> dict[str, list[str]]:
-        """For each field with `classes`, the names that its ids index."""
+        """The names that the ids index, for each field with `classes`."""
         return {name: list(names) for name, names in self._feed.shape.classes}
 
     @property
@@ -202,7 +202,7 @@ class Loader:
         if ids and np.ndim(ids[0]):
             return [self.decode(row, field, skip_special_tokens=skip_special_tokens) for row in ids]
         skipped = {IGNORE, *(tokenizer.special_tokens.values() if skip_special_tokens else ())}
-        return tokenizer.decode([own for own in map(int, ids) if own not in skipped])
+        return tokenizer.decode([example_id for example_id in map(int, ids) if example_id not in skipped])
 
     @cached_property
     def _tokenizers(self) -> dict[str, Tokenizer]:
@@ -210,7 +210,7 @@ class Loader:
 
     def _tokenizer(self, field: str | None) -> Tokenizer:
         fields = sorted(self._feed.shape.fields, key=lambda own: own.labelled)
-        names = [own.name for own in fields if own.name in self._tokenizers]
+        names = [field.name for field in fields if field.name in self._tokenizers]
         if not names:
             raise ConfigError("The ids came without a tokenizer. Name one in the job that writes them.")
         if field is not None and field not in names:
@@ -307,7 +307,7 @@ class Loader:
             self._rest = None
 
     def _exclude(self, log: ExclusionLog) -> None:
-        """Those of the log, and those that the Loader was given."""
+        """Applies the exclusions in the log, and those that the Loader was given."""
         self._exclusions = log
         if self._sources:
             log.change(self._cursor.run_step, add=self._given_exclusions)

@@ -108,7 +108,7 @@ class MixtureFeed:
         return Cursor(cursor.epoch, step, epoch.steps_before + step, cursor.place._replace(position=position), seen)
 
     def with_weights(self, cursor: Cursor, weights: Mapping[str, float]) -> Cursor:
-        """The same place, from which on the mixture has these weights until its next stage."""
+        """Returns a cursor at the same place, from which on the mixture has these weights until its next stage."""
         if (mixture := self._sources.mixture) is None or self._settings.evaluate:
             raise ConfigError("set_weights needs a Loader that trains on a Mixture.")
         given = {name: float(weight) if hasattr(weight, "__float__") else weight for name, weight in weights.items()}
@@ -135,7 +135,7 @@ class MixtureFeed:
         return cursor._replace(place=MixturePlace(replace(history, course=course), epoch, position))
 
     def units(self, cursor: Cursor, count: int) -> tuple[Int64Array, Int64Array, Int64Array]:
-        """For so many positions from the cursor on: the source, its unit and its pass."""
+        """The source, the unit and the pass for so many positions from the cursor on."""
         history, epoch, position = cursor.place
         return units_at(epoch.plan, history.orders, position, position + count)
 
@@ -174,7 +174,7 @@ class MixtureFeed:
         if self._sources.mixture is None:
             rows = [max(counts.rows, 1) for counts in self._sources.all[0].accounts.values()]
             return seen_entries(self.names, cursor.seen, (cursor.seen[:, 0] / rows).tolist())
-        seen = np.array([own.sum(axis=0) for own in self._sources.by_source(cursor.seen)])
+        seen = np.array([count.sum(axis=0) for count in self._sources.by_source(cursor.seen)])
         return seen_entries(
             self.names, seen, (seen[:, 0] / [source.total("rows") for source in self._sources.all]).tolist()
         )
@@ -324,7 +324,7 @@ def order_of(source: Source, settings: Settings, growths: Sequence[Growth]) -> G
 def units_at(
     plan: EpochPlan, orders: Sequence[GrowingOrder], start: int, stop: int
 ) -> tuple[Int64Array, Int64Array, Int64Array]:
-    """For each of these positions of an epoch: the source, its unit and its pass."""
+    """The source, the unit and the pass at each of these positions of an epoch."""
     sources, cursors = plan.sources(start, stop), plan.cursors_at(start)
     units, passes = np.empty((2, len(sources)), np.int64)
     for source, places in groups_of(sources):
@@ -338,7 +338,10 @@ def changes_in(state: Mapping[str, Any]) -> list[Change]:
 
 
 def saved_growths(name: str, source: Source, entry: Mapping[str, Any]) -> list[Growth]:
-    """Those in a state's entry for a source. It refuses a dataset that has not just been appended to since."""
+    """Reads a source's growths from its entry in a state.
+
+    It refuses a dataset that has changed since by more than appends.
+    """
     growths = [Growth(*growth) for growth in entry.get("growths", [(0, source.first_shards)])]
     if (shards := growths[-1].shards) > len(source.shards) or source.version(shards) != entry.get("version"):
         raise DatasetError(
@@ -349,7 +352,7 @@ def saved_growths(name: str, source: Source, entry: Mapping[str, Any]) -> list[G
 
 
 def _growths(name: str, source: Source, entry: Mapping[str, Any]) -> list[Growth]:
-    """The same, and one more if the source has grown."""
+    """The growths in a source's entry, and one more if the source has grown since."""
     growths, cursor = saved_growths(name, source, entry), entry["cursor"]
     if growths[-1].shards == len(source.shards):
         return growths

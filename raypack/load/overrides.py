@@ -44,11 +44,13 @@ def reshape(
     """`settings` is the job's config as a manifest stores it. It may be any release's, so it is read by name."""
     fields = []
     for field in shape.fields:
-        own = settings["fields"][field.name]
+        field_settings = settings["fields"][field.name]
         if "shift" in overrides:
-            field = replace(field, shift=field_shift(field.role, own.get("shift"), overrides["shift"], forced=True))
+            field = replace(
+                field, shift=field_shift(field.role, field_settings.get("shift"), overrides["shift"], forced=True)
+            )
         if "dropout" in overrides:
-            rate = field_dropout(field.role, own.get("dropout"), overrides["dropout"], forced=True)
+            rate = field_dropout(field.role, field_settings.get("dropout"), overrides["dropout"], forced=True)
             field = replace(field, dropout=rate)
         if evaluate:
             field = with_one_draw(replace(field, dropout=0.0, evaluated=field.dropout > 0), settings["seed"])

@@ -69,7 +69,7 @@ class Placement:
             raise ConfigError(f"dp_rank must be from 0 to dp_size - 1; got {self.world.rank} of {self.world.size}.")
 
     def check(self) -> None:
-        """At the start of a loop."""
+        """Raises at the start of a loop if this process is not the one that the Loader was placed for."""
         if self._found and self.world.size == 1 and (size := current_world().size) > 1:
             raise ConfigError(
                 f"The Loader was built before the {size} ranks started, so each gets all rows. {_TOO_EARLY}"
@@ -104,15 +104,16 @@ class Placement:
                 )
 
     def mention_commits(self, datasets: Mapping[str, StoredDataset]) -> None:
-        """Without a process group, nothing can compare the ranks' commits."""
-        for dataset in datasets.values() if self.world.size > 1 and not self._compared else ():
-            if dataset.commit > 1 and not dataset.is_pinned:
-                log.warning(
-                    "%s is at commit %s. Without a process group nothing shows that all ranks have opened the same, "
-                    "so name it with commit=.",
-                    dataset.folder,
-                    dataset.commit,
-                )
+        """Logs the commit that this rank opened, since without a process group nothing can compare them."""
+        if self.world.size > 1 and not self._compared:
+            for dataset in datasets.values():
+                if dataset.commit > 1 and not dataset.is_pinned:
+                    log.warning(
+                        "%s is at commit %s. Without a process group nothing shows that all ranks have opened the "
+                        "same, so name it with commit=.",
+                        dataset.folder,
+                        dataset.commit,
+                    )
         self._compared = True
 
 

@@ -87,7 +87,7 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
 
     @property
     def classes(self) -> dict[str, list[str]]:
-        """For each field with `classes`, the names that its ids index."""
+        """The names that the ids index, for each field with `classes`."""
         return {name: list(names) for name, names in self._shape.classes}
 
     def set_epoch(self, epoch: int) -> None:
@@ -137,7 +137,7 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
         return [Row(table.slice(number, 1), collation) for number in range(len(table))]
 
     def _size(self) -> int:
-        """It is the same in every epoch."""
+        """The number of rows, which is the same in every epoch."""
         return self._rows_in_epoch if self._chosen is None else len(self._chosen)
 
     @cached_property
@@ -145,7 +145,7 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
         return int(self._units(0)[-1].sum())
 
     def _places(self, indices: Sequence[int]) -> Int64Array:
-        """Where those indices lie among all the epoch's rows."""
+        """The places of these indices among all the epoch's rows."""
         size, wanted = self._size(), np.array([operator.index(index) for index in indices], np.int64)
         if len(outside := wanted[(wanted < -size) | (wanted >= size)]):
             raise IndexError(f"There is no row {outside[0]:,} among {amount(size, 'row')}.")
@@ -160,7 +160,7 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
         return table, measures[:, ROWS]
 
     def _plan(self, epoch: int) -> tuple[Int64Array, ...]:
-        """For each position of an epoch: its source, unit and pass; and the offsets of their rows."""
+        """The source, unit and pass at each position of an epoch, and the offsets of their rows."""
         epoch = epoch if self._link.mixed else 0
         if epoch in self._plans:
             return self._plans[epoch]
@@ -180,7 +180,7 @@ class Rows(PreparedForTrl, torch.utils.data.Dataset[Row]):
         return self._plans[epoch]
 
     def _units(self, epoch: int) -> tuple[Int64Array, ...]:
-        """For each position of the Loader's epoch: its source, unit, pass and number of rows."""
+        """The source, unit, pass and number of rows at each position of the Loader's epoch."""
         cursor = self._feed.start(epoch, None)
         count = self._feed.steps(cursor)[-1].stop
         if self._sources.mixture:

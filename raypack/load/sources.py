@@ -84,7 +84,7 @@ class Sources:
 
     @classmethod
     def without_transform(cls, data: Written) -> "Sources":
-        """For looking at rows, where shift and dropout play no part."""
+        """Opens the sources for looking at rows, where shift and dropout play no part."""
         return cls(data, {"shift": False, "dropout_unit": "token", "isolate": True}, evaluate=True)
 
     @property
@@ -94,8 +94,10 @@ class Sources:
         total = Counts()
         for source in self.all:
             for counts in source.accounts.values():
-                own = zip(self.shape.fields, source.shape.fields, strict=True)
-                total.add(replace(counts, fields={field.name: counts.of(theirs.name) for field, theirs in own}))
+                pairs = zip(self.shape.fields, source.shape.fields, strict=True)
+                total.add(
+                    replace(counts, fields={field.name: counts.of(source_field.name) for field, source_field in pairs})
+                )
         return total
 
     def require_shards(self) -> None:
@@ -103,7 +105,7 @@ class Sources:
             dataset.require_shards()
 
     def location_of(self, name: str) -> dict[str, Any]:
-        """Where a mixture's source lies, without credentials, so that its steps can be listed after it is removed."""
+        """The location of a mixture's source, without credentials, for listing its steps after it is removed."""
         if self.mixture is None:
             return {}
         return {"path": files.redact(self.by_name[name].folder.location), "source": self.mixture.sources[name].source}
@@ -136,14 +138,17 @@ class Sources:
         measures: Int64Array,
         first_draw: bool = True,
     ) -> tuple[pa.Table, Int64Array]:
-        """For consecutive steps: this rank's rows, and all units' measures, in the order dealt.
+        """Deals consecutive steps, and returns this rank's rows and the measures of all units in the order dealt.
 
         With `first_draw`, stored tensors keep their dropout and masks.
         """
         order = dealing.order(slots, measures[:, COST])
-        own = order[dealing.owns(slots, len(order))]
-        sizes, groups = measures[own, ROWS], groups_of(sources[own]) or [(0, own)]
-        parts = [self._take(source, units[own[at]], passes[own[at]], sizes[at], first_draw) for source, at in groups]
+        rank_units = order[dealing.owns(slots, len(order))]
+        sizes, groups = measures[rank_units, ROWS], groups_of(sources[rank_units]) or [(0, rank_units)]
+        parts = [
+            self._take(source, units[rank_units[at]], passes[rank_units[at]], sizes[at], first_draw)
+            for source, at in groups
+        ]
         return in_order(parts, [places for _, places in groups], sizes), measures[order]
 
     def block(
@@ -155,7 +160,10 @@ class Sources:
         cursors: list[Cursor],
         first_draw: bool,
     ) -> Block:
-        """The same without what is excluded. `chosen` has each unit's source, number and pass."""
+        """Makes a Block of consecutive steps, without what is excluded.
+
+        `chosen` has each unit's source, number and pass.
+        """
         sources, units, passes = chosen
         table, dealt = self.deal(dealing, slots, sources, units, passes, measures, first_draw)
         if not self.excluded:
@@ -164,12 +172,15 @@ class Sources:
         return Block(slots, table, dealt, cursors, self.excluded.losses(sources, units, measures.shape[1]), kept)
 
     def tokenizers(self) -> dict[str, Tokenizer]:
-        """By field, for those that have one in any source. Of several, it is the one with the most added tokens."""
+        """The tokenizer of each field that has one in any source.
+
+        Of several, it is the one with the most added tokens.
+        """
         found = [
-            (field.name, tokenizers_of(source.dataset)[own.tokenizer])
+            (field.name, tokenizers_of(source.dataset)[source_field.tokenizer])
             for source in self.all
-            for field, own in zip(self.shape.fields, source.shape.fields, strict=True)
-            if own.tokenizer
+            for field, source_field in zip(self.shape.fields, source.shape.fields, strict=True)
+            if source_field.tokenizer
         ]
         return dict(sorted(found, key=lambda entry: entry[1].vocab_size))
 

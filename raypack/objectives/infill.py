@@ -43,7 +43,7 @@ class Infill(NamedObjective):
         setup.require_room(own_tokens=3)
         setup.require_only_field()
         count = 4 if len(setup.asked.tokens) == 4 else 3
-        usual = [(*own, END_MARKERS[own[0]]) for own in MARKERS if own[0] in END_MARKERS] + list(MARKERS)
+        usual = [(*marker, END_MARKERS[marker[0]]) for marker in MARKERS if marker[0] in END_MARKERS] + list(MARKERS)
         markers = setup.find_tokens(
             "markers for the prefix, suffix and middle", count if setup.asked.tokens else None, usual
         )

@@ -58,13 +58,13 @@ class Masked(Denoising):
         )
         ranks = draw.random(counters).add_(~draw.is_ordinary(ids), alpha=2**DRAW_BITS)
         chosen = runs.smallest(ranks, self.label_counts(field, draw.rows))
-        originals, own = ids[chosen], counters[chosen]
+        originals, chosen_counters = ids[chosen], counters[chosen]
 
         special = {token for token in field.special_ids if token < self.vocab_size}
-        others = draw.random(~own) % max(self.vocab_size - len(special), 1)
+        others = draw.random(~chosen_counters) % max(self.vocab_size - len(special), 1)
         for low, high in stretches(special):
             others.add_(others >= low, alpha=high - low + 1)
-        fate = draw.random(own + 2**62)
+        fate = draw.random(chosen_counters + 2**62)
         fed = others.where(fate < round((MASKED_SHARE + RANDOM_SHARE) * 2**DRAW_BITS), originals)
         fed.masked_fill_(fate < round(MASKED_SHARE * 2**DRAW_BITS), self.tokens[0])
         labels = ids.new_full(ids.shape, IGNORE).index_copy_(0, chosen, originals)

@@ -50,7 +50,7 @@ class ObjectiveSetup:
     def find_tokens(self, what: str, count: int | None, usual: list[tuple[str, ...]]) -> tuple[int, ...]:
         """The ids of the tokens that the config names, or else of the first usual ones that the tokenizer has."""
         key, vocabulary, name = self.key, self.vocabulary, self.tokenizer_name
-        tokens = self.asked.tokens or next((own for own in usual if set(own) <= vocabulary.keys()), ())
+        tokens = self.asked.tokens or next((spelling for spelling in usual if set(spelling) <= vocabulary.keys()), ())
         if not tokens:
             raise ConfigError(
                 f"{key}: {name} has no {what}, such as {', '.join(usual[0])}. Name its own in {key}.tokens, or add "

@@ -116,18 +116,18 @@ class Spans(Denoising):
         spans = _DrawnSpans(self, field, draw)
         if field.role != "decoder":
             return {"input_ids": draw.runs.spread(spans.inputs(), field.pad_id)}
-        own = {f"decoder_{name}": cells for name, cells in draw.boundaries.items()}
-        return {"labels": draw.runs.spread(spans.targets(), IGNORE)} | own
+        decoder = {f"decoder_{name}": cells for name, cells in draw.boundaries.items()}
+        return {"labels": draw.runs.spread(spans.targets(), IGNORE)} | decoder
 
     def stand_ins(self, field: Field, draw: RowDraw) -> Int64Array:
         spans, ids = _DrawnSpans(self, field, draw), np.full(len(draw.rows.entries(field, "input_ids")), IGNORE)
-        starts, lengths, sentinels = (own.numpy() for own in (spans.starts, spans.lengths, spans.sentinels))
+        starts, lengths, sentinels = (array.numpy() for array in (spans.starts, spans.lengths, spans.sentinels))
         ids[starts.repeat(lengths) + positions(lengths)] = sentinels.repeat(lengths)
         return ids
 
 
 class _DrawnSpans:
-    """Where the spans lie in some segments. Results are joined, without padding."""
+    """The places of the spans that were drawn in some segments. Results are joined, without padding."""
 
     def __init__(self, objective: Spans, field: Field, draw: RowDraw) -> None:
         import torch

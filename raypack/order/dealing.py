@@ -23,13 +23,16 @@ class Dealing:
         return self.rank * slots // self.ranks, (self.rank + 1) * slots // self.ranks
 
     def owns(self, slots: int, units: int) -> BoolArray:
-        """For the units of consecutive steps, in the order dealt."""
+        """Marks this rank's units among those of consecutive steps, in the order dealt."""
         first, stop = self.own_slots(slots)
         slot = np.arange(units) % slots
         return (slot >= first) & (slot < stop)
 
     def micro_edges(self, slots: int) -> list[int]:
-        """Where a rank's units are cut into batches. Every rank gets as many as the fullest, with filler."""
+        """The edges at which a rank's units are cut into batches.
+
+        Every rank gets as many batches as the fullest, with filler.
+        """
         most = -(-slots // self.ranks)
         size = self.micro_batch or most
         return [*range(0, most, size), -(-most // size) * size if self.same_shape else most]
@@ -38,7 +41,7 @@ class Dealing:
         return len(self.micro_edges(slots)) - 1
 
     def order(self, slots: int, costs: Int64Array) -> Int64Array:
-        """For consecutive steps: which unit goes into each slot.
+        """The unit that goes into each slot of consecutive steps.
 
         To balance, a step's costliest unit that is left goes to the least loaded rank that has a free slot.
 

@@ -95,12 +95,12 @@ class EpochPlan:
 
     def tokens_at(self, position: int) -> float:
         moved = zip(self.cursors_at(position), self.anchor.cursors, self._means, strict=True)
-        return self.anchor.tokens + float(sum((now - then) * mean for now, then, mean in moved))
+        return self.anchor.tokens + float(sum((now - before) * mean for now, before, mean in moved))
 
     def passes_at(self, position: int) -> list[float]:
         """Over each source, since the epoch's start."""
         moved = zip(self.cursors_at(position), self.anchor.epoch_cursors, self.recipe.sizes, strict=True)
-        return [(now - then) / size for now, then, size in moved]
+        return [(now - before) / size for now, before, size in moved]
 
     def positions(self, source: int, cursors: Int64Array) -> Int64Array:
         """The position at which a source is at each of these cursors, or -1 if that is not in the plan."""
@@ -113,7 +113,7 @@ class EpochPlan:
         return positions
 
     def stage_at(self, position: int) -> int:
-        """At the epoch's end, it is the last that was reached."""
+        """The stage in force at a position. At the epoch's end, it is the last that was reached."""
         phases = [phase for phase in self.phases if phase.start <= position]
         return phases[-1].stage if phases else len(self.recipe.stages) - 1
 
@@ -128,7 +128,7 @@ class EpochPlan:
 
 
 def integer_weights(weights: Sequence[Fraction]) -> tuple[int, ...]:
-    """In the same ratios: exactly where small integers allow, and never rounded to 0.
+    """Turns weights into integers in the same ratios: exactly where small integers allow, and never rounded to 0.
 
     >>> integer_weights([Fraction(1, 2), Fraction(0), Fraction(3, 4)])
     (2, 0, 3)

@@ -18,7 +18,7 @@ from raypack.order.shuffle import Shuffle
 
 
 class Growth(NamedTuple):
-    """From this cursor on, a source has so many shards. A run's first entry has the cursor 0."""
+    """A source's number of shards from one cursor on. A run's first entry has the cursor 0."""
 
     cursor: int
     shards: int
@@ -36,7 +36,7 @@ class _Era(NamedTuple):
     whole: Shuffle
 
     def position(self, cursor: int) -> int:
-        """In `whole`, for a cursor from `stop` on."""
+        """The position in `whole` of a cursor from `stop` on."""
         return self.next_pass * self.whole.size + cursor - self.stop
 
 

@@ -40,7 +40,7 @@ def length_of(work: WorkItem, stored_bytes: int) -> float:
 
 
 def strands_of(work: Sequence[WorkItem], seed: int, epoch: int, shuffle: bool, interleave: bool) -> list[Strand]:
-    """Without `interleave` there is one strand, in the order of the input."""
+    """Divides the work into strands. Without `interleave` there is one, in the order of the input."""
     if shuffle:
         work = [work[index] for index in randomness.permutation(randomness.key("work", seed, epoch), len(work))]
     if not (shuffle and interleave):

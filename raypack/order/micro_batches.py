@@ -15,7 +15,7 @@ Bins = list[Int64Array]  # each micro-batch's examples
 
 
 def plan_micro_batches(lengths: Int64Array, max_tokens: int, ranks: int) -> list[Bins]:
-    """For each rank, equally many micro-batches. One is empty only where the examples are too few to fill them all.
+    """Gives each rank equally many micro-batches. One is empty only where the examples are too few to fill them all.
 
     Packing all examples and then dealing the bins gives the fewest micro-batches. Where each rank has only a few,
     those cannot be dealt evenly, so the examples are dealt first, if that takes at most one micro-batch more.
@@ -30,16 +30,20 @@ def plan_micro_batches(lengths: Int64Array, max_tokens: int, ranks: int) -> list
         bins, _ = packed_bins(np.arange(len(lengths)), lengths, max_tokens, "auto")
     count = -(-len(bins) // ranks)
     bins = _split_into(count * ranks, bins, lengths)
-    order = Dealing(ranks=ranks, balance=True).order(len(bins), np.array([costs[own].sum() for own in bins]))
-    plans = [[[bins[number] for number in own] for own in order.reshape(ranks, count).tolist()]]
+    order = Dealing(ranks=ranks, balance=True).order(
+        len(bins), np.array([costs[micro_batch].sum() for micro_batch in bins])
+    )
+    plans = [[[bins[number] for number in indices] for indices in order.reshape(ranks, count).tolist()]]
 
     def busiest(plan: list[Bins]) -> int:
-        return max(int(costs[np.concatenate(own)].sum()) for own in plan)
+        return max(int(costs[np.concatenate(rank_batches)].sum()) for rank_batches in plan)
 
     if busiest(plans[0]) > EVEN_ENOUGH * costs.sum() / ranks:
-        apart = [packed_bins(own, lengths, max_tokens, "best_fit")[0] for own in _dealt(costs, ranks)]
+        apart = [
+            packed_bins(rank_examples, lengths, max_tokens, "best_fit")[0] for rank_examples in _dealt(costs, ranks)
+        ]
         if (most := max(map(len, apart))) <= max(allowed, count):
-            plans.append([_split_into(most, own, lengths) for own in apart])
+            plans.append([_split_into(most, examples, lengths) for examples in apart])
     return min(plans, key=busiest)
 
 

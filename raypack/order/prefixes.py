@@ -49,7 +49,7 @@ def _common_lengths(examples: Sequence[np.ndarray]) -> Int64Array:
 
 
 def plan_shared_micro_batches(examples: Sequence[np.ndarray], max_tokens: int, ranks: int) -> list[Bins]:
-    """For each rank, equally many micro-batches, whose trees have at most `max_tokens` nodes.
+    """Gives each rank equally many micro-batches, whose trees have at most `max_tokens` nodes.
 
     Each rank takes a stretch of the sorted examples, so that all compute about as many tokens, and at most one group
     is split between two ranks. A micro-batch's examples are in sorted order.

@@ -42,7 +42,7 @@ class Shuffle:
     """The endless shuffled order of one source's units."""
 
     def __init__(self, shard_units: Int64Array, key: int | None, shards: range | None = None) -> None:
-        """Without a key, every pass is in the stored order. With `shards`, it has only their units."""
+        """Orders the units of all shards, or of `shards` alone. Without a key, every pass is in the stored order."""
         self._shard_units, self._key = shard_units, key
         self.shards = shards = range(len(shard_units)) if shards is None else shards
         self.size = int(shard_units[shards.start : shards.stop].sum())
@@ -57,7 +57,7 @@ class Shuffle:
         return (units >= self._shard_starts[self.shards.start]) & (units < self._shard_starts[-1])
 
     def positions_of(self, units: Int64Array, number: int) -> Int64Array:
-        """Where the units stand within the pass of that number."""
+        """The positions of the units within the pass of that number."""
         windows, starts = self._windows(number)
         shards, positions = np.searchsorted(self._shard_starts, units, side="right") - 1, np.empty_like(units)
         for index, window in enumerate(windows):

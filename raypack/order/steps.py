@@ -42,7 +42,7 @@ class EqualSteps(NamedTuple):
 
 
 def step_count(steps: Sequence[EqualSteps]) -> int:
-    """Of the epoch, a short last step included."""
+    """The number of steps in the epoch, including a short last one."""
     return steps[-1].step + steps[-1].steps
 
 

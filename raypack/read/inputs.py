@@ -53,12 +53,12 @@ class InputFile(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The same for a message."""
+        """The file's path as a message shows it."""
         return on_one_line(self.path)
 
     @property
     def estimated_bytes(self) -> int:
-        """Its size when unpacked, at the ratios usual for prose."""
+        """The file's size when unpacked, at the ratios that are usual for prose."""
         return self.size * (3 if self.compression else FORMATS[self.format].expansion)
 
     @property
@@ -81,11 +81,11 @@ class InputFile(NamedTuple):
         earlier, later = sorted((self.mtime, other.mtime))
         # Some S3 servers list times in milliseconds, and give whole seconds when asked about one object.
         same_mtime = earlier == later or (not files.is_local(self.location) and earlier == later // 10**9 * 10**9)
-        mine, theirs = ((file.path, file.size, file.version) for file in (self, other))
-        return mine == theirs and self.is_dated and same_mtime and same_ctime
+        mine, other_key = ((file.path, file.size, file.version) for file in (self, other))
+        return mine == other_key and self.is_dated and same_mtime and same_ctime
 
     def to_json(self) -> dict[str, Any]:
-        """Without the keys that are at their defaults, since a list may have millions of files."""
+        """Serializes the file without the keys that are at their defaults, since a list may have millions of files."""
         source, _, size, mtime, format, compression, column, ctime, _, version = self
         entry = {"source": source, "location": self.path, "size": size, "mtime": mtime, "format": format}
         for key, value in ("compression", compression), ("column", column), ("ctime", ctime), ("version", version):
@@ -109,7 +109,7 @@ def path_of(file_set: FileSet) -> str:
 
 
 def name_of(file_set: FileSet) -> str:
-    """The same for a message."""
+    """The path of a set of files as a message shows it."""
     return on_one_line(path_of(file_set))
 
 
@@ -189,7 +189,7 @@ class Inputs:
         return {name: list(zip(*lists.values(), strict=True)) for name, lists in columns.items()}
 
     def slots(self, source: InputSource) -> int:
-        """Of one pass. A dataset's examples keep the slots that they had."""
+        """The number of slots in one pass over a source. A dataset's examples keep the slots that they had."""
         return source.inherited.all_slots if source.inherited else len(self.file_sets[source.name])
 
     def source_of(self, example_id: int) -> str | None:
@@ -209,7 +209,7 @@ class Inputs:
 
     @cached_property
     def stamp(self) -> str:
-        """The same with the files' paths and times. Loader states over raw text store it."""
+        """A hash of the files that includes their paths and times. Loader states over raw text store it."""
         return _hashed(
             (file.source, file.path, file.size, file.mtime, file.format, file.compression, file.column)
             for file in self.files
@@ -232,13 +232,13 @@ class Inputs:
         } | ({"appended": [commit.to_json() for commit in self.later]} if self.later else {})
 
     def json_parts(self) -> Iterator[bytes]:
-        """The same as JSON text, a few thousand files at a time, so that it never has to be held whole."""
+        """Yields `to_json` as text, a few thousand files at a time, so that it never has to be held whole."""
         rest = replace(self, files=[]).to_json()
         del rest["files"]
         yield json.dumps(rest).removesuffix("}").encode() + b', "files": ['
         for start in range(0, len(self.files), 4096):
             entries = [file.to_json() for file in self.files[start : start + 4096]]
-            yield b", " * bool(start) + json.dumps(entries, check_circular=False)[1:-1].encode()
+            yield (b", " if start else b"") + json.dumps(entries, check_circular=False)[1:-1].encode()
         yield b"]}"
 
     @classmethod

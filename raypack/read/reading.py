@@ -32,20 +32,20 @@ SEARCH_BYTES = 64 * MIB  # how far into a JSON file a key is sought before it co
 
 def read(chunk: Chunk, selection: Selection) -> Records:
     """The chunk's good records. It adds to `chunk.origin`, so a chunk is read once."""
-    origin, reading, theirs = chunk.origin, chunk.reading, selection.asked
+    origin, reading, asked = chunk.origin, chunk.reading, selection.asked
     fragments: Iterable[Fragment[Any]]
     if isinstance(chunk.content, FileSpan):
-        fragments = fragments_of(chunk.content, reading.source, MIB, None if selection.mapper else list(theirs))
+        fragments = fragments_of(chunk.content, reading.source, MIB, None if selection.mapper else list(asked))
     else:
         fragments = chunk.content
 
-    parts: dict[str, list[RecordColumn]] = {name: [] for name in theirs}
+    parts: dict[str, list[RecordColumn]] = {name: [] for name in asked}
     id_parts, line_parts, untyped = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], [np.zeros(0, bool)]
     whole, hashed = Parsed(), selection.hashed
     damage: list[int] = []
     known: set[tuple[int, str]] = set()
     count, hasher = 0, xxhash.xxh3_64(bytes([origin.last]))
-    for fragment, parsed in _parsed(fragments, theirs):
+    for fragment, parsed in _parsed(fragments, asked):
         slot = reading.first_slot + fragment.number
         format = format_of(fragment.file_set[0])
         of_file = xxhash.xxh3_64()
@@ -58,7 +58,7 @@ def read(chunk: Chunk, selection: Selection) -> Records:
             origin.untyped = format.untyped
         origin.can_fan_out &= fragment.file_set[0].size < HALF
         origin.semicolons |= parsed.semicolons
-        for name in theirs:
+        for name in asked:
             if name in parsed.lacking and (slot, name) not in known:
                 _require_key(reading.source, name, fragment)
             if name in parsed.lacking or len(parsed.faults) < len(fragment.places):
@@ -86,7 +86,7 @@ def read(chunk: Chunk, selection: Selection) -> Records:
     origin.checksum = hasher.hexdigest()
     chosen[damage] = True  # damage may hide many records, so no sample passes it by
     unjoined = {name: parts[name] for name in selection.tested}
-    whole.columns = {name: joined(parts.pop(name), how == "text") for name, how in theirs.items()}
+    whole.columns = {name: joined(parts.pop(name), how == "text") for name, how in asked.items()}
     return selection.records(Candidates(origin, ids, whole, chosen, np.concatenate(untyped), unjoined))
 
 

@@ -65,24 +65,24 @@ class Selection:
     @property
     def asked(self) -> Wanted:
         """What a format is to read, by the source's names."""
-        ours: list[tuple[str, Any]] = [
+        needs: list[tuple[str, Any]] = [
             (name, "optional" if name in self.defaults else "tested") for name, *_ in self.where
         ]
-        ours += [(RECORD, "record")] if self.mapper else self._lenient.items()
+        needs += [(RECORD, "record")] if self.mapper else self._lenient.items()
         return {
-            their_name(name, self.rename): how for name, how in sorted(ours, key=lambda own: _STRICTNESS.index(own[1]))
+            their_name(name, self.rename): how for name, how in sorted(needs, key=lambda own: _STRICTNESS.index(own[1]))
         }
 
     @property
     def tested(self) -> list[str]:
-        """Of those, the ones that `where` reads."""
+        """The columns that `where` reads, by their names in the file."""
         return [their_name(name, self.rename) for name, *_ in self.where]
 
     @property
     def hashed(self) -> list[str]:
         """The ones that can shape a row."""
-        ours = [their_name(name, self.rename) for name, how in self.wanted.items() if how != "watched"]
-        return sorted({*ours, *self.tested} & self.asked.keys())
+        read_names = [their_name(name, self.rename) for name, how in self.wanted.items() if how != "watched"]
+        return sorted({*read_names, *self.tested} & self.asked.keys())
 
     @property
     def _lenient(self) -> Wanted:
@@ -92,7 +92,7 @@ class Selection:
         }
 
     def records(self, found: Candidates) -> Records:
-        """Those that go on. The others are counted."""
+        """Returns the records that go on, and counts the others."""
         origin = found.origin
         if self.checksum_only:
             return Records(origin, found.ids[:0], {})
@@ -133,8 +133,8 @@ class Selection:
 
     def _test(self, found: Candidates) -> None:
         values = {}
-        for (name, *_), theirs in zip(self.where, self.tested, strict=True):
-            parts = found.unjoined.get(theirs, [found.parsed.columns[theirs]])
+        for (name, *_), column in zip(self.where, self.tested, strict=True):
+            parts = found.unjoined.get(column, [found.parsed.columns[column]])
             values[name] = self._filled(name, [value for part in parts for value in tested_values(part)])
         failed = failing(self.where, values, found.untyped, found.parsed.faults, self.date_format)
         found.drop("where", failed, lambda index: f"{failed[index]} is {spelled(values[failed[index]][index])}")
@@ -170,7 +170,11 @@ class Selection:
     def _renamed(self, record: dict[str, Any]) -> dict[str, Any]:
         if not self.rename and not self.defaults:
             return record.copy()
-        moved = {ours: value for theirs, ours in self.rename.items() if (value := pick(record, theirs)) is not ABSENT}
+        moved = {
+            new_name: value
+            for old_name, new_name in self.rename.items()
+            if (value := pick(record, old_name)) is not ABSENT
+        }
         record = {key: value for key, value in record.items() if key not in self.rename} | moved
         return record | {name: value for name, value in self.defaults.items() if pick(record, name) in (None, ABSENT)}
 
@@ -227,7 +231,7 @@ def _fanned_out(found: Candidates, outcomes: list[Result]) -> tuple[Candidates, 
     lists = [outcome or [None] if isinstance(outcome, list) else [outcome] for outcome in outcomes]
     faults = found.parsed.faults
     parents, ids = fan_out(found.origin, found.ids, np.array(list(map(len, lists))), several, faults)
-    results = [result for index, own in enumerate(lists) for result in ([None] if index in faults else own)]
+    results = [result for index, items in enumerate(lists) for result in ([None] if index in faults else items)]
 
     def moved(by_record: dict[int, str]) -> dict[int, str]:
         return dict(zip(np.searchsorted(parents, list(by_record)).tolist(), by_record.values(), strict=True))

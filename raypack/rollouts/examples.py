@@ -139,7 +139,7 @@ class Rollouts:
         trained = self._trained[index]
         has = f"{len(arrays[index]):,} entries" if arrays[index].ndim else "no list"
         counts = f"one for each of its {len(trained):,} tokens"
-        counts += f", or each of the {np.count_nonzero(trained):,} that are trained on" * bool(self._masks)
+        counts += f", or each of the {np.count_nonzero(trained):,} that are trained on" if self._masks else ""
         if coverage:
             _refuse(index, f"has {has} in {key}, which values says are for {coverage!r}. A list has {counts}")
         _refuse(

@@ -129,13 +129,15 @@ def unpack(tensor: Tensor, batch: Mapping[str, Any], field: str | None = None) -
     for row, real in enumerate((segments > 0).to(tensor.device)):
         parts = tensor[row][real].split(lengths[row])
         for example, offset, part in zip(ids[row], offsets[row], parts, strict=True):
-            own = pieces.setdefault(example, {}) if example >= 0 else {}
-            if any(source != sources[row] or start == offset for source, start in own):
+            example_pieces = pieces.setdefault(example, {}) if example >= 0 else {}
+            if any(source != sources[row] or start == offset for source, start in example_pieces):
                 raise ConfigError(
                     f"Two examples in this batch have the id {example}, as a mixture's can. Go by segment_ids instead."
                 )
-            own[sources[row], offset] = part
+            example_pieces[sources[row], offset] = part
     return {
-        example: torch.cat([own[key] for key in sorted(own)]) if len(own) > 1 else next(iter(own.values()))
-        for example, own in pieces.items()
+        example: torch.cat([example_pieces[key] for key in sorted(example_pieces)])
+        if len(example_pieces) > 1
+        else next(iter(example_pieces.values()))
+        for example, example_pieces in pieces.items()
     }

@@ -115,6 +115,6 @@ def _estimated_bytes(tasks: list[Task]) -> float:
 
 
 def input_checks(plan: InputPlan) -> dict[str, Callable[[], object]]:
-    """For each source, a read of one file that another node may lack."""
+    """Makes a check for each source, which reads one file that another node may lack."""
     locations = {file.source: file.location for file in plan.inputs.files}
     return {f"the input {files.shown(path)}": partial(files.read_bytes, path, 0, 0) for path in locations.values()}

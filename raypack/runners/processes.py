@@ -23,7 +23,7 @@ class ProcessRunner(LocalRunner):
     def results(self, tasks: Sequence[Any], stages: list[Stage]) -> Generator[Any, None, None]:
         """This process cuts, so that one archive's chunks reach all workers, and transforms, so that one has torch."""
         first = int(stages[0].name == "cut")
-        last = next((index for index, own in enumerate(stages) if isinstance(own.function, ToTensors)), len(stages))
+        last = next((index for index, stage in enumerate(stages) if isinstance(stage.function, ToTensors)), len(stages))
         here = list(map(on_local_device, stages[last:]))
         if not self._fork:  # they take a while to start, so all start at once
             streamed = any(isinstance(task, Task) and task.work.streamed for task in tasks)
@@ -47,13 +47,13 @@ class ProcessRunner(LocalRunner):
             yield from self._next_results()
 
     def _next_results(self) -> list[Any]:
-        """Of several errors, the one that comes first in the input is raised."""
+        """Waits for the next results. Of several errors, it raises the one that comes first in the input."""
         order, ready = list(self._busy), wait([worker.pipe for worker in self._busy])
-        worker = next(own for own in order if own.pipe in ready)
+        worker = next(number for number in order if number.pipe in ready)
         if isinstance(answer := self._answer(worker), list):
             return answer
         earlier = map(self._answer, order[: order.index(worker)])
-        raise next((own for own in earlier if not isinstance(own, list)), answer)
+        raise next((outcome for outcome in earlier if not isinstance(outcome, list)), answer)
 
     def _answer(self, worker: Worker) -> list[Any] | Exception:
         answer = worker.answer()

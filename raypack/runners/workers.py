@@ -37,7 +37,7 @@ def can_fork() -> bool:
 
 
 def pickled(value: Any) -> bytes:
-    """As for Ray: a lambda or a notebook's function travels with its code."""
+    """Pickles as Ray does, so that a lambda or a notebook's function travels with its code."""
     import cloudpickle
 
     return cloudpickle.dumps(value)
@@ -75,11 +75,11 @@ class ForkedWorker(Worker):
     """A copy of this process, which starts with its imports and tokenizers already loaded."""
 
     def __init__(self, stages: list[Stage]) -> None:
-        self.pipe, theirs = multiprocessing.Pipe()
+        self.pipe, worker_end = multiprocessing.Pipe()
         self._stages, context = stages, multiprocessing.get_context("fork")
-        self.process = context.Process(target=serve, args=(theirs, os.getpid(), stages), daemon=True)
+        self.process = context.Process(target=serve, args=(worker_end, os.getpid(), stages), daemon=True)
         self.process.start()
-        theirs.close()
+        worker_end.close()
 
     def reap(self) -> None:
         self.process.join()
@@ -89,10 +89,10 @@ class SpawnedWorker(Worker):
     """A new interpreter, which shares no thread, lock or open file with this process."""
 
     def __init__(self) -> None:
-        self.pipe, theirs = multiprocessing.Pipe()
-        line = [sys.executable, "-c", _SPAWNED_PROGRAM, *map(str, [theirs.fileno(), os.getpid(), *sys.path])]
-        self.process = subprocess.Popen(line, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
-        theirs.close()
+        self.pipe, worker_end = multiprocessing.Pipe()
+        line = [sys.executable, "-c", _SPAWNED_PROGRAM, *map(str, [worker_end.fileno(), os.getpid(), *sys.path])]
+        self.process = subprocess.Popen(line, stdin=subprocess.DEVNULL, pass_fds=[worker_end.fileno()])
+        worker_end.close()
 
     def reap(self) -> None:
         self.process.wait()

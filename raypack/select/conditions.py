@@ -63,7 +63,7 @@ def failing(
     faults: dict[int, str],
     date_format: str | None = None,
 ) -> dict[int, str]:
-    """By record: the column of the first condition that it fails. One that cannot be compared goes into `faults`.
+    """The column of the first condition that each record fails. A record that cannot be compared goes into `faults`.
 
     `untyped` marks the records of formats that write every value as text. A record that is unreadable holds nulls, so
     it stays a fault; any other fault is forgiven where the record fails a condition.
@@ -102,7 +102,7 @@ class Comparison:
         self.example: Any = next((option for option in options if option is not None), None)
         self._truths = {option for option in options if isinstance(option, bool)}
         self._texts = {option for option in options if isinstance(option, str)}
-        self._numbers: dict[type, set[Any]] = {float: {own for own in options if type(own) in (int, float)}}
+        self._numbers: dict[type, set[Any]] = {float: {option for option in options if type(option) in (int, float)}}
         self._moments = {moment for text in self._texts if (moment := moment_of(text, date_format))}
         self._names_a_day = any(len(moment.parts) > 2 for moment in self._moments)
         self._ambiguous = any(looks_like_a_date(text) and not moment_of(text, date_format) for text in self._texts)

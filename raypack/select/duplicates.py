@@ -17,7 +17,10 @@ Hashes = npt.NDArray[np.uint64]  # [records, 2]
 
 
 def content_hashes(columns: Sequence[RecordColumn], values: Sequence[RecordColumn] = ()) -> Hashes:
-    """The same for a record in any format. Records that differ only in `values` share the first half of their hash."""
+    """Hashes each record's content, alike in any format.
+
+    Records that differ only in `values` share the first half of their hash.
+    """
     hashes = _joined(list(map(_digests, columns)))
     if not values:
         return hashes
@@ -27,7 +30,9 @@ def content_hashes(columns: Sequence[RecordColumn], values: Sequence[RecordColum
 
 def _joined(columns: list[Iterable[bytes]]) -> Hashes:
     digests = (
-        columns[0] if len(columns) == 1 else (xxh3_128_digest(b"".join(own)) for own in zip(*columns, strict=True))
+        columns[0]
+        if len(columns) == 1
+        else (xxh3_128_digest(b"".join(record)) for record in zip(*columns, strict=True))
     )
     return np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2)
 

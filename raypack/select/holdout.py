@@ -35,9 +35,9 @@ def hold_out(examples: Examples, ids: Int64Array) -> list[Examples]:
             origin.counts.of(name).tokens_in -= len(tokens.values)
         held = held.take(np.zeros(0, np.int64))
     origin.counts.records_held_out += len(held)
-    own = Counts(records_read=len(held))
+    held_counts = Counts(records_read=len(held))
     for name, tokens in held.tokens.items():
-        own.of(name).tokens_in = len(tokens.values)
+        held_counts.of(name).tokens_in = len(tokens.values)
         origin.counts.of(name).tokens_held_out += len(tokens.values)
-    apart = replace(origin, held_out=True, counts=own, bad=[], notices={}, seconds={}, stored_bytes=0)
+    apart = replace(origin, held_out=True, counts=held_counts, bad=[], notices={}, seconds={}, stored_bytes=0)
     return [kept, replace(held, origin=apart)]

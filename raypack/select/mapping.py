@@ -81,10 +81,11 @@ def with_its_line(error: BaseException) -> str:
     """The error, with the innermost line of the file in which the user's code was entered."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
     frames = [frame for frame in frames if "importlib" not in frame.filename]
-    own = next((frame for frame in reversed(frames) if frame.filename == frames[0].filename), None)
+    user_frame = next((frame for frame in reversed(frames) if frame.filename == frames[0].filename), None)
     place = (
-        f" at {os.path.basename(own.filename)}, line {own.lineno}" + (f" ({own.line})" if own.line else "")
-        if own
+        f" at {os.path.basename(user_frame.filename)}, line {user_frame.lineno}"
+        + (f" ({user_frame.line})" if user_frame.line else "")
+        if user_frame
         else ""
     )
     return f"{type(error).__name__}: {on_one_line(str(error)[:200] + place)}"

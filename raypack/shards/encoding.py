@@ -35,7 +35,9 @@ def encode_shard(rows: RowTable, shape: Shape) -> tuple[Shard, list[Any]]:
     """
     table = rows.table.combine_chunks().replace_schema_metadata()
     measures = measure_units(as_compact(table, shape), shape)
-    arrays: Arrays = {measure_name(own): measures[:, own] for own in range(not shape.bucketed, measures.shape[1])}
+    arrays: Arrays = {
+        measure_name(measure): measures[:, measure] for measure in range(not shape.bucketed, measures.shape[1])
+    }
     declared = columns_of(shape, form_of(table.column_names, shape), table.column_names)
     flat = {column: _rows_of(table, column) for column in declared if column.dtype is not None}
 

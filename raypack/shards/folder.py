@@ -94,7 +94,7 @@ class Folder:
     def read_ranges(self, name: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """Parts of a file, each by its start and length."""
         self.count_traffic(len(ranges), sum(size for _, size in ranges))
-        return self.reading(name, lambda file: [files.read_range(file, *own) for own in ranges])
+        return self.reading(name, lambda file: [files.read_range(file, *byte_range) for byte_range in ranges])
 
     def count_traffic(self, requests: int, size: int) -> None:
         with _TRAFFIC_LOCK:
@@ -142,8 +142,9 @@ class Folder:
             finally:
                 os.close(handle)
 
-        for name in names if files.is_local(self.location) else ():
-            self._do("write", name, flush)
+        if files.is_local(self.location):
+            for name in names:
+                self._do("write", name, flush)
 
     def move(self, old: str, new: str) -> None:
         """Give a file another name. An object store keeps it under the old one too."""

@@ -34,13 +34,13 @@ class ColumnChunk(NamedTuple):
 
     @classmethod
     def from_thrift(cls, chunk: Struct) -> "ColumnChunk":
-        """Of a chunk without a dictionary."""
-        own = chunk[3]
-        return cls(own[3], own[1], own[2], own[4], own[5], own[9], own[7], own[6])
+        """Reads the metadata of a column chunk without a dictionary."""
+        meta = chunk[3]
+        return cls(meta[3], meta[1], meta[2], meta[4], meta[5], meta[9], meta[7], meta[6])
 
 
 def footer_size(parquet: Any) -> int:
-    """Of a whole file's bytes, with the length and the magic number that end it."""
+    """The size of the footer in a whole file's bytes, with the length and the magic number that end it."""
     return int.from_bytes(parquet[-8:-4], "little") + 8
 
 
@@ -49,13 +49,13 @@ def parse_footer(parquet: bytes) -> Struct:
 
 
 def chunks_of(footer: Struct) -> list[list[ColumnChunk]]:
-    """For each row group."""
+    """The column chunks of each row group."""
     return [list(map(ColumnChunk.from_thrift, group[1])) for group in footer[_ROW_GROUPS]]
 
 
 @lru_cache(maxsize=16)
 def empty_footer(schema: pa.Schema) -> Struct:
-    """Of a file without rows. pyarrow writes it, so that every type is stored as pyarrow would store it."""
+    """The footer of a file without rows. pyarrow writes it, so that every type is stored as pyarrow would store it."""
     sink = pa.BufferOutputStream()
     pq.write_metadata(schema, sink)
     return parse_footer(sink.getvalue().to_pybytes())

@@ -55,7 +55,7 @@ class ShardIndex(Measures):
         arrays, layout = parse_arrays(data, with_cost)
         super().__init__(arrays)
         self.columns = [
-            FlatColumn(name, per, lengths, ColumnPlacement(*own)) for name, per, lengths, own in layout["columns"]
+            FlatColumn(name, per, lengths, ColumnPlacement(*entry)) for name, per, lengths, entry in layout["columns"]
         ]
         self.rows = len(arrays["checksums"])
         # Offsets take the place of lengths, so that finding a row does not take a pass over the shard's rows.
@@ -68,12 +68,12 @@ class ShardIndex(Measures):
         """Keeps the columns that have an entry for each segment or row, from pieces of the file by their starts."""
         for column in self.columns:
             if column.per != "token":
-                own = column.placement
-                start = max(start for start in pieces if start < own.starts[0])
-                counts = np.diff(self.offsets(column, np.array([*own.first_rows, self.rows]))).tolist()
-                pages = zip(counts, own.starts, strict=True)
+                placement = column.placement
+                start = max(start for start in pieces if start < placement.starts[0])
+                counts = np.diff(self.offsets(column, np.array([*placement.first_rows, self.rows]))).tolist()
+                pages = zip(counts, placement.starts, strict=True)
                 values = np.concatenate(
-                    [np.frombuffer(pieces[start], own.dtype, count, at - start) for count, at in pages]
+                    [np.frombuffer(pieces[start], placement.dtype, count, at - start) for count, at in pages]
                 )
                 low = int(values.min()) if values.dtype.kind == "i" and len(values) else 0
                 self.held[column.name] = narrowed((values - low).view(f"u{values.itemsize}")), low
@@ -89,12 +89,12 @@ class ShardIndex(Measures):
 
     def first_bits(self, column: FlatColumn, rows: Int64Array) -> Int64Array:
         """The bit of the file at which each of these rows starts."""
-        own = column.placement
-        if len(own.starts) == 1:
-            return 8 * own.starts[0] + own.bits * self.offsets(column, rows)
-        pages = np.searchsorted(own.first_rows, rows, side="right") - 1
-        within = self.offsets(column, rows) - self.offsets(column, np.array(own.first_rows)[pages])
-        return 8 * np.array(own.starts)[pages] + own.bits * within
+        placement = column.placement
+        if len(placement.starts) == 1:
+            return 8 * placement.starts[0] + placement.bits * self.offsets(column, rows)
+        pages = np.searchsorted(placement.first_rows, rows, side="right") - 1
+        within = self.offsets(column, rows) - self.offsets(column, np.array(placement.first_rows)[pages])
+        return 8 * np.array(placement.starts)[pages] + placement.bits * within
 
     def measure(self, measure: int, units: Int64Array) -> Any:
         if (offsets := self._offsets.get(measure_name(measure))) is not None:
@@ -103,12 +103,15 @@ class ShardIndex(Measures):
 
 
 def hash_bytes(rows: Iterable[Any]) -> Hashes:
-    """For a column with an entry for each token: each row's hash, from the bytes that hold it."""
+    """Hashes each row of a column with an entry for each token, from the bytes that hold it."""
     return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64)
 
 
 def hash_entries(rows: Ragged) -> Hashes:
-    """For any other column, whose rows are too short to be worth a call each: from each entry and its place."""
+    """Hashes each row of any other column from its entries and their places.
+
+    Such rows are too short to be worth a call each.
+    """
     places = np.arange(len(rows.values)) - rows.offsets[:-1].repeat(rows.lengths)
     bits = rows.values.view(f"u{rows.values.itemsize}")
     hashes = randomness.hashed(1, bits) * (2 * places + 1).astype(np.uint64)
@@ -125,7 +128,9 @@ def narrowed(numbers: npt.NDArray[Any]) -> npt.NDArray[Any]:
 
 
 def serialize_arrays(arrays: Mapping[str, npt.NDArray[Any]], layout: Mapping[str, Any]) -> pa.Buffer:
-    lists = {name: Ragged(narrowed(own.ravel()), np.array([0, own.size])).to_arrow() for name, own in arrays.items()}
+    lists = {
+        name: Ragged(narrowed(array.ravel()), np.array([0, array.size])).to_arrow() for name, array in arrays.items()
+    }
     batch = pa.RecordBatch.from_arrays(list(lists.values()), list(lists), metadata={"layout": json.dumps(layout)})
     sink = pa.BufferOutputStream()
     options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)

@@ -24,7 +24,7 @@ _UNCOMPRESSED = 0
 
 
 class ColumnPlacement(NamedTuple):
-    """Where a column's values lie in a shard, and how wide they are."""
+    """The place of a column's values in a shard, and their width."""
 
     dtype: str
     bits: int
@@ -48,7 +48,7 @@ class EncodedColumn(NamedTuple):
 
 
 def encode_column(column: Column, rows: Ragged, start: int) -> EncodedColumn:
-    """For a chunk that begins at `start` in the file."""
+    """Encodes a column as a chunk that begins at `start` in the file."""
     dtype, is_list = rows.values.dtype, column.per != "row"
     dictionary, bits = _dictionary(rows.values) if column.per == "token" else (None, 8 * dtype.itemsize)
     low, encoding = (0, _PLAIN) if dictionary is None else (int(dictionary[0]), _RLE_DICTIONARY)
@@ -67,11 +67,13 @@ def encode_column(column: Column, rows: Ragged, start: int) -> EncodedColumn:
         else:
             values = pack(page.values, low, bits).data
             levels += bytes([bits]) + thrift.varint(len(values) // bits << 1 | 1)  # one bit-packed run
-        own = int(np.maximum(page.lengths, 1).sum())
-        parts += _page(_DATA_PAGE, {5: {1: I32(own), 2: I32(encoding), 3: I32(_RLE), 4: I32(_RLE)}}, [levels, values])
+        entries = int(np.maximum(page.lengths, 1).sum())
+        parts += _page(
+            _DATA_PAGE, {5: {1: I32(entries), 2: I32(encoding), 3: I32(_RLE), 4: I32(_RLE)}}, [levels, values]
+        )
         starts.append(start + _size(parts) - len(values))
         row_bytes.append(_row_bytes(values, bits, page))
-        count += own
+        count += entries
 
     path = [column.name.encode(), *([b"list", b"element"] if is_list else [])]
     encodings, size = sorted({_PLAIN, _RLE, encoding}), _size(parts)

@@ -85,4 +85,4 @@ def _system_calls() -> list[Any]:
         "pread": (size, number, size, size, ctypes.c_int64),
         "close": (number, number),
     }
-    return [ctypes.CFUNCTYPE(*own)((name, ctypes.CDLL(None))) for name, own in types.items()]
+    return [ctypes.CFUNCTYPE(*arrow_type)((name, ctypes.CDLL(None))) for name, arrow_type in types.items()]

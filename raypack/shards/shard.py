@@ -85,7 +85,7 @@ def key_of(name: str) -> tuple[int, int]:
 
 
 def checksum(parts: Iterable[Any]) -> str:
-    """Of some bytes, however they are divided."""
+    """A checksum of some bytes, however they are divided."""
     digest = xxhash.xxh3_128()
     for part in parts:
         digest.update(part)

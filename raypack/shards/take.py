@@ -78,8 +78,8 @@ class FlatShards:
         order = np.argsort(np.concatenate([part.places for part in wanted]))
         columns, hashes = {}, []
         for number, column in enumerate(wanted[0].shard_index.columns):
-            own = [planned[number] for planned in reads]
-            rows, checks = (_tokens if column.per == "token" else _entries)(own, buffer, order)
+            column_reads = [planned[number] for planned in reads]
+            rows, checks = (_tokens if column.per == "token" else _entries)(column_reads, buffer, order)
             columns[column.name] = as_arrow(rows.values) if column.per == "row" else rows.to_arrow()
             hashes.append(checks)
         expected = np.concatenate([part.shard_index.arrays["checksums"][part.rows] for part in wanted])[order]
@@ -115,7 +115,10 @@ class _ColumnRead:
 
     @classmethod
     def planned(cls, placement: ColumnPlacement, counts: Int64Array, first_bits: Int64Array, gap: int) -> "_ColumnRead":
-        """For rows that start at these bits of the file, which must not fall. Ranges are joined across small gaps."""
+        """Plans the read of rows that start at these bits of the file, which must not fall.
+
+        Ranges are joined across small gaps.
+        """
         starts, stops = byte_ranges(first_bits, placement.bits * counts)
         edges = np.ones(len(starts) + 1, bool)
         opens, closes = edges[:-1], edges[1:]
@@ -135,7 +138,7 @@ class _ColumnRead:
 
 
 def _plan(wanted: ShardRows) -> list[_ColumnRead]:
-    """For each of a shard's columns."""
+    """Plans the read of each of a shard's columns."""
     index, rows, reads = wanted.shard_index, wanted.rows, []
     for _, alike in groupby(index.columns, attrgetter("lengths")):
         columns = list(alike)
@@ -159,7 +162,7 @@ def _entries(reads: list[_ColumnRead], buffer: Bytes, order: Int64Array) -> tupl
 
 
 def _tokens(reads: list[_ColumnRead], buffer: Bytes, order: Int64Array) -> tuple[Ragged, Hashes]:
-    """The same for a column by token."""
+    """Decodes a column with an entry for each token, and hashes its rows."""
     counts = np.concatenate([read.counts for read in reads])[order]
     first_bits = np.concatenate([8 * read.at + read.first_bits for read in reads])[order]
     encodings = np.array([(read.placement.bits, read.placement.low) for read in reads])
@@ -173,7 +176,7 @@ def _tokens(reads: list[_ColumnRead], buffer: Bytes, order: Int64Array) -> tuple
 
 
 def group_cache() -> Cache[pa.Table]:
-    """For decoded groups of rows."""
+    """Makes the cache of decoded groups of rows."""
     return Cache(GROUP_BYTES_KEPT, _bytes_of)
 
 

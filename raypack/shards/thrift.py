@@ -72,8 +72,8 @@ def _value(stream: io.BytesIO, kind: type) -> Any:
     if kind is dict:
         fields, number = {}, 0
         while head := stream.read(1)[0]:
-            number, own = number + (head >> 4) if head >> 4 else _value(stream, int), _TYPES[head & 15]
-            fields[number] = head & 15 == _TRUE if own is bool else _value(stream, own)
+            number, field_type = number + (head >> 4) if head >> 4 else _value(stream, int), _TYPES[head & 15]
+            fields[number] = head & 15 == _TRUE if field_type is bool else _value(stream, field_type)
         return fields
     if kind is list:
         count, code = divmod(stream.read(1)[0], 16)

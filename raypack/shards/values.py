@@ -38,7 +38,7 @@ def encode_values(table: pa.Table, start: int) -> tuple[list[bytes], list[Column
 
     # Each has a row for every column, with an entry for every group.
     sizes, counts, unpacked = np.array(
-        [[(own.size, own.values, own.uncompressed_size) for own in group] for group in groups]
+        [[(item.size, item.values, item.uncompressed_size) for item in group] for group in groups]
     ).T
     starts = start + offsets_of(sizes.ravel())[:-1].reshape(sizes.shape)
     totals = np.stack([starts[:, 0], sizes.sum(axis=1), counts.sum(axis=1), unpacked.sum(axis=1)], axis=1).tolist()
@@ -53,7 +53,7 @@ def encode_values(table: pa.Table, start: int) -> tuple[list[bytes], list[Column
         "value_checksums": np.array([_checksum(group) for group in pages]),
         "value_footer": np.frombuffer(encode_footer(footer, blank, 0), np.uint8),
     }
-    return [own for column in zip(*pages, strict=True) for own in column], chunks, arrays
+    return [item for column in zip(*pages, strict=True) for item in column], chunks, arrays
 
 
 def _value_bytes(table: pa.Table) -> int:
@@ -66,7 +66,7 @@ def _value_bytes(table: pa.Table) -> int:
 
 
 class ValueGroups:
-    """Where a shard's groups of values lie, from the arrays of its index."""
+    """The places of a shard's groups of values, from the arrays of its index."""
 
     def __init__(self, arrays: Arrays, rows: int) -> None:
         self._checksums, self._footer = arrays["value_checksums"], arrays["value_footer"]
@@ -84,8 +84,8 @@ class ValueGroups:
         footer, blank = _parsed(self._footer.tobytes())
         starts, counts = (len(MAGIC) + offsets_of(list(map(len, pages)))).tolist(), self._places[group, :, 2].tolist()
         chunks = [
-            chunk._replace(start=start, size=len(own), values=count)
-            for chunk, start, own, count in zip(blank, starts, pages, counts, strict=False)
+            chunk._replace(start=start, size=len(page), values=count)
+            for chunk, start, page, count in zip(blank, starts, pages, counts, strict=False)
         ]
         rows = int(self.offsets[group + 1] - self.offsets[group])
         file = pa.BufferReader(b"".join([MAGIC, *pages, encode_footer(footer, chunks, rows)]))

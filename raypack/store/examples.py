@@ -50,7 +50,7 @@ class StoredExamples:
         ]
 
     def by_segment(self, column: str) -> Ragged:
-        """For each example, its segments' entries."""
+        """Groups the segments' entries by example."""
         entries = Ragged.from_arrow(self._table[column]).values[self._order]
         return Ragged(entries, np.append(self._firsts, len(entries)))
 

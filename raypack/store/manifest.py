@@ -134,7 +134,7 @@ def _checksum(parts: Mapping[str, Any]) -> str:
     """White space does not count, so that a change of line endings or indentation does no harm."""
     keys = sorted(parts.keys() - {"checksum"})
     return checksum(
-        own for key in keys for own in (json.dumps(key).encode(), msgspec.json.format(parts[key], indent=-1))
+        piece for key in keys for piece in (json.dumps(key).encode(), msgspec.json.format(parts[key], indent=-1))
     )
 
 
@@ -180,13 +180,16 @@ class StoredDataset:
 
     @cached_property
     def list_values(self) -> tuple[str, ...] | None:
-        """As in `Shape`."""
+        """The value fields that hold lists, as `Shape.list_values` has them."""
         known = self.shape.list_values
         return find_list_values(self.folder, self.shards, self.shape) if known is None else known
 
     @cached_property
     def source_counts(self) -> dict[str, Counts]:
-        """By the name of each input source. Within a commit, their shards follow each other in this order."""
+        """The counts of each input source, by name.
+
+        Within a commit, the sources' shards follow each other in this order.
+        """
         return {name: Counts.from_json(self.header["counts"]["sources"][name]) for name in self.header["sources"]}
 
     @cached_property
@@ -207,7 +210,7 @@ class StoredDataset:
 
     @cached_property
     def identity(self) -> str:
-        """The same for every copy of these rows, wherever it lies, and after any repair or append."""
+        """A hash that every copy of these rows shares, wherever it lies, and after any repair or append."""
         return identity_of(islice(self.shards, self.first_shards))
 
     def dedup_files(self, commits: int) -> list[str]:
@@ -268,18 +271,20 @@ class StoredDataset:
         return as_compact(ShardReader(self.folder, shard).read(), self.shape)
 
     def countable_rows(self, shard: Shard) -> pa.Table:
-        """The same with only the columns that tokens and labels are counted from, which are mostly small."""
+        """Reads only the columns of a shard that tokens and labels are counted from, which are mostly small."""
         reader = ShardReader(self.folder, shard)
         if self.form == "tensors":
             return as_compact(reader.read(), self.shape)
         labels = {
-            own.column("labels" if own.masked else "input_ids")
-            for own in self.shape.fields
-            if own.masked or own.role == "tags"
+            field.column("labels" if field.masked else "input_ids")
+            for field in self.shape.fields
+            if field.masked or field.role == "tags"
         }
         declared = columns_of(self.shape, self.form, reader.schema.names)
         return reader.read(
-            columns=[own.name for own in declared if own.name in labels or (own.dtype and own.per != "token")]
+            columns=[
+                column.name for column in declared if column.name in labels or (column.dtype and column.per != "token")
+            ]
         )
 
     def row(self, number: int) -> pa.Table:
@@ -299,7 +304,7 @@ class StoredDataset:
 def identity_of(shards: Iterable[Shard]) -> str:
     hasher = xxhash.xxh3_128()
     for number, shard in enumerate(shards):
-        hasher.update((" " * bool(number) + (shard.rows_checksum or shard.checksum)).encode())
+        hasher.update(((" " if number else "") + (shard.rows_checksum or shard.checksum)).encode())
     return hasher.hexdigest()
 
 

@@ -21,8 +21,10 @@ _TokenizerKey = Annotated[str, msgspec.Meta(pattern=r"\Atokenizer(-[^/\\\x00]*)?
 
 def json_type(kind: type, *required: str, **changes: Any) -> Any:
     """A class's attributes as the keys of a JSON object. Those in `changes` are required, unless they say not."""
-    hints = {name: dict[str, int] if get_origin(own) is Counter else own for name, own in get_type_hints(kind).items()}
-    optional = {name: own if name in required else NotRequired[own] for name, own in hints.items()}
+    hints = {
+        name: dict[str, int] if get_origin(hint) is Counter else hint for name, hint in get_type_hints(kind).items()
+    }
+    optional = {name: hint if name in required else NotRequired[hint] for name, hint in hints.items()}
     return TypedDict(kind.__name__, optional | changes)
 
 

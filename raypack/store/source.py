@@ -84,7 +84,7 @@ class Source:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        """Of the compact rows that `take` gives."""
+        """The schema of the compact rows that `take` gives."""
         with self.dataset.reading():
             return as_compact(ShardReader(self.folder, self.shards[0]).schema.empty_table(), self.shape).schema
 
@@ -95,14 +95,14 @@ class Source:
     def measure(self, units: Int64Array, measures: Sequence[int]) -> Int64Array:
         """`[units, all measures]`, as in `measure_units`, with 0 for those not asked for. Decodes no token."""
         result = np.zeros((len(units), TRAINED + len(self.shape.fields)), np.int64)
-        for shard, index, own, places in self._by_shard(units, self.unit_offsets):
+        for shard, index, numbers, places in self._by_shard(units, self.unit_offsets):
             if EXAMPLES in measures and "examples" not in index.arrays:
                 with self.dataset.reading():
                     reader = ShardReader(self.folder, shard)
                     counts = count_examples(reader, self.shape, self.dataset.form, index.unit_offsets)
                 index.arrays["examples"] = narrowed(counts)
             for measure in measures:
-                result[places, measure] = index.measure(measure, own)
+                result[places, measure] = index.measure(measure, numbers)
         return result
 
     def input_totals(self) -> Int64Array:
@@ -127,7 +127,7 @@ class Source:
             return self.schema.empty_table()
         found = list(self._by_shard(units, self.unit_offsets))
         if self.shape.bucketed:
-            batches = [unit_rows(np.asarray(index.unit_offsets), own) for _, index, own, _ in found]
+            batches = [unit_rows(np.asarray(index.unit_offsets), numbers) for _, index, numbers, _ in found]
             sizes = np.empty(len(units), np.int64)
             for (*_, places), rows in zip(found, batches, strict=True):
                 sizes[places] = rows.lengths
@@ -162,7 +162,9 @@ class Source:
     def _by_shard(
         self, numbers: Int64Array, starts: Int64Array
     ) -> Iterator[tuple[Shard, Measures, Int64Array, Int64Array]]:
-        """For each shard that holds any of these units or rows: its index, their numbers in it, and their places."""
+        """Yields each shard that holds any of these units or rows, with its index, their numbers in it, and their
+        places.
+        """
         groups = groups_of(np.searchsorted(starts, numbers, side="right") - 1)
         shards = {number: self.shards[number] for number, _ in groups}
         missing = {number: shard for number, shard in shards.items() if number not in self.indexes}
@@ -184,7 +186,7 @@ class Source:
             if self.counted_as.isolates != self.shape.isolates:
                 counts = measure_units(self.dataset.countable_rows(shard), self.counted_as)
                 index.arrays |= {
-                    measure_name(own): narrowed(counts[:, own]) for own in range(EXAMPLES, counts.shape[1])
+                    measure_name(measure): narrowed(counts[:, measure]) for measure in range(EXAMPLES, counts.shape[1])
                 }
         return index
 

@@ -70,8 +70,9 @@ def _add(spec: dict[str, Any], token: Mapping[str, Any]) -> bool:
 
 
 def _steps(part: Any) -> Iterator[dict[str, Any]]:
-    for step in (part.get("pretokenizers") or part.get("normalizers") or [part]) if part else ():
-        yield from _steps(step) if step["type"] == "Sequence" and step is not part else [step]
+    if part:
+        for step in part.get("pretokenizers") or part.get("normalizers") or [part]:
+            yield from _steps(step) if step["type"] == "Sequence" and step is not part else [step]
 
 
 def _set_prefix_space(spec: dict[str, Any], settings: Mapping[str, Any]) -> bool:

@@ -58,7 +58,7 @@ def _texts(records: Records, name: str, field: FieldConfig, section: TokenizerCo
         lists = read_lists(records.columns[field.column or name], name, problems)
         return strings([str(word) for words in lists for word in words])
     sides = [field, second_of(field)] if field.pair else [field]
-    return pa.concat_arrays([field_text(records, name, own, problems, section.split == "smiles")[0] for own in sides])
+    return pa.concat_arrays([field_text(records, name, side, problems, section.split == "smiles")[0] for side in sides])
 
 
 def write_vocabulary(path: str, counter: Counter[str], settings: TokenizerConfig) -> int:

@@ -81,17 +81,23 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
             note_unread_masks(records, field.name, config, tokenizing.usual_columns[field.name], findings)
         if (cut := records.watched.get(TOKENS_CUT + field.name)) is not None:
             examples.values[TOKENS_CUT + field.name] = pa.array(cut, pa.int64())
-        for own in field.per_token:
-            column = records.columns[own.name if origin.tokenized else tokenizing.configs[own.name].column or own.name]
+        for per_token in field.per_token:
+            column = records.columns[
+                per_token.name if origin.tokenized else tokenizing.configs[per_token.name].column or per_token.name
+            ]
             given = given_tokens(records, field, config) if field.kind == "tokens" and not origin.tokenized else None
-            examples.per_token[field.name, own.name] = aligned_values(column, own, field, examples, given, problems)
+            examples.per_token[field.name, per_token.name] = aligned_values(
+                column, per_token, field, examples, given, problems
+            )
     for name, kind in tokenizing.value_types.items():
         config = tokenizing.configs[name]
         if origin.semicolons and not (config.classes or config.dtype == "string" or origin.tokenized):
             for column_name in config.columns or [config.column or name]:
                 note_number_formats(records.columns[column_name], name, findings)
         if config.columns and not origin.tokenized:
-            examples.values[name] = read_vectors([records.columns[own] for own in config.columns], name, kind, problems)
+            examples.values[name] = read_vectors(
+                [records.columns[column] for column in config.columns], name, kind, problems
+            )
             continue
         column = records.columns[name if origin.tokenized else config.column or name]
         if config.classes and not origin.tokenized:
@@ -105,8 +111,9 @@ def tokenize(records: Records, tokenizing: Tokenizing) -> Examples:
     unknown = {
         field.name: count_unknown(tokens[field.name], field, tokenizing, keep, findings) for field in tokenizing.fields
     }
-    for field in () if origin.tokenized else tokenizing.fields:
-        note_trained_unknowns(records, examples, field, tokenizing, unknown[field.name], findings)
+    if not origin.tokenized:
+        for field in tokenizing.fields:
+            note_trained_unknowns(records, examples, field, tokenizing, unknown[field.name], findings)
     findings.report(records)
     kept = np.flatnonzero(keep)
     origin.drop("empty", np.setdiff1d(records.ids[~keep], records.ids[list(problems)]))
@@ -132,7 +139,9 @@ def _add_stored(examples: Examples, records: Records, field: Field) -> None:
 def _add_guarded(
     examples: Examples, records: Records, field: Field, tokenizing: Tokenizing, findings: Findings
 ) -> Ragged | None:
-    """As `_add_encoded`. If a fast engine is not the reference on a sample, the reference does the whole chunk."""
+    """Calls `_add_encoded` with a guard: if a fast engine differs from the reference on a sample, the reference does
+    the whole chunk.
+    """
     add = partial(_add_encoded, examples, records, field, tokenizing.configs[field.name], findings)
     tokenizer, mismatches = tokenizing.tokenizers.get(field.tokenizer or ""), list[str]()
     word_sizes = add(tokenizer and tokenizer.watched(mismatches))
@@ -243,7 +252,9 @@ def note_trained_unknowns(
             set("".join(text for name in columns for text in _strings_in(as_list(first.columns[name]))))
         )
         alone = tokenizer.encode(strings(characters)).tolist()
-        lacking = [own for own, its_ids in zip(characters, alone, strict=True) if tokenizer.unknown_id in its_ids]
+        lacking = [
+            character for character, its_ids in zip(characters, alone, strict=True) if tokenizer.unknown_id in its_ids
+        ]
         words = (
             f"the model is trained to write the unknown token in place of {' '.join(map(repr, lacking[:20])) or 'text'}"
             f", which {tokenizer.name} lacks. Add what it lacks with tokenizer.add_tokens."

@@ -73,7 +73,7 @@ def _from_path(name: str, key: str, companions: tuple[str, ...]) -> dict[str, by
     if definition is None and os.path.isdir(local):
         _refuse_other_formats(name, sorted(os.listdir(local)), key)
     elif definition is not None and is_file:
-        _refuse_other_formats(name, [os.path.basename(base)] * (not is_model or "tiktoken.model" in base), key)
+        _refuse_other_formats(name, ([os.path.basename(base)] if not is_model or "tiktoken.model" in base else []), key)
     if definition is None:
         problem = "holds no tokenizer.json" if os.path.isdir(local) else "was not found"
         raise ConfigError(f"{key}: {files.shown(name)} {problem}. Give {_KINDS}.")

@@ -74,22 +74,22 @@ def resolve_fields(
         prefix = f"{name}_" if len(sequences) > 1 else ""
         if (field.kind, field.role) == ("words", "tags"):
             continue
-        own = _resolve(name, config, prefix, policies[name], keys.get(name), tokenizer)
+        resolved = _resolve(name, config, prefix, policies[name], keys.get(name), tokenizer)
         if tokenizer and field.pair:
-            own = replace(own, pair=pair_of(own, tokenizer))
+            resolved = replace(resolved, pair=pair_of(resolved, tokenizer))
         if tokenizer and field.objective:
             setup = ObjectiveSetup(
-                own,
+                resolved,
                 field.objective,
-                most_cells(config, own.length),
+                most_cells(config, resolved.length),
                 config.seed,
                 tokenizer.name,
                 tokenizer.codec().vocabulary(),
                 tokenizer.vocab_size,
                 tokenizer.template_tokens.get("mask_token"),
             )
-            own = OBJECTIVES[field.objective.name].resolve(setup)
-        fields[name] = own
+            resolved = OBJECTIVES[field.objective.name].resolve(setup)
+        fields[name] = resolved
     fields = {name: fields.get(name) or _tags(name, config, list(fields.values())) for name in sequences}
     _check_names(config, fields)
     sample = cache(sample)
@@ -99,7 +99,11 @@ def resolve_fields(
             owner = fields[field.per_token]
             fields[owner.name] = replace(owner, per_token=(*owner.per_token, spec))
     sections = {name: field.tokenizer or config.tokenizer for name, field in sequences.items()}
-    quiet = {(name, "special_text") for name, own in sections.items() if own and "special_text" in own.model_fields_set}
+    quiet = {
+        (name, "special_text")
+        for name, section in sections.items()
+        if section and "special_text" in section.model_fields_set
+    }
     reshaped = {name for name in sequences if configs[name].turns == "separate" or policies[name] == "drop_turns"}
     return Tokenizing(
         tuple(fields.values()),
@@ -225,8 +229,8 @@ def _tags(name: str, config: Config, others: list[Field]) -> Field:
         if getattr(config.fields[name], key) != getattr(usual, key):
             raise ConfigError(f"fields.{name}.{key}: tags follow their words. Set it on field {words[0].name}.")
     start, end = ((IGNORE,) * len(marker) for marker in (words[0].start_marker, words[0].end_marker))
-    own = Field(name, words[0].length, f"{name}_", "words", "tags", start_marker=start, end_marker=end)
-    return replace(own, too_long=words[0].too_long, truncation_side=words[0].truncation_side)
+    tags = Field(name, words[0].length, f"{name}_", "words", "tags", start_marker=start, end_marker=end)
+    return replace(tags, too_long=words[0].too_long, truncation_side=words[0].truncation_side)
 
 
 def _marker(name: str, field: FieldConfig, tokenizer: Tokenizer | None, role: str) -> tuple[int, ...]:
@@ -235,9 +239,9 @@ def _marker(name: str, field: FieldConfig, tokenizer: Tokenizer | None, role: st
         return ()
     if tokenizer is None:
         raise ConfigError(f"fields.{name}.{role}: true needs a tokenizer to take the token from.")
-    own = tokenizer.start_marker if role == "bos" else tokenizer.end_marker
-    if own or (asked == "auto" and role == "bos"):
-        return own
+    marker = tokenizer.start_marker if role == "bos" else tokenizer.end_marker
+    if marker or (asked == "auto" and role == "bos"):
+        return marker
     if role not in tokenizer.roles:
         raise ConfigError(
             f"fields.{name}.{role}: {tokenizer.name} has no {role.upper()} token. "
@@ -271,7 +275,7 @@ def _check_names(config: Config, sequences: Mapping[str, Field]) -> None:
     shared = [column.name for column in columns_of(shape, "compact") if column.field is None]
     owners = dict.fromkeys([*shared, *_STEP_KEYS], "every dataset")
     taken = {
-        field.name: [own.name for own in columns_of(replace(shape, fields=(field,)), "tensors") if own.field]
+        field.name: [column.name for column in columns_of(replace(shape, fields=(field,)), "tensors") if column.field]
         for field in with_everything
     }
     for name, field in sorted(config.fields.items(), key=lambda entry: entry[1].kind == "value"):
@@ -295,9 +299,11 @@ def _value_types(config: Config, sample: Callable[[], list[Records]]) -> dict[st
         return infer_type(name, field.dtype, samples)
 
     return {
-        name: type_of(name, own) for name, own in config.fields.items() if own.kind == "value" and not own.per_token
+        name: type_of(name, field_config)
+        for name, field_config in config.fields.items()
+        if field_config.kind == "value" and not field_config.per_token
     }
 
 
 def _samples(name: str, field: FieldConfig, sample: Callable[[], list[Records]]) -> list[tuple[RecordColumn, bool]]:
-    return [(own.columns[field.column or name], own.origin.untyped) for own in sample() if len(own.ids)]
+    return [(records.columns[field.column or name], records.origin.untyped) for records in sample() if len(records.ids)]

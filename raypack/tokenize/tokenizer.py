@@ -117,8 +117,12 @@ class Tokenizer:
             ]
             return spec["model"]["vocab"], merges, tokenizer.encode(strings(_SAMPLE)).tolist()
 
-        own, theirs = ({i: token for token, i in (t.special_tokens | t.added_tokens).items()} for t in (self, other))
-        return all(own[i] == theirs[i] for i in own.keys() & theirs.keys()) and essence(self) == essence(other)
+        added, other_added = (
+            {i: token for token, i in (t.special_tokens | t.added_tokens).items()} for t in (self, other)
+        )
+        return all(added[i] == other_added[i] for i in added.keys() & other_added.keys()) and essence(self) == essence(
+            other
+        )
 
     def describe(self) -> dict[str, Any]:
         """JSON from which, with the files, `restore` makes this tokenizer again."""
@@ -134,7 +138,9 @@ class Tokenizer:
         }
 
     def watched(self, mismatches: list[str]) -> Self:
-        """The same tokenizer, which adds to that list any sampled text on which its engine is not the reference."""
+        """A copy of the tokenizer that adds to `mismatches` any sampled text on which its engine differs from the
+        reference.
+        """
         copy = replace(self, mismatches=mismatches)
         # Going through its files again would cost each chunk milliseconds.
         vars(copy).update(fingerprint=self.fingerprint, has_special_pieces=self.has_special_pieces)

@@ -53,7 +53,7 @@ class BatchInfo(Tensor):
 
 
 def info_of(batch: Mapping[str, Any]) -> BatchInfo:
-    """It knows nothing for a dict that raypack did not make."""
+    """What raypack noted about a batch. It is empty for a dict that raypack did not make."""
     info = batch.get(INFO)
     return info if isinstance(info, BatchInfo) else BatchInfo()
 
@@ -121,20 +121,20 @@ class BatchCuts:
     places: BoolArray | None = None  # as `real`, where filler stands among the rows and not only after them
 
     def part(self, first: int, stop: int) -> "BatchCuts":
-        """Those batches, for a table that starts with the first of them."""
+        """Selects a range of the batches, for a table that starts with the first of them."""
         places = None if self.places is None else self.places[self.sizes[:first].sum() : self.sizes[:stop].sum()]
         edges = self.edges[first : stop + 1] - self.edges[first]
         return BatchCuts(edges, self.sizes[first:stop], self.steps[first:stop], places)
 
     def keeping(self, kept: BoolArray) -> "BatchCuts":
-        """The same batches from only these of the table's rows, with filler in the place of the others."""
+        """Keeps only these of the table's rows in the batches, with filler in the place of the others."""
         places = self.real.copy()
         places[self.real] = kept
         return BatchCuts(offsets_of(kept)[self.edges], self.sizes, self.steps, places)
 
     @cached_property
     def real(self) -> BoolArray:
-        """For each row of each batch, whether it is the table's."""
+        """Marks the rows of each batch that are the table's, and not filler."""
         return positions(self.sizes) < np.diff(self.edges).repeat(self.sizes) if self.places is None else self.places
 
     def filled(self, lists: Ragged) -> Ragged:
@@ -156,7 +156,7 @@ class BatchCuts:
 
 
 class SegmentCells:
-    """Where segments lie in each batch's `[rows, most segments]`. There is always a first column."""
+    """The cells that segments take in each batch's `[rows, most segments]`. There is always a first column."""
 
     def __init__(self, example_ids: Ragged, cut: BatchCuts, device: torch.device) -> None:
         self._cut, self._device = cut, device
@@ -166,7 +166,7 @@ class SegmentCells:
         self._real = positions(row_widths) < segments.repeat(row_widths)
 
     def views(self, values: npt.NDArray[Any], fill: float) -> Iterator[Tensor]:
-        """From a number for each segment."""
+        """Yields a tensor for each batch from one number for each segment."""
         cells = fill_around(values, self._real, fill, tensor_dtype(values))
         return self._cut.views(upload(cells, self._device), self._widths)
 
@@ -180,14 +180,18 @@ def _by_segment(lists: Ragged, real: BoolArray, fill: int, device: torch.device)
 def value_columns(
     column: pa.ChunkedArray, cut: BatchCuts, packed: bool, fill: int, device: torch.device, as_list: bool
 ) -> list[Any]:
-    """For each batch, a tensor if the column has numbers or vectors of one size; else, or `as_list`, a Python list."""
+    """Yields a value column for each batch: a tensor of numbers or equal vectors or else, also with `as_list`, a Python
+    list.
+    """
     array = column.combine_chunks()
     numbers = None if as_list else numbers_of(array.flatten() if packed else array)
     places = zip(pairwise(cut.edges.tolist()), np.split(cut.real, cut.sizes.cumsum()[:-1]), strict=True)
     if numbers is None:
         blank = "" if pa.types.is_string(array.type) or pa.types.is_large_string(array.type) else None
         rows = iter(array.to_pylist())
-        return [[next(rows) if own else [] if packed else blank for own in real.tolist()] for _, real in places]
+        return [
+            [next(rows) if real_rows else [] if packed else blank for real_rows in real.tolist()] for _, real in places
+        ]
     if packed:
         lists = Ragged(numbers, offsets_of(list_lengths(array)))
         return [_by_segment(lists.slice(start, stop), real, fill, device) for (start, stop), real in places]

@@ -58,7 +58,7 @@ class Draw:
 
 
 def first_counters(purpose: int, ids: Int64Array) -> Int64Array:
-    """Where each example's (or batch's) own stretch of counters begins, with room to count on from there."""
+    """The first counter of each example or batch, with room to count on from there."""
     return (hashed(purpose, ids) >> np.uint64(2)).astype(np.int64)
 
 

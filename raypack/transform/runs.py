@@ -45,7 +45,7 @@ def shift(cells: Tensor, ends: Int64Array, fill: int) -> Tensor:
 
 
 class Runs:
-    """Where segments and padding lie in rows of the given widths. Results are flat, one row after another.
+    """The places of segments and padding in rows of the given widths. Results are flat, one row after another.
 
     >>> runs = Runs(Ragged.from_lists([[2, 1], [3]]), widths=4)
     >>> runs.spread(np.array([5, 6, 7, 8, 9, 2]), fill=0).tolist()
@@ -64,7 +64,7 @@ class Runs:
         device: torch.device = CPU,
         multiple: int = 1,
     ) -> None:
-        """With a `multiple` above 1, each segment is followed by a run that pads it to one."""
+        """Lays out the rows. With a `multiple` above 1, each segment is followed by a run that pads it to one."""
         self.seq_lengths = seq_lengths
         self.device = device
         self._widths, self._side, self._multiple = widths, side, multiple
@@ -90,13 +90,13 @@ class Runs:
         self._offsets = offsets_of(self._lengths)
 
     def scaled(self, size: int) -> "Runs":
-        """The same rows for vectors, whose numbers each take a cell."""
+        """The runs of the same rows for vectors, whose numbers each take a cell."""
         lengths = Ragged(self.seq_lengths.values.astype(np.int64) * size, self.seq_lengths.offsets)
         multiple = self._multiple * size if self._multiple > 1 else 1
         return self if size == 1 else Runs(lengths, self._widths * size, self._side, self.device, multiple)
 
     def joined(self) -> "Runs":
-        """The same rows, each with its segments as one."""
+        """The runs of the same rows, with each row's segments joined into one."""
         totals = self.seq_lengths.sums()
         return Runs(Ragged(totals[totals > 0], offsets_of(totals > 0)), self._widths, self._side, self.device)
 
@@ -129,7 +129,7 @@ class Runs:
         return self._by_cell(self._by_run(firsts, padding), rising=True)
 
     def smallest(self, numbers: Tensor, counts: Int64Array) -> Tensor:
-        """For each segment, the cells of its `counts` smallest numbers, which are below 2**32. The earlier wins a tie.
+        """Picks the cells of each segment's `counts` smallest numbers, which are below 2**32. The earlier wins a tie.
 
         >>> Runs(Ragged.from_lists([[3, 2]]), widths=6).smallest(torch.tensor([7, 4, 4, 9, 1, 0]), np.array([2, 1]))
         tensor([1, 2, 4])
@@ -139,8 +139,8 @@ class Runs:
         keys.add_(self._by_cell(self._offsets[:-1] << 32, rising=True))
         keys = torch.from_numpy(np.sort(keys.numpy())) if self._on_host else keys.sort().values
         starts, ranks, lengths = (
-            upload(own.astype(np.int64), self.device)
-            for own in (self.starts.repeat(counts), positions(counts), self.seq_lengths.values.repeat(counts))
+            upload(array.astype(np.int64), self.device)
+            for array in (self.starts.repeat(counts), positions(counts), self.seq_lengths.values.repeat(counts))
         )
         return starts + (keys[starts + ranks] - (starts << 32)) % lengths
 

@@ -68,14 +68,19 @@ class Transform:
                     "Lower chunk_mb or layout.length, or add a bucket section."
                 )
             sizes = {column.name: column.size or 1 for column in tensors}
-            stored = {own.name: np.empty((offsets[-1], sizes[own.name]), own.numpy_dtype) for own in tensors}
+            stored = {
+                field_tensors.name: np.empty((offsets[-1], sizes[field_tensors.name]), field_tensors.numpy_dtype)
+                for field_tensors in tensors
+            }
             for start, stop in _slices(offsets, CPU_SLICE_CELLS if self.device.type == "cpu" else GPU_SLICE_CELLS):
                 cut = _one_batch(stop - start, stop - start, step)
                 for name, laid in self._cells(field, tensors, lists.slice(start, stop), cut, widths[start:stop], epoch):
                     target = torch.from_numpy(stored[name][offsets[start] : offsets[stop]].reshape(-1))
                     # A GPU narrows first, which halves the copy back. A CPU narrows as it copies.
                     target.copy_(laid if laid.is_cpu else laid.to(target.dtype))
-            columns |= {name: Ragged(own.reshape(-1), offsets * sizes[name]).to_arrow() for name, own in stored.items()}
+            columns |= {
+                name: Ragged(column.reshape(-1), offsets * sizes[name]).to_arrow() for name, column in stored.items()
+            }
         return pa.table(columns)
 
     def batch(self, compact: pa.Table, epoch: int = 0, rows: int | None = None, step: int | None = None) -> Batch:
@@ -94,9 +99,9 @@ class Transform:
         cells = offsets_of(np.maximum(cut.sizes * widths.sum(axis=0), 1))
         for first, stop in _slices(cells, CPU_BATCH_CELLS if self.device.type == "cpu" else GPU_BATCH_CELLS):
             rows = lists.slice(cut.edges[first], cut.edges[stop])
-            own = cut.part(first, stop), widths[:, first:stop]
-            runs = self._run_lengths(rows, *own) if self.device.type != "cpu" else {}
-            yield self._cut_apart(dict(self._columns(rows, *own, epoch)), runs)
+            part = cut.part(first, stop), widths[:, first:stop]
+            runs = self._run_lengths(rows, *part) if self.device.type != "cpu" else {}
+            yield self._cut_apart(dict(self._columns(rows, *part, epoch)), runs)
 
     def _cut_apart(self, columns: dict[str, Iterable[Any]], runs: dict[str, Ragged]) -> Iterator[Batch]:
         for number, parts in enumerate(zip(*columns.values(), strict=True)):
@@ -107,21 +112,21 @@ class Transform:
             yield batch
 
     def drawn(self, compact: pa.Table, field: Field) -> Int64Array:
-        """For each stored token that the first epoch predicts, the id that the input has for it. Others have -100."""
+        """The id that the input has for each stored token that the first epoch predicts. Other tokens have -100."""
         rows = RowArrays(compact)
         runs = Runs(rows.cells(field), rows.cells(field).sums(), device=self.device)
         return field.objective.stand_ins(field, Draw(field, rows, runs, {}, self.seed, 0))
 
     def _runs(self, field: Field, compact: RowArrays, cut: BatchCuts, widths: Int64Array) -> Runs:
-        is_target = not any(field is own for own in self.shape.fields)
+        is_target = not any(field is declared for declared in self.shape.fields)
         side = "right" if is_target else self.shape.pad_side
         return Runs(cut.filled(compact.cells(field)), widths, side, self.device, field.segment_multiple)
 
     def _run_lengths(self, compact: RowArrays, cut: BatchCuts, widths: Int64Array) -> dict[str, Ragged]:
-        """For each column of positions, the lengths of its runs in each batch."""
+        """The lengths of the runs in each batch, for each column of positions."""
         lengths = {}
-        for field, own in zip(self.shape.fields, widths, strict=False):
-            runs = self._runs(field, compact, cut, own.repeat(cut.sizes))
+        for field, field_widths in zip(self.shape.fields, widths, strict=False):
+            runs = self._runs(field, compact, cut, field_widths.repeat(cut.sizes))
             sequences = runs if field.isolate else runs.joined()
             lengths[field.column("position_ids")] = sequences.lengths_between(offsets_of(cut.sizes))
         return lengths
@@ -131,10 +136,10 @@ class Transform:
     ) -> Iterator[tuple[str, Iterable[Any]]]:
         """Each column, with its part for each batch. `widths` is `[sequences, batches]`."""
         by_segment = SegmentCells(compact["example_ids"], cut, self.device)
-        for field, tensors, own in zip(self.shape.sequences, self._token_tensors, widths, strict=True):
-            laid = self._cells(field, tensors, compact, cut, own.repeat(cut.sizes), epoch)
+        for field, tensors, field_widths in zip(self.shape.sequences, self._token_tensors, widths, strict=True):
+            laid = self._cells(field, tensors, compact, cut, field_widths.repeat(cut.sizes), epoch)
             for column, (name, cells) in zip(tensors, laid, strict=True):
-                yield name, cut.views(cells, own, column.size)
+                yield name, cut.views(cells, field_widths, column.size)
         for column in self._other_columns:
             if column.name not in compact.names:
                 continue

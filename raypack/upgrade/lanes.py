@@ -20,7 +20,7 @@ LANES_PER_STAY = 64
 
 
 def lane_starts(units: int, lanes: int) -> Int64Array:
-    """Where each lane starts, and where the last ends. The first lanes hold the last step's units.
+    """The position at which each lane starts, and the end of the last. The first lanes hold the last step's units.
 
     >>> lane_starts(7, 3).tolist()
     [0, 3, 5, 7]
@@ -41,7 +41,7 @@ class LaneOrder:
     """One epoch's order of a format 1 dataset."""
 
     def __init__(self, shards: Sequence[Shard], key: int | None, lanes: int) -> None:
-        """Without a key, the order is the stored one."""
+        """Orders the units in lanes. Without a key, the order is the stored one."""
         self.key, self._lanes, self._stay = key, lanes, -(-lanes // LANES_PER_STAY)
         self._units = np.array([shard.units for shard in shards], dtype=np.int64)
         self._per_group = np.array([shard.units_per_group for shard in shards], dtype=np.int64)

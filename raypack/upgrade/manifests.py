@@ -36,7 +36,8 @@ def find_list_values(folder: Folder, shards: Sequence[Shard], shape: Shape) -> t
     if len(shards) > MOST_SHARDS_SEARCHED:
         return None
     found = VectorShapes()
-    for shard in shards if shape.values else ():
-        table = ShardReader(folder, shard).read(columns=[*shape.values, *(["batch_id"] if shape.bucketed else [])])
-        found.add(VectorShapes.of(table, shape))
+    if shape.values:
+        for shard in shards:
+            table = ShardReader(folder, shard).read(columns=[*shape.values, *(["batch_id"] if shape.bucketed else [])])
+            found.add(VectorShapes.of(table, shape))
     return found.list_values

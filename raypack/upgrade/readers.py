@@ -49,7 +49,11 @@ def count_examples(reader: ShardReader, shape: Shape, form: StoredForm, unit_off
     if form == "tensors" or any(field.role == "tags" for field in shape.fields):
         table = as_compact(reader.read(), shape)
     else:
-        small = [own.name for own in columns_of(shape, form, reader.schema.names) if own.field and own.per == "segment"]
+        small = [
+            column.name
+            for column in columns_of(shape, form, reader.schema.names)
+            if column.field and column.per == "segment"
+        ]
         table = reader.read(columns=small)
         shape = replace(shape, fields=tuple(replace(field, masked=False) for field in shape.fields))
     counts = trained_examples(shape, table)

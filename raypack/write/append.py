@@ -66,7 +66,7 @@ class GrowingDataset:
         return bool(last and last.header["commit"] > self.manifest["commit"])
 
     def new_files(self) -> list[InputFile]:
-        """Those that no commit has. It refuses other settings, and an old file whose bytes have changed."""
+        """The files that no commit has. It refuses other settings, and an old file whose bytes have changed."""
         old = {
             (source, file_set[0].path): (commit, source, number)
             for commit, inputs in enumerate(self._stored.commits)

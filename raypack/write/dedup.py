@@ -46,14 +46,14 @@ def found_duplicates(runner: Runner, job: Job, plan: InputPlan, folder: Folder) 
         parts = [range(*edges) for edges in pairwise(2**GROUP_BITS * part // count for part in range(count + 1))]
         search = partial(search_part, scratch=scratch, chunks=chunks, earlier=plan.earlier_hashes)
         found = sorted(runner.results(parts, [Stage("search", search)]))
-        log.info("Duplicates: %s of %s records.", f"{sum(own.copies for own in found):,}", f"{sum(sizes):,}")
+        log.info("Duplicates: %s of %s records.", f"{sum(result.copies for result in found):,}", f"{sum(sizes):,}")
 
         numbers = {work: number for number, (work, chunk) in enumerate(chunks) if not chunk}
         twins = {(work.source, work.extent.number, work.extent.part): work for work in reversed(plan.work)}
         pairs = [(work, twins[work.source, work.extent.number, work.extent.part]) for work in plan.work]
         yield Duplicates(
             scratch,
-            [own.part for own in found if own.copies or own.near_copies],
+            [result.part for result in found if result.copies or result.near_copies],
             [numbers[first.index] for _, first in pairs],
             [work.reading.first_slot - first.reading.first_slot for work, first in pairs],
             checksums,

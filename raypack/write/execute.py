@@ -103,8 +103,9 @@ def _verify_inputs(runner: GetRunner, job: Job, work: list[WorkItem], plans: lis
     log.info("Reading %s again, to see that their records are the same.", amount(len(keys), "finished chunk"))
     versions, overwrite = plans[0].output.map_versions, plans[0].overwrite
     mapped = {name for name, version in versions.items() if version is None or overwrite}
-    for name in sorted(mapped) if not overwrite else ():
-        log.info("Running %s.map again. A job that sets %s.map_version from its start skips this.", name, name)
+    if not overwrite:
+        for name in sorted(mapped):
+            log.info("Running %s.map again. A job that sets %s.map_version from its start skips this.", name, name)
     changed: list[set[int]] = [set() for _ in plans]
     with contextlib.closing(_read_again(runner(), job, work, keys, mapped)) as readings:
         for key, checksum in readings:

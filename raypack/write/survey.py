@@ -118,13 +118,20 @@ def survey_files(folder: Folder) -> Found:
     listed = {name for work in (commit, staged) if work for name in side_files(work.header)}
     listed |= set(staged.header.get("replaces", ()) if staged else ())
     has_proof = has_proof or (not listed and parse_inputs(folder, folder.read_json(INPUTS)) is not None)
-    ours = {name for name in names if _is_temporary(name)}
+    temporary = {name for name in names if _is_temporary(name)}
     if commit or staged or has_proof:
-        ours |= {name for name in names if is_reserved(name) or name in listed}
+        temporary |= {name for name in names if is_reserved(name) or name in listed}
     if has_proof and not listed:  # no manifest says which tokenizer files are raypack's
-        ours |= {name for name in names if _SUBFOLDER.fullmatch(name.partition("/")[0])}
+        temporary |= {name for name in names if _SUBFOLDER.fullmatch(name.partition("/")[0])}
     return Found(
-        commit, staged, frozenset(ours), sorted(set(names) - ours), linked_subfolders, manifest_error, None, sizes
+        commit,
+        staged,
+        frozenset(temporary),
+        sorted(set(names) - temporary),
+        linked_subfolders,
+        manifest_error,
+        None,
+        sizes,
     )
 
 
@@ -198,10 +205,11 @@ def with_staged_chunks(
 def _input_in(found: Found, output: Output) -> str | None:
     location = output.folder.location
     names = {files.canonical(files.join(location, name)): name for name in found.files}
-    for file in output.inputs.files if names or found.links else ():
-        link = next((name for name in found.links if file.location.startswith(f"{location}/{name}/")), None)
-        if name := link or names.get(files.canonical(file.location)):
-            return name
+    if names or found.links:
+        for file in output.inputs.files:
+            link = next((name for name in found.links if file.location.startswith(f"{location}/{name}/")), None)
+            if name := link or names.get(files.canonical(file.location)):
+                return name
     return None
 
 

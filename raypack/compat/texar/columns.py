@@ -166,7 +166,8 @@ def _transformed(example: Any, hparams: dict[str, Any]) -> Any:
 
 def _lines(files: str | os.PathLike[str] | Iterable[str]) -> Iterator[tuple[str, str]]:
     """Each line's place and text. Only a line feed ends a line, so a stray carriage return cannot misalign files."""
-    for file in [files] if isinstance(files, str | os.PathLike) else files:
+    paths = [files] if isinstance(files, str | os.PathLike) else files
+    for file in paths:
         with open(file, encoding="utf-8-sig", newline="\n") as lines:
             for number, line in enumerate(lines, start=1):
                 yield f"{file}, line {number}", line.rstrip("\r\n")

@@ -81,7 +81,8 @@ class _Data:
     def __iter__(self) -> Iterator[Batch]:
         shuffled = self.hparams["shuffle"]
         waiting: list[list[Any]] = [[] for _ in self._batch_sizes]
-        for index in torch.randperm(len(self), generator=self._generator).tolist() if shuffled else range(len(self)):
+        order = torch.randperm(len(self), generator=self._generator).tolist() if shuffled else range(len(self))
+        for index in order:
             bucket = self._buckets[index]
             waiting[bucket].append(self[index])
             if len(waiting[bucket]) == self._batch_sizes[bucket]:

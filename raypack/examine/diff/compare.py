@@ -115,7 +115,9 @@ def _tokenizers_by_field(dataset: StoredDataset) -> dict[str, Tokenizer]:
 
 
 def _settings(old: StoredDataset, new: StoredDataset) -> list[ChangedSetting]:
-    """Those of the jobs, and what a tokenizer's name does not show, such as a template that was edited in place."""
+    """The settings that differ, including what a tokenizer's name does not show, such as a template that was edited in
+    place.
+    """
     settings = [
         setting
         for setting in changed_settings(old.header["config"], new.header["config"])

@@ -65,7 +65,7 @@ class Side:
         return sorted(self.shape.fields, key=lambda field: field.name)
 
     def examples(self, shard: Shard) -> Iterator[Example]:
-        """In input order."""
+        """Yields a shard's examples in input order."""
         stored = StoredExamples(as_compact(ShardReader(self.folder, shard).read(), self.shape), self.shape)
         ids = {field: stored.cells(field) for field in self.fields}
         masks = {field: _trained(stored, field, ids[field]) for field in self.fields}

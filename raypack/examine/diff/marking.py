@@ -75,7 +75,7 @@ def _words(tokens: list[_Unit]) -> list[_Unit]:
 
 
 def _differing(old: list[Hashable], new: list[Hashable]) -> tuple[list[bool], list[bool]]:
-    """For each unit of either list, whether the other lacks it there.
+    """Marks the items of each list that the other list lacks at that place.
 
     >>> _differing(list("abcd"), list("axcde"))
     ([False, True, False, False], [False, True, False, False, True])
@@ -106,4 +106,8 @@ def _spans(units: list[_Unit], differs: list[bool]) -> list[Span]:
         )
     start = max(next((index for index, span in enumerate(spans) if span.differs), 0) - 3, 0)
     cut = Span(" … ", False, False)
-    return [cut] * bool(start) + spans[start : start + MOST_SPANS] + [cut] * (len(spans) > start + MOST_SPANS)
+    return (
+        ([cut] if start else [])
+        + spans[start : start + MOST_SPANS]
+        + ([cut] if len(spans) > start + MOST_SPANS else [])
+    )

@@ -43,7 +43,7 @@ class Records:
 
 
 class Pairing:
-    """For each record of either dataset, the index of its partner in the other."""
+    """The index of each record's partner in the other dataset, for both datasets."""
 
     def __init__(self, old: Records, new: Records) -> None:
         self._old, self._new = old, new
@@ -75,7 +75,7 @@ class Pairing:
         self.partners[0][before], self.partners[1][now] = now, before
 
     def _anchors(self, old_files: Int64Array) -> tuple[Int64Array, Int64Array]:
-        """For each record: the new index of the last unchanged record before it in its file, or else -1."""
+        """Finds the last unchanged record before each record in its file, and gives that one's new index, or -1."""
         anchors = []
         for side, files in enumerate((old_files, self._new.slots)):
             partners = self.partners[side]
@@ -122,6 +122,6 @@ def _file_of(inputs: Inputs, slot: int) -> SlotFile:
     repeat, within = divmod(slot - first, commit.slots(source))
     if source.inherited:
         file = _file_of(source.inherited, within)
-        return file._replace(passes=file.passes + (repeat,) * bool(repeat))
+        return file._replace(passes=file.passes + ((repeat,) if repeat else ()))
     file_set = commit.file_sets[source.name][within]
-    return SlotFile(source.name, file_set[0].path, sum(file.size for file in file_set), (repeat,) * bool(repeat))
+    return SlotFile(source.name, file_set[0].path, sum(file.size for file in file_set), ((repeat,) if repeat else ()))

@@ -91,7 +91,7 @@ class Patterns:
         ]
 
     def first_matches(self, texts: Ragged) -> dict[tuple[int, int], tuple[int, int]]:
-        """By the index of a sequence and that of a text: where a match in the sequence starts and stops."""
+        """The start and stop of a match, by the index of the sequence and the index of the text."""
         data, edges = texts.values.data, texts.offsets.tolist()
         found: dict[tuple[int, int], tuple[int, int]] = {}
         for stride, automaton, candidates in self._automata:
@@ -156,7 +156,7 @@ class SourceSearch:
     def _matches(
         self, examples: StoredExamples
     ) -> Iterator[tuple[str, dict[tuple[int, int], tuple[int, int]], Callable[[int, int, int], str]]]:
-        """For each field: its name, its matches, and a function from a match to its excerpt."""
+        """Yields each field's name, its matches, and a function that gives a match's excerpt."""
         for sequence, search in self.fields.items():
             ids = examples.cells(sequence)
             matches = search.patterns.first_matches(search.tokens.text_of(ids))

@@ -70,8 +70,9 @@ def find(
         _add_hits(result, sources, number, list(of_source), run)
     if run and run.first_known_step:
         log.warning("An earlier release saved this run, so its steps before %s are not known.", run.first_known_step)
-    for name in run.missing_sources if run else ():
-        log.warning("The run also trained on the source %s, which is gone and was not searched.", name)
+    if run:
+        for name in run.missing_sources:
+            log.warning("The run also trained on the source %s, which is gone and was not searched.", name)
     return result
 
 

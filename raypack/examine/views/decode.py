@@ -38,7 +38,7 @@ class Segment(NamedTuple):
 
 
 def segments(row: pa.Table, shape: Shape, tokenizers: Mapping[str, Tokenizer], seed: int = 0) -> list[Segment]:
-    """Of one compact row. An objective is shown in the first epoch's draw."""
+    """Decodes the segments of one compact row. An objective is shown in the first epoch's draw."""
     (cells,), classes = row.to_pylist(), dict(shape.classes)
     drawn = {field: _drawn(row, shape, field, seed) for field in shape.fields if field.objective.drawn}
     result = []
@@ -47,18 +47,20 @@ def segments(row: pa.Table, shape: Shape, tokenizers: Mapping[str, Tokenizer], s
         offset = offsets[number] if offsets else 0
         passages, texts = {}, {}
         for field in shape.fields:
-            own = slice(*offsets_of(cells[field.column("seq_lengths")])[number : number + 2])
-            ids, tokenizer = cells[field.column("input_ids")][own], tokenizers.get(field.tokenizer or "")
+            span = slice(*offsets_of(cells[field.column("seq_lengths")])[number : number + 2])
+            ids, tokenizer = cells[field.column("input_ids")][span], tokenizers.get(field.tokenizer or "")
             if tokenizer and (field.role == "tags" or not all(0 <= id_ < tokenizer.vocab_size for id_ in ids)):
                 tokenizer = None
             decode = tokenizer.decode if tokenizer else partial(_spelled, names=classes.get(field.name))
             texts[field.name] = decode(ids)
             if field in drawn:
                 passages[field.name] = _predicted(
-                    ids, drawn[field][own], decode, len(shape.sequences) > len(shape.fields)
+                    ids, drawn[field][span], decode, len(shape.sequences) > len(shape.fields)
                 )
                 continue
-            trained = (np.array(cells[field.column("labels")][own] if field.masked else ids) != IGNORE) & field.labelled
+            trained = (
+                np.array(cells[field.column("labels")][span] if field.masked else ids) != IGNORE
+            ) & field.labelled
             trained[: field.untrained_head(offset) * (field.isolate or not number)] = False
             shown = _shown(texts[field.name], ids, tokenizer) if tokenizer else list(texts[field.name])
             passages[field.name] = _passages(ids, trained, decode, shown)
@@ -109,8 +111,9 @@ def _shown(text: str, ids: list[int], tokenizer: Tokenizer) -> list[str]:
     real = [is_token for is_token, run in runs for _ in spelling.findall(tokenizer.decode(list(run)))]
     shown = list(text)
     for match, is_token in zip(spelling.finditer(text), real, strict=False):
-        for place in () if is_token else {match.start(), max(match.end() - 2, match.start())}:
-            shown[place] += "·"
+        if not is_token:
+            for place in {match.start(), max(match.end() - 2, match.start())}:
+                shown[place] += "·"
     return shown
 
 

@@ -29,8 +29,9 @@ def show_comparison(comparison: Comparison) -> None:
                 if version is None:
                     continue
                 say(Text(printable(f"  {LABELS[side]}: {version.place}, {amount(version.tokens, 'token')}"), "dim"))
-                for name, spans in version.fields.items() if kind != "same" else ():
-                    say(f"     {name}: ", *(_marked(span, side) for span in spans))
+                if kind != "same":
+                    for name, spans in version.fields.items():
+                        say(f"     {name}: ", *(_marked(span, side) for span in spans))
     if comparison.differs:
         say("\nTrained tokens are ⟦between these marks⟧. What differs is [-only in A-] or {+only in B+}.")
 

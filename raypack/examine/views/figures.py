@@ -96,7 +96,7 @@ def objective_legend(shape: Shape) -> str:
 def class_lines(shape: Shape) -> list[str]:
     return [
         f"Classes of field {name}, from id 0: {', '.join(names[:CLASSES_SHOWN])}"
-        + f" and {len(names) - CLASSES_SHOWN:,} more" * (len(names) > CLASSES_SHOWN)
+        + (f" and {len(names) - CLASSES_SHOWN:,} more" if len(names) > CLASSES_SHOWN else "")
         for name, names in shape.classes
     ]
 
@@ -106,9 +106,9 @@ def form_in_words(dataset: StoredDataset) -> str:
     kinds = [field.objective.drawn for field in fields if field.objective.drawn]
     noise = " and ".join(dict.fromkeys(kinds + ["dropout" for field in fields if field.dropout]))
     if dataset.form == "tensors":
-        return "tensors: padded and labelled as stored" + f", with one draw of {noise}" * bool(noise)
-    return "compact: the Loader pads and labels rows as it reads" + f", with a fresh draw of {noise} each epoch" * bool(
-        noise
+        return "tensors: padded and labelled as stored" + (f", with one draw of {noise}" if noise else "")
+    return "compact: the Loader pads and labels rows as it reads" + (
+        f", with a fresh draw of {noise} each epoch" if noise else ""
     )
 
 

@@ -19,7 +19,7 @@ def show_hits(result: SearchResult) -> None:
             say(f"  sought: {hit['text'][:MOST_TEXT_CHARACTERS]}")
         say(f"  {hit['field']}: {hit['excerpt']}")
         if (steps := hit.get("steps")) is not None:
-            more = f" and {len(steps) - MOST_STEPS:,} more" * (len(steps) > MOST_STEPS)
+            more = f" and {len(steps) - MOST_STEPS:,} more" if len(steps) > MOST_STEPS else ""
             say(f"  steps: {', '.join(map(str, steps[:MOST_STEPS])) or 'none so far'}{more}")
     if len(result.hits) > MOST_HITS:
         say(f"There are {len(result.hits) - MOST_HITS:,} more hits, which --json lists.")

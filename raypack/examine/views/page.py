@@ -77,7 +77,7 @@ def render_page(dataset: StoredDataset) -> str:
         warnings=finding_lines(dataset.header),
         fill_bands=_fill_bands(dataset),
         decoded=rows[:DECODED_ROWS],
-        seconds={stage: own for stage, own in timings.items() if isinstance(own, int | float)},
+        seconds={stage: seconds for stage, seconds in timings.items() if isinstance(seconds, int | float)},
     )
 
 
@@ -114,7 +114,11 @@ def _fill_bands(dataset: StoredDataset) -> dict[str, int]:
     """Rows by how full they are, in shards from all over the dataset."""
     bands, shape = dict.fromkeys(FILL_BANDS, 0), dataset.shape
     needed = {"batch_id", *(field.column("seq_lengths") for field in shape.fields)}
-    names = {own.name: own.original_of or own.name for own in columns_of(shape, dataset.form) if not own.derived}
+    names = {
+        column.name: column.original_of or column.name
+        for column in columns_of(shape, dataset.form)
+        if not column.derived
+    }
     stored = {name: compact for name, compact in names.items() if compact in needed}
     for shard in dataset.shards[:: max(1, len(dataset.shards) // FILL_SHARDS)]:
         table = ShardReader(dataset.folder, shard).read(columns=list(stored)).rename_columns(list(stored.values()))

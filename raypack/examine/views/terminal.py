@@ -57,7 +57,7 @@ def show_dropped(origin: Origin) -> None:
     for reason, examples in origin.dropped.items():
         say(Text(f"Dropped ({reason}), such as", "bold"))
         for place, (_, hint) in zip(origin.locate([key for key, _ in examples]), examples, strict=True):
-            say(f"  {place}" + f": {hint}" * bool(hint))
+            say(f"  {place}" + (f": {hint}" if hint else ""))
 
 
 def show_dry_run(plan: dict[str, Any]) -> None:
@@ -117,14 +117,18 @@ def show_row(
         for field in shape.sequences
     }
     sizes = " + ".join(f"{cells:,} of {field.length:,}" for field, cells in used.items())
-    say(Text(f"Row {number}", "bold"), f": {len(row)} segment{'s' * (len(row) != 1)}, {sizes} tokens")
+    say(Text(f"Row {number}", "bold"), f": {len(row)} segment{('s' if len(row) != 1 else '')}, {sizes} tokens")
     for index, (segment, place) in enumerate(zip(row, places, strict=True), 1):
         piece = f", from token {segment.offset:,}" if segment.offset else ""
         say(Text(printable(f"  {index}. {place}{piece}"), "dim"))
         for name, passages in segment.passages.items():
             label = f"{name}: " if len(segment.passages) + len(segment.values) > 1 else ""
             shown = passages[: MOST_PASSAGES if most_characters else None]
-            say(f"     {label}", *(_marked(own, most_characters) for own in shown), " …" * (len(shown) < len(passages)))
+            say(
+                f"     {label}",
+                *(_marked(passage, most_characters) for passage in shown),
+                (" …" if len(shown) < len(passages) else ""),
+            )
         for name, value in segment.values.items():
             say(f"     {name}: {_shortened(repr(value), most_characters)}")
 
@@ -155,7 +159,8 @@ def show_plan(name: str, plan: dict[str, Any]) -> None:
     parts = [
         (f"Stage {n}, from {amount(stage['from_tokens'], 'token')}", stage) for n, stage in enumerate(plan["stages"], 1)
     ]
-    for title, part in [*parts, ("The whole epoch", plan)] if parts[1:] else [("", plan)]:
+    sections = [*parts, ("The whole epoch", plan)] if parts[1:] else [("", plan)]
+    for title, part in sections:
         say(Text(f"\n{title}" if title else "", "bold"))
         say(Text(f"  {'source':<{width}}{'tokens':>18}{'trained':>18}{'share':>9}{'passes':>9}", "dim"))
         for source, entry in part["sources"].items():
@@ -166,9 +171,9 @@ def show_plan(name: str, plan: dict[str, Any]) -> None:
 
 def show_step(epoch: int, step: int, records: list[dict[str, Any]]) -> None:
     say(Text(f"Epoch {epoch}, step {step:,}", "bold"))
-    for row, own in groupby(records, key=lambda record: record["row"]):
+    for row, row_records in groupby(records, key=lambda record: record["row"]):
         say(Text(f"  Row {row}", "bold"))
-        for record in own:
+        for record in row_records:
             say("    {source}: {file}, {place}".format(**record))
             for name, text in record.get("text", {}).items():
                 say(f"      {name}: {text}")

@@ -46,12 +46,12 @@ def export_megatron(
     if by_source:
         names = [name for name, counts in dataset.source_counts.items() if counts.rows]
         parts = {f"{prefix}-{quote(name, safe='')}": Source(dataset, name).shards for name in names}
-    paths = [Path(own + suffix) for own in parts for suffix in (".bin", ".idx")]
+    paths = [Path(part + suffix) for part in parts for suffix in (".bin", ".idx")]
     if not overwrite and (existing := [path for path in paths if path.exists()]):
         raise DatasetError(f"{existing[0]} exists. Choose another PREFIX, or pass --overwrite.")
     dataset.require_shards()
     _refuse_copies(dataset)
-    return {own: _export(dataset, field, shards, own) for own, shards in parts.items()}
+    return {part_prefix: _export(dataset, field, shards, part_prefix) for part_prefix, shards in parts.items()}
 
 
 def _refuse_copies(dataset: StoredDataset) -> None:

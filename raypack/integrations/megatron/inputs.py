@@ -45,8 +45,8 @@ def megatron_inputs(batch: Mapping[str, Any], cp_rank: int = 0, cp_size: int = 1
     if cp_size > 1:
         # Under causal attention a late part costs more than an early one, so each rank takes one from either end.
         part = places // (padded // parts).repeat(padded)
-        own = upload(np.flatnonzero((part == cp_rank) | (part == parts - 1 - cp_rank)), device)
-        cells = {name: values[own] for name, values in cells.items()}
+        rank_cells = upload(np.flatnonzero((part == cp_rank) | (part == parts - 1 - cp_rank)), device)
+        cells = {name: values[rank_cells] for name, values in cells.items()}
     cells["loss_mask"] = (cells["labels"] != IGNORE).to(torch.float32)
     # Transformer Engine turns FlashAttention 2 off if the bounds with and without padding differ. So padding counts as
     # the end of its sequence, where causal attention hides it from the tokens.

@@ -138,7 +138,7 @@ def _shuffles(sampler: Any) -> bool:
 
 
 def _links_in(dataset: Any, seen: set[int], in_subset: bool = False) -> Iterator[tuple[TrainerLink, bool]]:
-    """Those of all the Rows in a dataset, each with whether a Subset picks from it."""
+    """The epoch links of all the Rows in a dataset, each with whether a Subset picks from those Rows."""
     if id(dataset) in seen:
         return
     seen.add(id(dataset))

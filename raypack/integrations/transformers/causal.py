@@ -35,7 +35,7 @@ class InputFormat:
     unpacking: Unpacking | None = None  # if it needs a padded row for each segment
 
     def for_padded_rows(self) -> "InputFormat":
-        """The same model's form for rows that are padded on the right."""
+        """The format in which the same model takes rows that are padded on the right."""
         return replace(self, position_ids=False, position_axes=None, flat=False)
 
 
@@ -94,7 +94,7 @@ def flash_arguments(position_ids: Tensor, run_lengths: Int64Array | None) -> dic
 
 
 def for_trained_places(inputs: dict[str, Any]) -> dict[str, Any]:
-    """The same arguments, with logits only at the places that predict a label in any row."""
+    """Adds the argument that limits the logits to the places that predict a label in any row."""
     next_tokens = torch.nn.functional.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORE)
     predicts = (next_tokens != IGNORE).any(dim=0)
     predicts[0] |= ~predicts.any()  # a batch with nothing to train on still needs a gradient

@@ -80,10 +80,10 @@ def collate(
     """
     if not rows:
         raise ConfigError("collate needs at least one row.")
-    own = [row for row in rows if isinstance(row, Row)]
-    if whole_batch and len(own) < len(rows):
+    made_here = [row for row in rows if isinstance(row, Row)]
+    if whole_batch and len(made_here) < len(rows):
         raise ConfigError(f"whole_batch needs to know the rows' fields. {_REMEDY}")
-    table, collation = _joined(own) if len(own) == len(rows) else _from_columns(rows, field)
+    table, collation = _joined(made_here) if len(made_here) == len(rows) else _from_columns(rows, field)
     if collation.epoch is None:
         raise ConfigError(NO_EPOCH)
     batch = _transform(collation.shape, collation.seed).batch(table, collation.epoch)
@@ -137,7 +137,7 @@ def _joined(rows: Sequence[Row]) -> tuple[pa.Table, Collation]:
     first = rows[0]
     shapes = {row.collation.shape for row in rows}
     shape = first.collation.shape if len(shapes) == 1 else replace(first.collation.shape, list_values=None)
-    if len(shapes) > 1 and any(replace(own, list_values=None) != shape for own in shapes):
+    if len(shapes) > 1 and any(replace(other_shape, list_values=None) != shape for other_shape in shapes):
         raise DatasetError("The rows are from datasets that differ. Give raypack.Rows a Mixture of them.")
     if any(row.table.schema != first.table.schema for row in rows):
         raise DatasetError("The rows are from datasets with other columns. Give raypack.Rows a Mixture of them.")

@@ -61,12 +61,12 @@ def step_loss(
             losses = losses * _weights_by_cell(batch, weights, real.long())[:, 0].to(losses)
         return losses.sum() / task.source.example_divisor(real.sum().to(losses.device), scale)
     task.check_classes(model)
-    divisor, own = labelled.divisor(inputs["labels"], scale), (inputs["labels"] != IGNORE).sum()
+    divisor, trained_count = labelled.divisor(inputs["labels"], scale), (inputs["labels"] != IGNORE).sum()
     # The model's own mean suits every model, and every fused kernel.
     if weights is None and average == "token" and TREE_NODES not in batch:
         loss = model(**(for_trained_places(inputs) if _skips_logits(model, task) else inputs)).loss.float()
-        own = own.to(loss.device)
-        return torch.where(own > 0, loss, 0) * (own / divisor)  # the mean over no tokens is NaN
+        trained_count = trained_count.to(loss.device)
+        return torch.where(trained_count > 0, loss, 0) * (trained_count / divisor)  # the mean over no tokens is NaN
 
     losses, trained, segments, output = _token_losses(model, task, inputs)
     if weights is not None:
@@ -79,7 +79,7 @@ def step_loss(
         loss = means.sum() / labelled.example_divisor((counts > 0).sum(), scale)
     if isinstance(router_loss := getattr(output, "aux_loss", None), Tensor):
         coefficient = getattr(text_config_of(unwrapped(model)), "router_aux_loss_coef", 0.0)
-        share = coefficient * (own / divisor).to(loss.device)
+        share = coefficient * (trained_count / divisor).to(loss.device)
         loss = loss + router_loss.to(loss.device) * share
     return loss
 
@@ -164,7 +164,7 @@ def _run(model: Any, task: ModelTask, inputs: dict[str, Any]) -> tuple[Tensor, A
 def _token_losses(
     model: Any, task: ModelTask, inputs: dict[str, Any], temperature: float = 1.0
 ) -> tuple[Tensor, Tensor, Tensor, Any]:
-    """In the shape of the batch's own labels: each cell's loss, whether it is trained on, and its segment.
+    """Computes each cell's loss, whether it is trained on, and its segment, in the shape of the batch's labels.
 
     The last result is the model's output.
     """
@@ -178,7 +178,7 @@ def _token_losses(
             "weights and average need a loss for each token, and this model gives one result for a row. "
             "Weigh the rows of model(**raypack.model_inputs(batch)).logits yourself."
         )
-    cells, segments, labels = (own.to(logits.device) for own in (columns["labels"], columns.examples, labels))
+    cells, segments, labels = (tensor.to(logits.device) for tensor in (columns["labels"], columns.examples, labels))
     scores = logits.flatten(0, 1).float()
     # The labels of a decoder, or of unpacked rows, have been moved, but their order is the same.
     losses = cross_entropy(scores, labels.flatten(), reduction="none")[labels.flatten() != IGNORE]
@@ -188,7 +188,7 @@ def _token_losses(
 def _next_token_losses(
     model: Any, task: ModelTask, inputs: dict[str, Any], temperature: float
 ) -> tuple[Tensor, Tensor, Tensor, Any]:
-    """The same for a causal field. Each trained token is scored by the logits of the model's cell before it."""
+    """Computes `_token_losses` for a causal field. Each trained token is scored by the logits of the cell before it."""
     assert task.target is not None
     labels = task.target["labels"].masked_fill(task.target["position_ids"] == 0, IGNORE)
     trained, (rows, width) = labels != IGNORE, inputs["input_ids"].shape

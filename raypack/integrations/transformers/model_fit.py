@@ -69,8 +69,8 @@ def check_vocabulary(processing_class: Any, tokenizers: Mapping[str, "Tokenizer"
             if tokens.get(number) != token and (
                 number not in tokens or of_trainer.decode([number]).strip() != tokenizer.decode([number]).strip()
             ):
-                theirs = repr(tokens[number]) if number in tokens else "missing"
-                return f"id {number:,} is {token!r} in {tokenizer.name}, and {theirs} in the trainer's"
+                stored_token = repr(tokens[number]) if number in tokens else "missing"
+                return f"id {number:,} is {token!r} in {tokenizer.name}, and {stored_token} in the trainer's"
         return None
 
     if all(differences := [difference(tokenizer) for tokenizer in tokenizers.values()]):

@@ -119,7 +119,10 @@ class ModelTask:
     def arguments(
         self, model: Any = None, start_id: int | None = None, form: Any = None, own_start: int | None = None
     ) -> dict[str, Any]:
-        """With plain labels, and nothing that weighs the loss. `form` and `own_start` stand for an absent model."""
+        """The model's arguments, with plain labels and nothing that weighs the loss.
+
+        `form` and `own_start` stand for an absent model.
+        """
         inputs = self.unchecked_arguments(model, start_id, form, own_start)
         if self.source is None and (form or self._causal_form(model)).few_outputs:
             raise ConfigError(
@@ -131,7 +134,7 @@ class ModelTask:
     def unchecked_arguments(
         self, model: Any = None, start_id: int | None = None, form: Any = None, own_start: int | None = None
     ) -> dict[str, Any]:
-        """The same, also where the labels do not suit the model's head."""
+        """The model's arguments, without the check that the labels suit its head."""
         if model is not None:
             check_data_ranks(model, _number(self.batch, "dp_size") or 1)
         source, target = self.source, self.target
@@ -302,7 +305,7 @@ class FieldColumns:
 
     @property
     def run_lengths(self) -> Int64Array | None:
-        """Of the positions, if the host knows them."""
+        """The lengths of the runs of positions, if the host knows them."""
         return noted(self.batch, self.prefix + "position_ids")
 
     @property
@@ -313,10 +316,10 @@ class FieldColumns:
             return shape.pad_side
         return "left" if (self.mask.diff(dim=1) > 0).any() else "right"
 
-    def example_divisor(self, own: Tensor, scale: int) -> Tensor | float:
-        """As `divisor`, for a mean over examples. `own` is this batch's number of them."""
+    def example_divisor(self, in_batch: Tensor, scale: int) -> Tensor | float:
+        """The `divisor` for a mean over examples. `in_batch` is this batch's number of them."""
         count = info_of(self.batch).rows_in_step if self.classified else _number(self.batch, "num_examples")
-        return own.clamp(min=1) if count is None else max(count, 1) / (_number(self.batch, "dp_size") or 1) / scale
+        return in_batch.clamp(min=1) if count is None else max(count, 1) / (_number(self.batch, "dp_size") or 1) / scale
 
     def divisor(self, labels: Tensor, scale: int) -> Tensor | float:
         """DDP divides the ranks' summed gradients by their number, so each divides by its share of the tokens.
@@ -353,14 +356,16 @@ def _choose(fields: list[FieldColumns], wanted: str | Sequence[str] | None) -> l
     if unknown := [name for name in names if name not in by_name]:
         raise ConfigError(f"The batch has no field {unknown[0]}. It has {', '.join(by_name)}.")
     chosen = [by_name[name] for name in names]
-    if len(chosen) > 1 and (drawn := next((own for own in chosen if own.has("label_counts")), None)):
+    if len(chosen) > 1 and (drawn := next((column for column in chosen if column.has("label_counts")), None)):
         raise ConfigError(f"Field {drawn.name} has labels of its own. Call model_inputs(batch, {drawn.name!r}).")
     if len(chosen) == 1 and chosen[0].field and chosen[0].field.role == "tags":
         chosen += [columns for columns in fields if columns.is_encoder]
         if len(chosen) != 2:
             raise ConfigError(f"Field {chosen[0].name} holds tags, which need one encoder field to go with them.")
     if len(chosen) != 1 and not any(columns.is_encoder for columns in fields):
-        reader = next((own for own in chosen if not own.field or own.field.role == "causal"), chosen[0]).name
+        reader = next(
+            (column for column in chosen if not column.field or column.field.role == "causal"), chosen[0]
+        ).name
         raise ConfigError(
             f"The batch has the fields {', '.join(by_name)}, and all have labels. For an encoder-decoder model or a "
             f"tagger, set fields.{reader}.role: encoder in the job. Otherwise name one, as in "
@@ -414,8 +419,12 @@ def _padded_encoder(columns: FieldColumns) -> dict[str, Any]:
 
 
 def _tags(source: FieldColumns, tags: FieldColumns) -> Tensor:
-    own, theirs = source.run_lengths, tags.run_lengths
-    if not (torch.equal(source.cells, tags.cells) if own is None or theirs is None else np.array_equal(own, theirs)):
+    source_runs, tag_runs = source.run_lengths, tags.run_lengths
+    if not (
+        torch.equal(source.cells, tags.cells)
+        if source_runs is None or tag_runs is None
+        else np.array_equal(source_runs, tag_runs)
+    ):
         raise ConfigError(
             f"Field {tags.name} needs one tag for each token of {source.name}, markers included. "
             "Give both the same length, bos and eos."

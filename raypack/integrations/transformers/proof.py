@@ -148,7 +148,7 @@ def _losses_alone(model: Any, rows: pa.Table, source: Field | None, target: Fiel
 
 
 def _drawn_alone(model: Any, batch: dict[str, Any], field: Field) -> Iterator[Tensor]:
-    """The same for an objective, whose draw is the batch's."""
+    """Runs the model on each example of an objective alone, with the draw that the batch has."""
     segments = batch[field.column("segment_ids")]
     targets = batch["decoder_segment_ids"] if _has_own_target(field) else segments
     for row, count in enumerate(segments.amax(dim=1).tolist()):

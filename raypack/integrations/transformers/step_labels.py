@@ -59,7 +59,7 @@ class StepLabels(Tensor):
 
 
 def is_unlabelled(classes: Tensor) -> Tensor:
-    """Where a class or label is not known. Data sets mark that with -1, -100 or an empty cell."""
+    """Marks the classes or labels that are not known. Data sets write those as -1, -100 or an empty cell."""
     return (classes == -1) | (classes == IGNORE) | classes.isnan()
 
 

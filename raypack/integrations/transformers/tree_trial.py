@@ -22,17 +22,18 @@ _COUNTS_ALONG_THE_ROW = re.compile(r"(.*_)?window_size|index_topk.*|floor_scale"
 def tree_form_of(model: Any, max_tokens: int) -> TreeForm:
     """Raises if the model would give a tree of that many nodes other results than its examples get alone."""
     config, name = text_config_of(unwrapped(model)), type(unwrapped(model)).__name__
-    for setting, value in vars(config).items() if config else ():
-        is_off = setting == "floor_scale" and not getattr(config, "attn_temperature_tuning", False)
-        if (
-            _COUNTS_ALONG_THE_ROW.fullmatch(setting)
-            and isinstance(value, int)
-            and 0 < value < max_tokens
-            and not is_off
-        ):
-            raise ConfigError(
-                f"{name} counts its {setting} of {value:,} along the row, and not along each example. {REMEDY}"
-            )
+    if config:
+        for setting, value in vars(config).items():
+            is_off = setting == "floor_scale" and not getattr(config, "attn_temperature_tuning", False)
+            if (
+                _COUNTS_ALONG_THE_ROW.fullmatch(setting)
+                and isinstance(value, int)
+                and 0 < value < max_tokens
+                and not is_off
+            ):
+                raise ConfigError(
+                    f"{name} counts its {setting} of {value:,} along the row, and not along each example. {REMEDY}"
+                )
     return tree_forms(config)[tried(model, _TreeTrial, "packed", None, False)]
 
 

@@ -53,7 +53,10 @@ _known: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
 
 def unwrapped(model: Any) -> Any:
-    """Without DDP and torch.compile. Sharded wrappers stay, since their weights are whole only inside them."""
+    """The model without DDP and torch.compile.
+
+    Sharded wrappers stay, since their weights are whole only inside them.
+    """
     if not isinstance(model, torch.nn.Module):
         raise ConfigError(f"model: expected a transformers model; got {type(model).__name__}.")
     if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
@@ -65,7 +68,7 @@ def unwrapped(model: Any) -> Any:
 def requirements_of(
     model: Any, arrangement: Arrangement, pad_id: int | None = None, data_parallel: bool = False
 ) -> ModelRequirements:
-    """Of a model for causal rows. Raises if no form keeps their examples apart, not even a padded row for each.
+    """Finds what a model needs for causal rows. Raises if no form keeps examples apart, not even a padded row for each.
 
     `data_parallel` says that the model will be wrapped in `nn.DataParallel`, if it is not yet.
     """
@@ -73,7 +76,10 @@ def requirements_of(
 
 
 def encoder_form_of(model: Any, data_parallel: bool = False) -> EncoderForm:
-    """For packed rows. Raises if no form keeps their examples apart, not even a padded row for each."""
+    """Finds the form in which an encoder takes packed rows.
+
+    Raises if none keeps examples apart, not even a padded row for each.
+    """
     return tried(model, _EncoderTrial, "packed", None, data_parallel)
 
 
@@ -205,7 +211,8 @@ class _Trial(ABC):
     def _first_exact(
         self, groups: Sequence[Sequence[Any]], alone: Tensor, spread: Tensor, allowed: Tensor, errors: list[Exception]
     ) -> Any:
-        """In half precision, wrong positions may pass as rounding, so a group's form with the least drift is taken.
+        """Returns the first exact form, or None. In half precision, wrong positions may pass as rounding, so a group's
+        form with the least drift is taken.
 
         It gives None if no form is exact, and adds to `errors` what the model raised.
         """
@@ -239,7 +246,7 @@ class _Trial(ABC):
         return replace(unpacking, remedy=f"{faster} {unpacking.remedy.replace('Write', 'Or write')}")
 
     def _refusal(self, error: Exception | None) -> ConfigError:
-        """For padded rows. `error` is the model's own, if it ran in no form."""
+        """The error for a model that fails the trial on padded rows. `error` is the model's, if it ran in no form."""
         if error is not None:
             return ConfigError(f"{self._name} cannot be run on padded rows: {error}")
         if self._arrangement == "left":
@@ -273,7 +280,8 @@ class _Trial(ABC):
         )
 
     def _allowed_drift(self, alone: Tensor, spread: Tensor) -> Tensor:
-        """In half precision it is measured, since wrong positions can move a model less than rounding moves another.
+        """The drift that counts as exact. In half precision it is measured, since wrong positions can move one model
+        less than rounding moves another.
 
         A change in the embeddings' last bit makes every later operation round otherwise, which is the most that
         other shapes and kernels can do.
@@ -388,14 +396,14 @@ class CausalTrial(_Trial):
         Between two labels in one place, the loss differs by their logits' difference, whatever else the model adds.
         """
         unlabelled = {name: value for name, value in inputs.items() if name != "labels"}
-        before, own = self._output(unlabelled)[0, place - 1 : place + 1].float()
-        telling = (before - own).nan_to_num(0, 0, 0)
+        before, at_place = self._output(unlabelled)[0, place - 1 : place + 1].float()
+        telling = (before - at_place).nan_to_num(0, 0, 0)
         first, second, losses = int(telling.argmax()), int(telling.argmin()), []
         for label in (first, second):
             labels = torch.full_like(inputs["labels"], IGNORE)
             labels[0, place] = label
             losses.append(float(self._model(**unlabelled, labels=labels).loss))
-        errors = [abs(losses[1] - losses[0] - float(logits[first] - logits[second])) for logits in (before, own)]
+        errors = [abs(losses[1] - losses[0] - float(logits[first] - logits[second])) for logits in (before, at_place)]
         return errors[0] <= errors[1]
 
     def _classifier_form(self) -> InputFormat:

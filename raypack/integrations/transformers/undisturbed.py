@@ -96,7 +96,7 @@ class _ZeroWeightStandIns:
 
 
 def _own_weights(module: Module) -> Iterator[tuple[Module, str, Tensor]]:
-    """Those of the module and of its children, down to where another sharded unit begins."""
+    """The weights of the module and of its children, down to where another sharded unit begins."""
     if not _is_fsdp(module, "FullyShardedDataParallel"):
         yield from ((module, name, weight) for name, weight in module._parameters.items() if weight is not None)
         for child in module.children():

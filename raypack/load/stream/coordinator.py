@@ -98,12 +98,12 @@ class Coordinator:
         self._streams: dict[Request, Iterator[Window]] = {}
 
     def tokenizers(self) -> dict[str, Tokenizer]:
-        """By the name of each field that has one."""
+        """The tokenizer of each field that has one, by the field's name."""
         job = self._job
         return {field.name: job.tokenizing.tokenizers[field.tokenizer] for field in job.shape.fields if field.tokenizer}
 
     def window(self, request: Request, consumer: int) -> Window:
-        """It is made for the first consumer to ask, and kept until all have."""
+        """Returns a window of rows. It is made for the first consumer to ask, and kept until all have asked."""
         self._latest[consumer] = request.epoch
         if request not in self._waiting:
             stream = self._streams.pop(request, None) or self._windows(request)

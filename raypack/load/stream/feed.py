@@ -144,7 +144,7 @@ class StreamFeed:
 
     @property
     def counts(self) -> Counts:
-        """Of the chunks that the latest epoch has reached in this process."""
+        """The counts of the chunks that the latest epoch has reached in this process."""
         total = Counts()
         for counts in list(self._accounts[1].values()):
             total.add(counts)
@@ -172,7 +172,7 @@ class StreamFeed:
         return None
 
     def blocks(self, cursor: Cursor) -> Iterator[Block]:
-        """Where the coordinator or its chunks are lost, this goes on as a resume does."""
+        """Yields blocks from the cursor on. If the coordinator or its chunks are lost, it goes on as a resume does."""
         losses = 0
         while True:
             try:

@@ -112,16 +112,17 @@ class Merger:
         sources = np.array([self._names.index(chunk.source) for chunk in chunks])[chunk_of]
 
         order = dealing.order(slots, measures[:, COST])
-        own = order[dealing.owns(slots, count)]
-        groups = groups_of(chunk_of[own]) or [(int(chunk_of[0]), own)]
+        rank_units = order[dealing.owns(slots, count)]
+        groups = groups_of(chunk_of[rank_units]) or [(int(chunk_of[0]), rank_units)]
         task = share.options(**small_task())
         # Rows are picked out where each chunk lies, one chunk at a time: tasks that reserve no CPU would each start
         # a process.
         parts = [
-            ray.get(task.remote(chunks[number].block, self._shape, units["unit"][own[at]])) for number, at in groups
+            ray.get(task.remote(chunks[number].block, self._shape, units["unit"][rank_units[at]]))
+            for number, at in groups
         ]
-        table = in_order(parts, [places for _, places in groups], measures[own, ROWS])
-        table = table.append_column(SOURCE_ID, pa.array(sources[own].repeat(measures[own, ROWS])))
+        table = in_order(parts, [places for _, places in groups], measures[rank_units, ROWS])
+        table = table.append_column(SOURCE_ID, pa.array(sources[rank_units].repeat(measures[rank_units, ROWS])))
 
         steps = [units[start : start + slots] for start in range(0, count, slots)]
         strands, progress = [self._advance(step) for step in steps], [float(step["time"][-1]) for step in steps]

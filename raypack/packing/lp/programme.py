@@ -90,7 +90,7 @@ class Programme:
 def valuable_rows(
     sizes: Int64Array, prices: Int64Array, capacity: int, max_segments: int
 ) -> tuple[Int64Array, Int64Array, int]:
-    """For each of the ascending sizes, the most valuable row that holds it.
+    """Finds the most valuable row that holds each of the ascending sizes.
 
     Returns those rows as copies of each size, their values, and the table cells that it took to find them.
 

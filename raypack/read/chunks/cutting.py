@@ -21,7 +21,7 @@ class Chunk:
 
 
 def cut(work: WorkItem) -> Iterator[Chunk]:
-    """At least one chunk, and always the same ones."""
+    """Cuts a piece of work into at least one chunk, and always into the same ones."""
     reading, extent = work.reading, work.extent
 
     def origin(number: int, last: bool, stored_bytes: int) -> FileOrigin:

@@ -60,7 +60,10 @@ class FileOrigin(Origin):
 
 
 def locate(inputs: Inputs | dict[str, Any], example_ids: Sequence[int]) -> list[Place]:
-    """Where examples came from, given `Inputs.to_json()`. Approximate where a file is gone or has changed size."""
+    """Finds where examples came from, given `Inputs.to_json()`.
+
+    It is approximate where a file is gone or has changed size.
+    """
     inputs = Inputs.from_json(inputs) if isinstance(inputs, dict) else inputs
     ids = [int(example_id) for example_id in example_ids]
     by_slot = defaultdict(list)
@@ -73,8 +76,8 @@ def locate(inputs: Inputs | dict[str, Any], example_ids: Sequence[int]) -> list[
         commit, source, first = owner
         within = (slot - first) % commit.slots(source)
         if source.inherited:
-            theirs = [within << PLACE_BITS | key & PLACE_MASK for key in keys]
-            found |= zip(keys, locate(source.inherited, theirs), strict=True)
+            inner_keys = [within << PLACE_BITS | key & PLACE_MASK for key in keys]
+            found |= zip(keys, locate(source.inherited, inner_keys), strict=True)
             continue
         file_set, places = commit.file_sets[source.name][within], np.array(keys, np.int64) & PLACE_MASK
         words = _look_up(file_set, source, (record_ids(places) if file_set[0].size < HALF else places).tolist())

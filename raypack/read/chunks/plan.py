@@ -142,7 +142,8 @@ def plan_work(config: Config, inputs: Inputs, chunk_bytes: int, look: Look = loo
     for source in inputs.sources:
         settings, file_sets = config.sources[source.name], inputs.file_sets[source.name]
         sizes = [
-            own[0].estimated_bytes if len(own) == 1 else sum(file.estimated_bytes for file in own) for own in file_sets
+            file_set[0].estimated_bytes if len(file_set) == 1 else sum(file.estimated_bytes for file in file_set)
+            for file_set in file_sets
         ]
         large = {number: file_sets[number][0] for number, size in enumerate(sizes) if size > chunk_bytes}
         extents = list(_extents(file_sets, sizes, _cut_points(large, source, chunk_bytes, look), chunk_bytes))

@@ -59,7 +59,7 @@ def training_and_test(listed: Sequence[InputFile]) -> tuple[str, str] | None:
 
 
 def held_out_files(listed: Sequence[InputFile]) -> list[InputFile]:
-    """Those whose paths mark them, and not all the others, as a test or validation split."""
+    """The files whose paths mark them as a test or validation split, unless the paths of all files do."""
     words = _words_in([file.name for file in listed])
     marks = _HELD_OUT - set.intersection(*words)
     return [file for file, found in zip(listed, words, strict=True) if found & marks]
@@ -94,7 +94,7 @@ def refuse_table(folder: str, children: Sequence[Entry], options: str) -> None:
 
 
 def refuse_table_above(folder: str, options: str) -> None:
-    """The same for a folder that is a part of a table, such as a partition or Iceberg's `data`."""
+    """Raises if the folder is a part of a table, such as a partition or Iceberg's `data`."""
     for _ in range(MOST_PARTITION_LEVELS):
         folder, _, name = folder.rpartition("/")
         if "=" not in name and name != "data":

@@ -50,8 +50,10 @@ def list_inputs(config: Config, written: Mapping[str, Inputs] | None = None, ear
         columns = tuple(sorted({their_name(column, source.rename) for column in read}))
         sources.append(_settings_of(name, source, columns, config))
         found: dict[tuple[str | None, str], InputFile] = {}
-        for column, paths in source.aligned.items() if source.aligned else [(None, source.paths or [])]:
-            for path in [paths] if isinstance(paths, str) else paths:
+        paths_by_column = source.aligned.items() if source.aligned else [(None, source.paths or [])]
+        for column, paths in paths_by_column:
+            patterns = [paths] if isinstance(paths, str) else paths
+            for path in patterns:
                 try:
                     matches, search = _expand(files.absolute(path), name, source, column, outputs)
                 except MissingInputError:
@@ -92,13 +94,13 @@ def _gave_a_file(location: str, earlier: Inputs) -> bool:
 
 
 def parquet_files(name: str, folder: str) -> dict[str, InputFile]:
-    """Those of a folder, by their names."""
+    """The Parquet files of a folder, by their names."""
     listed = _expand(folder, name, SourceConfig(), None, ())[0]
     return {os.path.basename(files.split_options(file.location)[0]): file for file in listed}
 
 
 def changed_since_listed(listed: Collection[InputFile]) -> list[InputFile]:
-    """Those that are still there, with another size, time or version. For many, a remote folder is listed once."""
+    """The files that are still there, with another size, time or version. For many, a remote folder is listed once."""
 
     @cache
     def remote_folder(folder: str, options: str) -> dict[str, Entry]:
@@ -163,7 +165,7 @@ def _check(name: str, source: SourceConfig) -> None:
         raise ConfigError(f"{name}.format: aligned files are read as lines, not as {source.format}.")
     if isinstance(source.separator, str) and "\n" in source.separator.strip():
         raise ConfigError(f"{name}.separator is one line, or blank_line.")
-    if twice := [ours for ours, count in Counter(source.rename.values()).items() if count > 1]:
+    if twice := [new_name for new_name, count in Counter(source.rename.values()).items() if count > 1]:
         raise ConfigError(f"{name}.rename: two columns are both renamed to {twice[0]}.")
 
 

@@ -52,7 +52,7 @@ class Search:
 
     def _matches(self, root: str, parts: tuple[str, ...]) -> Iterator[MatchedFile]:
         def matcher(*globs: tuple[str, ...]) -> re.Pattern[str]:
-            """For paths relative to the root, each of which starts with a slash."""
+            """Makes a test for paths relative to the root, each of which starts with a slash."""
             spelt = ([part if part == "**" else re.sub(r"\*+", "*", part) for part in glob] for glob in globs)
             return re.compile("|".join(glob_translate("/".join(["", *glob]) if glob else "") for glob in spelt))
 

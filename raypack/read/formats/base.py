@@ -77,7 +77,7 @@ class FileFormat(Generic[Content]):
         return ((found, None) for found in sorted(search.expand(path)))
 
     def cut_points(self, reader: FileReader, source: InputSource) -> CutPoints:
-        """Where a file that is too large for a chunk can be cut. One that cannot is streamed."""
+        """The places at which a file that is too large for a chunk can be cut. A file without any is streamed."""
         return False
 
     def fragments(self, reader: FileReader, request: ReadRequest) -> Iterator[Fragment[Content]]:

@@ -34,9 +34,9 @@ def their_name(ours: str, rename: dict[str, str]) -> str:
     >>> their_name("meta.body", {"info": "meta"})
     'info.body'
     """
-    for theirs, renamed in sorted(rename.items(), key=lambda pair: -len(pair[1])):
+    for file_name, renamed in sorted(rename.items(), key=lambda pair: -len(pair[1])):
         if ours == renamed or ours.startswith(f"{renamed}."):
-            return theirs + ours[len(renamed) :]
+            return file_name + ours[len(renamed) :]
     return ours
 
 

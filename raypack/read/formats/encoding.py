@@ -44,7 +44,7 @@ class FileProgress:
             yield block
 
     def share_before(self, position: int) -> float:
-        """From 0 to 1. Positions must not fall from call to call."""
+        """The share of the stored file before a position, from 0 to 1. Positions must not fall from call to call."""
         while len(self._marks) > 2 and self._marks[1][0] <= position:
             self._marks.popleft()
         text, stored = zip(*islice(self._marks, 2), strict=True)

@@ -12,7 +12,7 @@ from raypack.read.reader import FileReader
 
 
 def check_row_group(reader: FileReader, file: Any, index: int, names: Sequence[str] | None, rows: int) -> None:
-    """For a Parquet row group of which those columns will be read, so many rows at a time."""
+    """Raises if these columns of a Parquet row group, read so many rows at a time, would expand past the limit."""
     import pyarrow.parquet as pq
 
     group, where = file.metadata.row_group(index), f"{reader.file.name}, row group {index}"
@@ -38,18 +38,20 @@ def check_row_group(reader: FileReader, file: Any, index: int, names: Sequence[s
         for batch in coded.reader.iter_batches(rows, [index], [number], use_threads=False):
             check_batch(batch, where)
             # The first batch brings the whole dictionary, which is seldom such that the others need a look.
-            longest = [int(_lengths(own.dictionary).max(initial=0)) for own in _dictionaries(batch.column(0))]
+            longest = [
+                int(_lengths(dictionary.dictionary).max(initial=0)) for dictionary in _dictionaries(batch.column(0))
+            ]
             if any(longest) and max(longest) * values <= MAX_EXPANDED_BYTES:
                 break
 
 
 def check_batch(data: pa.RecordBatch, where: str) -> None:
     for name, column in zip(data.schema.names, data.columns, strict=True):
-        for own in _dictionaries(column):
-            lengths = _lengths(own.dictionary)
-            if lengths.max(initial=0) * len(own) <= MAX_EXPANDED_BYTES:
+        for dictionary in _dictionaries(column):
+            lengths = _lengths(dictionary.dictionary)
+            if lengths.max(initial=0) * len(dictionary) <= MAX_EXPANDED_BYTES:
                 continue
-            uses = np.bincount(own.indices.drop_null().to_numpy().astype(np.int64), minlength=len(lengths))
+            uses = np.bincount(dictionary.indices.drop_null().to_numpy().astype(np.int64), minlength=len(lengths))
             if (added := int(np.maximum(uses - 1, 0) @ lengths)) > MAX_EXPANDED_BYTES:
                 raise InputError(
                     f"{where}: in {len(data):,} rows, {name!r} repeats its dictionary's values for {added / MIB:,.0f} "
@@ -68,7 +70,7 @@ def _dictionaries(column: pa.Array) -> Iterator[pa.DictionaryArray]:
 
 
 def _lengths(values: pa.Array) -> np.ndarray:
-    """In bytes, or 0 for values that are not strings."""
+    """The values' lengths in bytes, or 0 for values that are not strings."""
     large = values.type in (pa.large_string(), pa.large_binary())
     if not len(values) or not (large or values.type in (pa.string(), pa.binary())):
         return np.zeros(len(values), np.int64)

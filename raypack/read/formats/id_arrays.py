@@ -68,13 +68,14 @@ def _pieces(tokens: StoredArray, first: int, stop: int, step: int, length: int) 
 def _documents(
     tokens: StoredArray, first: int, stop: int, step: int, separator: int, at_start: bool, name: str
 ) -> Iterator[tuple[int, Ragged]]:
-    """The same for documents. The last of a file needs no separator."""
+    """Yields the documents that start in a range of ids. The last of a file needs no separator."""
     start, after = first, 0 if at_start else 1  # a document starts so many places after a separator
-    for position in range(first - after, stop, step) if first else ():  # past the end of the document before
-        if len(ends := np.flatnonzero(tokens.read(position, position + step) == separator)):
-            start = position + int(ends[0]) + after
-            break
-        start = stop
+    if first:
+        for position in range(first - after, stop, step):  # past the end of the document before
+            if len(ends := np.flatnonzero(tokens.read(position, position + step) == separator)):
+                start = position + int(ends[0]) + after
+                break
+            start = stop
     size = step
     while start < stop:
         ids = tokens.read(start, start + size)
@@ -107,10 +108,10 @@ def _open(reader: FileReader, source: InputSource) -> tuple[StoredArray, int | N
     if head.startswith((b"PK\3\4", b"MMIDIDX")):
         raise InputError(f"{name} is a zip archive or a Megatron index, and not an array of ids. Check input.format.")
     start, count = source.header_bytes or 0, None
-    if len(head) == 12 and (own := LLM_C_DTYPES.get(int.from_bytes(head[:4], "little"))):
-        if (start, source.dtype) != (LLM_C_HEADER_BYTES, own):
+    if len(head) == 12 and (header_dtype := LLM_C_DTYPES.get(int.from_bytes(head[:4], "little"))):
+        if (start, source.dtype) != (LLM_C_HEADER_BYTES, header_dtype):
             raise InputError(
-                f"{name} is from llm.c. Set input.header_bytes: {LLM_C_HEADER_BYTES} and input.dtype: {own}."
+                f"{name} is from llm.c. Set input.header_bytes: {LLM_C_HEADER_BYTES} and input.dtype: {header_dtype}."
             )
         count = int.from_bytes(head[8:], "little")
     if source.dtype is None:

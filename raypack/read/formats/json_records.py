@@ -130,7 +130,7 @@ def _after(pattern: re.Pattern[bytes], text: bytes, position: int) -> int:
 
 
 def _value_end(text: bytes, start: int, final: bool) -> int:
-    """Where the value ends, or -1 if that takes more text."""
+    """The index at which a JSON value ends, or -1 if that takes more text."""
     position, depth = start, 0
     if text[start] in b"[{":
         while position < len(text) and text[position] != ord('"'):

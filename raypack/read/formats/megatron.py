@@ -54,8 +54,8 @@ class MegatronFormat(TokenFormat):
                 reader.wanted_end = int(offsets[-1]) * index.dtype.itemsize
                 steps = np.flatnonzero(np.diff(offsets[:-1] * index.dtype.itemsize // request.step)) + 1
                 for low, high in pairwise([0, *steps.tolist(), len(offsets) - 1]):
-                    own = offsets[low : high + 1]
-                    documents = Ragged(tokens.read(int(own[0]), int(own[-1])), own - own[0])
+                    bounds = offsets[low : high + 1]
+                    documents = Ragged(tokens.read(int(bounds[0]), int(bounds[-1])), bounds - bounds[0])
                     yield self.fragment(np.arange(start + low, start + high), documents)
 
 

@@ -47,7 +47,7 @@ class PlainTextFormat(TextFormat):
                 column = self.column(texts[name], parsed.faults, file)
                 parsed.columns[name] = column if how == "text" else column.to_pylist()
             elif how == "record":
-                lists = [self.column(own, parsed.faults, file).to_pylist() for own in texts.values()]
+                lists = [self.column(column_texts, parsed.faults, file).to_pylist() for column_texts in texts.values()]
                 parsed.columns[name] = [dict(zip(texts, values, strict=True)) for values in zip(*lists, strict=True)]
             elif how == "optional":
                 parsed.columns[name] = [None] * len(fragment.places)
@@ -120,7 +120,8 @@ class SeparatedScanner:
     def __call__(self, text: bytes, final: bool) -> RecordBounds:
         lines = [match.span() for match in self._line.finditer(text) if final or match[0].endswith(b"\n")]
         starts, ends, used = [], [], 0
-        for stop, following in [*lines, (len(text), len(text))] if final else lines:
+        boundaries = [*lines, (len(text), len(text))] if final else lines
+        for stop, following in boundaries:
             if words := _WORDS.search(text, used, stop):
                 starts.append(max(text.rfind(b"\n", used, words.start()) + 1, used))
                 ends.append(used + len(text[used:stop].rstrip()))

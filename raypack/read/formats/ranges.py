@@ -51,7 +51,7 @@ def _first_line(reader: FileReader, start: int, end: int) -> int:
 
 
 def _lines_until(reader: FileReader, position: int, end: int) -> Iterator[bytes]:
-    """From a line's start to the end of the last line that starts before `end`."""
+    """Yields the bytes from a line's start to the end of the last line that starts before `end`."""
     if position >= end:
         return
     for start in range(position, end - 1, STEP):

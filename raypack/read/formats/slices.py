@@ -35,7 +35,7 @@ class TextBlock:
 
     @property
     def end(self) -> int:
-        """Of `data` in the stream."""
+        """The position in the stream at which `data` ends."""
         return self.offset + len(self.data)
 
     def part(self, first: int, stop: int) -> "TextBlock":

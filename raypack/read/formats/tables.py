@@ -44,11 +44,11 @@ class TableFormat(FileFormat[TableSlice]):
         raise NotImplementedError
 
     def fragments(self, reader: FileReader, request: ReadRequest) -> Iterator[Fragment[TableSlice]]:
-        for table in self.batches(reader, request) if reader.file.size else ():
-            places, size = (
-                np.arange(table.first, table.first + table.rows),
-                0 if table.data is None else table.data.nbytes,
-            )
+        if not reader.file.size:
+            return
+        for table in self.batches(reader, request):
+            places = np.arange(table.first, table.first + table.rows)
+            size = 0 if table.data is None else table.data.nbytes
             yield Fragment(places, table, size, self.wording, has_fault=bool(table.fault), done=table.done)
 
     def parse(self, fragment: Fragment[TableSlice], wanted: Wanted) -> Parsed:
@@ -60,7 +60,7 @@ class TableFormat(FileFormat[TableSlice]):
         return Parsed(columns, dict.fromkeys(range(table.rows), table.fault or ""))
 
     def hash(self, hasher: Any, fragment: Fragment[TableSlice], columns: list[RecordColumn] | None) -> None:
-        """By the columns that are read, since the others are skipped."""
+        """Hashes the columns that are read, since the others are skipped."""
         hasher.update(b"None")  # stored checksums have this where a CSV file has its header
         data = fragment.content.data
         for column in columns if columns is not None else data.columns if data else ():
@@ -123,7 +123,7 @@ def parquet_batches(
     roots = {root for name in names or () for root, _ in splits(name)}
     columns = None if names is None else [name for name in schema.names if name in roots]
     others = (
-        [own.name for own in schema if own.name not in roots and _may_matter(own.name, own.type)]
+        [field.name for field in schema if field.name not in roots and _may_matter(field.name, field.type)]
         if OTHERS in roots
         else []
     )
@@ -138,10 +138,14 @@ def parquet_batches(
         rows = min(max(step * group.num_rows // max(group.total_byte_size, 1), 1), _MOST_BATCH_ROWS)
         try:
             check_row_group(reader, file, index, read, rows)
-            for data in file.iter_batches(rows, [index], read, use_threads=False) if group.num_rows else ():
-                for part in _parts_beside(data, others, step) if others else _even_parts(data, step):
-                    yield TableSlice(first, len(part), part, present=present, done=(first + len(part) - start) / total)
-                    first += len(part)
+            if group.num_rows:
+                for data in file.iter_batches(rows, [index], read, use_threads=False):
+                    row_parts = _parts_beside(data, others, step) if others else _even_parts(data, step)
+                    for part in row_parts:
+                        yield TableSlice(
+                            first, len(part), part, present=present, done=(first + len(part) - start) / total
+                        )
+                        first += len(part)
         except _DAMAGE as error:
             yield TableSlice(first, end - first, fault=_damage(f"row group {index} is damaged", error))
         first = end
@@ -239,10 +243,10 @@ def parse_table(data: pa.Table | pa.RecordBatch, wanted: Wanted, where: str, pre
             parsed.columns[name] = _other_columns(data, wanted)
             continue
         if how == "record":
-            for key, own in zip(data.schema.names, data.columns, strict=True):
-                if own.type in (pa.string(), pa.large_string()):
+            for key, array in zip(data.schema.names, data.columns, strict=True):
+                if array.type in (pa.string(), pa.large_string()):
                     data = data.set_column(
-                        data.schema.names.index(key), key, _text(_pick([key], [own], key, where), key, parsed.faults)
+                        data.schema.names.index(key), key, _text(_pick([key], [array], key, where), key, parsed.faults)
                     )
             parsed.columns[name] = data.to_pylist(maps_as_pydicts="lossy")
             continue

@@ -50,7 +50,7 @@ class TextFormat(FileFormat[TextContent]):
     """A format of text in any encoding, which may be compressed."""
 
     def hash(self, hasher: Any, fragment: TextFragment, columns: list[RecordColumn] | None) -> None:
-        """By its bytes, which is cheapest."""
+        """Hashes a fragment's bytes, which is cheapest."""
         texts, dialect = fragment.content
         hasher.update(ascii(dialect and dialect.header).encode())
         for text in texts:

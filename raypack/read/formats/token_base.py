@@ -33,7 +33,8 @@ class TokenFormat(FileFormat[Ragged]):
             if how == "text" or (name != TOKEN_COLUMN and how != "optional"):
                 raise InputError(
                     f"{name_of(fragment.file_set)} holds only token ids, in the column {TOKEN_COLUMN}, and the job "
-                    f"reads {name!r}{' as text' * (how == 'text')}. Set fields: {{{TOKEN_COLUMN}: {{kind: tokens}}}}."
+                    f"reads {name!r}{' as text' if how == 'text' else ''}. "
+                    f"Set fields: {{{TOKEN_COLUMN}: {{kind: tokens}}}}."
                 )
         absent: RecordColumn = [None] * len(fragment.places)
         return Parsed({name: fragment.content.to_arrow() if name == TOKEN_COLUMN else absent for name in wanted})
@@ -61,7 +62,7 @@ class StoredArray:
         return self.start + self._count * self.dtype.itemsize
 
     def read(self, first: int, stop: int) -> np.ndarray:
-        """In this machine's byte order. As with a slice, `stop` may lie past the end."""
+        """Reads a range of ids in this machine's byte order. As with a slice, `stop` may lie past the end."""
         size = self.dtype.itemsize
         data = self._reader.at(self.start + first * size, (min(stop, self._count) - first) * size)
         return np.frombuffer(data, self.dtype).astype(self.dtype.newbyteorder("="), copy=False)

@@ -112,7 +112,7 @@ def first_tables(records: Dataset) -> Iterator[pa.Table]:
 
 
 def _private_copy(records: Dataset) -> Dataset:
-    """The same Dataset with settings of its own, so that the user's stay as they are."""
+    """Copies the Dataset with separate settings, so that the user's stay as they are."""
     copy: Dataset = records.copy(records, _deep_copy=True)
     copy.context.raise_original_map_exception = True
     copy.context.enable_progress_bars = copy.context.enable_operator_progress_bars = False

@@ -62,5 +62,5 @@ def _content(column: pa.ChunkedArray, row: int) -> pa.Buffer:
 
 
 def _aligned(data: pa.Buffer) -> Any:
-    """Where Ray has joined two tables, an array may start at any byte."""
+    """Returns an aligned array. Where Ray has joined two tables, an array may start at any byte."""
     return data if data.address % 8 == 0 else data.to_pybytes()

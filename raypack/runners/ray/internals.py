@@ -11,7 +11,7 @@ _NAMESPACE = "raypack"
 
 
 def current_data_task() -> tuple[int, dict[str, Any]]:
-    """In a Ray Data task: its number within its operator, and a dict that lives as long as the task."""
+    """The current Ray Data task's number within its operator, and a dict that lives as long as the task."""
     from ray.data._internal.execution.interfaces import TaskContext
 
     task = TaskContext.get_current()
@@ -20,7 +20,7 @@ def current_data_task() -> tuple[int, dict[str, Any]]:
 
 
 def current_pass() -> int:
-    """In a Ray Data task: how often its Dataset has been read to the end. Ray Train restores that at a resume."""
+    """How often the current Ray Data task's Dataset has been read to the end. Ray Train restores that at a resume."""
     from ray.data import DataContext
 
     return DataContext.get_current()._execution_idx
@@ -33,7 +33,7 @@ def block_references(dataset: Any) -> Iterator[Any]:
 
 
 def driver_directory() -> str | None:
-    """In a worker: the driver's working directory, or this node's copy of it."""
+    """The driver's working directory as a worker sees it, which may be this node's copy."""
     context = ray.get_runtime_context()
     if context.runtime_env.get("working_dir"):
         return next((path for path in sys.path if "working_dir_files" in path), None)
@@ -71,7 +71,9 @@ def limit_running_tasks(dataset: Any, limit: Callable[[str], int | None]) -> Non
 
     key = policies.ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY
     others = dataset.context.get_config(key, policies.ENABLED_BACKPRESSURE_POLICIES)
-    dataset.context.set_config(key, [*(own for own in others if own.__qualname__ != Limited.__qualname__), Limited])
+    dataset.context.set_config(
+        key, [*(policy for policy in others if policy.__qualname__ != Limited.__qualname__), Limited]
+    )
 
 
 def without_resource_budget(dataset: Any) -> None:
@@ -81,7 +83,9 @@ def without_resource_budget(dataset: Any) -> None:
     dataset.context.op_resource_reservation_enabled = False
     # Up to Ray 2.55, the budget's policy fails without the reservation.
     kept = [
-        own for own in policies.ENABLED_BACKPRESSURE_POLICIES if own is not policies.ResourceBudgetBackpressurePolicy
+        policy
+        for policy in policies.ENABLED_BACKPRESSURE_POLICIES
+        if policy is not policies.ResourceBudgetBackpressurePolicy
     ]
     dataset.context.set_config(policies.ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, kept)
 

@@ -18,9 +18,11 @@ SLICE_ROWS = 256
 def for_ray(table: pa.Table, shape: Shape, most_segments: int | None) -> Iterator[pa.Table]:
     """Compact rows (no `most_segments`) stay ragged. Tensors get their per-segment columns filled out."""
     if most_segments is not None:
-        originals = [field.column(own.name) for field in shape.fields for own in field.objective.originals(field)]
+        originals = [field.column(column.name) for field in shape.fields for column in field.objective.originals(field)]
         table = table.drop_columns(originals)
-        sizes = {own.name: own.size for field in shape.fields for own in field.per_token if own.size}
+        sizes = {
+            per_token.name: per_token.size for field in shape.fields for per_token in field.per_token if per_token.size
+        }
         for name, size in sizes.items():  # vectors are stored flat
             flat = Ragged.from_arrow(table[name])
             vectors = list_array(pa.FixedSizeListArray.from_arrays(flat.values, size), flat.offsets // size)
@@ -32,7 +34,9 @@ def for_ray(table: pa.Table, shape: Shape, most_segments: int | None) -> Iterato
     elif most_segments is None or shape.mode == "pad":
         yield table
     else:
-        by_segment = [own.name for own in columns_of(shape, "compact", table.column_names) if own.per == "segment"]
+        by_segment = [
+            column.name for column in columns_of(shape, "compact", table.column_names) if column.per == "segment"
+        ]
         # Ray stacks rows of different chunks, so the width has to be the most that any row could have.
         for start in range(0, len(table), SLICE_ROWS):
             rows = table.slice(start, SLICE_ROWS).combine_chunks()

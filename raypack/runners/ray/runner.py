@@ -73,7 +73,7 @@ class RayRunner:
         with contextlib.ExitStack() as running:
             for part in filter(None, [runs[:ahead], runs[ahead:]]):
                 ds = map_chunks(
-                    _items(part), partial(make_runs, stages), "->".join(own.name for own in stages), **options
+                    _items(part), partial(make_runs, stages), "->".join(stage.name for stage in stages), **options
                 )
                 without_resource_budget(ds)
                 started.append(running.enter_context(contextlib.closing(results_of(ds, self._name))))
@@ -108,7 +108,10 @@ def from_tasks(tasks: Sequence[Any], stages: list[Stage], options: Options, lazy
 def from_items(
     tasks: Sequence[Any], stages: list[Stage], options: Options, cut_apart: bool, lazy: bool = False
 ) -> Dataset:
-    """The same for any input of the first stage. With `cut_apart`, that stage gives many chunks for each."""
+    """Builds the Dataset for any input of the first stage.
+
+    With `cut_apart`, that stage gives many chunks for each item.
+    """
     ds = _items(tasks)
     if not cut_apart:
         return chained(ds, stages, options, lazy, len(tasks))
@@ -192,7 +195,7 @@ def _has_archives(tasks: Sequence[Any]) -> bool:
 
 
 def run_edges(chunks: Sequence[int], cpus: int) -> list[int]:
-    """Where tasks of so many chunks each are cut into runs.
+    """The edges at which tasks of so many chunks each are cut into runs.
 
     One Ray task makes a whole run, since scheduling a task costs the driver some ten milliseconds.
     The first runs are short, so that a mistake shows early. A run is also at most half a CPU's share of what is left,
@@ -217,18 +220,18 @@ def make_runs(stages: list[Stage], batch: pa.Table) -> Iterator[pa.Table]:
     """
     for run in unwrap(batch):
         results, numbers = [], count()
-        with journal(chunk_name(run[0])) as own:
-            assert own is not None
+        with journal(chunk_name(run[0])) as entry:
+            assert entry is not None
             for task in run:
                 chunks = stages[0](task)
                 while True:
-                    if (made := own.kept(number := next(numbers))) is None:
-                        own.begin(chunk_name(task))  # cutting an archive reads it
+                    if (made := entry.kept(number := next(numbers))) is None:
+                        entry.begin(chunk_name(task))  # cutting an archive reads it
                     if (chunk := next(chunks, None)) is None:
                         break
                     if made is None:
-                        own.begin(chunk_name(chunk) if hasattr(chunk, "origin") else chunk_name(task))
-                        own.keep(number, made := list(in_process([chunk], stages[1:])))
+                        entry.begin(chunk_name(chunk) if hasattr(chunk, "origin") else chunk_name(task))
+                        entry.keep(number, made := list(in_process([chunk], stages[1:])))
                     results += made
         yield wrap(results)
 

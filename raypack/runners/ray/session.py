@@ -36,8 +36,8 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if own := own_error(error):
-            raise own from None
+        if cause := own_error(error):
+            raise cause from None
         if isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError):
             raise ClusterError(f"Ray gave up: {str(error).strip().splitlines()[0]}", temporary=True) from error
         raise

@@ -24,7 +24,7 @@ class Journal:
         self._deaths: dict[str, list[str]] = pickle.loads(earlier) if earlier else {}  # the nodes, by chunk
 
     def begin(self, chunk: str) -> None:
-        """From now on, a death is this chunk's doing."""
+        """Records the current chunk, so that a crash of the worker can be blamed on it."""
         if chunk == self._chunk:
             return
         self._chunk, nodes = chunk, self._deaths.get(chunk, [])
@@ -76,7 +76,7 @@ def journal(name: str) -> Iterator[Journal | None]:
 @contextlib.contextmanager
 def counted_try(stage: str, chunk: str) -> Iterator[None]:
     """Around one stage's work on one chunk."""
-    with journal(f"{stage} {chunk}") as own:
-        if own:
-            own.begin(chunk)
+    with journal(f"{stage} {chunk}") as entry:
+        if entry:
+            entry.begin(chunk)
         yield

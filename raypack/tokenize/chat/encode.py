@@ -115,7 +115,7 @@ def _spans(chats: list[Rendered]) -> Int64Array:
             rows_by_frame[id(chat.frame)].append(row)
     parts = [np.array(single, np.int64).reshape(-1, 3)]
     for rows in rows_by_frame.values():
-        sizes = [len(own) if own.isascii() else len(own.encode()) for row in rows for own in chats[row].words]
+        sizes = [len(words) if words.isascii() else len(words.encode()) for row in rows for words in chats[row].words]
         spans = cast(Frame, chats[rows[0]].frame).byte_spans(np.array(sizes).reshape(len(rows), -1))
         parts.append(np.c_[np.repeat(rows, spans.shape[1]), spans.reshape(-1, 2)])
     return np.concatenate(parts)

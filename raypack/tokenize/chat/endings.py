@@ -49,7 +49,7 @@ class Endings:
         return sum(len(unit[0]) for unit, _ in takewhile(lambda pair: pair[0][0] == pair[1][0], pairs))
 
     def _learn(self, capabilities: TemplateCapabilities, turn: dict, following: dict, calls: bool) -> list[Ending]:
-        """For a turn that a message follows, and for one that is the last."""
+        """Learns how the template ends a turn that a message follows, and a turn that is the last."""
         last = capabilities.attempt([QUESTION, turn]).rpartition(HOLE)
         inner = capabilities.attempt([QUESTION, turn, following | {"content": "Next"}]).rpartition(HOLE)
         if not last[1] and calls:
@@ -68,9 +68,9 @@ class Endings:
         if closers := self._before_opener(last[:common]):
             stop = next((token for token in closers if token in self._stops), closers[-1])
             return stop, stop
-        own, header = self._first(last), self._first(inner)
-        if own:  # a chat's last turn ends in a token of its own
-            return header, own
+        last_end, header = self._first(last), self._first(inner)
+        if last_end:  # a chat's last turn ends in a token of its own
+            return header, last_end
         self._by_header = bool(header) and inner[common:].lstrip().startswith(header or "")
         self._by_header &= not self._stops or header in self._stops
         return header if self._by_header else None, None

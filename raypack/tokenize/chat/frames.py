@@ -38,7 +38,10 @@ class Frame(NamedTuple):
     def of(
         cls, count: int, text: str, closing: str, spans: Sequence[Span], warnings: list[tuple[str, str]]
     ) -> "Frame | None":
-        """From the rendering of `count` placeholders. None if it does not show each once, in order and whole."""
+        """Makes a frame from the rendering of `count` placeholders.
+
+        It is None unless each shows once, in order and whole.
+        """
         holes = list(_PLACEHOLDER.finditer(text))
         cut = any(hole.start() < edge < hole.end() for span in spans for edge in span for hole in holes)
         if cut or [int(hole[1]) for hole in holes] != list(range(count)):
@@ -50,8 +53,8 @@ class Frame(NamedTuple):
 
         parts = _PLACEHOLDER.split(text)[::2]
         format = "%s".join(part.replace("%", "%%") for part in parts)
-        edges, own = [(edge(start), edge(stop)) for start, stop in spans], "".join(parts) + closing
-        in_bytes = [(words, len(own[:place].encode())) for span in edges for words, place in span]
+        edges, whole = [(edge(start), edge(stop)) for start, stop in spans], "".join(parts) + closing
+        in_bytes = [(words, len(whole[:place].encode())) for span in edges for words, place in span]
         return cls(parts, format, closing, edges, warnings, np.array(in_bytes, np.int64).reshape(-1, 2).T)
 
     def spans_in(self, text: str, words: tuple[str, ...]) -> list[Span] | None:
@@ -71,8 +74,8 @@ class Frame(NamedTuple):
         if not text.startswith(self.parts[0]):
             return None
         sizes, position = [], len(self.parts[0])
-        for own, after in zip(words, self.parts[1:], strict=True):
-            shown = own if text.startswith(own + after, position) else own.strip()
+        for message_words, after in zip(words, self.parts[1:], strict=True):
+            shown = message_words if text.startswith(message_words + after, position) else message_words.strip()
             if not text.startswith(shown + after, position):
                 return None
             sizes.append(len(shown))

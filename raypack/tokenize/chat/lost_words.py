@@ -62,9 +62,10 @@ def _first_missing(text: str, values: Mapping[int, dict[str, str]], checked: set
     # A template may cut a value apart, as with reasoning in its tags, or change its case.
     text = text.casefold() if changed else ""
     for index, key, words in sorted(changed):
-        for match in _TAG_OR_WORD.finditer(words) if index in checked else ():
-            if match[1] and match[1].casefold() not in text:
-                return LostWord(index, key, match[1])
+        if index in checked:
+            for match in _TAG_OR_WORD.finditer(words):
+                if match[1] and match[1].casefold() not in text:
+                    return LostWord(index, key, match[1])
     return None
 
 
@@ -88,7 +89,8 @@ def _written(key: str, value: Any) -> Iterator[str]:
     if key == "content" and isinstance(value, list):
         yield from (part["text"] for part in value if isinstance(part, dict) and "text" in part)
     elif key in ("tool_calls", "function_call"):
-        for call in value if isinstance(value, list) else [value]:
+        calls = value if isinstance(value, list) else [value]
+        for call in calls:
             function = call.get("function", call) if isinstance(call, dict) else call
             arguments = function.get("arguments") if isinstance(function, dict) else function
             # A template may write the arguments in its own way.
@@ -118,5 +120,6 @@ def _texts(value: Any, numbers: bool) -> Iterator[str]:
     if isinstance(value, str) or (numbers and type(value) in (int, float)):
         yield str(value)
     elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+        children = value.values() if isinstance(value, dict) else value
+        for item in children:
             yield from _texts(item, numbers)

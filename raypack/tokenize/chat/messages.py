@@ -289,11 +289,11 @@ def _words_in(part: Any, keys: tuple[str, ...], number: int) -> str:
 
 
 def _calls_in(part: dict[str, Any], number: int) -> list[Any]:
-    own = {key: value for key, value in part.items() if key not in ("type", *WEIGHT_KEYS) and value is not None}
-    if "name" not in own and "function" not in own:
-        return as_calls(next((own[key] for key in (*_CALL_PARTS, *_TEXT_KEYS) if key in own), part["type"]), number)
-    ids = [own.pop(key) for key in ("call_id", "id") if key in own]
-    call = {"type": "function"} | (own if "function" in own else {"function": own})
+    kept = {key: value for key, value in part.items() if key not in ("type", *WEIGHT_KEYS) and value is not None}
+    if "name" not in kept and "function" not in kept:
+        return as_calls(next((kept[key] for key in (*_CALL_PARTS, *_TEXT_KEYS) if key in kept), part["type"]), number)
+    ids = [kept.pop(key) for key in ("call_id", "id") if key in kept]
+    call = {"type": "function"} | (kept if "function" in kept else {"function": kept})
     return [call | {"id": ids[0]} if ids else call]
 
 

@@ -66,8 +66,10 @@ class Renderer:
                 raise ConfigError(f"fields.{self._name}.template_args: the chat template takes no argument {key!r}.")
 
     def _reads(self, argument: str) -> bool:
-        own = argument in ("messages", "tools", "add_generation_prompt")
-        return not own and any(re.search(rf"\b{re.escape(argument)}\b", t.source) for t in self._templates.values())
+        is_reserved = argument in ("messages", "tools", "add_generation_prompt")
+        return not is_reserved and any(
+            re.search(rf"\b{re.escape(argument)}\b", t.source) for t in self._templates.values()
+        )
 
     def _new_finder(self, has_tools: bool, arguments: str) -> TurnFinder:
         template = self._templates["tool_use" if has_tools and "tool_use" in self._templates else "default"]
@@ -127,7 +129,7 @@ class Renderer:
         else:
             passages = self._passages(finder, messages, tools, len(prompt), warn)
             self._check_words(passages, messages, warn)
-            made = [Rendered(own.text + own.closing, own.spans) for own in passages]
+            made = [Rendered(passage.text + passage.closing, passage.spans) for passage in passages]
         return list(map(self._revealed, made)) if typed else made
 
     def plain_renderer(self) -> Callable[[Any], Rendered | None]:
@@ -188,10 +190,10 @@ class Renderer:
         try:
             if not finder.capabilities.takes_strings or finder.capabilities.suited(messages) != messages:
                 return None
-            own, *others = self._passages(finder, messages, None, in_prompt, lambda *words: warnings.append(words))
+            first, *others = self._passages(finder, messages, None, in_prompt, lambda *words: warnings.append(words))
         except BadChat:
             return None
-        return None if others else Frame.of(len(roles), own.text, own.closing, own.spans, warnings)
+        return None if others else Frame.of(len(roles), first.text, first.closing, first.spans, warnings)
 
     def _passages(
         self, finder: TurnFinder, messages: list[Message], tools: Tools, in_prompt: int, warn: Warn
@@ -203,9 +205,11 @@ class Renderer:
             _check_prompt(finder, text, messages, tools)
             return [Rendering(text, len(messages))]
         passages = self._trained(finder, text, messages, tools, in_prompt, warn)
-        for own in passages:
-            own.closing = "" if self._field.eos is True else own.closing  # the EOS then ends the last turn
-            own.spans = sorted((start, min(stop, len(own.text + own.closing))) for start, stop in own.spans)
+        for passage in passages:
+            passage.closing = "" if self._field.eos is True else passage.closing  # the EOS then ends the last turn
+            passage.spans = sorted(
+                (start, min(stop, len(passage.text + passage.closing))) for start, stop in passage.spans
+            )
         return passages
 
     def _trained(
@@ -215,7 +219,8 @@ class Renderer:
         train_on, later = self._field.train_on, range(in_prompt, len(messages))
         weights = {index: weight_of(messages[index]) for index in later if len(messages[index]) > 2}
         trained = trained_turns(messages, in_prompt, train_on)
-        for index in later if train_on == "all" else trained:
+        checked_turns = later if train_on == "all" else trained
+        for index in checked_turns:
             if PARTLY_MASKED in messages[index] and weights[index]:
                 raise BadChat(
                     f"message {index + 1} has a loss mask on a part of its turn, and raypack trains on whole turns. "
@@ -235,8 +240,9 @@ class Renderer:
             everywhere = {turn: [(0, len(text))] for turn in trained}
             return [Rendering(text, len(messages), spans=[(0, len(text))], trained=everywhere)]
         by_turn = {turn: turns.spans[turn] for turn in trained}
-        for calls in {"tool_calls" in messages[turn] for turn in trained} if self._field.eos is not True else ():
-            self._check_stop(finder.endings.of(calls, None).stop, warn)
+        if self._field.eos is not True:
+            for calls in {"tool_calls" in messages[turn] for turn in trained}:
+                self._check_stop(finder.endings.of(calls, None).stop, warn)
         if train_on == "all":
             left_out = [index for index, weight in weights.items() if not weight]
             start = _prompt_end(finder, text, messages, tools, turns, in_prompt)
@@ -281,7 +287,9 @@ class Renderer:
         return "Give a template that shows them with tokenizer.chat_template: FILE."
 
     def _revealed(self, chat: Rendered) -> Rendered:
-        """With the special tokens that the record spells as text again, and the template's own as aliases."""
+        """Turns the special tokens that the record spells into text again, and the template's special tokens into
+        aliases.
+        """
         if ALIAS_STEM in (text := chat.text):
             raise BadChat(f"it holds {ALIAS_STEM!r}, which raypack reserves")
         moved = [(len(self._reveal(text[:start])), len(self._reveal(text[:stop]))) for start, stop in chat.spans]
@@ -298,7 +306,7 @@ class Renderer:
             )
 
     def _with_words(self, message: Message, finder: TurnFinder) -> Message:
-        """Its words as a string or as parts, whichever the template reads."""
+        """Gives a message's words as a string or as parts, whichever the template reads."""
         parts = message.get("content")
         if isinstance(parts, str):
             return message if finder.capabilities.takes_strings else in_parts(message)

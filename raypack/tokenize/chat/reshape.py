@@ -38,15 +38,18 @@ class _ChatField(NamedTuple):
     config: FieldConfig
 
     def sizes(self, examples: list[Rendered]) -> list[int]:
-        ids = (self.tokenizer.encode(strings([own.text]), own.specials).values for own in examples)
-        return [len(own) + self.field.markers for own in ids]
+        ids = (self.tokenizer.encode(strings([example.text]), example.specials).values for example in examples)
+        return [len(example_ids) + self.field.markers for example_ids in ids]
 
     def fits(self, examples: list[Rendered]) -> bool:
-        surely = all(len(own.text.encode()) + self.field.markers < self.limit for own in examples)
+        surely = all(len(example.text.encode()) + self.field.markers < self.limit for example in examples)
         return surely or max(self.sizes(examples)) <= self.limit
 
     def shortcut(self) -> Callable[[Any], Rendered | None]:
-        """It gives no chat that could be shortened, so under `drop_turns` it takes only those that surely fit."""
+        """A fast renderer for plain chats.
+
+        Its results cannot be shortened, so under `drop_turns` it takes only chats that surely fit.
+        """
         render = self.renderer.plain_renderer()
         if self.field.too_long != "drop_turns":
             return render
@@ -54,7 +57,7 @@ class _ChatField(NamedTuple):
         return lambda messages: made if (made := render(messages)) and len(made.text.encode()) < room else None
 
     def render_quietly(self, chat: Chat) -> list[Rendered]:
-        """For a part of a chat whose findings are noted already."""
+        """Renders a part of a chat whose findings are noted already."""
         return self.renderer.render(chat, lambda *_: None)
 
 
@@ -107,21 +110,27 @@ def _chat_field(field: Field, tokenizing: Tokenizing) -> _ChatField:
 def _fitted(
     group: list[_ChatField], chats: tuple[Chat | None, ...], index: int, findings: Findings
 ) -> list[tuple[list[Rendered], list[int]]]:
-    """For each field: a record's examples, and the tokens that each has lost. All drop the same exchanges."""
+    """Fits a record's examples in each field, and counts the tokens that each has lost.
+
+    All fields drop the same exchanges.
+    """
     whole = [
-        rendered(own.renderer, own.field.name, findings, index, chat) for own, chat in zip(group, chats, strict=True)
+        rendered(field.renderer, field.field.name, findings, index, chat)
+        for field, chat in zip(group, chats, strict=True)
     ]
-    present = [(own, chat) for own, chat in zip(group, chats, strict=True) if chat]
+    present = [(field, chat) for field, chat in zip(group, chats, strict=True) if chat]
 
     def fit(examples: list[list[Rendered]]) -> bool:
         return all(
-            own.fits(made) for own, made in zip(group, examples, strict=True) if own.field.too_long == "drop_turns"
+            field.fits(made)
+            for field, made in zip(group, examples, strict=True)
+            if field.field.too_long == "drop_turns"
         )
 
     @cache
     def without(count: int) -> list[list[Rendered]] | None:
         try:
-            made = [own.render_quietly(_shortened(chat, count, own.keeps_end)) for own, chat in present]
+            made = [field.render_quietly(_shortened(chat, count, field.keeps_end)) for field, chat in present]
         except BadChat:
             return None
         return made if fit(made) else None
@@ -137,8 +146,8 @@ def _fitted(
         for count in range(max(1, fewest - LONGER_TRIED), min(fewest + 1, exchanges)):
             if shorter := without(count):
                 return [
-                    (made, [max(1, sum(own.sizes(before)) - sum(own.sizes(made)))])
-                    for own, before, made in zip(group, whole, shorter, strict=True)
+                    (made, [max(1, sum(field.sizes(before)) - sum(field.sizes(made)))])
+                    for field, before, made in zip(group, whole, shorter, strict=True)
                 ]
     return [(examples, [0] * len(examples)) for examples in whole]
 
@@ -189,10 +198,12 @@ def _exchanges(chat: Chat) -> list[int]:
 
 
 def _shortened(chat: Chat, count: int, keeps_end: bool) -> Chat:
-    """Without so many exchanges. System messages stay, unless they follow all that is kept."""
+    """Drops so many exchanges from a chat. System messages stay, unless they follow all that is kept."""
     starts, messages = _exchanges(chat), chat.prompt + chat.reply
     if not keeps_end and not chat.prompt:
         return chat._replace(reply=messages[: starts[-count]])
-    kept = [at for at, own in enumerate(messages) if at >= starts[count] or own["role"] in ("system", "developer")]
+    kept = [
+        at for at, message in enumerate(messages) if at >= starts[count] or message["role"] in ("system", "developer")
+    ]
     prompt = [messages[at] for at in kept if at < len(chat.prompt)]
     return chat._replace(prompt=prompt, reply=[messages[at] for at in kept[len(prompt) :]])

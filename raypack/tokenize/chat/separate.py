@@ -41,27 +41,30 @@ class Rendering:
 def separate(
     finder: TurnFinder, whole: str, found: Turns, messages: list[Message], tools: Tools, trained: list[int]
 ) -> list[Rendering]:
-    """In the chat's order. `whole` is the text of all the messages, and `found` its turns."""
+    """Makes a passage for each trained turn, in the chat's order.
+
+    `whole` is the text of all the messages, and `found` its turns.
+    """
     passages = [Rendering(whole, len(messages), found.closing, found.spans)]
     for turn in reversed(trained):
         prompt = finder.prompt(messages[:turn], tools)
         text = whole if turn + 1 == len(messages) else finder.template.render(messages[: turn + 1], tools)
-        latest, own = passages[-1], _plainly_ending_with(finder, text, prompt, messages[: turn + 1])
-        if own is None or latest.starts_with(text[: own.spans[0][1]]):
+        latest, ending = passages[-1], _plainly_ending_with(finder, text, prompt, messages[: turn + 1])
+        if ending is None or latest.starts_with(text[: ending.spans[0][1]]):
             if latest.turns is None:
                 latest.turns = finder.find(latest.text, messages[: latest.messages], tools).spans
             if (spans := latest.turns.get(turn)) and _is_unchanged(finder, latest.text, spans, text, prompt):
                 latest.spans += spans
                 latest.trained[turn] = spans
                 continue
-        own = own or _ending_with(finder, text, prompt, messages[: turn + 1], tools)
-        own.trained[turn] = list(own.spans)
-        needed = own.trained_start
+        ending = ending or _ending_with(finder, text, prompt, messages[: turn + 1], tools)
+        ending.trained[turn] = list(ending.spans)
+        needed = ending.trained_start
         if host := next((passage for passage in passages if passage.starts_with(needed)), None):
-            host.spans += own.spans
-            host.trained |= own.trained
+            host.spans += ending.spans
+            host.trained |= ending.trained
         else:
-            passages.append(own)
+            passages.append(ending)
     return [passage for passage in reversed(passages) if passage.trained] or passages[:1]
 
 
@@ -82,7 +85,7 @@ def _same_history(finder: TurnFinder, head: str, prompt: str) -> bool:
 
 
 def _plainly_ending_with(finder: TurnFinder, text: str, prompt: str, messages: list[Message]) -> Rendering | None:
-    """The same as `_ending_with`, in the usual case, for which the two texts are enough."""
+    """Does the work of `_ending_with` in the usual case, for which the two texts are enough."""
     if turns := finder.last_turn(text, prompt, messages):
         spans = turns.spans[len(messages) - 1]
         if _same_history(finder, text[: spans[0][0]], prompt):

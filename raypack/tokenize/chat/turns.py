@@ -35,7 +35,7 @@ class Anchors(NamedTuple):
 
 
 class Turns(NamedTuple):
-    """Where a rendered chat has each message."""
+    """The span of each message in a rendered chat."""
 
     spans: dict[int, list[Span]]  # by the assistant's message
     words: list[tuple[int, Span]]  # the other messages' words, where they were sought
@@ -214,7 +214,10 @@ def _shows_calls(text: str, turn: Message) -> bool:
 
 
 def _end(text: str, start: int, words_end: int, limit: int, ending: Ending, is_last: bool) -> int | None:
-    """Of a turn that lies before `limit`. A stop token may also stand inside a turn, after its reasoning."""
+    """Finds the end of a turn that lies before `limit`.
+
+    A stop token may also stand inside a turn, after its reasoning.
+    """
     if ending.missing and ending.stop:
         return len(text) + len(ending.stop)
     if ending.stop and not is_last:
@@ -232,13 +235,13 @@ def _end(text: str, start: int, words_end: int, limit: int, ending: Ending, is_l
 
 def _by_tags(turns: Turns, tagged: list[Span]) -> Turns:
     """The template's own tags decide, but a turn always takes its stop token."""
-    starts = {turn: own[0][0] for turn, own in turns.spans.items()}
+    starts = {turn: span[0][0] for turn, span in turns.spans.items()}
     spans: dict[int, list[Span]] = {turn: [] for turn in starts}
     for start, stop in tagged:
         spans[max((turn for turn in starts if starts[turn] < stop), default=min(starts))].append((start, stop))
-    for turn, own in spans.items():
-        if own and own[-1][1] < (end := turns.spans[turn][0][1]):
-            own[-1] = own[-1][0], end
+    for turn, span in spans.items():
+        if span and span[-1][1] < (end := turns.spans[turn][0][1]):
+            span[-1] = span[-1][0], end
     return turns._replace(spans=spans)
 
 

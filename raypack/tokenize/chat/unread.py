@@ -47,27 +47,29 @@ class Unread(NamedTuple):
 
 
 def unread_columns(records: Records, name: str, field: FieldConfig) -> dict[int, list[Unread]]:
-    """By the index of each record that has any."""
+    """The unread columns of each record that has any, by the record's index."""
     found: dict[int, list[Unread]] = {}
     if field.kind != "chat" and field.prompt is None:
         return found
     others = records.watched.get(OTHERS, ())
     keys = set[str]().union(*filter(None, others))
     named = {key for key in keys if key in _NAMES or _MEDIA_WORD.search(str(key).lower())}
-    for index, record in enumerate(others) if keys else ():
-        for column, value in record.items() if record else ():
-            # Most values are ids, URLs, dates and numbers, so those are passed in as few steps as can be.
-            if type(value) is str and column not in named:
-                if value[-3:] not in _SUFFIX_ENDS and not value.startswith(_TEXT_STARTS):
-                    continue
-            elif not value or type(value) in (int, float, bool):
-                continue
-            if unread := _by_name(column, value, name, field) or _by_shape(column, value, name, field, 0):
-                found.setdefault(index, []).append(unread)
-            elif (media := _suggested_media(column, value)) and (
-                _is_listed_media(column, value) or _has_placeholder(records, index, name, field)
-            ):
-                found.setdefault(index, []).append(_unread_media(column, media))
+    if keys:
+        for index, record in enumerate(others):
+            if record:
+                for column, value in record.items():
+                    # Most values are ids, URLs, dates and numbers, so those are passed in as few steps as can be.
+                    if type(value) is str and column not in named:
+                        if value[-3:] not in _SUFFIX_ENDS and not value.startswith(_TEXT_STARTS):
+                            continue
+                    elif not value or type(value) in (int, float, bool):
+                        continue
+                    if unread := _by_name(column, value, name, field) or _by_shape(column, value, name, field, 0):
+                        found.setdefault(index, []).append(unread)
+                    elif (media := _suggested_media(column, value)) and (
+                        _is_listed_media(column, value) or _has_placeholder(records, index, name, field)
+                    ):
+                        found.setdefault(index, []).append(_unread_media(column, media))
     return found
 
 
@@ -135,7 +137,8 @@ def _may_be_tool(value: Any) -> bool:
 
 def _inner(column: str, value: list[Any] | dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """The values within a list or a dict that may be media or tools, each with the name that would read it."""
-    for key, item in value.items() if isinstance(value, dict) else ((None, item) for item in value):
+    entries = value.items() if isinstance(value, dict) else ((None, item) for item in value)
+    for key, item in entries:
         if type(item) is str and item[-3:] not in _SUFFIX_ENDS and not item.startswith(_TEXT_STARTS):
             continue
         if item and type(item) not in (int, float, bool):

@@ -19,18 +19,20 @@ _SAME, _DIFFERENT, _UNTRIED = range(3)
 
 
 def in_contexts(character: str) -> str:
-    """At both ends of a text, alone, doubled, and beside letters, digits, a contraction, a ligature and accents."""
+    """Puts a character at both ends of a text, alone, doubled, and beside letters, digits, a contraction, a ligature
+    and accents.
+    """
     return "@a@b @ e@'s 1@@\n\ufb01@ o\u0301@\u0323 .@".replace("@", character)
 
 
 def differing(fast: Engine, reference: Engine, code_points: Iterable[int]) -> Int64Array:
-    """Those of the characters for which the engines give other ids."""
+    """The characters among these for which the engines give different ids."""
     codes = np.fromiter(code_points, np.int64)
     texts = strings([in_contexts(chr(code)) for code in codes.tolist()])
-    own, expected = fast.encode(texts), reference.encode(texts)
-    if np.array_equal(own.offsets, expected.offsets) and np.array_equal(own.values, expected.values):
+    actual, expected = fast.encode(texts), reference.encode(texts)
+    if np.array_equal(actual.offsets, expected.offsets) and np.array_equal(actual.values, expected.values):
         return codes[:0]
-    return codes[[one != other for one, other in zip(own.tolist(), expected.tolist(), strict=True)]]
+    return codes[[one != other for one, other in zip(actual.tolist(), expected.tolist(), strict=True)]]
 
 
 class CheckedEngine:

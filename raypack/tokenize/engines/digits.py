@@ -42,7 +42,7 @@ def take_digit_rule(spec: dict[str, Any]) -> bool:
 
 
 def cut_at_digits(texts: Ragged) -> Ragged:
-    """The same bytes in more pieces.
+    """Cuts the texts into more pieces, without changing their bytes.
 
     >>> pieces = cut_at_digits(Ragged.from_lists(["a 1  23x²y".encode()], np.uint8))
     >>> [bytes(piece).decode() for piece in pieces.tolist()]
@@ -68,7 +68,7 @@ def _cuts(data: np.ndarray) -> np.ndarray:
 
 @cache
 def _numerals() -> BoolArray:
-    """By code point. The last entry, false, stands for all that are higher."""
+    """A table that marks the numerals by code point. The last entry, false, stands for all that are higher."""
     table = np.zeros(LAST_NUMERAL + 2, dtype=bool)
     numeric = filter(str.isnumeric, map(chr, range(128, LAST_NUMERAL + 1)))
     table[[ord(character) for character in numeric if unicodedata.category(character)[0] == "N"]] = True

@@ -43,7 +43,7 @@ def redone(ids: Ragged, texts: pa.Array, chosen: Int64Array, reference: Engine) 
 
 
 def alias(token: str) -> str:
-    """In lower-case letters and digits, which no normaliser changes."""
+    """A token's stand-in, in lower-case letters and digits, which no normaliser changes."""
     return f"{ALIAS_STEM}{token.encode().hex()}z"
 
 
@@ -70,8 +70,9 @@ def encode_around(
         return encode(texts)
     pattern = any_of(spelled)
     splits = [pattern.split(text) for text in texts.to_pylist()]
-    for parts in splits if adds_space else ():
-        parts[2::2] = [part.removeprefix(" ") for part in parts[2::2]]
+    if adds_space:
+        for parts in splits:
+            parts[2::2] = [part.removeprefix(" ") for part in parts[2::2]]
     between = encode(strings([part for parts in splits for part in parts[::2]]))
     first = np.cumsum([0] + [len(parts) // 2 + 1 for parts in splits])
     followed = np.setdiff1d(np.arange(len(between)), first[1:] - 1)

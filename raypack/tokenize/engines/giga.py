@@ -51,7 +51,10 @@ class GigatokenEngine:
         self._size_at_load = self._size()
 
     def _size(self) -> int:
-        """Without the arrays in Arrow's pool, which a large chunk alone may fill with more than the limit."""
+        """The memory that the engine holds.
+
+        It leaves out Arrow's pool, which a large chunk alone may fill past the limit.
+        """
         resident = resident_bytes()
         return resident - pa.default_memory_pool().max_memory() if resident else self._bytes_seen * BYTES_KEPT_PER_BYTE
 

@@ -53,8 +53,9 @@ class Reference:
             parts.append(self._encode_long(batch[0]) if len(batch[0]) > MOST_BYTES_A_CALL else self._encode(batch))
         ids = Ragged.concat(parts)
         values = ids.values
-        for alias_id in np.intersect1d(values, list(self._aliased)).tolist() if self._aliased else ():
-            values[values == alias_id] = self._aliased[alias_id]
+        if self._aliased:
+            for alias_id in np.intersect1d(values, list(self._aliased)).tolist():
+                values[values == alias_id] = self._aliased[alias_id]
         return ids
 
     def decode(self, ids: list[int]) -> str:
@@ -100,7 +101,7 @@ class Reference:
         return Ragged.from_lists([encoding.ids for batch in batches for encoding in encode(batch)])
 
     def _encode_long(self, text: str) -> Ragged:
-        """The same ids as for the whole text, from pieces.
+        """Encodes a long text in pieces, with the same ids as for the whole.
 
         Each piece is read after some of the text before it, whose ids are then left off, because many tokenizers
         treat the start of a text differently.

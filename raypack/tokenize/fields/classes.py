@@ -16,7 +16,7 @@ NAMES_SHOWN = 8
 
 
 def class_name(value: Any) -> str | None:
-    """The same whichever format the value was saved in. None for what names no class.
+    """A value's class name, whichever format it was saved in. It is None for a value that names no class.
 
     >>> [class_name(value) for value in (" pos", 1, 1.0, "1.0", True, "True", "", float("nan"), [1])]
     ['pos', '1', '1', '1', 'true', 'true', None, None, None]
@@ -41,7 +41,7 @@ def _is_integer(name: str) -> bool:
 
 
 def unknown_class(name: str, value: Any, classes: Sequence[str]) -> str:
-    known = ", ".join(classes[:NAMES_SHOWN]) + ", ..." * (len(classes) > NAMES_SHOWN)
+    known = ", ".join(classes[:NAMES_SHOWN]) + (", ..." if len(classes) > NAMES_SHOWN else "")
     return f"field {name} holds {excerpt(value)}, which is not one of its classes ({known})"
 
 
@@ -67,13 +67,14 @@ def class_values(
     if kind != pa.int64():
         vectors = np.zeros((len(values), len(classes)), np.float32)
         for index, value in enumerate(map(as_classes, values)):
-            for item in value if isinstance(value, list) else [value]:
+            record_classes = value if isinstance(value, list) else [value]
+            for item in record_classes:
                 if (number := numbers.get(class_name(item))) is None:
                     problems.setdefault(index, unknown_class(name, item, classes))
                 else:
                     vectors[index, number] = 1
         return pa.FixedSizeListArray.from_arrays(pa.array(vectors.ravel()), len(classes))
     ids = [numbers.get(class_name(value)) for value in values]
-    for index in (index for index, own in enumerate(ids) if own is None):
+    for index in (index for index, record_ids in enumerate(ids) if record_ids is None):
         problems.setdefault(index, unknown_class(name, values[index], classes))
     return pa.array(ids, pa.int64())

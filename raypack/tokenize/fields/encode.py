@@ -37,7 +37,7 @@ def own_specials(config: FieldConfig, tokenizer: Tokenizer) -> Counter[str]:
 def checked_texts(
     records: Records, field: Field, config: FieldConfig, tokenizer: Tokenizer, findings: Findings
 ) -> tuple[pa.Array, Any, Specials]:
-    """As `field_text`, and how the tokenizer is to read special tokens in them."""
+    """Returns `field_text`, and how the tokenizer is to read special tokens in those texts."""
     _note_unfilled(records, field.name, config, findings)
     for index, unread in unread_columns(records, field.name, config).items():
         for column in unread:
@@ -46,13 +46,13 @@ def checked_texts(
     texts, prompt_bytes = field_text(records, field.name, config, findings.problems, smiles)
     mode: Specials = specials
     if specials == "text":
-        own = own_specials(config, tokenizer)
-        typed = _typed(texts, tuple(tokenizer.special_tokens), own)
+        template_specials = own_specials(config, tokenizer)
+        typed = _typed(texts, tuple(tokenizer.special_tokens), template_specials)
         spelled_out = {token for token in set(typed.values()) if not _is_itself(tokenizer, token)}
         for index, token in typed.items():
             if token in spelled_out:
                 findings.add(field.name, index, "special_text", token)
-        mode = "text" if not own else "alias" if typed else "token"
+        mode = "text" if not template_specials else "alias" if typed else "token"
     if mode == "alias":
         for index in _typed(texts, (ALIAS_STEM,), Counter()):
             findings.problems.setdefault(index, f"field {field.name}: it holds {ALIAS_STEM!r}, which raypack reserves")
@@ -83,7 +83,7 @@ def encode_texts(
 
 
 def _typed(texts: pa.Array, tokens: tuple[str, ...], own: Counter[str]) -> dict[int, str]:
-    """By text: a token that it spells more often than the templates do."""
+    """Finds the texts that spell a token more often than the templates do, and gives that token for each."""
     data = bytes_of(texts)
     matches = [match for spelling in _spellings(tokens) for match in spelling.matches(data.values)]
     owners = np.searchsorted(data.offsets, [match.start() for match in matches], side="right") - 1
@@ -118,7 +118,7 @@ class _Spelling:
 @lru_cache(maxsize=16)
 def _spellings(tokens: tuple[str, ...]) -> list[_Spelling]:
     encoded = sorted(token.encode() for token in tokens)
-    return [_Spelling(list(own)) for _, own in groupby(encoded, itemgetter(0))]
+    return [_Spelling(list(same)) for _, same in groupby(encoded, itemgetter(0))]
 
 
 def _is_itself(tokenizer: Tokenizer, token: str) -> bool:
@@ -128,15 +128,17 @@ def _is_itself(tokenizer: Tokenizer, token: str) -> bool:
 
 def note_null_columns(records: Records, name: str, config: FieldConfig, findings: Findings) -> None:
     """Finds the records whose text would be lost because one column of their prompt or template is null."""
-    own = parse_template(config.template)[1] if config.template else [config.column or name]
+    columns = parse_template(config.template)[1] if config.template else [config.column or name]
     prompt = parse_template(config.prompt.template)[1] if isinstance(config.prompt, PromptTemplate) else []
     prompt += [config.prompt] if isinstance(config.prompt, str) else []
-    for column in prompt + own if prompt or config.template else ():
+    if not (prompt or config.template):
+        return
+    for column in prompt + columns:
         values = records.columns[column]
         if not (None in values if isinstance(values, list) else values.null_count):
             continue
         words = f'the column {column!r} is null. To read that as no text, set input.defaults: {{{column}: ""}}.'
-        texts = zip(as_list(values), *(as_list(records.columns[other]) for other in own), strict=True)
+        texts = zip(as_list(values), *(as_list(records.columns[other]) for other in columns), strict=True)
         for index, (value, *parts) in enumerate(texts):
             if value is None and any(parts):
                 findings.add(name, index, "null_column", words)

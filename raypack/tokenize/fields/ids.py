@@ -21,7 +21,7 @@ _TOO_BIG = 2**31
 def encode_ids(
     records: Records, field: Field, config: FieldConfig, tokenizer: Tokenizer | None, problems: Problems
 ) -> tuple[Ragged, Ragged | None]:
-    """As `read_masked_ids`, checked against the tokenizer and with the field's markers."""
+    """Calls `read_masked_ids`, checks the ids against the tokenizer, and adds the field's markers."""
     ids, trained = read_masked_ids(records, field.name, config, problems)
     if field.masked and trained is None:  # beside a dataset that has a mask
         trained = Ragged(np.ones(len(ids.values), bool), ids.offsets)
@@ -89,7 +89,7 @@ class GivenTokens(NamedTuple):
     """How a record's own list of ids lies in its example."""
 
     unpadded: Ragged  # for each id in the record, whether the example has it
-    own: BoolArray  # for each token of the examples, whether it is from the record and no added marker
+    from_record: BoolArray  # for each token of the examples, whether it is from the record and no added marker
 
 
 def given_tokens(records: Records, field: Field, config: FieldConfig) -> GivenTokens | None:
@@ -101,13 +101,13 @@ def given_tokens(records: Records, field: Field, config: FieldConfig) -> GivenTo
     if config.column_of("attention_mask"):
         real = _beside(records, field.name, config, "attention_mask", ids, {}) == 1
     kept = Ragged(ids.values[real], offsets_of(Ragged(real, ids.offsets).sums()))
-    own = surround(
+    from_record = surround(
         Ragged(np.ones(len(kept.values), bool), kept.offsets),
         np.zeros(len(field.start_marker), bool),
         np.zeros(len(field.end_marker), bool),
         *lacking_markers(kept, field.start_marker, field.end_marker),
     )
-    return GivenTokens(Ragged(real, ids.offsets), own.values)
+    return GivenTokens(Ragged(real, ids.offsets), from_record.values)
 
 
 def as_long_as(ids: Ragged, other: Ragged, missing: int | np.ndarray) -> np.ndarray:

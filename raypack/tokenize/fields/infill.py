@@ -36,7 +36,7 @@ def infilled(
     tokenizer: Tokenizer,
     mode: Specials,
 ) -> tuple[Ragged, Ragged]:
-    """From the texts and their bare ids: the examples, and where the pieces of the transformed ones start."""
+    """Makes the examples from the texts and their bare ids, and gives the starts of the rearranged ones' pieces."""
     chosen = _drawn(infill, "documents", infill.rate, example_ids) & (plain.lengths > 0)
     documents = _Documents(texts, example_ids, np.flatnonzero(chosen).tolist(), field, infill, tokenizer, mode)
     pending = [piece for record in documents.texts for piece in documents.divided(record, plain[record])]
@@ -54,7 +54,7 @@ def infilled(
     order = sorted(done)
     owners, offsets = (
         np.array([piece.record for piece in order], np.int64),
-        offsets_of([len(done[own]) for own in order]),
+        offsets_of([len(done[piece]) for piece in order]),
     )
     edges = offsets[np.searchsorted(owners, np.arange(len(plain) + 1))]
     cuts = Ragged((offsets[:-1] - edges[owners])[chosen[owners]], offsets_of(np.bincount(owners) * chosen))
@@ -66,7 +66,7 @@ def _drawn(infill: Infill, what: str, share: float, example_ids: Int64Array) -> 
 
 
 class _Documents:
-    """Those documents of a chunk that infill rearranges."""
+    """The documents of a chunk that infill rearranges."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class _Documents:
             np.flatnonzero(data & 0xC0 != 0x80), ends[room - 1 : -1 : room] * len(data) // ends[-1]
         )
         edges = sorted({0, *(self.allowed(record, place) for place in places.tolist()), len(text)})
-        return [Piece(record, *own) for own in pairwise(edges)]
+        return [Piece(record, *bounds) for bounds in pairwise(edges)]
 
     def transformed(self, pieces: list[Piece]) -> list[np.ndarray]:
         parts = self._encode([part for piece in pieces for part in self._parts(piece)])
@@ -134,7 +134,7 @@ class _Documents:
 
     def _parts(self, piece: Piece) -> list[str]:
         record, start, stop = piece
-        draws = (randomness.key("infill", self._infill.seed, int(self._ids[record]), start, own) for own in range(2))
+        draws = (randomness.key("infill", self._infill.seed, int(self._ids[record]), start, half) for half in range(2))
         cuts = sorted(max(self.allowed(record, start + draw % (stop - start + 1)), start) for draw in draws)
         if self._continuation[0]:  # such a tokenizer may drop a space that ends a text
             cuts = [start + len(self.texts[record][start:cut].rstrip()) for cut in cuts]

@@ -46,13 +46,14 @@ def _reach(
     reach = Ragged(widths[ids.values], ids.offsets).sums()[owners] if len(owners) else owners.copy()
     inner = np.flatnonzero(places < data.lengths[owners])
     batch_of = np.cumsum(places[inner]) // SLICE_BYTES
-    for batch in np.split(inner, np.flatnonzero(np.diff(batch_of)) + 1) if len(inner) else ():
-        heads = [data[owner][:place] for owner, place in zip(owners[batch], places[batch], strict=True)]
-        before = tokenizer.encode(strings_of(Ragged(np.concatenate(heads), offsets_of(places[batch]))), specials)
-        reach[batch] = Ragged(widths[before.values], before.offsets).sums()
-        if tokenizer.unknown_id is not None and tokenizer.unknown_id in ids.values:
-            for number, row in enumerate(batch.tolist()):
-                reach[row] = min(reach[row], _unknown_at_join(before[number], ids[owners[row]], tokenizer, widths))
+    if len(inner):
+        for batch in np.split(inner, np.flatnonzero(np.diff(batch_of)) + 1):
+            heads = [data[owner][:place] for owner, place in zip(owners[batch], places[batch], strict=True)]
+            before = tokenizer.encode(strings_of(Ragged(np.concatenate(heads), offsets_of(places[batch]))), specials)
+            reach[batch] = Ragged(widths[before.values], before.offsets).sums()
+            if tokenizer.unknown_id is not None and tokenizer.unknown_id in ids.values:
+                for number, row in enumerate(batch.tolist()):
+                    reach[row] = min(reach[row], _unknown_at_join(before[number], ids[owners[row]], tokenizer, widths))
     return reach
 
 

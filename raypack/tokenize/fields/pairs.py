@@ -38,8 +38,8 @@ def encode_pairs(
     """The ids, and where each second text starts. A record that lacks either text has none."""
     assert field.pair
     bare = replace(field, start_marker=(), end_marker=())
-    texts = [encode_texts(records, bare, own, tokenizer, findings)[0] for own in (config, second_of(config))]
+    texts = [encode_texts(records, bare, side, tokenizer, findings)[0] for side in (config, second_of(config))]
     whole = (texts[0].lengths > 0) & (texts[1].lengths > 0)
-    first, second = (own.without(np.c_[0 * whole, own.lengths * ~whole]) for own in texts)
+    first, second = (text.without(np.c_[0 * whole, text.lengths * ~whole]) for text in texts)
     start, middle, end = (repeated(ids, whole) for ids in (field.start_marker, field.pair.middle, field.end_marker))
     return joined(start, first, middle, second, end), start.lengths + first.lengths + middle.lengths

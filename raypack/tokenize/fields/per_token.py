@@ -22,12 +22,12 @@ def infer_per_token(name: str, dtype: str, samples: Sequence[tuple[RecordColumn,
     entry, size = kind.value_type if is_list(kind) else None, None
     if entry is not None and is_list(entry):
         lists = (parse_cell(value) for column, _ in samples for value in as_list(column[:1000]))
-        size = next((len(own[0]) for own in lists if isinstance(own, list) and own and own[0]), 0)
+        size = next((len(entries[0]) for entries in lists if isinstance(entries, list) and entries and entries[0]), 0)
         entry = entry.value_type
     if entry is not None and (pa.types.is_boolean(entry) or pa.types.is_integer(entry) or pa.types.is_floating(entry)):
         wide = entry.bit_width > 32 or entry == pa.uint32()
-        own = ("float" if pa.types.is_floating(entry) else "int") + ("64" if wide else "32")
-        chosen: Any = own if dtype == "auto" else dtype.replace("bool", "int32")
+        stored_type = ("float" if pa.types.is_floating(entry) else "int") + ("64" if wide else "32")
+        chosen: Any = stored_type if dtype == "auto" else dtype.replace("bool", "int32")
         if size != 0:
             return PerToken(name, chosen, size)
     raise ConfigError(
@@ -86,8 +86,8 @@ def _entries(column: RecordColumn, spec: PerToken, problems: Problems) -> Ragged
     flat = lists.flatten()
     if flat.null_count or (spec.size and flat.flatten().null_count):
         plain = lists.to_pylist()
-        for index, own in enumerate(plain):
-            if own and (None in own or (spec.size and any(None in vector for vector in own))):
+        for index, entries in enumerate(plain):
+            if entries and (None in entries or (spec.size and any(None in vector for vector in entries))):
                 problems.setdefault(index, f"field {spec.name} has a null among its numbers")
                 plain[index] = []
         return _entries(plain, spec, problems)

@@ -87,7 +87,12 @@ def _molecules(texts: pa.Array) -> pa.Array:
     if not (bytes_of(texts).values <= 32).any():
         return texts
     words = [(text, text.split() or [""]) for text in texts.to_pylist()]
-    return strings([text if own[2:] and all(map(_ONE_ATOM.fullmatch, own)) else own[0] for text, own in words])
+    return strings(
+        [
+            text if text_words[2:] and all(map(_ONE_ATOM.fullmatch, text_words)) else text_words[0]
+            for text, text_words in words
+        ]
+    )
 
 
 def _join(parts: list[pa.Array], missing: BoolArray) -> pa.Array:

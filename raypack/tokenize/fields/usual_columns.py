@@ -28,11 +28,12 @@ def with_usual_columns(config: Config, sample: Callable[[], list[Records]]) -> C
     for name in config.fields:
         candidates = usual_token_columns(config, name)
         found: dict[str, str] = {}
-        for records in sample() if candidates else ():
-            ids = read_ids(records.columns[fields[name].column or name], name, True, {})
-            for column, key in candidates.items():
-                if _is_what_it_says(key, ids, _column(records, column)):
-                    found.setdefault(key, column)
+        if candidates:
+            for records in sample():
+                ids = read_ids(records.columns[fields[name].column or name], name, True, {})
+                for column, key in candidates.items():
+                    if _is_what_it_says(key, ids, _column(records, column)):
+                        found.setdefault(key, column)
         fields[name] = fields[name].with_found(found) if found else fields[name]
     return config.model_copy(update={"fields": fields})
 
@@ -105,7 +106,7 @@ def _lists_in(record: dict[str, Any], prefix: str) -> Iterator[tuple[str, list[A
 
 
 def _masks_in_use(records: Records, name: str, config: FieldConfig, ids: Ragged) -> list[BoolArray]:
-    """For each of the records' ids: whether it is no padding, and whether it is trained on."""
+    """Marks the records' ids that are no padding, and those that are trained on."""
     real = np.ones(len(ids.values), bool)
     if column := config.column_of("attention_mask"):
         real = as_long_as(ids, read_numbers(_column(records, column), "", {}), missing=1) == 1
@@ -116,7 +117,7 @@ def _masks_in_use(records: Records, name: str, config: FieldConfig, ids: Ragged)
 
 
 def _contradicts(key: str, ids: Ragged, numbers: Ragged, real: BoolArray, trained: BoolArray) -> BoolArray:
-    """For each record, whether the numbers are a mask that differs from those in use."""
+    """Marks the records whose numbers are a mask that differs from those in use."""
 
     def any_in_record(cells: BoolArray) -> BoolArray:
         return Ragged(cells, ids.offsets).sums() > 0

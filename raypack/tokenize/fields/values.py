@@ -76,7 +76,7 @@ def _refuse_stray_text(name: str, values: Sequence[Any]) -> None:
 
 
 def note_number_formats(column: RecordColumn, name: str, findings: Findings) -> None:
-    """For a file with semicolons, whose writer may have meant 1200 by `1.200`, and 3.5 by `3,5`."""
+    """Notes the numbers in a file with semicolons whose writer may have meant 1200 by `1.200`, and 3.5 by `3,5`."""
     cells = [cell.strip() if isinstance(cell, str) else "" for cell in as_list(column)]
     has_points = any(_DECIMAL.fullmatch(cell) and "." in cell and not _GROUPED.fullmatch(cell) for cell in cells)
     for index, cell in enumerate(cells):
@@ -181,7 +181,7 @@ def read_values(column: RecordColumn, name: str, kind: pa.DataType, inferred: bo
 def read_vectors(columns: list[RecordColumn], name: str, kind: pa.DataType, problems: Problems) -> pa.Array:
     """A vector of floats for each record, from a column for each of its places. A missing number becomes NaN."""
     numbers = [
-        read_values(own, name, kind.value_type, False, problems).to_numpy(zero_copy_only=False) for own in columns
+        read_values(column, name, kind.value_type, False, problems).to_numpy(zero_copy_only=False) for column in columns
     ]
     return pa.FixedSizeListArray.from_arrays(pa.array(np.stack(numbers, axis=1).ravel(), kind.value_type), len(columns))
 

@@ -72,14 +72,14 @@ def aligned_tags(
 ) -> Ragged:
     """A word's tag at its first token, and -100 at its others. `sizes` has each word's number of tokens."""
     name, problems = field.name, findings.problems
-    numbers: dict[str | None, int] = {own: number for number, own in enumerate(classes or ())}
+    numbers: dict[str | None, int] = {class_name: number for number, class_name in enumerate(classes or ())}
     numbers[str(IGNORE)] = IGNORE
     tags = np.full(len(sizes.values), IGNORE, np.int32)
-    for index, own in enumerate(read_lists(column, name, problems)):
-        if len(own) != len(sizes[index]):
-            problems.setdefault(index, f"field {name} has {len(own)} tags for {len(sizes[index])} words")
+    for index, entries in enumerate(read_lists(column, name, problems)):
+        if len(entries) != len(sizes[index]):
+            problems.setdefault(index, f"field {name} has {len(entries)} tags for {len(sizes[index])} words")
             continue
-        for place, tag in enumerate(own, sizes.offsets[index]):
+        for place, tag in enumerate(entries, sizes.offsets[index]):
             spelled = class_name(tag)
             if spelled in numbers:
                 tags[place] = numbers[spelled]

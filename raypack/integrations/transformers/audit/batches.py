@@ -36,7 +36,7 @@ class BatchExample:
         return batch | ({"shift_labels": labels.roll(-1, 1)} if "shift_labels" in batch else {})
 
     def marked(self, tokenizer: Any) -> str:
-        """Its text on one line, or its ids if there is no tokenizer, with the trained tokens between ⟦ and ⟧."""
+        """The example's text on one line, or its ids without a tokenizer, with the trained tokens between ⟦ and ⟧."""
         tokens = zip([False, *(self.targets != IGNORE).tolist()], self.columns["input_ids"][0].tolist(), strict=True)
         runs = []
         for is_trained, cells in groupby(tokens, itemgetter(0)):
@@ -85,7 +85,7 @@ class CollatedBatch:
         self.labels_at_padding = int((trained & ~both_real).sum())
 
     def training_only(self, examples: list[BatchExample]) -> dict[str, Any]:
-        """The same inputs, with labels only for these examples."""
+        """A copy of the inputs with labels only for these examples."""
         predicting = torch.zeros_like(self.real)
         for example in examples:
             predicting[example.row, example.cells.start : example.cells.stop - 1] = True
@@ -113,7 +113,7 @@ def _token_columns(inputs: Any) -> dict[str, Tensor]:
 
 
 def _layout(inputs: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
-    """For each cell: whether the attention mask keeps it, and whether an example or a run of padding starts there.
+    """Marks the cells that the attention mask keeps, and the cells at which an example or a run of padding starts.
 
     >>> ids, positions = torch.tensor([[5, 6, 7, 8, 0]]), torch.tensor([[0, 1, 0, 1, 2]])
     >>> mask, starts = _layout({"input_ids": ids, "position_ids": positions, "attention_mask": (ids > 0).long()})
