@@ -192,7 +192,8 @@ if __name__ == "__main__":
     name, dataset = sys.argv[1], Path(sys.argv[2])
     torch.set_num_threads(1)  # as in a Ray Train worker with one CPU
     tokens = json.loads((dataset / "_manifest.json").read_text())["counts"]["tokens_written"]
-    epoch, rates = LOADERS[name](dataset, Path(sys.argv[3])), {}
+    epoch = LOADERS[name](dataset, Path(sys.argv[3]))
+    rates: dict[Any, Any] = {}
     for size in SIZES:
         clock, cpu = map(statistics.median, zip(*(seconds(epoch(size)) for _ in range(EPOCHS)), strict=True))
         rates |= {str(size): tokens / clock, f"{size} cpu": tokens / cpu}

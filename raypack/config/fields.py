@@ -78,15 +78,15 @@ def split_obstacle(config: Config, name: str) -> str | None:
     return None if field.prompt is None else "an example with a prompt"
 
 
-def field_shift(role: str, own: bool | None, job: bool, forced: bool = False) -> bool:
-    """A `forced` setting, as the Loader's, wins over the field's own. It never turns on an encoder's or tags'."""
-    if own is not None and not forced:
-        return own
-    return job and (bool(own) or role not in _NOISELESS_ROLES)
+def field_shift(role: str, setting: bool | None, job: bool, forced: bool = False) -> bool:
+    """A `forced` setting, as the Loader's, wins over the field's. It never turns on an encoder's or tags'."""
+    if setting is not None and not forced:
+        return setting
+    return job and (bool(setting) or role not in _NOISELESS_ROLES)
 
 
-def field_dropout(role: str, own: float | None, job: float, forced: bool = False) -> float:
-    """A `forced` rate, as the Loader's, replaces the field's own unless that is 0."""
-    if own is not None:
-        return job if forced and own else own
+def field_dropout(role: str, setting: float | None, job: float, forced: bool = False) -> float:
+    """A `forced` rate, as the Loader's, replaces the field's unless that is 0."""
+    if setting is not None:
+        return job if forced and setting else setting
     return 0.0 if role in _NOISELESS_ROLES else job

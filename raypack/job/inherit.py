@@ -85,7 +85,7 @@ class Inheritance:
             for field in source.shape.fields
             if field.name == self.names[key][name]
         ]
-        return sorted(found, key=lambda own: not own[1].masked)
+        return sorted(found, key=lambda pair: not pair[1].masked)
 
     def tokenizers(self, given: Config) -> dict[str, Tokenizer]:
         """The stored tokenizers of the fields for which the job names none."""

@@ -209,7 +209,7 @@ class Loader:
         return self._feed.tokenizers()
 
     def _tokenizer(self, field: str | None) -> Tokenizer:
-        fields = sorted(self._feed.shape.fields, key=lambda own: own.labelled)
+        fields = sorted(self._feed.shape.fields, key=lambda field: field.labelled)
         names = [field.name for field in fields if field.name in self._tokenizers]
         if not names:
             raise ConfigError("The ids came without a tokenizer. Name one in the job that writes them.")

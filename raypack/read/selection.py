@@ -70,7 +70,8 @@ class Selection:
         ]
         needs += [(RECORD, "record")] if self.mapper else self._lenient.items()
         return {
-            their_name(name, self.rename): how for name, how in sorted(needs, key=lambda own: _STRICTNESS.index(own[1]))
+            their_name(name, self.rename): how
+            for name, how in sorted(needs, key=lambda need: _STRICTNESS.index(need[1]))
         }
 
     @property

@@ -48,7 +48,7 @@ class BatchInfo(Tensor):
             vars(result).update(vars(args[0]))
         return result
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return f"BatchInfo({self.rows_shape.describe() if self.rows_shape else ''})"
 
 

@@ -87,7 +87,7 @@ def _make_chunks(job: Job, records: Dataset, results: list[Results]) -> None:
 
 def _write_rows(rows: RowTable, shape: Shape, permits: list[WritePermit]) -> list[Receipt]:
     receipt = permits[rows.origin.held_out].write(rows, shape, resumable=False)
-    return [replace(receipt, input_checksum=receipt.shard and receipt.shard.rows_checksum)]
+    return [replace(receipt, input_checksum=receipt.shard.rows_checksum if receipt.shard else None)]
 
 
 def _list_inputs(job: Job, results: list[Results]) -> Inputs:

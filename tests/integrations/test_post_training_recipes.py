@@ -26,10 +26,21 @@ PAGE = (ROOT / "docs/post-training.md").read_text()
 RECIPES = dict(re.findall(r"^## ([\w ]+)\n.*?```python\n(.*?)```", PAGE, re.M | re.S)[:4])
 
 
-def rollout(rng):
-    prompt, answer = rng.randint(2, 6), rng.randint(1, 20)
-    own = {"input_ids": rng.choices(range(VOCABULARY), k=prompt + answer), "loss_mask": [0] * prompt + [1] * answer}
-    return own | {"logprobs": [rng.uniform(-5, -3) for _ in range(answer)], "reward": rng.random()}
+def predictions(model, own, temperature=1):
+    """The model's distribution for each trained token."""
+    logits = model(input_ids=torch.tensor([own["input_ids"]])).logits[0, -sum(own["loss_mask"]) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)
+
+
+def rollout(group, rng, sampler):
+    """A completion of the group's prompt, whose log-probabilities are nearly those of the sampler at 0.7."""
+    of_group = random.Random(group)
+    prompt, answer = of_group.choices(range(VOCABULARY), k=of_group.randint(2, 6)), rng.randint(1, 20)
+    ids = rng.choices(range(VOCABULARY), k=answer)
+    own = {"input_ids": prompt + ids, "loss_mask": [0] * len(prompt) + [1] * answer}
+    exact = predictions(sampler, own, 0.7)[range(answer), ids].tolist()
+    noise = [rng.choice([-0.3, 0.3]) if rng.random() < 0.1 else rng.uniform(-0.03, 0.03) for _ in ids]
+    return own | {"logprobs": [sum(pair) for pair in zip(exact, noise, strict=True)], "reward": rng.random()}
 
 
 def with_top_k(own, rng):
@@ -37,7 +48,8 @@ def with_top_k(own, rng):
     return own | {"top_ids": top_ids, "top_logprobs": [[rng.uniform(-3, 0) for _ in ids] for ids in top_ids]}
 
 
-ROLLOUTS = [rollout(random.Random(seed)) for seed in range(24)]
+SAMPLER = tiny("llama")
+ROLLOUTS = [rollout(seed // 4, random.Random(seed), SAMPLER) for seed in range(24)]
 TAUGHT = [with_top_k(own, random.Random(seed)) for seed, own in enumerate(ROLLOUTS)]
 
 
@@ -97,11 +109,6 @@ def reward_loss(model, rows):
     return -logsigmoid(scores[::2] - scores[1::2]).mean()
 
 
-def predictions(model, own):
-    """The model's distribution for each trained token."""
-    return model(input_ids=torch.tensor([own["input_ids"]])).logits[0, -len(own["logprobs"]) - 1 : -1].log_softmax(-1)
-
-
 def distillation_loss(model, examples):
     losses = [
         -(
@@ -121,7 +128,7 @@ def grpo_loss(model, rollouts):
             (own["reward"] - group.mean()) / (group.std() + 1e-6),
             own["input_ids"][-len(own["logprobs"]) :],
         )
-        ratios = (predictions(model, own)[range(len(ids)), ids] - torch.tensor(own["logprobs"])).exp()
+        ratios = (predictions(model, own, 0.7)[range(len(ids)), ids] - torch.tensor(own["logprobs"])).exp()
         gains.append(torch.minimum(ratios * advantage, ratios.clamp(0.8, 1.2) * advantage))
     return -torch.cat(gains).mean()
 
@@ -160,6 +167,12 @@ def expected_weights(heading, drawn):
 def test_one_rank_equals_a_plain_loop(heading):
     weights, drawn = run_recipe(heading)
     torch.testing.assert_close(weights, expected_weights(heading, [drawn]), atol=1e-4, rtol=0)
+
+
+def test_the_grpo_recipe_stops_for_logprobs_at_another_temperature():
+    names = {"torch": torch, "raypack": raypack, "device": "cpu", "rollouts": ROLLOUTS, "model": tiny("llama")}
+    with pytest.raises(AssertionError, match="ratios must be near 1"):
+        exec(RECIPES["GRPO"].replace("temperature = 0.7", "temperature = 0.05"), names)
 
 
 @pytest.mark.long

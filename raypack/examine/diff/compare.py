@@ -50,7 +50,7 @@ class Comparison:
     def to_json(self) -> dict[str, Any]:
         def described(version: Version | None) -> dict[str, Any] | None:
             fields = version and {name: [span._asdict() for span in spans] for name, spans in version.fields.items()}
-            return version and version.place._asdict() | {"tokens": version.tokens, "fields": fields}  # type: ignore[return-value]
+            return version and version.place._asdict() | {"tokens": version.tokens, "fields": fields}
 
         return self.counts | {
             "settings": [setting._asdict() for setting in self.settings],
@@ -136,7 +136,7 @@ def _settings(old: StoredDataset, new: StoredDataset) -> list[ChangedSetting]:
 def _records(dataset: StoredDataset, parts: list[Hashed]) -> Records:
     ids = np.concatenate([np.zeros(0, np.int64), *(part.record_ids for part in parts)])
     hashes = np.concatenate([np.zeros(0, np.uint64), *(part.hashes for part in parts)])
-    shards = np.repeat(np.array([part.task.number for part in parts], np.int32), [len(part.hashes) for part in parts])
+    shards = np.repeat(np.array([part.task.number for part in parts], np.int64), [len(part.hashes) for part in parts])
     order = np.argsort(ids)
     return Records(ids[order], hashes[order], shards[order], read_inputs(dataset) or Inputs([], []))
 

@@ -97,7 +97,7 @@ class Side:
             if self.by_text:
                 # Tokenizers differ in the space that they put before a text, and in the side to which they join one.
                 text = b"".join(self.spelled(field, ids)).strip()
-                parts = [
+                parts: list[bytes | memoryview] = [
                     text,
                     b"".join((b"".join(self.spelled(field, ids[trained])) if field.masked else text).split()),
                 ]

@@ -1,8 +1,9 @@
 """The stage that searches one shard. A worker holds one shard at a time."""
 
+import dataclasses
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -35,12 +36,12 @@ class Hit:
 
     source: int  # its index among those that are searched
     example_id: int
-    text: int  # the same
+    text: int  # its index among the texts
     field: str
     excerpt: str
     hash: str  # of the example's content
     units: list[int]  # the rows, or bucketed batches, that hold its pieces, numbered through the source
-    steps: list[int] = field(default_factory=list)
+    steps: list[int] = dataclasses.field(default_factory=list)
 
 
 class ShardToScan(NamedTuple):

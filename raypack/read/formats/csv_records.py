@@ -233,7 +233,7 @@ def _without_header(head: bytes, delimiters: Sequence[bytes], header: tuple[str,
     dialects = [Dialect(mark, mark == b"\t", header) for mark in delimiters]
     if len(header) == 1:
         dialects = [Dialect(_NO_DELIMITER, tabs, header)]
-    dialect = max(dialects, key=lambda own: sum(len(row) == len(header) for row in _first_rows(own, head)[2]))
+    dialect = max(dialects, key=lambda one: sum(len(row) == len(header) for row in _first_rows(one, head)[2]))
     scan, _, table = _first_rows(dialect, head)
     named = table and list(map(_key, table[0])) == list(map(_key, header))
     return replace(dialect, header_line=int(scan.lines[0]) + 1) if named else dialect

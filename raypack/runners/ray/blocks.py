@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -107,7 +107,7 @@ class _Sample:
             yield records_from_table(table, next(iter(selections.values())), origin, np.arange(len(table)))
 
 
-def first_tables(records: Dataset) -> Iterator[pa.Table]:
+def first_tables(records: Dataset) -> Iterable[pa.Table]:
     return _private_copy(records).limit(SAMPLE_RECORDS).iter_batches(batch_size=None, batch_format="pyarrow")
 
 

@@ -176,8 +176,8 @@ def without_repeats(prompt: list[Message], reply: list[Message]) -> tuple[list[M
     return prompt, reply
 
 
-def common_start(own: list[Message], other: list[Message]) -> int:
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(own, other, strict=False)))
+def common_start(one: list[Message], other: list[Message]) -> int:
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
 
 
 def with_history(

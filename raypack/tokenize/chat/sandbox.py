@@ -120,7 +120,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return functools.partial(sized(lambda _, *values, **named: found(*values, **named), attribute), obj)
         return found
 
-    def call(self, context: Context, function: Any, /, *values: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *values: Any, **named: Any) -> Any:
         if (
             type(function) is BuiltinMethodType
             and type(function.__self__) is str

@@ -82,7 +82,7 @@ def encode_texts(
     return ids, mask
 
 
-def _typed(texts: pa.Array, tokens: tuple[str, ...], own: Counter[str]) -> dict[int, str]:
+def _typed(texts: pa.Array, tokens: tuple[str, ...], allowed: Counter[str]) -> dict[int, str]:
     """Finds the texts that spell a token more often than the templates do, and gives that token for each."""
     data = bytes_of(texts)
     matches = [match for spelling in _spellings(tokens) for match in spelling.matches(data.values)]
@@ -92,7 +92,9 @@ def _typed(texts: pa.Array, tokens: tuple[str, ...], own: Counter[str]) -> dict[
         for owner, match in zip(owners.tolist(), matches, strict=True)
         if match.end() <= data.offsets[owner + 1]
     )
-    return {owner: token.decode() for (owner, token), count in reversed(found.items()) if count > own[token.decode()]}
+    return {
+        owner: token.decode() for (owner, token), count in reversed(found.items()) if count > allowed[token.decode()]
+    }
 
 
 class _Spelling:

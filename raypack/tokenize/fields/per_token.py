@@ -56,7 +56,7 @@ def aligned_values(
     masked = examples.trained[field.name].values if field.masked else everything
     trained = masked & (positions(ids.lengths) >= field.untrained_head())
     # Which tokens a list may be for. Its length decides, and the first that fits is taken.
-    readings = [given.own, everything, masked & given.own] if given else [everything]
+    readings = [given.from_record, everything, masked & given.from_record] if given else [everything]
     taken: BoolArray = np.zeros(len(ids.values), bool)
     unread = np.ones(len(ids), bool)
     for reading in [*readings, masked, trained]:

@@ -70,14 +70,14 @@ def fill(
     return _join(parts, missing), missing
 
 
-def common_start(own: str, other: str) -> str:
+def common_start(one: str, other: str) -> str:
     """What two texts share, up to its last whole word, so that both answers start at the same token.
 
     >>> common_start("Q: it is red", "Q: it is rare"), common_start("Q: it is", "Q: it is not")
     ('Q: it is', 'Q: it is')
     """
-    shared = commonprefix([own, other])  # noqa: RUF071 - these are no paths
-    if any(text[len(shared) :][:1].isalnum() for text in (own, other)):
+    shared = commonprefix([one, other])  # noqa: RUF071 - these are no paths
+    if any(text[len(shared) :][:1].isalnum() for text in (one, other)):
         shared = re.sub(r"(?<!\w)[^\W\u0e00-\U0010ffff]+\Z", "", shared)  # later scripts may put no space between words
     return shared.rstrip(" ")
 
