@@ -22,6 +22,8 @@ class ExcludedExample(msgspec.Struct):
 
 
 class _ExclusionFile(msgspec.Struct):
+    """The JSON file that `raypack find --output` writes."""
+
     examples: list[ExcludedExample]
 
 

@@ -58,7 +58,7 @@ def test_verify_with_a_model_passes_and_fails_on_a_broken_mask(written, model, c
     from raypack.integrations.transformers import proof
 
     def leaking(batch, field, model):
-        return raypack.model_inputs(batch, field) | {"attention_mask": torch.ones_like(batch["input_ids"])}
+        return raypack.model_inputs(batch, field, model=None) | {"attention_mask": torch.ones_like(batch["input_ids"])}
 
     monkeypatch.setattr(proof, "model_inputs", leaking)
     status, _, message = cli("verify", written / "chat", "--model", model)

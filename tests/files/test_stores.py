@@ -250,21 +250,21 @@ def s3_page(keys, more=False):
 
 @pytest.mark.parametrize(("second", "changes"), [("09", 0), ("10", 1)])
 def test_a_time_in_milliseconds_is_compared_with_one_in_seconds(server, second, changes):
-    answers = {"bucket": s3_page(["data/a.jsonl"])}
-    answers["bucket/data/a.jsonl"] = 200, JSONL, {"Last-Modified": f"Mon, 06 May 2024 07:08:{second} GMT"}
+    answers = {"bucket": s3_page(["corpus/a.jsonl"])}
+    answers["bucket/corpus/a.jsonl"] = 200, JSONL, {"Last-Modified": f"Mon, 06 May 2024 07:08:{second} GMT"}
     server.fault = lambda method, path: answers.get(path)
-    listed = list_inputs(config_of(uri(server, "s3", "bucket/data"))).files
+    listed = list_inputs(config_of(uri(server, "s3", "bucket/corpus"))).files
     assert listed[0].mtime % 10**9 and len(changed_since_listed(listed)) == changes
 
 
 def test_an_empty_first_page_is_no_missing_folder(server):
     def listing(method, path):
         if path == "bucket":
-            return s3_page(["data/a.jsonl"]) if "continuation-token" in server.targets[-1] else s3_page([], more=True)
+            return s3_page(["corpus/a.jsonl"]) if "continuation-token" in server.targets[-1] else s3_page([], more=True)
 
-    server.files["bucket/data/a.jsonl"], server.fault = JSONL, listing
-    assert read_all(uri(server, "s3", "bucket/data")).text == TEXTS
-    assert Folder(uri(server, "s3", "bucket/data")).sizes() == {"a.jsonl": len(JSONL)}
+    server.files["bucket/corpus/a.jsonl"], server.fault = JSONL, listing
+    assert read_all(uri(server, "s3", "bucket/corpus")).text == TEXTS
+    assert Folder(uri(server, "s3", "bucket/corpus")).sizes() == {"a.jsonl": len(JSONL)}
 
 
 def test_an_expired_token_is_named(server):

@@ -11,7 +11,7 @@ from raypack.core.chunk import Place
 from raypack.core.ragged import Int64Array
 from raypack.examine.diff.content import Example, Hashed, ShardToHash, Side, hash_shard
 from raypack.examine.diff.marking import Marked, marked
-from raypack.examine.diff.matching import UNPAIRED, Pairing, Records
+from raypack.examine.diff.matching import UNPAIRED, HashedRecords, Pairing
 from raypack.examine.locate import places_of
 from raypack.examine.over_shards import over_shards
 from raypack.job.stages import Stage
@@ -33,7 +33,7 @@ class Version(NamedTuple):
 
 
 @dataclass
-class Comparison:
+class DatasetDiff:
     """How two datasets differ. Each pair has the first dataset's entry and then the second's."""
 
     names: list[str]
@@ -60,7 +60,7 @@ class Comparison:
         }
 
 
-def compare(first: str, second: str, runner: str = "auto") -> Comparison:
+def compare(first: str, second: str, runner: str = "auto") -> DatasetDiff:
     datasets = [StoredDataset(first), StoredDataset(second)]
     for dataset in datasets:
         dataset.require_shards()
@@ -100,7 +100,7 @@ def compare(first: str, second: str, runner: str = "auto") -> Comparison:
         for kind, pair in kinds.items()
     }
     tokens = [dataset.counts.to_json()["tokens_written"] for dataset in datasets]
-    return Comparison(
+    return DatasetDiff(
         [str(dataset.folder) for dataset in datasets], _settings(*datasets), counts, tokens, by_text, samples
     )
 
@@ -133,16 +133,16 @@ def _settings(old: StoredDataset, new: StoredDataset) -> list[ChangedSetting]:
     return settings
 
 
-def _records(dataset: StoredDataset, parts: list[Hashed]) -> Records:
+def _records(dataset: StoredDataset, parts: list[Hashed]) -> HashedRecords:
     ids = np.concatenate([np.zeros(0, np.int64), *(part.record_ids for part in parts)])
     hashes = np.concatenate([np.zeros(0, np.uint64), *(part.hashes for part in parts)])
     shards = np.repeat(np.array([part.task.number for part in parts], np.int64), [len(part.hashes) for part in parts])
     order = np.argsort(ids)
-    return Records(ids[order], hashes[order], shards[order], read_inputs(dataset) or Inputs([], []))
+    return HashedRecords(ids[order], hashes[order], shards[order], read_inputs(dataset) or Inputs([], []))
 
 
 def _versions(
-    datasets: list[StoredDataset], sides: list[Side], records: list[Records], indices: list[int | None]
+    datasets: list[StoredDataset], sides: list[Side], records: list[HashedRecords], indices: list[int | None]
 ) -> list[Version | None]:
     found: dict[int, list[Example]] = {}
     for side, index in enumerate(indices):

@@ -25,7 +25,7 @@ class SlotFile(NamedTuple):
 
 
 @dataclass
-class Records:
+class HashedRecords:
     """One dataset's records in input order."""
 
     ids: Int64Array
@@ -45,7 +45,7 @@ class Records:
 class Pairing:
     """The index of each record's partner in the other dataset, for both datasets."""
 
-    def __init__(self, old: Records, new: Records) -> None:
+    def __init__(self, old: HashedRecords, new: HashedRecords) -> None:
         self._old, self._new = old, new
         self.partners = np.full(len(old.ids), UNPAIRED), np.full(len(new.ids), UNPAIRED)
         self._pair([old.hashes, old.ids], [new.hashes, new.ids])  # among copies, those that stayed where they were

@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from raypack.core.wording import amount
-from raypack.examine.diff.compare import Comparison
+from raypack.examine.diff.compare import DatasetDiff
 from raypack.examine.diff.marking import Span
 from raypack.examine.views.printable import printable
 from raypack.examine.views.terminal import say
@@ -12,7 +12,7 @@ LABELS = "AB"
 MARKS = [("[-", "-]", "red"), ("{+", "+}", "green")]
 
 
-def show_comparison(comparison: Comparison) -> None:
+def show_comparison(comparison: DatasetDiff) -> None:
     for label, name, tokens in zip(LABELS, comparison.names, comparison.tokens, strict=True):
         say(Text(f"{label}: ", "bold"), f"{name}, {amount(tokens, 'token')}")
     say(Text("\nSettings that differ" if comparison.settings else "\nThe settings are the same.", "bold"))
