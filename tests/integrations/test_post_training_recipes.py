@@ -82,7 +82,8 @@ def run_recipe(heading, ranks=1):
         return collate(rows, **options)
 
     wrapped = torch.nn.parallel.DistributedDataParallel(model) if ranks > 1 and heading != "DPO" else model
-    names = {"torch": torch, "transformers": transformers, "raypack": raypack, "device": "cpu", "rollouts": ROLLOUTS}
+    names = {"torch": torch, "raypack": raypack, "device": "cpu", "rollouts": ROLLOUTS}
+    names["transformers"] = recipes.transformers  # which is patched: transformers replaces its module as it loads
     names |= {"model": wrapped, "reference": tiny("llama"), "optimizer": torch.optim.SGD(model.parameters(), lr=RATE)}
     with recipes.small_settings("Trainer", ranks), mock.patch.object(raypack, "collate", recording, create=True):
         exec(RECIPES[heading], names)
