@@ -17,25 +17,8 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
-WORDS = [
-    "the",
-    "river",
-    "carried",
-    "nine",
-    "stones",
-    "past",
-    "a",
-    "mill",
-    "and",
-    "then",
-    "turned",
-    "west",
-    "so",
-    "we",
-    "add",
-    "both",
-    "numbers",
-]
+SENTENCE = "the river carried nine stones past a mill and then turned west so we add both numbers"
+WORDS = SENTENCE.split()
 ROOT = Path(__file__).parent.parent
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # it has the special tokens of Qwen3's template
 TEMPLATES = Path(str(distribution("trl").locate_file("trl/chat_templates")))

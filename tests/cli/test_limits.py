@@ -12,7 +12,7 @@ import raypack
 from raypack.errors import ConfigError
 from raypack.job.prepare import prepare
 from raypack.read import cut
-from raypack.tokenize.chat import sandbox
+from raypack.tokenize.chat import render, sandbox
 from raypack.tokenize.engines import vocabulary
 from tests.samples import id_lists, ids_job, run, save, write_jsonl
 
@@ -83,6 +83,25 @@ def test_a_chat_template_that_runs_on(tmp_path, words, template):
     settings = words | {"input": source, "fields": {"chat": {"kind": "chat"}}}
     shorten = (sandbox, "MOST_SECONDS") if "for b in" in template else None  # the others pass limits of size
     assert "the chat template passes the limit" in refusal(tmp_path, settings, shorten)
+
+
+def test_all_renderings_of_a_long_chat_share_one_limit_which_names_its_record(tmp_path, words, monkeypatch):
+    rewriting = "{% for m in messages %}{{ m.content }} {% if loop.last %}b {% endif %}<eos>{% endfor %}"
+    (tmp_path / "chat.jinja").write_text(rewriting)
+    words["tokenizer"]["chat_template"] = str(tmp_path / "chat.jinja")
+    exchange = [{"role": "user", "content": "b b"}, {"role": "assistant", "content": "a"}]
+    source = write_jsonl(tmp_path / "in.jsonl", [{"chat": exchange}, {"chat": exchange * 5000}])
+    long_ones, separate = [], render.separate
+
+    def counting(finder, text, turns, messages, *rest):
+        long_ones.extend([1] if len(messages) > 1000 else [])
+        return separate(finder, text, turns, messages, *rest)
+
+    monkeypatch.setattr(render, "separate", counting)
+    monkeypatch.setattr(sandbox, "MOST_SECONDS", 0.6)
+    with pytest.raises(ConfigError, match=r"line 2: .*passes the limit.*turns: together"):
+        run(words | {"input": source, "fields": {"chat": {"kind": "chat"}}, "output": {"path": tmp_path / "out"}})
+    assert len(long_ones) == 1
 
 
 @pytest.mark.parametrize(

@@ -92,8 +92,10 @@ def test_a_data_loader_cannot_repeat_the_rows(data):
     with pytest.raises(ConfigError, match=r"raypack\.Rows"):
         next(iter(torch.utils.data.DataLoader(loader)))
     for make in (lambda: loader, lambda: raypack.Loader(data, global_batch_size=6)):
+        batches = iter(torch.utils.data.DataLoader(Wrapper(make), None, num_workers=2))
         with pytest.raises(ConfigError, match="num_workers=0"):
-            through_workers(make)
+            next(batches)
+        batches._shutdown_workers()  # left to the garbage collector, each would take five seconds
     assert sorted(through_workers(own_share)) == list(range(30))
 
 

@@ -257,6 +257,7 @@ def take_steps(loaders, count):
 
 @settings(derandomize=True, max_examples=20, deadline=None)
 @given(st.lists(RUNS, min_size=2, max_size=4))
+@pytest.mark.long
 def test_resumes_with_any_changes_repeat_and_skip_nothing(paths, runs):
     rows, state = [], None
     for settings_ in runs:

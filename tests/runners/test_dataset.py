@@ -36,6 +36,7 @@ def test_compact_rows_are_those_that_run_writes(tmp_path):
     assert [plain(row) for row in ds.take_all()] == stored_rows(tmp_path / "out")
 
 
+@pytest.mark.long
 def test_tensors_of_several_chunks_stack_in_iter_torch_batches_while_an_actor_holds_its_share_of_a_gpu(tmp_path, gpu):
     records = [{"ids": ids, "weight": number / 2, "point": [number, 1.0]} for number, ids in enumerate(EXAMPLES)]
     fields = {"ids": {"kind": "tokens"}, "weight": {"kind": "value"}, "point": {"kind": "value"}}
@@ -94,6 +95,7 @@ class TestActors:
         assert plan_actors(TransformConfig(**greedy), 10) == Actors(3, 0)
         assert plan_actors(TransformConfig(device="cuda", wait_for_gpus=True, **greedy), 10) == Actors(3, 0.5)
 
+    @pytest.mark.long
     def test_a_dataset_does_not_wait_for_gpus_that_were_taken_after_it_was_built(self, tmp_path):
         built = {
             device: raypack.dataset(raypack.Config(**ids_job(tmp_path, EXAMPLES, transform={"device": device})))

@@ -49,6 +49,7 @@ def places(value, path=()):
 
 
 @pytest.mark.parametrize("name", ["_manifest.json", "_inputs.json"])
+@pytest.mark.long
 def test_a_wrong_type_anywhere_does_no_harm_or_is_named(settings, tmp_path, name):
     folder, refused = tmp_path / "out", 0
     original = json.loads((folder / name).read_text())

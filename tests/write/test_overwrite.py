@@ -137,6 +137,7 @@ def as_readers_see(location):
     return rows, tokenizers_of(dataset)["tokenizer"].files, read_inputs(dataset).files[0].path
 
 
+@pytest.mark.long
 def test_an_interruption_anywhere_leaves_one_whole_dataset_and_the_next_run_finishes(tmp_path, place, monkeypatch):
     folders = [f"{place[0]}/out{side}{place[1]}" for side in ("", "-validation")]
     old, new = words_job(tmp_path / "old", folders[0], "abcd"), words_job(tmp_path / "new", folders[0], "vwxyz")

@@ -22,6 +22,7 @@ from raypack.tokenize.tokenizer import Tokenizer
 
 _USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython", "function", "tool_response"}
 _ROLE_AND_CONTENT = itemgetter("role", "content")
+MOST_FRAMED_MESSAGES = 128  # a frame costs as much as a chat, and few longer chats would share one
 _HIDDEN = re.compile(r"5f1c9be7typed(\d+)z")
 
 
@@ -186,6 +187,8 @@ class Renderer:
         return Rendered(text + frame.closing, spans)
 
     def _new_frame(self, finder: TurnFinder, roles: tuple[str, ...], in_prompt: int) -> Frame | None:
+        if len(roles) > MOST_FRAMED_MESSAGES:
+            return None
         messages, warnings = placeholders(roles), list[tuple[str, str]]()
         try:
             if not finder.capabilities.takes_strings or finder.capabilities.suited(messages) != messages:

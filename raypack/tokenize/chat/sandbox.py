@@ -43,7 +43,8 @@ def within_limits(field: str, records: Records | None = None) -> Iterator[None]:
         (place,) = records.origin.locate([int(records.ids[limit.record])])
         raise ConfigError(
             f"{place}: {words} If the chat has hundreds of turns that each need an example, cut it into shorter ones "
-            "with input.map. Otherwise look for a loop or a string in the template that keeps growing."
+            f"with input.map, or keep it as one with fields.{field}.turns: together. Otherwise look for a loop or a "
+            "string in the template that keeps growing."
         ) from None
 
 

@@ -68,6 +68,7 @@ def test_workers_have_the_real_home(cluster):
     assert ray.get(ray.remote(lambda: os.environ["HOME"]).remote()) == os.environ["HOME"] == str(Path.home())
 
 
+@pytest.mark.long
 def test_cuda_without_a_gpu_fails_at_once(tmp_path):
     settings = long_job(tmp_path, 10, transform={"device": "cuda"})
     config, hidden = save(tmp_path, settings), {"CUDA_VISIBLE_DEVICES": ""}
