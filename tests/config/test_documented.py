@@ -23,9 +23,10 @@ def test_the_schema_accepts_every_job_in_the_repository(cli):
     jsonschema.Draft202012Validator.check_schema(schema)
     texts = [path.read_text() for path in ROOT.glob("configs/*.yaml")]
     texts += [code for page in ROOT.glob("docs/**/*.md") for language, code in code_blocks(page) if language == "yaml"]
+    validator = jsonschema.Draft202012Validator(schema)
     for settings in map(yaml.safe_load, texts):
         if "sources" not in settings and "apiVersion" not in settings:
-            jsonschema.validate(settings, schema)
+            validator.validate(settings)
     jsonschema.validate({"sources": {"a": "out/a", "b": {"path": "out/b"}}, "tokens": 1e9}, json_schema(Mixture))
 
 

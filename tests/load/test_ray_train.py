@@ -42,7 +42,7 @@ def make_learner():
         def train(self, until=None):
             seen = []
             for batch in self.loader:
-                inputs = raypack.model_inputs(batch)
+                inputs = raypack.model_inputs(batch, model=None)  # its tokens never see each other
                 logits, labels = self.model(inputs["input_ids"])[:, :-1], inputs["labels"][:, 1:]
                 total = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
                 (total / inputs["num_items_in_batch"]).backward()
@@ -112,7 +112,7 @@ def runs(cluster, tmp_path_factory):
         for name, source in sources.items():
             learner(source, 10).load(place / f"{name}-2-1.pt").train().save(place / f"{name}-3-{rank}.pt")
 
-    with pytest.raises(ray.train.WorkerGroupError):
+    with pytest.raises(ray.train.WorkerGroupError, match=r"died|killed|health check"):
         fit(first, 2, place, datasets={"train": raypack.dataset(raypack.Config(**bucketed))})
     fit(second, 3, place)
     return SimpleNamespace(folder=place, sources=sources, bucketed_batches=run(bucketed)["counts"]["batches"])

@@ -51,9 +51,9 @@ def test_a_killed_actor_costs_nothing_but_time(tmp_path, monkeypatch):
     die = dying(lambda rows: None, tmp_path, (3, 0), 1)
 
     class Mortal(actors.TransformActor):
-        def apply(self, batch):
+        def apply(self, batch, epoch):
             die(*unwrap(batch))
-            return super().apply(batch)
+            return super().apply(batch, epoch)
 
     monkeypatch.setattr(actors, "TransformActor", Mortal)
     run(settings)

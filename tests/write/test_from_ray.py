@@ -1,9 +1,10 @@
 """A Ray Dataset as a job's input."""
 
 import json
+import os
 import re
 from pathlib import Path
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 import pyarrow as pa
 import pytest
@@ -107,7 +108,9 @@ def test_a_job_and_a_loader_export_their_counts_to_prometheus(tmp_path):
     expected["loader_tokens"] = counts["tokens_written"]
 
     def exported():
-        page = urlopen(f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics").read().decode()
+        token = Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text().strip()
+        address = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics"
+        page = urlopen(Request(address, headers={"Authorization": f"Bearer {token}"})).read().decode()
         found = re.findall(r'^ray_raypack_(\w+)_total{.*dataset="exported".*} (\S+)', page, re.M)
         return {name: float(value) for name, value in found}
 

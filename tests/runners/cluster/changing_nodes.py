@@ -23,8 +23,11 @@ from tests.samples import id_lists, ids_job, wait_until
 
 def noting(folder):
     """A `map` that leaves its node's id, and holds each chunk until two are being read at once."""
+    driver = os.getpid()
 
     def note(record):
+        if os.getpid() == driver:  # which looks at the first records' columns
+            return record
         Path(folder, f"{ray.get_runtime_context().get_node_id()}.{os.getpid()}.seen").touch()
         while len(list(Path(folder).glob("*.seen"))) < 2:
             time.sleep(0.1)
