@@ -135,6 +135,7 @@ def cli(capsys):
                 main(list(map(str, arguments)))
         finally:
             log.handlers, log.propagate = [], True
+            log.setLevel(logging.NOTSET)
         return stop.value.code or 0, *capsys.readouterr()
 
     return call

@@ -11,10 +11,11 @@ from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
 
+from raypack.core import randomness
 from raypack.core.checksums import digest
 from raypack.errors import ConfigError
 from raypack.load.feed import position_of, schedule_of
-from raypack.order.epoch import Anchor, EpochPlan, Recipe
+from raypack.order.epoch import RESOLUTION, Anchor, EpochPlan, Recipe
 from raypack.order.steps import EqualSteps, cut_steps, step_count, steps_given
 
 
@@ -49,7 +50,7 @@ class Change(NamedTuple):
     drop_last: bool | None  # None where a state of an earlier release does not tell
     mixture: dict[str, Any] | None  # its weights, weigh, tokens and stages
     sources: tuple[SourceAtChange, ...]
-    anchor: tuple[int, int, float] | None = None  # the epoch, position and tokens at which the mix last changed
+    anchor: tuple[int, int, float, int] | None = None  # where the mix last changed; see `anchor_at`
     stage: int = 0  # the one whose weights `set_weights` has replaced
 
     @classmethod
@@ -129,9 +130,9 @@ class Course:
     def _changed_plan(self) -> EpochPlan:
         """The plan of the epoch in which the mixture last changed."""
         assert self.change.anchor
-        _, position, tokens = self.change.anchor
+        _, position, tokens, offset = self.change.anchor
         cursors, firsts = zip(*((source.cursor, source.epoch_cursor) for source in self.change.sources), strict=True)
-        return EpochPlan(self._changed_recipe, Anchor(position, tokens, cursors, firsts))
+        return EpochPlan(self._changed_recipe, Anchor(position, tokens, cursors, firsts, offset))
 
     @cached_property
     def _per_epoch(self) -> tuple[int, ...]:
@@ -172,6 +173,15 @@ class Course:
         for number in count(self.change.start.epoch):
             yield (epoch := self.epoch(number, steps_before))
             steps_before += self.length(epoch)
+
+
+def anchor_at(epoch: int, position: int, tokens: float) -> tuple[int, int, float, int]:
+    """The anchor of a change of the mix: its epoch, position and tokens, and a place in the mixing rule's cycle.
+
+    The place is drawn. If each change began the cycle anew, weights that change at every step would never reach the
+    turn of a rare source.
+    """
+    return epoch, position, tokens, randomness.key("mix", epoch, position) % RESOLUTION if position else 0
 
 
 def with_change(changes: Sequence[Change], change: Change) -> tuple[Change, ...]:

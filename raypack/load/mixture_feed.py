@@ -15,7 +15,7 @@ from raypack.core.ragged import Int64Array
 from raypack.core.units import COST, EXAMPLES, TOKENS, groups_of
 from raypack.errors import ConfigError, DatasetError
 from raypack.load.blocks import block_steps, counted, tally
-from raypack.load.changes import Change, Course, PlannedEpoch, RunPosition, SourceAtChange, with_change
+from raypack.load.changes import Change, Course, PlannedEpoch, RunPosition, SourceAtChange, anchor_at, with_change
 from raypack.load.feed import WRITTEN, Block, Cursor, Settings, position_of, require_same, seen_entries
 from raypack.load.prefetch import prefetched
 from raypack.load.recipe import check_passes, first_change, whole_epoch
@@ -114,7 +114,10 @@ class MixtureFeed:
         given = {name: float(weight) if hasattr(weight, "__float__") else weight for name, weight in weights.items()}
         checked = Mixture(sources=mixture.sources, weights=given).weights or {}
         history, epoch, position = cursor.place
-        plan = epoch.plan
+        plan, last = epoch.plan, history.changes[-1]
+        is_in_force = last.anchor and (last.anchor[0], last.stage) == (cursor.epoch, plan.stage_at(position))
+        if is_in_force and {source.name: source.weight for source in last.sources} == checked:
+            return cursor
         stands = zip(self._first.sources, plan.cursors_at(position), plan.anchor.epoch_cursors, strict=True)
         change = self._first._replace(
             start=RunPosition(cursor.run_step, cursor.epoch, cursor.step, position),
@@ -122,7 +125,7 @@ class MixtureFeed:
                 source._replace(cursor=at, epoch_cursor=first, weight=checked[source.name])
                 for source, at, first in stands
             ),
-            anchor=(cursor.epoch, position, plan.tokens_at(position)),
+            anchor=anchor_at(cursor.epoch, position, plan.tokens_at(position)),
             stage=plan.stage_at(position),
         )
         return self._under(cursor, replace(history, changes=with_change(history.changes, change)), position)
@@ -271,7 +274,7 @@ class MixtureFeed:
             )
             for source, entry in zip(now.sources, entries, strict=True)
         )
-        anchor = here.epoch, here.position, saved["tokens"]
+        anchor = anchor_at(here.epoch, here.position, saved["tokens"])
         change = now._replace(start=here, sources=sources, anchor=anchor, stage=last.stage if keeps_weights else 0)
         return with_change([*earlier, last] if last.sources[0].units else [], change)
 

@@ -31,6 +31,7 @@ class Anchor(NamedTuple):
     tokens: float
     cursors: tuple[int, ...]  # the units that each source has given in the whole run
     epoch_cursors: tuple[int, ...]  # the same at the epoch's start
+    offset: int = 0  # the place in the mixing rule's cycle from which the sources take turns
 
     @classmethod
     def at_start(cls, cursors: Sequence[int]) -> "Anchor":
@@ -46,6 +47,7 @@ class Phase:
     stop: int
     weights: tuple[int, ...]  # in the order of priority
     cursors: tuple[int, ...]  # at its start
+    offset: int  # the place in the mixing rule's cycle at its start
 
 
 class EpochPlan:
@@ -72,17 +74,17 @@ class EpochPlan:
         """Appends a phase that lasts until `end` tokens, and says whether it gets there."""
         recipe, cursors = self.recipe, self.cursors_at(self.stop)
         weights = integer_weights([shares[source] for source in recipe.priority])
-        count = None
+        count, offset = None, 0 if self.phases else self.anchor.offset
         if end is not None:
             mean = sum(share * tokens for share, tokens in zip(shares, self._means, strict=True)) / sum(shares)
             count = max(round(Fraction(end - self.tokens_at(self.stop)) / mean), int(not self.stop))
         reaches = True
         if recipe.budget is None or count is None:
             room = [max(0, self.anchor.epoch_cursors[s] + recipe.sizes[s] - cursors[s]) for s in recipe.priority]
-            most = most_positions(weights, room)
+            most = most_positions(weights, room, offset)
             count, reaches = (most, False) if count is None or most < count else (count, True)
         if count:
-            self.phases.append(Phase(stage, self.stop, self.stop + count, weights, cursors))
+            self.phases.append(Phase(stage, self.stop, self.stop + count, weights, cursors, offset))
             self.stop += count
         return reaches
 
@@ -90,7 +92,8 @@ class EpochPlan:
         phase = next((phase for phase in reversed(self.phases) if phase.start <= position), None)
         if phase is None:
             return self.anchor.cursors
-        taken = dict(zip(self.recipe.priority, counts_before(phase.weights, position - phase.start), strict=True))
+        counts = counts_from(phase.weights, phase.offset, position - phase.start)
+        taken = dict(zip(self.recipe.priority, counts, strict=True))
         return tuple(cursor + taken[source] for source, cursor in enumerate(phase.cursors))
 
     def tokens_at(self, position: int) -> float:
@@ -107,9 +110,10 @@ class EpochPlan:
         positions, rank = np.full(len(cursors), -1), self.recipe.priority.index(source)
         for phase in self.phases:
             taken = cursors - phase.cursors[source]
-            inside = (taken >= 0) & (taken < counts_before(phase.weights, phase.stop - phase.start)[rank])
+            inside = (taken >= 0) & (taken < counts_from(phase.weights, phase.offset, phase.stop - phase.start)[rank])
             if inside.any():
-                positions[inside] = phase.start + positions_of(phase.weights, rank, taken[inside])
+                in_cycle = taken[inside] + counts_before(phase.weights, phase.offset)[rank]
+                positions[inside] = phase.start - phase.offset + positions_of(phase.weights, rank, in_cycle)
         return positions
 
     def stage_at(self, position: int) -> int:
@@ -119,11 +123,11 @@ class EpochPlan:
 
     def sources(self, start: int, stop: int) -> Int64Array:
         """The source of each position. Each source's cursor counts on from `cursors_at(start)`."""
-        parts = [
-            sources_at(phase.weights, max(start, phase.start) - phase.start, min(stop, phase.stop) - phase.start)
-            for phase in self.phases
-            if phase.start < stop and start < phase.stop
-        ]
+        parts = []
+        for phase in self.phases:
+            if phase.start < stop and start < phase.stop:
+                shift = phase.offset - phase.start
+                parts.append(sources_at(phase.weights, max(start, phase.start) + shift, min(stop, phase.stop) + shift))
         return np.array(self.recipe.priority)[np.concatenate(parts)]
 
 
@@ -153,6 +157,12 @@ def counts_before(weights: Sequence[int], position: int) -> list[int]:
         counts.append(position - passed_on)
         position, rest = passed_on, rest - weight
     return counts
+
+
+def counts_from(weights: Sequence[int], start: int, count: int) -> list[int]:
+    """How many of `count` positions from `start` on each source takes."""
+    before, after = counts_before(weights, start), counts_before(weights, start + count)
+    return [last - first for first, last in zip(before, after, strict=True)]
 
 
 def sources_at(weights: Sequence[int], start: int, stop: int) -> Int64Array:
@@ -188,7 +198,7 @@ def positions_of(weights: Sequence[int], source: int, counts: Int64Array) -> Int
     return positions.astype(np.int64)
 
 
-def most_positions(weights: Sequence[int], room: Sequence[int]) -> int:
+def most_positions(weights: Sequence[int], room: Sequence[int], start: int = 0) -> int:
     """How far the mix can go before any source takes more than its room.
 
     >>> most_positions([2, 1, 1], [100, 2, 100])
@@ -197,6 +207,6 @@ def most_positions(weights: Sequence[int], room: Sequence[int]) -> int:
     low, high = 0, sum(room) + 1
     while high - low > 1:
         middle = (low + high) // 2
-        fits = all(count <= most for count, most in zip(counts_before(weights, middle), room, strict=True))
+        fits = all(count <= most for count, most in zip(counts_from(weights, start, middle), room, strict=True))
         low, high = (middle, high) if fits else (low, middle)
     return low

@@ -62,7 +62,7 @@ def last_change(state: Mapping[str, Any]) -> list[Any]:
         if "epoch_cursor" in entry
     ]
     size = state.get("global_batch_size", state.get("batches_per_step"))
-    anchor = change and [change["epoch"], change["position"], change["tokens"]]
+    anchor = change and [change["epoch"], change["position"], change["tokens"], 0]
     drop_last = state.get("drop_last", False if state["epoch"] else None)
     return [start, size, drop_last, state.get("mixture"), sources, anchor, 0]
 

@@ -42,7 +42,7 @@ def dry_run(config: Config, overwrite: bool = False, append: bool = False) -> di
     else:
         job, input_plan = prepare_run(config, None, overwrite)
         announce(job, input_plan)
-        plans, _ = survey_and_plan(job, input_plan, overwrite)
+        plans, _ = survey_and_plan(job, input_plan, overwrite, append)
     actions = Counter(_actions(input_plan.work, plans))
     passes = groupby(input_plan.work, lambda work: (work.source, work.reading.share, work.repeat > 0))
     *sizes, seconds = sum((_estimate(job, list(work)) for _, work in passes), np.zeros(len(_ESTIMATED) + 1)).tolist()

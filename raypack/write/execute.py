@@ -17,7 +17,7 @@ from raypack.core.chunk import ChunkSet, Key, Records, RowTable
 from raypack.core.field import Shape
 from raypack.core.findings import refuse_losses
 from raypack.core.wording import amount
-from raypack.errors import FindingError, OutputError
+from raypack.errors import FindingError, InputError, OutputError
 from raypack.job.dedup import Duplicates
 from raypack.job.messages import naming_skipped, nothing_to_write
 from raypack.job.prepare import InputPlan, Job
@@ -75,7 +75,7 @@ def execute(job: Job, input_plan: InputPlan, plans: list[Plan]) -> list[Results]
         _check_for_changed_inputs(runner, job, input_plan, results)
     try:
         check_account(job, input_plan.inputs, results)
-    except FindingError:
+    except InputError:
         mark_stopped(results)
         raise
     return results

@@ -15,7 +15,7 @@ from ray.data import Dataset
 from raypack.config import Config
 from raypack.core.chunk import RowTable
 from raypack.core.field import Shape
-from raypack.errors import FindingError, OutputError
+from raypack.errors import InputError, OutputError
 from raypack.job.announce import announce
 from raypack.job.prepare import InputPlan, Job
 from raypack.job.stages import Stage, split_after, stages_of
@@ -51,7 +51,7 @@ def write_ray_dataset(config: Config, records: Dataset, overwrite: bool) -> dict
         _make_chunks(job, records, results)
         inputs = _list_inputs(job, results)
         check_account(job, inputs, results)
-    except FindingError:
+    except InputError:
         mark_stopped(results)
         raise
     return commit(results, (sibling, unused) if unused else None)

@@ -120,6 +120,14 @@ def plan_append(output: Output, found: Found) -> Plan:
     return replace(_resume(output, found, overwrite=False), appends=True)
 
 
+def without_other_append(output: Output, found: Found) -> Found:
+    """Lets a first append replace an unfinished one, after which more files have arrived."""
+    staged = found.staged
+    if staged and not found.has_dataset and set(output.differences(staged.header, staged.inputs)) == {"inputs"}:
+        return replace(found, staged=replace(staged, chunks={}))
+    return found
+
+
 def plan_repair(output: Output, found: Found, damaged: dict[Shard, str], damaged_files: Collection[str]) -> Plan:
     """Writes the damaged shards of one commit among several, and the small files that need no input."""
     assert found.commit

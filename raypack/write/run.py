@@ -27,7 +27,7 @@ from raypack.write.append import GrowingDataset, new_files_error
 from raypack.write.commit import commit
 from raypack.write.execute import execute
 from raypack.write.output import VALIDATION_SUFFIX, asks_for_the_same_rows, folders_of, outputs_of
-from raypack.write.plan import Plan, make_plans
+from raypack.write.plan import Plan, make_plans, without_other_append
 from raypack.write.records import LABEL, as_input, is_ray_dataset, with_paths
 from raypack.write.survey import Found, earlier_tokenizers, survey, survey_unused_validation
 
@@ -82,7 +82,7 @@ def _run(config: Config, inputs: Inputs | None, overwrite: bool, append: bool) -
         return manifest
     announce(job, input_plan)
     with locked_folders(config):
-        plans, unused_validation = survey_and_plan(job, input_plan, overwrite)
+        plans, unused_validation = survey_and_plan(job, input_plan, overwrite, append)
         manifest = commit(execute(job, input_plan, plans), unused_validation)
     if not any(plan.commits for plan in plans):
         log.info("%s is complete, and its shards match their checksums.", plans[0].output.folder)
@@ -145,10 +145,14 @@ def prepare_run(config: Config, inputs: Inputs | None, overwrite: bool) -> tuple
     return prepare(config, inputs, hub_commits(earlier))
 
 
-def survey_and_plan(job: Job, input_plan: InputPlan, overwrite: bool) -> tuple[list[Plan], tuple[Folder, Found] | None]:
+def survey_and_plan(
+    job: Job, input_plan: InputPlan, overwrite: bool, append: bool
+) -> tuple[list[Plan], tuple[Folder, Found] | None]:
     """Gives a plan for each of the job's folders, and an earlier job's validation folder if that has to go."""
     outputs = outputs_of(job, input_plan)
     found = [survey(output, overwrite, partial(_find_faults, job.config)) for output in outputs]
+    if append:
+        found = list(map(without_other_append, outputs, found))
     sibling = outputs[0].folder.sibling(VALIDATION_SUFFIX)
     unused = None if job.config.output.validation else survey_unused_validation(sibling)
     return make_plans(outputs, found, unused, overwrite), (sibling, unused) if unused else None

@@ -19,12 +19,14 @@ def server(monkeypatch):
 @pytest.fixture
 def hub(server, monkeypatch, tmp_path):
     """The server as this process's hub, with an empty cache."""
-    from huggingface_hub import HfFileSystem, constants, hf_api
+    from huggingface_hub import HfFileSystem, constants, file_download, hf_api
 
     endpoint = f"http://{server.host}"
     monkeypatch.setenv("HF_TOKEN", "hf_made_up")
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    for module in constants, file_download:  # older releases copy the constant when they are imported
+        monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(hf_api.api, "endpoint", endpoint)

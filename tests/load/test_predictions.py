@@ -27,7 +27,7 @@ def results_of(folder):
     ("name", "data", "expected"),
     [
         ("a.txt", b"\n5\r\n1 1 1 1 1\n \n7 8\n\n", [None, 5, None, None, 7, None]),
-        ("a.txt.gz", gzip.compress(b"5\n\n7"), [5, None, 7]),
+        ("a.txt.gz", gzip.compress(b"5\n\n7", mtime=0), [5, None, 7]),
         (
             "a.jsonl",
             jsonl([{"text": [5]}, {"text": None}]) + b"{broken\n\n" + jsonl([{"text": [7]}]),

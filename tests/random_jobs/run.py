@@ -6,6 +6,7 @@ import yaml
 
 import raypack
 from tests.random_jobs.checks.dataset import check_account, check_datasets
+from tests.random_jobs.checks.examining import check_find
 from tests.random_jobs.checks.layout import check_layout
 from tests.random_jobs.checks.loading import check_loading
 from tests.random_jobs.checks.runs import HISTORIES
@@ -38,6 +39,8 @@ def _check_job(job):
     check_account(manifest, expected, datasets)
     for dataset in datasets:
         check_layout(dataset)
+    if datasets[0].rows:
+        check_find(datasets[0])
     return datasets[0] if datasets[0].rows else None
 
 

@@ -48,7 +48,7 @@ def assert_resumes(source, expected):
     loader = raypack.Loader(source, **expected["options"])
     loader.load_state_dict(expected["state"])
     for part in ("rest", "next_epoch"):
-        draws_anew = loader.epoch > 0 and _holds_tensors(source)
+        draws_anew = loader.epoch > 0 and _holds_tensors(source) and expected["state"]["format_version"] < 4
         steps = json.loads(json.dumps(global_steps([loader], expected["column"])))
         if draws_anew:  # those releases gave the stored draw in every epoch
             assert _without_draws(steps) == _without_draws(expected[part]) != []

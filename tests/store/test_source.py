@@ -101,6 +101,7 @@ def test_where_that_is_not_known_a_change_is_said_and_lasts(tmp_path, monkeypatc
     write_jsonl(tmp_path / "in.jsonl", [{"ids": [1, 2], "rare": None if n == 9 else 1} for n in range(300)])
     run(settings)
     monkeypatch.setattr(StoredDataset, "list_values", None)
+    caplog.set_level("INFO", "raypack")
     kinds = [type(batch["rare"]) for batch in raypack.Loader(tmp_path / "out", global_batch_size=4, evaluate=True)]
     assert [kind for kind, _ in groupby(kinds)] == [Tensor, list]
     assert caplog.text.count("Field rare has a missing value") == 1

@@ -1,4 +1,4 @@
-"""What the last release of format 3 stored, beyond what `test_versions_2_and_3.py` reads. Never write it again."""
+"""What the last release of format 3 stored, beyond what `test_versions_2_to_4.py` reads. Never write it again."""
 
 import json
 from pathlib import Path

@@ -140,6 +140,24 @@ def test_dedup_and_the_split_cover_earlier_commits():
     assert append(**settings)["commits"][-1]["shards"] == 0 and not list(problems(StoredDataset("out")))
 
 
+def test_a_first_append_that_failed_does_not_block_the_next_days(monkeypatch):
+    arrive("a.jsonl", range(10, 20))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(commit, "_prepare", lambda results: 1 / 0)
+        append()
+    arrive("b.jsonl", range(20, 25))
+    with pytest.raises(OutputError, match="another job"):
+        append(layout={"length": 16})
+    assert append()["counts"]["records_written"] == 15 and not list(problems("out"))
+
+
+def test_a_job_that_gave_no_rows_gives_way_to_the_mended_one():
+    arrive("a.jsonl", range(10, 20), score=1)
+    with pytest.raises(InputError, match="no rows"):
+        run(JOB | {"input": {"paths": "in", "where": [["score", ">", 1]]}})
+    assert run(JOB)["counts"]["records_written"] == 10
+
+
 def test_an_append_that_stopped_between_its_two_commits_is_finished_first(monkeypatch):
     settings, switch = {"output": {"path": "out", "validation": 0.4}}, commit._switch
     arrive("a.jsonl", range(10, 20))

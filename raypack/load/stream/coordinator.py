@@ -1,5 +1,6 @@
 """The actor that runs the raw stream once for all ranks. It handles references and counts, never tokens."""
 
+import logging
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -87,23 +88,30 @@ class Coordinator:
     A window follows from its request alone, so a restart loses only time and the references given out.
     """
 
-    def __init__(self, resolved: list[Any], seed: int, shuffle: bool, consumers: int) -> None:
-        """`resolved` holds one reference, to the job and its work items."""
-        job_and_work: tuple[Job, list[WorkItem]] = ray.get(resolved[0])
-        self._job, self._work = job_and_work
+    def __init__(self, seed: int, shuffle: bool, consumers: int) -> None:
+        logging.getLogger("ray.data").setLevel(logging.WARNING)  # or the trainer's log would show each Dataset's end
+        self._loaded = False
         self._seed, self._shuffle = seed, shuffle
         self._latest: list[int | None] = [None] * consumers  # the epoch that each last asked for
         self._waiting: dict[Request, tuple[Window, set[int]]] = {}
-        self._findings = StreamFindings(self._job.config.allow)
         self._streams: dict[Request, Iterator[Window]] = {}
 
-    def tokenizers(self) -> dict[str, Tokenizer]:
+    def _load(self, resolved: list[Any]) -> None:
+        """Fetches the job once. As an argument of the constructor, Ray would log an error for it."""
+        if not self._loaded:
+            job_and_work: tuple[Job, list[WorkItem]] = ray.get(resolved[0])
+            self._job, self._work = job_and_work
+            self._findings, self._loaded = StreamFindings(self._job.config.allow), True
+
+    def tokenizers(self, resolved: list[Any]) -> dict[str, Tokenizer]:
         """The tokenizer of each field that has one, by the field's name."""
+        self._load(resolved)
         job = self._job
         return {field.name: job.tokenizing.tokenizers[field.tokenizer] for field in job.shape.fields if field.tokenizer}
 
-    def window(self, request: Request, consumer: int) -> Window:
+    def window(self, resolved: list[Any], request: Request, consumer: int) -> Window:
         """Returns a window of rows. It is made for the first consumer to ask, and kept until all have asked."""
+        self._load(resolved)
         self._latest[consumer] = request.epoch
         if request not in self._waiting:
             stream = self._streams.pop(request, None) or self._windows(request)

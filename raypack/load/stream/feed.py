@@ -58,7 +58,7 @@ class OpenedStream(NamedTuple):
     """The description of an opened stream, which rank 0 sends to the other ranks."""
 
     coordinator: Any
-    resolved: Any  # the reference that keeps the job in Ray's object store, for a coordinator that restarts
+    resolved: list[Any]  # a reference to the job and its work items, which goes with each call of the coordinator
     shape: Shape
     vocab_size: int | None
     identity: str  # of the settings, the tokenizers and the input's sizes
@@ -120,9 +120,8 @@ class StreamFeed:
         if not total_cpus():
             ask_for_workers()
         actor = Coordinator.options(**small_task())  # type: ignore[attr-defined]
-        # Inside a list, the reference is passed as it is. Ray warns of a restartable actor with large arguments.
-        resolved = ray.put((job, plan.work))
-        coordinator = actor.remote([resolved], settings.seed, not settings.evaluate, consumers)
+        coordinator = actor.remote(settings.seed, not settings.evaluate, consumers)
+        resolved = [ray.put((job, plan.work))]  # inside a list, Ray passes the reference as it is
         vocab_size = max((tokenizer.vocab_size for tokenizer in tokenizers.values()), default=None)
         parts = fingerprint_parts(job, plan)
         repeats = {name: source.repeat for name, source in job.config.sources.items()}
@@ -151,7 +150,7 @@ class StreamFeed:
         return total
 
     def tokenizers(self) -> dict[str, Tokenizer]:
-        return ray.get(self._opened.coordinator.tokenizers.remote())
+        return ray.get(self._opened.coordinator.tokenizers.remote(self._opened.resolved))
 
     def start(self, epoch: int, cursor: Cursor | None, finished: bool = False) -> Cursor:
         """The rows of an epoch that was not run are not known, so `seen` and the run's steps count only what was."""
@@ -224,7 +223,8 @@ class StreamFeed:
         # Prefetching runs ahead of the cursor, so a loop that is left and entered again needs the windows before.
         if request not in self._recent:
             with plain_errors():
-                window = ray.get(self._opened.coordinator.window.remote(request, self._consumer))
+                opened = self._opened
+                window = ray.get(opened.coordinator.window.remote(opened.resolved, request, self._consumer))
             if self._watched:
                 plan, watch = self._watched
                 watch.check(list({file for chunk in window.chunks for file in plan.work[chunk.key[0]].files}))

@@ -22,7 +22,7 @@ from raypack.read.formats.tables import parse_table
 from raypack.read.inputs import RAY_DATASET
 from raypack.read.limits import MIB, PLACE_BITS, PLACE_MASK
 from raypack.runners.ray.envelope import wrap
-from raypack.runners.ray.internals import current_data_task
+from raypack.runners.ray.internals import current_data_task, without_progress_bars
 from raypack.runners.ray.runner import Options, map_chunks
 from raypack.runners.ray.tries import counted_try
 from raypack.select.mapping import imported, with_its_line
@@ -115,7 +115,7 @@ def _private_copy(records: Dataset) -> Dataset:
     """Copies the Dataset with separate settings, so that the user's stay as they are."""
     copy: Dataset = records.copy(records, _deep_copy=True)
     copy.context.raise_original_map_exception = True
-    copy.context.enable_progress_bars = copy.context.enable_operator_progress_bars = False
+    without_progress_bars(copy)
     return copy
 
 

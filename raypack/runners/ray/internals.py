@@ -26,6 +26,14 @@ def current_pass() -> int:
     return DataContext.get_current()._execution_idx
 
 
+def without_progress_bars(dataset: Any) -> None:
+    """Turns off a Dataset's progress bars, which would count chunks, and Ray's warning that they are off."""
+    from ray.util.debug import log_once
+
+    dataset.context.enable_progress_bars = dataset.context.enable_operator_progress_bars = False
+    log_once("ray_data_progress_manager_disabled")
+
+
 def block_references(dataset: Any) -> Iterator[Any]:
     """Runs a Ray Dataset, and gives its blocks without fetching them."""
     for bundle in dataset.iter_internal_ref_bundles():

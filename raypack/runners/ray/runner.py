@@ -23,7 +23,12 @@ from raypack.job.stages import Stage, Task, ToTensors, chunk_name
 from raypack.runners.local import in_process
 from raypack.runners.ray import resources
 from raypack.runners.ray.envelope import apply_stage, as_item, unwrap, wrap
-from raypack.runners.ray.internals import current_pass, limit_running_tasks, without_resource_budget
+from raypack.runners.ray.internals import (
+    current_pass,
+    limit_running_tasks,
+    without_progress_bars,
+    without_resource_budget,
+)
 from raypack.runners.ray.resources import Actors, gpus_beside_trainers, no_gpu
 from raypack.runners.ray.tries import journal
 from raypack.runners.ray.visibility import require_on_every_node
@@ -95,7 +100,7 @@ def _items(tasks: Sequence[Any]) -> Dataset:
     ds: Dataset = ray.data.from_items([as_item(task) for task in tasks], override_num_blocks=len(tasks))
     ds.context.target_max_block_size = 1  # a block is one chunk, and is sent on as soon as it exists
     ds.context.raise_original_map_exception = True
-    ds.context.enable_progress_bars = ds.context.enable_operator_progress_bars = False
+    without_progress_bars(ds)
     ds.context.print_on_execution_start = False
     return ds
 

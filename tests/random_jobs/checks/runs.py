@@ -1,10 +1,12 @@
 """Writes a job's dataset: into an empty folder, over another job's output, twice, or by an append."""
 
+import shutil
 from pathlib import Path
 
 import pyarrow.parquet as pq
 
 import raypack
+from raypack.examine.diff.compare import compare
 
 USUAL_COLUMNS = ["system", "labels", "response_mask", "attention_mask"]
 
@@ -21,10 +23,13 @@ def fresh(job, overwrite=False, append=False, **changes):
 
 
 def over_other_chunks(job):
-    """The example ids must not depend on the chunk size."""
+    """The example ids must not depend on the chunk size, and `diff` must find no other records."""
     before = _example_ids(job, fresh(job, chunk_mb=job.other_chunk_mb))
+    copy = shutil.copytree(job.output, job.output + "-before")
     manifest = fresh(job, overwrite=True)
     assert _example_ids(job, manifest) == before, f"chunk_mb={job.other_chunk_mb} gives other example ids"
+    differences = compare(copy, job.output, "local")
+    assert not differences.differs, differences.to_json()
     return manifest
 
 

@@ -32,7 +32,8 @@ def _draw_job(chance, task, tags, shared, folder, mixed):
     output |= chance.some(0.2, validation=[0.3, {"share": 0.3, **by_group}])
     settings = shared | {"output": output, "chunk_mb": chunk_mb} | chance.some(shuffle=[False], seed=[1, 2**40])
     settings |= chance.some(0.25, dedup=[True, True, by_group, {"by": [next(iter(task.fields))]}])
-    settings["allow"] = ["copies_differ", "uneven_split"]  # the drawn records have few words, and share values
+    # The drawn records have few words and share values, and a drawn list may happen to be as long as a text.
+    settings["allow"] = ["copies_differ", "uneven_split", "uncut_list"]
 
     needs_tags = settings.get("dedup") == by_group or isinstance(output.get("validation"), dict)
     sources, inputs = [], {}

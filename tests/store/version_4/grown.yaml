@@ -1,0 +1,5 @@
+input: {paths: days}
+tokenizer: {vocab: inputs/vocab.txt}
+layout: {length: 16}
+dedup: true
+output: {path: grown}
