@@ -45,6 +45,7 @@ def tiny_hub_models(monkeypatch):
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+@pytest.mark.long
 def test_a_guide_trains_and_evaluates(page, tmp_path, monkeypatch, cli, tiny_hub_models):
     monkeypatch.chdir(tmp_path)
     for folder in ("configs", "jobs"):

@@ -46,6 +46,7 @@ def repeated(size, times):
 
 
 @pytest.mark.parametrize("kind", ["plain", "dictionary", "nested", "late", "arrow", "one"])
+@pytest.mark.long
 def test_a_dictionary_with_a_huge_value(tmp_path, words, kind):
     column, path, kind_of_field = repeated(10**7, 20_000), tmp_path / "in.parquet", "text"
     if kind == "nested":
@@ -75,6 +76,7 @@ def test_a_dictionary_with_a_huge_value(tmp_path, words, kind):
         "{% set s = 'a' * 1000000 %}{% for a in range(99999) %}{{ s }}{% endfor %}",
     ],
 )
+@pytest.mark.long
 def test_a_chat_template_that_runs_on(tmp_path, words, template):
     (tmp_path / "chat.jinja").write_text(template + "{% for m in messages %}{{ m.content }} <eos>{% endfor %}")
     chat = [{"role": "user", "content": "b b"}, {"role": "assistant", "content": "a"}]

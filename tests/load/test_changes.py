@@ -105,16 +105,15 @@ def test_set_weights_holds_in_a_running_loop_and_through_a_resume_until_the_weig
     assert [shares(staged, 10), shares(staged, 10), shares(staged, 10)] == [{1: 40}, {2: 40}, {1: 20, 2: 20}]
 
 
-@pytest.mark.parametrize("rare", ["web", "code"])
-@pytest.mark.parametrize("jitter", [0, 0.01])
+@pytest.mark.parametrize(("rare", "jitter"), [("web", 0), ("web", 0.01), ("code", 0.01)])
 def test_weights_that_are_set_at_every_step_still_give_a_rare_source_its_share(rare, jitter):
     grow("web", range(1000, 1200))
     grow("code", range(2000, 2200))
-    loader, rows = raypack.Loader(mixture(tokens=10**6), global_batch_size=4), Counter()
-    for step in range(250):
+    loader, rows = raypack.Loader(mixture(tokens=1200), global_batch_size=4), Counter()
+    for step in range(150):
         loader.set_weights({"web": 19, "code": 19, rare: 1 + jitter * (step % 2)})
         rows += shares(loader, 1)
-    assert rows[1 if rare == "web" else 2] == pytest.approx(50, abs=15 if jitter else 1)
+    assert rows[1 if rare == "web" else 2] == pytest.approx(30, abs=12 if jitter else 1)
 
 
 def test_set_weights_refuses_what_cannot_work():

@@ -118,6 +118,7 @@ class TestActors:
 
 
 @pytest.mark.parametrize("written", [False, True])
+@pytest.mark.long
 def test_each_pass_draws_new_dropout_and_a_written_datasets_rows_have_ids(tmp_path, written):
     settings = ids_job(tmp_path, EXAMPLES) | {"transform": {"dropout": 0.5, "dropout_token": 0, "device": "cpu"}}
     rows = run(settings)["counts"]["rows"]

@@ -203,6 +203,7 @@ def test_a_token_takes_little_more_than_its_bits(vocabulary, most):
 
 
 @pytest.mark.parametrize("held", [True, False])
+@pytest.mark.long
 def test_no_flipped_bit_or_cut_gives_other_rows(tmp_path, monkeypatch, held):
     monkeypatch.setattr(take, "HELD_BYTES", take.HELD_BYTES * held)
     table, shape = random_rows(2, 5, 20, rows=4)

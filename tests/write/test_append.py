@@ -148,7 +148,7 @@ def test_a_first_append_that_failed_does_not_block_the_next_days(monkeypatch):
     arrive("b.jsonl", range(20, 25))
     with pytest.raises(OutputError, match="another job"):
         append(layout={"length": 16})
-    assert append()["counts"]["records_written"] == 15 and not list(problems("out"))
+    assert append()["counts"]["records_written"] == 15 and not list(problems(StoredDataset("out")))
 
 
 def test_a_job_that_gave_no_rows_gives_way_to_the_mended_one():

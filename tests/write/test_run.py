@@ -104,6 +104,7 @@ def test_tensors_are_stored_as_the_design_shows(tmp_path):
     assert not list(problems(StoredDataset(tmp_path / "out")))
 
 
+@pytest.mark.long
 def test_dropout_does_not_depend_on_actors_devices_or_chunks(tmp_path, cluster):
     draws = []
     for name, transform, chunk_mb in [("a", {"device": "cpu", "actors": 2}, 0.002), ("b", {"device": "auto"}, 1)]:
