@@ -1,3 +1,4 @@
+import pytest
 import ray
 
 from raypack.compat.t2t import pack_dataset
