@@ -2,7 +2,12 @@
 
     python benchmarks/packing.py DATA
 
-DATA holds length_histograms.json, gsm8k.train.jsonl.gz and multi30k.train.{en,de}.gz; see docs/performance.md.
+DATA is a folder with these files:
+
+- length_histograms.json, from the packed BERT code in github.com/graphcore/tutorials. It has `wikipedia_512` and
+  `squad_384`, each with `max_length` and `counts`, where `counts[i]` sequences have the length `i + 1`.
+- gsm8k.train.jsonl.gz, the training set of github.com/openai/grade-school-math.
+- multi30k.train.en.gz and multi30k.train.de.gz, the training pairs of github.com/multi30k/dataset.
 """
 
 import argparse
@@ -58,7 +63,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     data = parser.parse_args().data
 
-    print("| Case | RowTable | Lower bound | Best fit | First fit | CPU seconds |\n|---|---|---|---|---|---|")
+    print("| Case | Rows | Lower bound | Best fit | First fit | CPU seconds |\n|---|---|---|---|---|---|")
     histograms = json.loads((data / "length_histograms.json").read_text())
     for name, key in (("Wikipedia, 512", "wikipedia_512"), ("SQuAD, 384", "squad_384")):
         counts = histograms[key]["counts"]
