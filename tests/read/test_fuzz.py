@@ -7,7 +7,7 @@ import json
 from unittest import mock
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from raypack.errors import InputError
@@ -32,6 +32,7 @@ def text_of(*parts, most=40):
     st.booleans(),
 )
 def test_lines(write, content, chunk_mb, block, bom):
+    assume("\n" in content or "\r" not in content.strip(" \r"))  # lines that end in CR alone are refused
     lines = [(number, line.removesuffix("\r")) for number, line in enumerate(content.split("\n"), 1)]
     expected = [(f"line {number}", line) for number, line in lines if line.strip(" \r")]
     data = ("\ufeff" * bom + content).encode()

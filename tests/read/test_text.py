@@ -16,6 +16,18 @@ def test_only_a_newline_ends_a_line(write, chunk_mb):
     }
 
 
+@pytest.mark.parametrize("lines", [3, 100_000])
+def test_lines_that_end_in_cr_alone_are_refused(write, lines, chunk_mb):
+    content = "One line.\r\r" * lines
+    path = write("a.txt", content)
+    for settings in ({}, {"format": "lines"}, {"separator": "blank_line"}, {"on_bad_record": "skip"}):
+        with pytest.raises(InputError, match=r"a\.txt: lines end in CR alone"):
+            read_all(path, chunk_mb=chunk_mb, **settings)
+    with pytest.raises(InputError, match="CR alone"):
+        read_all(None, PAIR, aligned={"en": path, "de": write("a.de", content)}, chunk_mb=chunk_mb)
+    assert read_all(path, format="documents").text == [content]
+
+
 def test_aligned_files_keep_blank_lines_and_stay_in_step(write, chunk_mb):
     en = ["" if number % 7 == 0 else "word " * (number % 30) + "." for number in range(200)]
     de = [str(number) for number in range(200)]

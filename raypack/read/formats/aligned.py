@@ -6,7 +6,7 @@ from itertools import chain
 
 from raypack.errors import InputError
 from raypack.read.formats.base import ReadRequest
-from raypack.read.formats.encoding import open_text
+from raypack.read.formats.encoding import open_lines
 from raypack.read.formats.plain_text import PlainTextFormat, line_column
 from raypack.read.formats.slices import TextBlock, scan_all_lines, slices
 from raypack.read.formats.text_base import BY_LINE, TextContent, TextFragment, text_fragment
@@ -32,7 +32,7 @@ def _aligned_slices(
     """Slices of the same lines from each file, and the share of the first file that is then read."""
     with ExitStack() as stack:
         readers = [first, *(stack.enter_context(FileReader(file)) for file in file_set[1:])]
-        texts = [open_text(reader, encoding) for reader in readers]
+        texts = [open_lines(reader, encoding) for reader in readers]
         streams = [slices(text.blocks, scan_all_lines, max(step // len(file_set), 1)) for text in texts]
         current = [next(stream, None) for stream in streams]
         done = 0

@@ -82,6 +82,14 @@ def open_text(reader: FileReader, encoding: str) -> Utf8Stream:
         ) from None
 
 
+def open_lines(reader: FileReader, encoding: str) -> Utf8Stream:
+    """Opens plain text whose lines matter. It refuses lines that end in CR alone, which would be read as one."""
+    stream = open_text(reader, encoding)
+    if b"\n" not in stream.head and re.search(rb"\r\S", stream.head.lstrip()):
+        raise InputError(f"{reader.file.name}: lines end in CR alone. Save the file with LF or CRLF.")
+    return stream
+
+
 def _transcoded(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
     decoder = codecs.getincrementaldecoder(encoding)("raypack.invalid")
     for block in blocks:

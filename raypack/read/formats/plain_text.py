@@ -13,7 +13,7 @@ from raypack.core.chunk import Wanted
 from raypack.errors import RaypackError
 from raypack.read.formats.base import ReadRequest
 from raypack.read.formats.columns import Parsed, missing_column, strings
-from raypack.read.formats.encoding import open_text
+from raypack.read.formats.encoding import open_lines, open_text
 from raypack.read.formats.slices import RecordBounds, TextBlock, scan_of, slices
 from raypack.read.formats.text_base import BY_LINE, LineBasedFormat, TextFormat, TextFragment, numbered
 from raypack.read.formats.text_records import as_strings, unreadable
@@ -73,6 +73,7 @@ class LinesFormat(PlainTextFormat, LineBasedFormat):
     """Each line that is not blank is a record."""
 
     column = staticmethod(line_column)
+    open = staticmethod(open_lines)
 
     def variant(self, source: SourceConfig) -> str | None:
         return None if source.separator is None else "separated"
@@ -93,7 +94,8 @@ class SeparatedFormat(PlainTextFormat):
     """The stretches between the lines that `input.separator` names are records."""
 
     def fragments(self, reader: FileReader, request: ReadRequest) -> Iterator[TextFragment]:
-        stream, scanner = open_text(reader, request.source.encoding), SeparatedScanner(request.source.separator or "")
+        stream = open_lines(reader, request.source.encoding)
+        scanner = SeparatedScanner(request.source.separator or "")
         return numbered(slices(stream.blocks, scanner, request.step, by_line=False), stream, BY_LINE)
 
 

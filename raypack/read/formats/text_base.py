@@ -83,6 +83,7 @@ class LineBasedFormat(TextFormat):
     """A format with a record on each line, so that a plain UTF-8 file can be cut at any byte."""
 
     cuttable = True
+    open = staticmethod(open_text)
 
     def has_a_record_a_line(self, head: bytes) -> bool:
         """Whether a file that starts so is laid out in lines. If not, `other_layout` reads it."""
@@ -93,11 +94,11 @@ class LineBasedFormat(TextFormat):
 
     def cut_points(self, reader: FileReader, source: InputSource) -> bool:
         reader.wanted_end = 0
-        stream = open_text(reader, source.encoding)
+        stream = self.open(reader, source.encoding)
         return stream.offset is not None and self.has_a_record_a_line(stream.head)
 
     def line_count(self, reader: FileReader, source: InputSource) -> int | None:
-        stream, count, last = open_text(reader, source.encoding), 0, b"\n"
+        stream, count, last = self.open(reader, source.encoding), 0, b"\n"
         if not self.has_a_record_a_line(stream.head):
             return None
         for block in filter(None, stream.blocks):
@@ -109,7 +110,7 @@ class LineBasedFormat(TextFormat):
             for text, places in ranges.range_slices(reader, request.part.start, request.part.stop):
                 yield text_fragment(places, TextContent((text,)), None)
             return
-        stream = open_text(reader, request.source.encoding)
+        stream = self.open(reader, request.source.encoding)
         if not self.has_a_record_a_line(stream.head):
             yield from self.other_layout(stream, request.step)
         elif stream.offset is None:
