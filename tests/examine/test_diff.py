@@ -50,6 +50,7 @@ def test_an_inserted_line_changes_no_later_one_and_an_edit_is_marked(diff, cli):
     assert result["samples"]["removed"][0][0]["place"] == "line 21"
     out = cli("diff", "a", "b", "--html", "page.html")[1]
     assert "{+⟦ <b>added</b>\\x1b⟧+}" in out and "<b>added" not in Path("page.html").read_text()
+    assert out.splitlines()[-1].startswith("Trained tokens are")
     assert "&lt;b&gt;added" in Path("page.html").read_text()
 
 

@@ -33,7 +33,7 @@ def show_comparison(comparison: DatasetDiff) -> None:
                     for name, spans in version.fields.items():
                         say(f"     {name}: ", *(_marked(span, side) for span in spans))
     if comparison.differs:
-        say("\nTrained tokens are ⟦between these marks⟧. What differs is [-only in A-] or {+only in B+}.")
+        say(Text("\nTrained tokens are ⟦between these marks⟧. What differs is [-only in A-] or {+only in B+}."))
 
 
 def _marked(span: Span, side: int) -> Text:
