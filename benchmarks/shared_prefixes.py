@@ -2,14 +2,13 @@
 
 python benchmarks/shared_prefixes.py
 
-The model is a Llama with random weights, in float32 under sdpa. Each time is the median of three passes after a first.
+The model is a Llama with random weights, in float32 under sdpa. Each time is the median of seven passes after a first.
 """
 
 import resource
-import statistics
 import subprocess
 import sys
-import time
+import timeit
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -47,13 +46,10 @@ def trace(turns: int) -> list[dict[str, Any]]:
     return examples
 
 
-def seconds(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(4):
-        started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[1:])
+def seconds(*works: Callable[[], object]) -> list[float]:
+    """Times the functions in turns, so that a change in the machine's speed falls on all of them."""
+    times = [[timeit.timeit(work, number=1) for work in works] for _ in range(8)]
+    return np.median(times[1:], axis=0).tolist()
 
 
 def train(model: Any, batches: list[Any]) -> None:
@@ -67,9 +63,9 @@ def one_rollout(logits: str) -> None:
     train(model, raypack.pack(group(tokens(4), 1, 4)))
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if logits == "all":
-        taken = seconds(lambda: model(**raypack.model_inputs(batch, model=model)).loss.backward())
+        (taken,) = seconds(lambda: model(**raypack.model_inputs(batch, model=model)).loss.backward())
     else:
-        taken = seconds(lambda: raypack.step_loss(model, batch).backward())
+        (taken,) = seconds(lambda: raypack.step_loss(model, batch).backward())
     grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**20
     print(f"One rollout, with logits for {logits} tokens: {taken:.2f} s, and {grown:.2f} GiB more at the peak")
 
@@ -87,13 +83,13 @@ def main() -> None:
             sum(batch["input_ids"].numel() for batch in apart),
             sum(batch["tree_ends"].numel() for batch in shared),
         )
-        times = [seconds(partial(train, model, batches)) for batches in (apart, shared)]
+        times = seconds(partial(train, model, apart), partial(train, model, shared))
         print(
             f"{title}: {computed[0]:,} and {computed[1]:,} tokens, "
             f"{times[0]:.2f} and {times[1]:.2f} s, {times[0] / times[1]:.1f}x"
         )
     rollouts = [example for _ in range(256) for example in group(tokens(1024), 8, 128)]
-    times = [seconds(partial(raypack.pack, rollouts, 8192, 0, 8, share_prefixes=share)) for share in (False, True)]
+    times = seconds(*(partial(raypack.pack, rollouts, 8192, 0, 8, share_prefixes=share) for share in (False, True)))
     print(
         f"Packing 2,048 rollouts for one rank of 8: "
         f"{1e3 * times[0]:.0f} and {1e3 * times[1]:.0f} ms, {times[1] / times[0]:.1f}x",
