@@ -63,6 +63,18 @@ class Change(NamedTuple):
     def has_set_weights(self) -> bool:
         return self.sources[0].weight is not None
 
+    def weights_in_force(self, epoch: int, stage: int) -> Mapping[str, float] | None:
+        """The mixture's weights in a stage of an epoch, or None where its sources count by their sizes."""
+        assert self.mixture
+        stages = [self.mixture, *self.mixture["stages"]]
+        if (
+            self.anchor
+            and self.has_set_weights
+            and (len(stages) == 1 or (self.anchor[0], self.stage) == (epoch, stage))
+        ):
+            return {source.name: source.weight or 0 for source in self.sources}
+        return stages[stage]["weights"]
+
     def written_weights(self) -> Any:
         """What `set_weights` overrides, in a form that a source's new name does not change."""
         mixture, identities = self.mixture or {}, {source.name: source.identity for source in self.sources}
@@ -182,6 +194,13 @@ def anchor_at(epoch: int, position: int, tokens: float) -> tuple[int, int, float
     turn of a rare source.
     """
     return epoch, position, tokens, randomness.key("mix", epoch, position) % RESOLUTION if position else 0
+
+
+def normalized(weights: Mapping[str, float]) -> dict[str, Fraction]:
+    """Each weight's exact share of their sum."""
+    exact = {name: Fraction(str(weight)) for name, weight in weights.items()}
+    total = sum(exact.values())
+    return {name: weight / total for name, weight in exact.items()}
 
 
 def with_change(changes: Sequence[Change], change: Change) -> tuple[Change, ...]:

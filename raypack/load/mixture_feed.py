@@ -15,7 +15,16 @@ from raypack.core.ragged import Int64Array
 from raypack.core.units import COST, EXAMPLES, TOKENS, groups_of
 from raypack.errors import ConfigError, DatasetError
 from raypack.load.blocks import block_steps, counted, tally
-from raypack.load.changes import Change, Course, PlannedEpoch, RunPosition, SourceAtChange, anchor_at, with_change
+from raypack.load.changes import (
+    Change,
+    Course,
+    PlannedEpoch,
+    RunPosition,
+    SourceAtChange,
+    anchor_at,
+    normalized,
+    with_change,
+)
 from raypack.load.feed import WRITTEN, Block, Cursor, Settings, position_of, require_same, seen_entries
 from raypack.load.prefetch import prefetched
 from raypack.load.recipe import check_passes, first_change, whole_epoch
@@ -114,9 +123,9 @@ class MixtureFeed:
         given = {name: float(weight) if hasattr(weight, "__float__") else weight for name, weight in weights.items()}
         checked = Mixture(sources=mixture.sources, weights=given).weights or {}
         history, epoch, position = cursor.place
-        plan, last = epoch.plan, history.changes[-1]
-        is_in_force = last.anchor and (last.anchor[0], last.stage) == (cursor.epoch, plan.stage_at(position))
-        if is_in_force and {source.name: source.weight for source in last.sources} == checked:
+        plan = epoch.plan
+        in_force = history.changes[-1].weights_in_force(cursor.epoch, plan.stage_at(position))
+        if in_force and normalized(in_force) == normalized(checked):
             return cursor
         stands = zip(self._first.sources, plan.cursors_at(position), plan.anchor.epoch_cursors, strict=True)
         change = self._first._replace(

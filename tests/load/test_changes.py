@@ -116,6 +116,21 @@ def test_weights_that_are_set_at_every_step_still_give_a_rare_source_its_share(r
     assert rows[1 if rare == "web" else 2] == pytest.approx(30, abs=12 if jitter else 1)
 
 
+@pytest.mark.parametrize("first", [{"web": 1, "code": 1}, {"web": 5, "code": 2}])
+def test_setting_the_shares_that_are_in_force_changes_no_row_in_any_epoch(first):
+    grow("web", range(1000, 1020))
+    grow("code", range(2000, 2020))
+    plain, steered = (raypack.Loader(mixture(tokens=50), global_batch_size=3) for _ in range(2))
+    for loader in (plain, steered):
+        loader.set_weights(first)
+    for _ in range(3):
+        rows = []
+        for batch in steered:
+            rows.append(numbers(batch))
+            steered.set_weights({name: weight * len(rows) for name, weight in first.items()})
+        assert rows == [numbers(batch) for batch in plain]
+
+
 def test_set_weights_refuses_what_cannot_work():
     grow("web", range(1000, 1020))
     grow("code", range(2000, 2020))

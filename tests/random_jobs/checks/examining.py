@@ -15,7 +15,10 @@ def check_find(dataset):
         return
     texts = {}
     for segment in sorted((part for row in dataset.rows for part in row.segments), key=lambda part: part.offset):
-        spelled = "".join(TOKENS[token.id] for token in segment.tokens[field.name])
+        tokens = segment.tokens[field.name]
+        if field.objective:  # each piece has markers, which do not part its words from those of the next
+            tokens = tokens[len(field.start) : len(tokens) - len(field.end)]
+        spelled = "".join(TOKENS[token.id] for token in tokens)
         texts[segment.id] = texts.get(segment.id, "") + _plain(spelled)
     chance = random.Random(len(texts))
     sought = list({" ".join(chance.choices(WORDS, k=count)).upper(): None for count in (1, 2, 2, 2, 3)})
