@@ -69,9 +69,8 @@ class BatchChecker:
         counts["num_examples"] = sum(map(any, zip(*trained, strict=True)))
         if fields[-1].role == "encoder" and not fields[-1].objective:  # the labels are the examples' own
             counts["num_examples"] = sum(map(len, rows))
-            if fields[-1].setting("mode") == "pad" and any(
-                "classes" in keys for keys in self.settings["fields"].values()
-            ):
+            has_one_label = sum("classes" in keys for keys in self.settings["fields"].values()) == 1
+            if fields[-1].setting("mode") == "pad" and has_one_label:
                 counts["num_trained_tokens"] = len(rows)
         return counts
 
