@@ -79,11 +79,18 @@ def test_a_bad_row_keeps_its_neighbours(row, reason, write, chunk_mb):
         ("id,kind\n1,image\n2,text\n3,sound\n", "Its columns are: 'id', 'kind'"),
         ("text,text\na,b\n", "2 columns are called 'text'"),
         ("text,id\ra,1\r", "CR alone"),
+        ("text,id\ra,1\n", "CR alone"),
     ],
 )
 def test_a_header_that_does_not_fit_is_refused(content, message, write):
     with pytest.raises(InputError, match=message):
         read_all(write("a.csv", content), on_bad_record="skip")
+
+
+@pytest.mark.parametrize(("content", "columns"), [("a\rb\r", ["text"]), ("a,1\rb,2\r", ["text", "id"])])
+def test_lines_that_end_in_cr_alone_are_refused_without_a_header_too(content, columns, write):
+    with pytest.raises(InputError, match="CR alone"):
+        read_all(write("a.csv", content), columns=columns, on_bad_record="skip")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import json
 from unittest import mock
 
 import pytest
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from raypack.errors import InputError
@@ -32,12 +32,17 @@ def text_of(*parts, most=40):
     st.booleans(),
 )
 def test_lines(write, content, chunk_mb, block, bom):
-    assume("\n" in content or "\r" not in content.strip(" \r"))  # lines that end in CR alone are refused
     lines = [(number, line.removesuffix("\r")) for number, line in enumerate(content.split("\n"), 1)]
     expected = [(f"line {number}", line) for number, line in lines if line.strip(" \r")]
     data = ("\ufeff" * bom + content).encode()
+    later_lines = content.lstrip(" \r").split("\r")[1:]
+    ends_lines_with_cr = "\n" not in content and any(line[:1].strip(" ") for line in later_lines)
     with mock.patch.object(ranges, "BLOCK", block):
         for path in (write("a.txt", data), write("a.txt.gz", gzip.compress(data))):
+            if ends_lines_with_cr:
+                with pytest.raises(InputError, match="CR alone"):
+                    read_all(path, chunk_mb=chunk_mb)
+                continue
             result = read_all(path, chunk_mb=chunk_mb)
             assert [(place.place, text) for place, text in zip(result.places, result.text, strict=True)] == expected
             assert result.ids == read_all(path).ids == sorted(set(result.ids))

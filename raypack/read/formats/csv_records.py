@@ -19,7 +19,7 @@ from raypack.errors import InputError
 from raypack.read import limits
 from raypack.read.formats.base import ReadRequest
 from raypack.read.formats.columns import Parsed, missing_column, strings
-from raypack.read.formats.encoding import open_text
+from raypack.read.formats.encoding import open_lines
 from raypack.read.formats.slices import RecordBounds, TextBlock, scan_lines, scan_of, slices
 from raypack.read.formats.text_base import BY_LINE, TextFormat, TextFragment, numbered
 from raypack.read.formats.text_records import unreadable
@@ -40,7 +40,7 @@ class CsvFormat(TextFormat):
     tabs_expected = False
 
     def fragments(self, reader: FileReader, request: ReadRequest) -> Iterator[TextFragment]:
-        stream = open_text(reader, request.source.encoding)
+        stream = open_lines(reader, request.source.encoding)
         dialect = find_dialect(reader.file.name, stream.head, self.tabs_expected, request.source)
         rows = _below_header(slices(stream.blocks, dialect.scan, request.step), dialect.header_line)
         return numbered(rows, stream, BY_LINE, dialect)
@@ -194,7 +194,7 @@ def find_dialect(where: str, head: bytes, tabs: bool, source: InputSource) -> Di
     if best is None:
         return Dialect(b",", bare_quotes=False)
     dialect, rows = replace(best[1], lookalike_line=lookalike_line), best[2]
-    if b"\r" in rows[0].rstrip() and b"\n" not in rows[0]:
+    if b"\r" in rows[0].rstrip() and b"\n" not in rows[0]:  # open_lines passes a file that also has an LF somewhere
         raise InputError(f"{where}, line {dialect.header_line}: lines end in CR alone. Save the file with LF or CRLF.")
     quotes_all = rows[0].lstrip().startswith(b'"')
     if len(dialect.header) <= 1:

@@ -83,7 +83,7 @@ def open_text(reader: FileReader, encoding: str) -> Utf8Stream:
 
 
 def open_lines(reader: FileReader, encoding: str) -> Utf8Stream:
-    """Opens plain text whose lines matter. It refuses lines that end in CR alone, which would be read as one."""
+    """Opens a text file as `open_text` does, but refuses one whose lines end in CR alone and would be read as one."""
     stream = open_text(reader, encoding)
     if b"\n" not in stream.head and re.search(rb"\r\S", stream.head.lstrip()):
         raise InputError(f"{reader.file.name}: lines end in CR alone. Save the file with LF or CRLF.")
