@@ -67,11 +67,8 @@ class Change(NamedTuple):
         """The mixture's weights in a stage of an epoch, or None where its sources count by their sizes."""
         assert self.mixture
         stages = [self.mixture, *self.mixture["stages"]]
-        if (
-            self.anchor
-            and self.has_set_weights
-            and (len(stages) == 1 or (self.anchor[0], self.stage) == (epoch, stage))
-        ):
+        is_same_stage = self.anchor and (self.anchor[0], self.stage) == (epoch, stage)
+        if self.has_set_weights and (is_same_stage or len(stages) == 1):  # set weights hold until the next stage
             return {source.name: source.weight or 0 for source in self.sources}
         return stages[stage]["weights"]
 
@@ -194,13 +191,6 @@ def anchor_at(epoch: int, position: int, tokens: float) -> tuple[int, int, float
     turn of a rare source.
     """
     return epoch, position, tokens, randomness.key("mix", epoch, position) % RESOLUTION if position else 0
-
-
-def normalized(weights: Mapping[str, float]) -> dict[str, Fraction]:
-    """Each weight's exact share of their sum."""
-    exact = {name: Fraction(str(weight)) for name, weight in weights.items()}
-    total = sum(exact.values())
-    return {name: weight / total for name, weight in exact.items()}
 
 
 def with_change(changes: Sequence[Change], change: Change) -> tuple[Change, ...]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,16 +16,7 @@ from raypack.core.ragged import Int64Array
 from raypack.core.units import COST, EXAMPLES, TOKENS, groups_of
 from raypack.errors import ConfigError, DatasetError
 from raypack.load.blocks import block_steps, counted, tally
-from raypack.load.changes import (
-    Change,
-    Course,
-    PlannedEpoch,
-    RunPosition,
-    SourceAtChange,
-    anchor_at,
-    normalized,
-    with_change,
-)
+from raypack.load.changes import Change, Course, PlannedEpoch, RunPosition, SourceAtChange, anchor_at, with_change
 from raypack.load.feed import WRITTEN, Block, Cursor, Settings, position_of, require_same, seen_entries
 from raypack.load.prefetch import prefetched
 from raypack.load.recipe import check_passes, first_change, whole_epoch
@@ -125,7 +117,7 @@ class MixtureFeed:
         history, epoch, position = cursor.place
         plan = epoch.plan
         in_force = history.changes[-1].weights_in_force(cursor.epoch, plan.stage_at(position))
-        if in_force and normalized(in_force) == normalized(checked):
+        if in_force and _normalized(in_force) == _normalized(checked):
             return cursor
         stands = zip(self._first.sources, plan.cursors_at(position), plan.anchor.epoch_cursors, strict=True)
         change = self._first._replace(
@@ -326,6 +318,13 @@ class MixtureFeed:
         keys = [key for key in after if before and before.get(key) != after[key]]
         changes += [f"{key} from {_shown(before.get(key))} to {_shown(after[key])}" for key in keys]
         return changes or ["the mixture's shares"]
+
+
+def _normalized(weights: Mapping[str, float]) -> dict[str, Fraction]:
+    """Scales the weights to a sum of 1, as exact fractions."""
+    exact = {name: Fraction(str(weight)) for name, weight in weights.items()}
+    total = sum(exact.values())
+    return {name: weight / total for name, weight in exact.items()}
 
 
 def order_of(source: Source, settings: Settings, growths: Sequence[Growth]) -> GrowingOrder:
