@@ -10,8 +10,6 @@ import logging
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -20,6 +18,7 @@ from unittest import mock
 
 import torch
 from processes import measure, tokenizer_folder
+from timing import medians_in_turns, seconds
 
 import raypack
 from raypack.load.stats import LoaderStats
@@ -27,23 +26,9 @@ from raypack.load.stats import LoaderStats
 DAYS, DOCUMENTS_A_DAY, CHANGES, RUNS = 365, 68, 1000, 9
 
 
-def seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
-
-
 def epoch(folder: Path) -> None:
     for _ in raypack.Loader(folder, global_batch_size=8, device="cpu"):
         pass
-
-
-def in_turns(works: Iterable[Callable[[], object]]) -> list[float]:
-    works = list(works)
-    return [
-        statistics.median(times)
-        for times in zip(*([seconds(work) for work in works] for _ in range(RUNS)), strict=True)
-    ]
 
 
 def appends(corpus: Path, scratch: Path, job: dict[str, Any]) -> None:
@@ -62,7 +47,9 @@ def appends(corpus: Path, scratch: Path, job: dict[str, Any]) -> None:
     print(f"The second append: {times[0]:.2f} s. The {DAYS}th: {times[1]:.2f} s, {times[1] / times[0]:.2f}x")
     raypack.run(raypack.Config(**job, input=scratch / "days", output={"path": scratch / "whole"}))
     raypack.run(raypack.Config(**job, input=scratch / "days", chunk_mb=0.3, output={"path": scratch / "small"}))
-    grown, whole, small = in_turns(partial(epoch, scratch / name) for name in ("grown", "whole", "small"))
+    grown, whole, small = medians_in_turns(
+        [partial(epoch, scratch / name) for name in ("grown", "whole", "small")], RUNS
+    )
     print(f"An epoch: {grown:.2f} s; of one commit: {whole:.2f} s; of one with shards as small: {small:.2f} s")
 
     def without_stats() -> None:

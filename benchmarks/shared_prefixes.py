@@ -8,19 +8,19 @@ The model is a Llama with random weights, in float32 under sdpa. Each time is th
 import resource
 import subprocess
 import sys
-import timeit
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import transformers
+from timing import medians_in_turns
 
 import raypack
 
 SIZES = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 4}
 VOCABULARY, LARGE_VOCABULARY = 4096, 152_000
 RANDOM = np.random.default_rng(0)
+medians = partial(medians_in_turns, runs=7, warm_ups=1)
 
 
 def llama(vocabulary: int) -> Any:
@@ -46,12 +46,6 @@ def trace(turns: int) -> list[dict[str, Any]]:
     return examples
 
 
-def seconds(*works: Callable[[], object]) -> list[float]:
-    """Times the functions in turns, so that a change in the machine's speed falls on all of them."""
-    times = [[timeit.timeit(work, number=1) for work in works] for _ in range(8)]
-    return np.median(times[1:], axis=0).tolist()
-
-
 def train(model: Any, batches: list[Any]) -> None:
     for batch in batches:
         raypack.log_probabilities(model, batch).sum().backward()
@@ -63,9 +57,9 @@ def one_rollout(logits: str) -> None:
     train(model, raypack.pack(group(tokens(4), 1, 4)))
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if logits == "all":
-        (taken,) = seconds(lambda: model(**raypack.model_inputs(batch, model=model)).loss.backward())
+        (taken,) = medians([lambda: model(**raypack.model_inputs(batch, model=model)).loss.backward()])
     else:
-        (taken,) = seconds(lambda: raypack.step_loss(model, batch).backward())
+        (taken,) = medians([lambda: raypack.step_loss(model, batch).backward()])
     grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**20
     print(f"One rollout, with logits for {logits} tokens: {taken:.2f} s, and {grown:.2f} GiB more at the peak")
 
@@ -83,13 +77,13 @@ def main() -> None:
             sum(batch["input_ids"].numel() for batch in apart),
             sum(batch["tree_ends"].numel() for batch in shared),
         )
-        times = seconds(partial(train, model, apart), partial(train, model, shared))
+        times = medians(partial(train, model, batches) for batches in (apart, shared))
         print(
             f"{title}: {computed[0]:,} and {computed[1]:,} tokens, "
             f"{times[0]:.2f} and {times[1]:.2f} s, {times[0] / times[1]:.1f}x"
         )
     rollouts = [example for _ in range(256) for example in group(tokens(1024), 8, 128)]
-    times = seconds(*(partial(raypack.pack, rollouts, 8192, 0, 8, share_prefixes=share) for share in (False, True)))
+    times = medians(partial(raypack.pack, rollouts, 8192, 0, 8, share_prefixes=share) for share in (False, True))
     print(
         f"Packing 2,048 rollouts for one rank of 8: "
         f"{1e3 * times[0]:.0f} and {1e3 * times[1]:.0f} ms, {times[1] / times[0]:.1f}x",
